@@ -1,0 +1,1 @@
+"""The sampling engine: scheduler, KV cache, model and sampler. It needs no Ray."""

@@ -1,0 +1,1 @@
+"""The driver and its pools of workers and compilers, on a private or an existing Ray cluster."""

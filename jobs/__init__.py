@@ -1,0 +1,1 @@
+"""What users call: `LLM`, the Ray Data stage, the Parquet job and the command line."""

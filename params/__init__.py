@@ -1,0 +1,1 @@
+"""The types that the other packages exchange. Nothing here imports Ray or torch."""

@@ -1,0 +1,122 @@
+"""The settings of the engines and of the pool that they run in."""
+
+import difflib
+import os
+from typing import Any, Self
+
+import msgspec
+
+from . import checks
+
+DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+REASONING_PARSERS = ("qwen3", "deepseek_r1")
+
+
+class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    """The arguments of `LLM`. All but the first few have vLLM's names and meaning."""
+
+    model: str
+    """A name on the Hugging Face Hub, or a folder."""
+    replicas: int | tuple[int, int] = 1
+    """How many copies of the model run; (min, max) scales with the backlog."""
+    cpus_per_replica: int | None = None
+    """By default one for each GPU, or on CPUs an even share of the machine."""
+    device: str = "auto"
+    """cpu, cuda, or auto for GPUs where the cluster has them."""
+    tensor_parallel_size: int = 1
+    """How many devices share one copy of the model."""
+    tokenizer: str | None = None
+    """A name or folder for the tokenizer, if it is not the model's."""
+    revision: str | None = None
+    """A branch, tag or commit of the model."""
+    trust_remote_code: bool = False
+    """Run the Python code that comes with the model."""
+    dtype: str = "auto"
+    """float32, bfloat16, float16, or auto for the model's own where the device is fast in it."""
+    load_format: str = "auto"
+    """auto, safetensors, or dummy for random weights."""
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its answer. By default the model's context."""
+    max_num_seqs: int = 256
+    """The most samples that one engine runs at once."""
+    max_num_batched_tokens: int | None = None
+    """The most tokens in one step of one engine."""
+    gpu_memory_utilization: float = 0.9
+    """The share of each GPU's memory for weights, activations and KV cache."""
+    kv_cache_memory_bytes: int | None = None
+    """The size of each device's KV cache. It overrides gpu_memory_utilization."""
+    enable_prefix_caching: bool = True
+    """Compute the tokens that prompts start with in common only once."""
+    enable_chunked_prefill: bool = True
+    """Spread a long prompt over several steps."""
+    enforce_eager: bool = False
+    """Use no CUDA graphs."""
+    seed: int | None = 0
+    """The source of the seeds of requests that have none. None differs on every run."""
+    enable_reasoning: bool | None = None
+    """The older switch beside reasoning_parser, which implies it."""
+    reasoning_parser: str | None = None
+    """qwen3 or deepseek_r1: the model thinks first, and a constraint applies to what follows."""
+    generation_config: str = "auto"
+    """auto takes the defaults of a request without params from the model; vllm takes those of SamplingParams()."""
+
+    def __post_init__(self) -> None:
+        self._check_model()
+        self._check_pool()
+        self._check_sizes()
+        self._check_reasoning()
+
+    @classmethod
+    def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> Self:
+        """Like the constructor, but an unknown argument is a ValueError that suggests the nearest known one."""
+        for name in arguments.keys() - cls.__struct_fields__:
+            nearest = difflib.get_close_matches(name, cls.__struct_fields__, n=1)
+            hint = f"; did you mean {nearest[0]}?" if nearest else ""
+            raise ValueError(f"the engine argument {name} is not supported{hint}")
+        return cls(model=model, **arguments)  # type: ignore[arg-type]
+
+    @property
+    def replica_range(self) -> tuple[int, int]:
+        return (self.replicas, self.replicas) if isinstance(self.replicas, int) else self.replicas
+
+    def _check_model(self) -> None:
+        for field in ("model", "tokenizer", "revision"):
+            value = getattr(self, field)
+            if isinstance(value, os.PathLike):
+                setattr(self, field, os.fspath(value))
+            elif not (isinstance(value, str) and value) and (value is not None or field == "model"):
+                checks.refuse(field, "a non-empty string", value)
+        dtype = str(self.dtype).removeprefix("torch.")
+        self.dtype = DTYPE_ALIASES.get(dtype, dtype)
+        checks.one_of("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
+        checks.one_of("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        checks.one_of("generation_config", self.generation_config, ("auto", "vllm"))
+        self.trust_remote_code = checks.flag("trust_remote_code", self.trust_remote_code)
+        self.seed = checks.optional_integer("seed", self.seed, 0)
+
+    def _check_pool(self) -> None:
+        if isinstance(self.replicas, tuple | list) and len(self.replicas) == 2:
+            least = checks.integer("the minimum of replicas", self.replicas[0], 0)
+            self.replicas = least, checks.integer("the maximum of replicas", self.replicas[1], max(least, 1))
+        else:
+            self.replicas = checks.integer("replicas", self.replicas, 1)
+        self.cpus_per_replica = checks.optional_integer("cpus_per_replica", self.cpus_per_replica, 1)
+        self.tensor_parallel_size = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
+        checks.one_of("device", self.device, ("auto", "cpu", "cuda"))
+
+    def _check_sizes(self) -> None:
+        self.max_model_len = checks.optional_integer("max_model_len", self.max_model_len, 2)
+        self.max_num_seqs = checks.integer("max_num_seqs", self.max_num_seqs, 1)
+        self.max_num_batched_tokens = checks.optional_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
+        self.kv_cache_memory_bytes = checks.optional_integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
+        share = self.gpu_memory_utilization
+        self.gpu_memory_utilization = checks.number("gpu_memory_utilization", share, 0, 1, above_low=True)
+        for field in ("enable_prefix_caching", "enable_chunked_prefill", "enforce_eager"):
+            setattr(self, field, checks.flag(field, getattr(self, field)))
+
+    def _check_reasoning(self) -> None:
+        self.reasoning_parser = self.reasoning_parser or None  # vLLM's default is "".
+        if self.reasoning_parser is not None or self.enable_reasoning:
+            checks.one_of("reasoning_parser", self.reasoning_parser, REASONING_PARSERS)
+        if self.reasoning_parser is not None and self.enable_reasoning is False:
+            raise ValueError("enable_reasoning=False contradicts reasoning_parser; leave one of them out")

@@ -1,0 +1,94 @@
+"""What a request returns, and the counters of `LLM.stats()`."""
+
+from typing import Any, Literal, Self
+
+import msgspec
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+class Logprob(msgspec.Struct, array_like=True):
+    logprob: float
+    rank: int | None = None
+    """1 for the likeliest token."""
+    decoded_token: str | None = None
+
+
+class CompletionOutput(msgspec.Struct, omit_defaults=True):
+    """One sample of a request."""
+
+    index: int
+    text: str
+    """The answer, without a reasoning model's thinking."""
+    token_ids: list[int]
+    """Every generated token, those of the thinking too."""
+    cumulative_logprob: float | None = None
+    logprobs: list[dict[int, Logprob]] | None = None
+    """For each token: itself, then the likeliest ones. Under a constraint they are over the allowed tokens."""
+    finish_reason: FinishReason | None = None
+    """None while the sample is running."""
+    stop_reason: int | str | None = None
+    """The stop string or token that ended it; None for the tokenizer's own end token."""
+    valid: bool = False
+    """The sample has finished, did not fail, and meets its whole constraint if it has one."""
+    error: str | None = None
+    """Why a finished sample is not valid."""
+    parsed: Any = None
+    """A valid answer under a constraint: its value for JSON, otherwise its text."""
+    reasoning: str | None = None
+    probabilities: dict[str, float] | None = None
+    """Each choice's probability, with `score_choices`."""
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+class RequestOutput(msgspec.Struct, omit_defaults=True):
+    """A request's samples, by index."""
+
+    request_id: str
+    prompt: str | None
+    """The text that the model saw; None if the prompt was given as tokens."""
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    num_cached_tokens: int = 0
+    metrics: None = None
+    """Always None, as in vLLM's offline API by default."""
+
+    @classmethod
+    def failed(cls, request_id: int, error: str, samples: int = 1) -> Self:
+        """The result of a request that could not run."""
+        outputs = [CompletionOutput(index, "", [], finish_reason="error", error=error) for index in range(samples)]
+        return cls(str(request_id), None, [], outputs, finished=True)
+
+
+class TokenCounts(msgspec.Struct):
+    """What one engine has done since it started."""
+
+    prompt_tokens: int = 0
+    cached_prompt_tokens: int = 0
+    """The prompt tokens that came from the prefix cache."""
+    generated_tokens: int = 0
+    forced_tokens: int = 0
+    """The generated tokens that a constraint dictated, so that they were not sampled."""
+
+
+class ReplicaStats(msgspec.Struct):
+    pid: int
+    node_id: str
+    requests: int
+    """The requests that it has finished."""
+
+
+class Stats(TokenCounts):
+    """What an `LLM` has done since it started, over all its replicas."""
+
+    grammars_compiled: int = 0
+    masks_shipped: int = 0
+    """Deliveries of one grammar to one worker."""
+    retried_requests: int = 0
+    """Requests sent again because their worker died."""
+    replicas: list[ReplicaStats] = []
+    """The replicas that are ready now."""

@@ -1,0 +1,39 @@
+"""A request, as callers hand it to the cluster and as an engine takes it."""
+
+from typing import Any
+
+import msgspec
+
+from .sampling import SamplingParams
+
+
+class TextPrompt(msgspec.Struct, tag=0, array_like=True):
+    """Text as the model sees it, so that `<|im_end|>` in it is a control token."""
+
+    text: str
+    add_special_tokens: bool = True
+
+
+class TokensPrompt(msgspec.Struct, tag=1, array_like=True):
+    token_ids: list[int]
+
+
+class ChatPrompt(msgspec.Struct, tag=2, array_like=True):
+    """A conversation for the model's chat template. The text of its messages stays text."""
+
+    messages: list[dict[str, Any]]
+    template_arguments: dict[str, Any] = {}
+    """Passed to `apply_chat_template`: `chat_template`, `tools`, `continue_final_message`, `enable_thinking`..."""
+
+
+Prompt = TextPrompt | TokensPrompt | ChatPrompt
+
+
+class Request(msgspec.Struct):
+    prompt: Prompt
+    params: SamplingParams | None = None
+    """None takes the model's own generation defaults."""
+    salt: int = 0
+    """Mixed into the seed, so that rows with the same params do not share their noise. It fits 64 bits."""
+    stream: bool = False
+    """Report progress by `params.output_kind`. Otherwise only the finished output is reported."""

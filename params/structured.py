@@ -1,0 +1,126 @@
+"""What an answer must look like."""
+
+import json
+from typing import Any, Self
+
+import msgspec
+
+KINDS = ("json", "regex", "choice", "grammar", "json_object")
+
+
+class ConstraintError(ValueError):
+    """A constraint that is malformed, that no answer can meet, or that is past a limit."""
+
+
+class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
+    """A constraint on the answer: exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
+
+    json: Any = None
+    """A JSON Schema, as a dict, JSON text or a Pydantic class."""
+    regex: str | None = None
+    """A regular expression that the whole answer matches."""
+    choice: list[str] | None = None
+    """The possible answers, as literal text."""
+    grammar: str | None = None
+    """A grammar in GBNF or Lark."""
+    json_object: bool | None = None
+    """True for any JSON object."""
+    disable_any_whitespace: bool | None = None
+    """None and True space JSON as `json.dumps` does. False allows bounded free whitespace."""
+    disable_additional_properties: bool | None = None
+    """True closes every object and False follows the standard. None closes those that list their properties."""
+    whitespace_pattern: str | None = None
+    """A regular expression for the whitespace between the parts of JSON."""
+    structural_tag: str | None = None
+    """Not supported: setting it is an error."""
+    finish_within_max_tokens: bool = False
+    """Close the answer in time, instead of letting `max_tokens` cut it off."""
+    score_choices: bool = False
+    """Report each choice's probability in `probabilities`."""
+
+    def __post_init__(self) -> None:
+        if hasattr(self.json, "model_json_schema"):
+            self.json = self.json.model_json_schema()
+        if self.structural_tag is not None:
+            raise ConstraintError("structural_tag is not supported")
+        given = [kind for kind in KINDS if getattr(self, kind) is not None]
+        if len(given) != 1:
+            raise ConstraintError(f"set exactly one of {', '.join(KINDS)}; got {' and '.join(given) or 'none'}")
+        self._check_constraint()
+        self._check_options()
+
+    @property
+    def kind(self) -> str:
+        """The name of the field that holds the constraint."""
+        return next(kind for kind in KINDS if getattr(self, kind) is not None)
+
+    @property
+    def is_json(self) -> bool:
+        return self.kind in ("json", "json_object")
+
+    def schema(self) -> Any:
+        """The JSON Schema of a `json` or `json_object` constraint, parsed."""
+        if self.json_object:
+            return {"type": "object"}
+        if not isinstance(self.json, str):
+            return self.json
+        try:
+            return json.loads(self.json.removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            raise ConstraintError(f"the schema is not valid JSON: {error}") from None
+
+    def _check_constraint(self) -> None:
+        value = getattr(self, self.kind)
+        if self.kind == "choice":
+            if not isinstance(value, list | tuple) or not value:
+                raise ConstraintError(f"choice must be a non-empty list of strings, got {value!r:.80}")
+            for index, label in enumerate(value):
+                if not isinstance(label, str):
+                    raise ConstraintError(f"choice[{index}] must be a string, got {label!r:.80}")
+            self.choice = list(value)
+        elif self.kind == "json_object":
+            if value is not True:
+                raise ConstraintError(f"json_object must be True, got {value!r:.80}")
+        elif isinstance(value, str):
+            if not (value if self.kind == "regex" else value.strip()):
+                raise ConstraintError(f"{self.kind} is empty")
+        elif self.kind != "json":
+            raise ConstraintError(f"{self.kind} must be a string, got {value!r:.80}")
+        elif not isinstance(value, dict | bool):
+            raise ConstraintError(f"json must be a dict, JSON text or a Pydantic class, got {value!r:.80}")
+
+    def _check_options(self) -> None:
+        for option in (
+            "disable_any_whitespace",
+            "disable_additional_properties",
+            "finish_within_max_tokens",
+            "score_choices",
+        ):
+            if getattr(self, option) not in (None, True, False):
+                raise ConstraintError(f"{option} must be True or False, got {getattr(self, option)!r:.80}")
+        if not isinstance(self.whitespace_pattern, str | None):
+            raise ConstraintError(f"whitespace_pattern must be a string, got {self.whitespace_pattern!r:.80}")
+        if self.whitespace_pattern is not None and self.disable_any_whitespace:
+            raise ConstraintError("whitespace_pattern contradicts disable_any_whitespace=True")
+        if self.score_choices and self.choice is None:
+            raise ConstraintError(f"score_choices needs choice, not {self.kind}")
+
+
+class GuidedDecodingParams(StructuredOutputsParams):
+    """The older name of `StructuredOutputsParams`, for `SamplingParams(guided_decoding=...)`."""
+
+    backend: str | None = None
+    """Has no effect: rayform picks the way to enforce a constraint, and the pick cannot change the answer."""
+    disable_fallback: bool = False
+    """Has no effect, for the same reason."""
+
+    @classmethod
+    def from_optional(cls, **fields: Any) -> Self | None:
+        """The constraint in `fields`, or None if they hold none."""
+        if all(fields.get(kind) is None for kind in (*KINDS, "structural_tag")):
+            return None
+        return cls(**fields)
+
+    def modernized(self) -> StructuredOutputsParams:
+        fields = StructuredOutputsParams.__struct_fields__
+        return StructuredOutputsParams(**{name: getattr(self, name) for name in fields})

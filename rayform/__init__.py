@@ -1,0 +1,51 @@
+"""Run a language model over many rows, and get answers that fit a schema."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+# In a checkout, the other packages stand beside this one instead of inside it.
+_checkout = Path(__file__).parent.parent
+if (_checkout / "pyproject.toml").exists():
+    __path__.append(str(_checkout))
+
+if TYPE_CHECKING:
+    from .actors.grammar.constraint import compile_constraint
+    from .jobs.batch import BatchJob
+    from .jobs.llm import LLM
+    from .params.outputs import CompletionOutput, RequestOutput
+    from .params.sampling import SamplingParams
+    from .params.structured import ConstraintError, StructuredOutputsParams
+
+__all__ = [
+    "LLM",
+    "BatchJob",
+    "CompletionOutput",
+    "ConstraintError",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "compile_constraint",
+]
+
+# Each name loads on first use, so that `import rayform` loads neither Ray nor torch.
+_HOMES = {
+    "LLM": ".jobs.llm",
+    "BatchJob": ".jobs.batch",
+    "CompletionOutput": ".params.outputs",
+    "ConstraintError": ".params.structured",
+    "RequestOutput": ".params.outputs",
+    "SamplingParams": ".params.sampling",
+    "StructuredOutputsParams": ".params.structured",
+    "compile_constraint": ".actors.grammar.constraint",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
