@@ -1,0 +1,45 @@
+"""Spells forced text. Both tiers use this, so that the tier cannot change an answer's tokens."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .vocabulary import Vocabulary
+
+# A token that reaches past the forced text is looked for this many tokens back.
+_LOOKBACK_TOKENS = 4
+_CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
+
+
+class Lookahead(Protocol):
+    """Questions about the place that `tokens` would lead to."""
+
+    def ends_after(self, tokens: Sequence[int]) -> bool: ...
+
+    def allows_any_after(self, tokens: Sequence[int], candidates: NDArray[np.int32]) -> bool: ...
+
+
+def spell_forced(text: bytes, vocabulary: Vocabulary, cursor: Lookahead) -> list[int]:
+    """The tokens of `text`, less those that the model might rather write as part of a longer token."""
+    tokens = vocabulary.spell(_whole_characters(text)) or []
+    if not tokens or cursor.ends_after(tokens):
+        return tokens
+    for kept in range(max(0, len(tokens) - _LOOKBACK_TOKENS), len(tokens)):
+        longer = vocabulary.extensions(text[len(vocabulary.join(tokens[:kept])) :])
+        if len(longer) and cursor.allows_any_after(tokens[:kept], longer):
+            return tokens[:kept]
+    return tokens
+
+
+def holds_any(mask: NDArray[np.uint32], tokens: NDArray[np.int32]) -> bool:
+    return bool(np.unpackbits(mask.view(np.uint8), bitorder="little").take(tokens).any())
+
+
+def _whole_characters(text: bytes) -> bytes:
+    """`text` without an unfinished last character, which the tokenizer has no spelling for."""
+    body = text.lstrip(_CONTINUATION_BYTES)
+    _, finished = codecs.utf_8_decode(body, "strict", False)
+    return text[: len(text) - len(body) + finished]
