@@ -1,0 +1,56 @@
+"""The batch job: Parquet or JSON Lines in, typed Parquet out."""
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from .plan import Plan
+from .settings import DEFAULT_SHARD_ROWS, Settings
+from .summary import Summary
+
+if TYPE_CHECKING:
+    from .submit import SubmittedJob
+
+
+class BatchJob:
+    """Runs a model over every row of `input`, and writes the rows with their answers to the folder `output`.
+
+    `input` is a file, a folder or a glob, and both may be URIs such as `s3://bucket/key`. `engine` holds the
+    arguments of `LLM`. Each output file has `shard_rows` rows of the input, of which only the first `limit` are run.
+    A job resumes its own output, and refuses another job's unless `overwrite` is set.
+
+    `task` is `prompt` and `system`, or `messages_column`; and `sampling_params`, `params_column`,
+    `chat_template_kwargs`, `show_schema` and `output_prefix`.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: str | os.PathLike[str],
+        input: str | os.PathLike[str],
+        output: str | os.PathLike[str],
+        engine: Mapping[str, Any] | None = None,
+        shard_rows: int = DEFAULT_SHARD_ROWS,
+        limit: int | None = None,
+        overwrite: bool = False,
+        **task: Any,
+    ) -> None:
+        places = {"model": model, "input": input, "output": output}
+        options = {"engine": engine, "shard_rows": shard_rows, "limit": limit, "overwrite": overwrite}
+        self._settings = Settings.from_arguments(places | options | task)
+
+    def run(self, *, use_tqdm: bool = True) -> Summary:
+        """Runs the rows that the output lacks, here or on the cluster that RAY_ADDRESS names.
+
+        Bad arguments or input are a ValueError. A job that fails is a RuntimeError or an OSError, and can be resumed.
+        """
+        plan = Plan(self._settings)
+        from .runner import run  # Ray takes seconds to load, and a mistake need not wait for that.
+
+        return run(plan, use_tqdm=use_tqdm)
+
+    def submit(self, address: str) -> "SubmittedJob":
+        """Hands the job to the cluster whose dashboard is at `address`. It goes on without this process."""
+        from .submit import submit
+
+        return submit(self._settings, address)

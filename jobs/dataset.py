@@ -1,0 +1,85 @@
+"""The model as a lazy stage of any Ray Data pipeline."""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+
+from ..cluster import runtime
+from ..cluster.client import Client
+from ..params.config import EngineConfig
+from ..params.requests import Request
+from .answering import answer
+from .columns import OutputColumns
+from .rows import BadRow, RowReader
+from .task import Task
+
+logger = logging.getLogger("rayform")
+
+BLOCKS_AT_ONCE = 4
+
+
+def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset, **task: Any) -> ray.data.Dataset:
+    """The dataset's rows with their answers. Nothing runs until the result is consumed."""
+    checked = Task.from_arguments(task, config.seed)
+    known = dataset.schema(fetch_if_missing=False)
+    schema = known.base_schema if known is not None and isinstance(known.base_schema, pa.Schema) else None
+    if schema is not None:
+        for warning in RowReader(checked, schema).warnings(schema):
+            logger.warning("%s", warning)
+    columns = OutputColumns(checked, schema, with_row_index=False)
+    if schema is not None:
+        columns.refuse_clashes(schema)
+    rows_at_once = config.max_num_seqs * config.replica_range[1]
+    return map_here(
+        dataset, AnswerRows, (client, checked, columns), calls_at_once=BLOCKS_AT_ONCE, batch_size=rows_at_once
+    )
+
+
+def map_here(
+    dataset: ray.data.Dataset, stage: type, arguments: tuple[Any, ...], *, calls_at_once: int, batch_size: int | None
+) -> ray.data.Dataset:
+    """Maps with one actor on this node. It only waits for the engines, so it holds no CPU and keeps no node up."""
+    pool = ray.data.ActorPoolStrategy(
+        size=1,
+        max_concurrent_calls_per_actor=calls_at_once,
+        max_tasks_in_flight_per_actor=calls_at_once,
+        enable_true_multi_threading=True,
+    )
+    mapped = dataset.map_batches(
+        stage,
+        fn_constructor_args=arguments,
+        batch_format="pyarrow",
+        batch_size=batch_size,
+        compute=pool,
+        **runtime.driver_options(),
+    )
+    mapped.context.execution_no_progress_timeout_s = -1  # A machine can take hours to come, and a batch to finish.
+    return mapped
+
+
+class AnswerRows:
+    """Async, because Ray Data then overlaps the batches of one large block too, and the engines never drain."""
+
+    def __init__(self, client: Client, task: Task, columns: OutputColumns) -> None:
+        self._client, self._task, self._columns = client, task, columns
+
+    async def __call__(self, rows: pa.Table) -> AsyncIterator[pa.Table]:
+        yield await asyncio.to_thread(self._answer, rows)
+
+    def _answer(self, rows: pa.Table) -> pa.Table:
+        self._columns.refuse_clashes(rows.schema)
+        requests = RowReader(self._task, rows.schema).requests(rows)
+        return self._columns.append(rows, answer(self._client, _salted_by_prompt(requests)))
+
+
+def _salted_by_prompt(rows: Iterator[Request | BadRow]) -> Iterator[Request | BadRow]:
+    """A dataset's rows have no position that lasts, so their noise comes from what they ask."""
+    for row in rows:
+        if isinstance(row, Request):
+            row.salt = int.from_bytes(hashlib.sha256(ascii(row.prompt).encode()).digest()[:7])
+        yield row

@@ -1,0 +1,123 @@
+"""JSON Lines as Arrow tables. pyarrow's own reader turns text into timestamps and rounds large integers."""
+
+import io
+import json
+import logging
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+logger = logging.getLogger("rayform")
+
+MAX_STRUCT_FIELDS = 1024  # An object with more keys than this uses them as data.
+MAX_DEPTH = 16
+
+
+def records(filesystem: fs.FileSystem, path: str) -> Iterator[dict[str, Any]]:
+    with io.TextIOWrapper(filesystem.open_input_stream(path), encoding="utf-8-sig") as lines:
+        try:
+            for number, line in enumerate(lines, 1):
+                if not line.isspace():
+                    yield _record(line, number)
+        except UnicodeDecodeError:
+            raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
+
+
+def _record(line: str, number: int) -> dict[str, Any]:
+    try:
+        record = json.loads(line, object_pairs_hook=unique_keys)
+        if "\\ud" in line.lower():
+            json.dumps(record, ensure_ascii=False).encode()
+    except json.JSONDecodeError as error:
+        raise ValueError(f"line {number} is not one JSON object: {error.msg} at column {error.pos + 1}") from None
+    except UnicodeEncodeError:
+        raise ValueError(f"line {number} has half of a surrogate pair, which is not text") from None
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"line {number}: {error}") from None
+    if not isinstance(record, dict):
+        raise ValueError(f"line {number} is not a JSON object; JSON Lines has one object on each line")
+    return record
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `json.loads`, which would keep only the last of two values."""
+    members: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in members:
+            raise ValueError(f"the key {key!r} appears twice in one object")
+        members[key] = value
+    return members
+
+
+class Shape:
+    """The kinds of value seen at one place of the records."""
+
+    def __init__(self, depth: int = 0) -> None:
+        self._depth = depth
+        self._kinds: set[str] = set()
+        self._children: dict[str | None, Shape] = {}  # None stands for the items of a list.
+
+    def observe(self, value: Any) -> None:
+        if value is None:
+            return
+        kind = type(value).__name__
+        if kind == "int" and abs(value) > 2**53:
+            kind = "long" if -(2**63) <= value < 2**63 else "huge"
+        self._kinds.add(kind)
+        if kind in ("dict", "list") and self._depth < MAX_DEPTH and not self._is_crowded():
+            for key, item in value.items() if kind == "dict" else ((None, item) for item in value):
+                if key not in self._children:
+                    self._children[key] = Shape(self._depth + 1)
+                self._children[key].observe(item)
+
+    def schema(self, text_columns: Collection[str]) -> pa.Schema:
+        """The schema of the observed records. `text_columns` stay JSON text, whatever they hold."""
+        return pa.schema(
+            {name: pa.string() if name in text_columns else shape._type(str(name)) for name, shape in self._fields()}
+        )
+
+    def _fields(self) -> list[tuple[str, "Shape"]]:
+        return [(name, shape) for name, shape in self._children.items() if name is not None]
+
+    def _is_crowded(self) -> bool:
+        return self._depth > 0 and len(self._children) > MAX_STRUCT_FIELDS
+
+    def _type(self, place: str) -> pa.DataType:
+        for kinds, scalar in _SCALARS:
+            if self._kinds <= kinds:
+                return scalar
+        if self._depth < MAX_DEPTH and not self._is_crowded():
+            if self._kinds == {"list"}:
+                return pa.list_(self._children.get(None, Shape())._type(f"{place}[]"))
+            if self._kinds == {"dict"} and self._children:
+                return pa.struct({name: shape._type(f"{place}.{name}") for name, shape in self._fields()})
+        logger.warning("no one type holds the values of %r in the input, so they are kept as text", place)
+        return pa.string()
+
+
+_SCALARS: list[tuple[set[str], pa.DataType]] = [
+    (set(), pa.null()),
+    ({"bool"}, pa.bool_()),
+    ({"str"}, pa.string()),
+    ({"int", "long"}, pa.int64()),
+    ({"int", "float"}, pa.float64()),
+]
+
+
+def table_of(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    columns = [pa.array([_fitted(row.get(field.name), field.type) for row in rows], field.type) for field in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _fitted(value: Any, kind: pa.DataType) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    if pa.types.is_string(kind):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list):
+        return [_fitted(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {key: _fitted(item, kind.field(key).type) for key, item in value.items()}
+    return value

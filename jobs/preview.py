@@ -1,0 +1,31 @@
+"""A few rows of a finished job, for the terminal."""
+
+import json
+import shutil
+from collections.abc import Iterator
+
+from .plan import Plan
+from .rows import RowReader
+
+SHOWN_ROWS = 3
+
+
+def first_rows(plan: Plan) -> Iterator[str]:
+    """The cells that each prompt was made of, and its answer."""
+    task, width = plan.settings.task, max(60, shutil.get_terminal_size((240, 0)).columns)
+    asked = RowReader(task, plan.source.schema).columns
+    added = [task.output_prefix + name for name in ("row_index", "generated_text", "error")]
+    rows = plan.folder.read_shard(0, [*asked, *added]).slice(0, SHOWN_ROWS)
+    for position in range(len(rows)):
+        row_index, answer, error = (rows[name][position].as_py() for name in added)
+        yield f"row {row_index}"
+        cells = {name: rows[name][position] for name in asked} | {"answer": answer, "error": error}
+        for name, cell in cells.items():
+            if cell is not None:
+                line = _printable(f"  {name}: {cell}")
+                yield line if len(line) <= width else f"{line[: width - 3]}..."
+
+
+def _printable(text: str) -> str:
+    """Neither a cell nor a model may steer the terminal."""
+    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)

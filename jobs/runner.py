@@ -1,0 +1,118 @@
+"""Runs a job's missing shards on Ray Data, and marks its end."""
+
+import logging
+import math
+import os
+import pickle
+import time
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import pyarrow as pa
+import ray.data
+
+from ..actors.worker import EngineFactory
+from ..cluster.client import Client
+from ..cluster.deployment import Deployment
+from .dataset import map_here
+from .plan import Plan
+from .progress import Progress
+from .shard_stage import ShardReport, ShardStage
+from .summary import COUNTED_COLUMNS, Summary
+
+logger = logging.getLogger("rayform")
+
+HOPELESS_REQUESTS = 500
+"""A new job stops once its first shards have sent this many rows to the engines, and all have failed."""
+MAX_OPEN_SHARDS = 128
+
+
+def run(plan: Plan, *, use_tqdm: bool, engine_factory: EngineFactory | None = None) -> Summary:
+    """`engine_factory` is for tests."""
+    started = time.monotonic()
+    folder, overwrite = plan.folder, plan.settings.overwrite
+    finished = set() if overwrite else folder.finished_shards().intersection(plan.shards)
+    missing = [shard for shard in plan.shards if shard not in finished]
+    if missing and plan.rows and engine_factory is None:
+        _require_model(plan)
+    summary = _summary_of(plan, sorted(finished))
+    folder.begin(plan.manifest, overwrite=overwrite)
+    if not plan.rows:
+        folder.write_shard(0, plan.columns.append(plan.source.schema.empty_table(), []))
+    elif missing:
+        if finished:
+            logger.info("resuming: %d of %d shards are finished", len(finished), len(plan.shards))
+        logger.info("starting %s for %s rows", plan.settings.engine.model, f"{plan.rows - summary.rows:,}")
+        with Deployment(plan.settings.engine, engine_factory) as deployment:
+            _run_shards(deployment.client, plan, missing, summary, use_tqdm)
+    if summary.samples and summary.failed == summary.samples:
+        raise RuntimeError(f"every row failed, most often with: {next(iter(summary.causes))}")
+    folder.mark_finished()
+    summary.seconds = time.monotonic() - started
+    return summary
+
+
+def _require_model(plan: Plan) -> None:
+    """Before Ray starts, and before anything is overwritten. On a cluster, only the workers may have the model."""
+    if not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local"):
+        from ..actors.engine.checkpoint import Checkpoint
+
+        Checkpoint(plan.settings.engine)
+
+
+def _summary_of(plan: Plan, shards: list[int]) -> Summary:
+    prefix = plan.settings.task.output_prefix
+    columns = [prefix + name for name in COUNTED_COLUMNS]
+    summary = Summary()
+    with ThreadPoolExecutor(8) as threads:
+        for part in threads.map(lambda shard: Summary.of_shard(plan.folder.read_shard(shard, columns), prefix), shards):
+            summary.add(part)
+    summary.resumed_rows = summary.rows
+    return summary
+
+
+def _run_shards(client: Client, plan: Plan, shards: list[int], summary: Summary, use_tqdm: bool) -> None:
+    requests = 0
+    with (
+        _quiet_ray_data(),
+        Progress(client.stats, plan.rows, summary.rows, shown=use_tqdm) as progress,
+        closing(_reports(client, plan, shards)) as reports,
+    ):
+        for report in reports:
+            summary.add(report.summary)
+            progress.shard_committed(report.summary.rows, report.requests)
+            requests += report.requests
+            all_failed = summary.failed == summary.samples and not summary.resumed_rows
+            if all_failed and requests >= HOPELESS_REQUESTS and summary.rows < plan.rows:
+                raise RuntimeError(
+                    f"the first {summary.rows:,} rows all failed, most often with: {next(iter(summary.causes))}. "
+                    "To go on regardless, run the job again"
+                )
+
+
+def _reports(client: Client, plan: Plan, shards: list[int]) -> Generator[ShardReport, None, None]:
+    # Enough shards to fill every engine twice, one more whose last rows linger, and one being written.
+    rows_at_once = 2 * plan.settings.engine.max_num_seqs * plan.settings.engine.replica_range[1]
+    open_shards = min(math.ceil(rows_at_once / plan.settings.shard_rows) + 2, MAX_OPEN_SHARDS)
+    numbers = ray.data.from_items([{"shard": shard} for shard in shards], override_num_blocks=len(shards))
+    dataset = map_here(numbers, ShardStage, (client, plan), calls_at_once=open_shards, batch_size=None)
+    dataset.context.enable_progress_bars = False
+    dataset.context.execution_options.preserve_order = True  # So an error ends the job only after the shards before it.
+    for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+        for outcome in map(pickle.loads, pa.table(block)["outcome"].to_pylist()):
+            if isinstance(outcome, Exception):
+                raise outcome
+            yield outcome
+
+
+@contextmanager
+def _quiet_ray_data() -> Iterator[None]:
+    chatter = logging.getLogger("ray.data")
+    level = chatter.level
+    if not logger.isEnabledFor(logging.DEBUG):
+        chatter.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        chatter.setLevel(level)
