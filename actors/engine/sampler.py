@@ -1,0 +1,95 @@
+"""From a step's logits to a token for each sample, in vLLM's order of operations."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...kernels.batch import SAMPLING_ROW, Masks, mask_words
+from ...kernels.reference import Kernels
+from ...params.outputs import Logprob
+from ...params.structured import ConstraintError
+from .checkpoint import first_line
+from .logprobs import report_logprobs
+from .sample import Sample
+from .steering import Steering
+
+Rows = list[Sample | None]
+"""The sample that draws from each row of logits. Other rows are only read."""
+
+_ALL_TOKENS = np.uint32(0xFFFFFFFF)
+_GREEDY = 0, 0, 0.0, 1.0, 0.0
+
+
+class Sampler:
+    """A fault in one sample's grammar or processors fails that sample alone."""
+
+    def __init__(self, kernels: Kernels, vocab_size: int, max_rows: int) -> None:
+        self._kernels = kernels
+        self._masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
+        # Kernels compile on first use, which belongs to start-up and not to the first request.
+        logits = torch.zeros(1, vocab_size, device=kernels.device)
+        kernels.apply_masks(logits, self._masks[:1])
+        kernels.sample(logits, np.array([_GREEDY], SAMPLING_ROW))
+
+    def masks(self, rows: Rows) -> Masks | None:
+        if not any(sample and sample.constrained for sample in rows):
+            return None
+        for mask, sample in zip(self._masks, rows, strict=False):
+            if sample and sample.constrained:
+                try:
+                    sample.fill_mask(mask)
+                except ConstraintError as error:
+                    sample.fail(str(error))
+            else:
+                mask.fill(_ALL_TOKENS)
+        return self._masks[: len(rows)]
+
+    def sample(self, logits: Tensor, rows: Rows) -> None:
+        """Draw from masked logits, which are overwritten, and hand each sample its token."""
+        samples = {row: sample for row, sample in enumerate(rows) if sample and sample.active}
+        reporting = {row: sample for row, sample in samples.items() if sample.logprobs is not None}
+        # Logprobs are those of the model under the mask, before anything else changes the logits.
+        logprobs = logits[list(reporting)].log_softmax(-1) if reporting else None
+        if steered := [(row, sample, sample.steering) for row, sample in samples.items() if sample.steering]:
+            self._steer(logits, steered)
+        settings = np.array([sample.sampling_row() if sample else _GREEDY for sample in rows], SAMPLING_ROW)
+        tokens = self._kernels.sample(logits, settings)
+
+        reports: dict[int, dict[int, Logprob]] = {}
+        if logprobs is not None:
+            tasks = [sample.task for sample in reporting.values()]
+            drawn, counts = [max(tokens[row], 0) for row in reporting], [task.params.logprobs or 0 for task in tasks]
+            entries = report_logprobs(logprobs, drawn, counts, [task.decode_token for task in tasks])
+            reports = dict(zip(reporting, entries, strict=True))
+        for row, sample in samples.items():
+            try:
+                if sample.active:
+                    sample.take(tokens[row], reports.get(row))
+            except ConstraintError as error:
+                sample.fail(str(error))
+
+    def _steer(self, logits: Tensor, steered: list[tuple[int, Sample, Steering]]) -> None:
+        flat, size = logits.view(-1), logits.shape[1]
+        banned: list[int] = []
+        for row, sample, steering in steered:
+            try:
+                steering.process(logits[row])
+            except Exception as error:  # The user's own code.
+                sample.fail(f"a logits processor failed: {type(error).__name__}: {first_line(error)}")
+            complete = sample.constrained and sample.cursor is not None and sample.cursor.can_end()
+            if (allowed := steering.allowed(complete)) is not None:
+                self._kernels.apply_masks(logits[row : row + 1], allowed[None])
+            banned += [row * size + token for token in steering.banned(complete or not sample.constrained)]
+        if banned:
+            flat[banned] = -torch.inf
+
+        def joined(parts: list[object]) -> Tensor:
+            return torch.from_numpy(np.concatenate(parts)).to(logits.device)  # type: ignore[arg-type]
+
+        places = joined([np.asarray(steering.tokens) + row * size for row, _, steering in steered])
+        biases, divisors, deductions = (
+            joined([getattr(steering, name) for _, _, steering in steered])
+            for name in ("biases", "divisors", "deductions")
+        )
+        biased = flat[places] + biases  # The bias comes first, so that the repetition penalty scales it too.
+        flat[places] = torch.where(biased > 0, biased / divisors, biased * divisors) - deductions

@@ -1,0 +1,57 @@
+"""What the kernels are told about one step."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+BLOCK_SIZE = 64
+"""Tokens in one block of the KV cache."""
+
+Integers = NDArray[np.int64]
+Masks = NDArray[np.uint32]
+"""A row of bits for each row of logits: token t is allowed if bit t % 32 of word t // 32 is set."""
+
+SAMPLING_ROW = np.dtype(
+    [
+        ("noise_key", np.uint64),
+        ("top_k", np.int64),
+        ("temperature", np.float32),
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+    ],
+    align=True,
+)
+"""How to draw from one row of logits. A top_k of 0 keeps all tokens."""
+
+NO_TOKEN = -1
+"""The draw from a row in which every token is ruled out."""
+
+
+@dataclass(slots=True)
+class Batch:
+    """The new tokens of several sequences, packed end to end."""
+
+    tokens: Integers
+    positions: Integers
+    """Each token's position in its own sequence."""
+    starts: Integers
+    """Sequence i has the tokens from starts[i] up to starts[i + 1]."""
+    block_tables: NDArray[np.int32]
+    """Row i lists the cache blocks of sequence i."""
+    logit_rows: Integers
+    """The tokens whose logits are wanted."""
+    copies: list[tuple[int, int]]
+    """Blocks to copy before the step, as (source, target)."""
+
+    def sequence_of_tokens(self) -> Integers:
+        return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
+
+    def slots(self) -> Integers:
+        """Where each token's key and value go, as block * BLOCK_SIZE + offset."""
+        blocks = self.block_tables[self.sequence_of_tokens(), self.positions // BLOCK_SIZE]
+        return blocks.astype(np.int64) * BLOCK_SIZE + self.positions % BLOCK_SIZE
+
+
+def mask_words(vocab_size: int) -> int:
+    return (vocab_size + 31) // 32

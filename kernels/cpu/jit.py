@@ -1,0 +1,39 @@
+"""How the CPU kernels are compiled, and what the host can do."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core.registry import cpu_target
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Array = Any
+"""A C-contiguous NumPy array. One of uint16 holds bfloat16."""
+
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
+HAS_MATRIX_UNIT = "+amx-bf16" in _FEATURES
+
+# numba notices a change only in a kernel's own file, not in the files that it calls into.
+_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parent.parent.glob("*.py")])
+_VERSION = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:12]
+
+
+def helper(function: Function) -> Function:
+    """A function that only kernels call. It counts no references, since threads would contend for the counts."""
+    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return cast(Function, numba.njit(error_model="numpy", **options)(function))
+
+
+def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
+    """A function that Python calls. It runs without the GIL."""
+
+    def compile_lazily(function: Function) -> Function:
+        function.__qualname__ += f"_{_VERSION}"  # It names the cache's files.
+        options = {"nogil": True, "cache": True, "no_cfunc_wrapper": True}
+        return cast(Function, numba.njit(error_model="numpy", parallel=parallel, **options)(function))
+
+    return compile_lazily

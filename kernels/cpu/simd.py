@@ -1,0 +1,298 @@
+"""Vectors of 16 lanes as numba values. LLVM maps them to whatever registers the host has.
+
+numba's own vectoriser gives up on masks, bfloat16 and reductions, which is most of what the kernels do. Each
+intrinsic here gets its arguments' types, and returns its signature and a function that emits its code.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from .jit import HAS_BFLOAT16, helper
+
+LANES = 16
+INT16, INT32, INT64, FLOAT = ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+FLOATS, WORDS, HALVES, FLAGS = (ir.VectorType(lane, LANES) for lane in (FLOAT, INT32, INT16, ir.IntType(1)))
+
+Vector = Any
+Pointer = Any
+
+
+class _BFloat(ir.Type):
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+BFLOAT = _BFloat()
+
+
+class _VectorType(types.Type):
+    def __init__(self, name: str, lane: Any, layout: Any) -> None:
+        super().__init__(name)
+        self.lane, self.layout = lane, layout
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _VectorType) -> None:
+        super().__init__(manager, vector, vector.layout)
+
+
+floats = _VectorType("floats", types.float32, FLOATS)
+words = _VectorType("words", types.uint32, WORDS)
+flags = _VectorType("flags", types.boolean, FLAGS)
+
+
+def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
+    """Emit a call of one of LLVM's intrinsics."""
+    signature = ir.FunctionType(result, [argument.type for argument in arguments])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+
+
+def broadcast(builder: Any, scalar: Any) -> Any:
+    layout = ir.VectorType(scalar.type, LANES)
+    single = builder.insert_element(layout(ir.Undefined), scalar, INT32(0))
+    return builder.shuffle_vector(single, single, WORDS([0] * LANES))
+
+
+def _as_vector(context: Any, builder: Any, value: Any, given: Any, wanted: _VectorType) -> Any:
+    if given == wanted:
+        return value
+    return broadcast(builder, context.cast(builder, value, given, wanted.lane))
+
+
+def _lanewise(function: Any, operand: _VectorType, result: _VectorType, emit: Callable[..., Any]) -> None:
+    """Define `function` for two vectors, either of which may be a scalar that stands for all lanes."""
+    type_callable(function)(lambda context: lambda left, right: result if operand in (left, right) else None)
+
+    @lower_builtin(function, operand, operand)
+    @lower_builtin(function, operand, types.Number)
+    @lower_builtin(function, types.Number, operand)
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values, signature.args, strict=True)
+        return emit(builder, *(_as_vector(context, builder, *pair, operand) for pair in pairs))
+
+
+def maximum(left: Vector, right: Vector) -> Vector:
+    """Where `left` is NaN, it gives `right`."""
+    raise TypeError("only compiled code has vectors")
+
+
+def _emit_maximum(builder: Any, left: Any, right: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def _contracted(instruction: str) -> Callable[..., Any]:
+    return lambda builder, left, right: getattr(builder, instruction)(left, right, flags=["contract"])
+
+
+def _comparison(relation: str) -> Callable[..., Any]:
+    return lambda builder, left, right: builder.fcmp_ordered(relation, left, right)
+
+
+_lanewise(maximum, floats, floats, _emit_maximum)
+_lanewise(operator.add, floats, floats, _contracted("fadd"))
+_lanewise(operator.sub, floats, floats, _contracted("fsub"))
+_lanewise(operator.mul, floats, floats, _contracted("fmul"))
+_lanewise(operator.truediv, floats, floats, _contracted("fdiv"))
+_lanewise(operator.gt, floats, flags, _comparison(">"))
+_lanewise(operator.ge, floats, flags, _comparison(">="))
+_lanewise(operator.mul, words, words, ir.IRBuilder.mul)
+_lanewise(operator.xor, words, words, ir.IRBuilder.xor)
+_lanewise(operator.rshift, words, words, ir.IRBuilder.lshr)
+
+
+def _unary(result: Any, operand: Any, emit: Callable[[Any, Any], Any]) -> Any:
+    def define(typing: Any, value: Any) -> Any:
+        return result(operand), lambda context, builder, signature, values: emit(builder, values[0])
+
+    return intrinsic(define)
+
+
+def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
+    def emit(builder: Any, vector: Any) -> Any:
+        for distance in (8, 4, 2, 1):
+            partners = builder.shuffle_vector(vector, vector, WORDS([lane ^ distance for lane in range(LANES)]))
+            vector = combine(builder, vector, partners)
+        return builder.extract_element(vector, INT32(0))
+
+    return _unary(types.float32, floats, emit)
+
+
+splat = _unary(floats, types.float32, broadcast)
+count_from = _unary(words, types.uint32, lambda b, first: b.add(broadcast(b, first), WORDS(list(range(LANES)))))
+to_floats = _unary(floats, words, lambda builder, vector: builder.sitofp(vector, FLOATS))
+to_flags = _unary(flags, types.int64, lambda builder, bits: builder.bitcast(builder.trunc(bits, INT16), FLAGS))
+to_bits = _unary(types.int64, flags, lambda builder, lanes: builder.zext(builder.bitcast(lanes, INT16), INT64))
+lowest_bit = _unary(types.int64, types.int64, lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
+lane_sum = _reduction(ir.IRBuilder.fadd)
+lane_max = _reduction(_emit_maximum)
+
+
+@intrinsic
+def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(values[1:], signature.args[1:], strict=True)
+        return builder.select(values[0], *(_as_vector(context, builder, *pair, floats) for pair in pairs))
+
+    return floats(flags, chosen, other), generate
+
+
+def _emit_exp2(builder: Any, exponent: Any) -> Any:
+    def constant(value: float) -> Any:
+        return FLOATS([FLOAT(value)] * LANES)
+
+    lowest, highest = constant(-127), constant(127)
+    exponent = _emit_maximum(builder, exponent, lowest)
+    exponent = builder.select(builder.fcmp_ordered("<", exponent, highest), exponent, highest)
+    # Adding this rounds to a whole number, and leaves it in the low bits as the exponent field of a float32.
+    shifter = constant(1.5 * 2**23 + 127)
+    shifted = builder.fadd(exponent, shifter)
+    fraction = builder.fsub(exponent, builder.fsub(shifted, shifter))
+    series = constant(math.log(2) ** 6 / math.factorial(6))
+    for power in reversed(range(6)):
+        term = constant(math.log(2) ** power / math.factorial(power))
+        series = call(builder, "llvm.fmuladd.v16f32", FLOATS, series, fraction, term)
+    whole = builder.shl(builder.bitcast(shifted, WORDS), WORDS([23] * LANES))
+    return builder.fmul(series, builder.bitcast(whole, FLOATS))
+
+
+exp2 = _unary(floats, floats, _emit_exp2)
+"""2 ** x within 2e-7 of it, and exactly 0 below -126.5 and for NaN."""
+LOG2_E = math.log2(math.e)
+
+
+@intrinsic
+def at(typing: Any, array: Any, *indices: Any) -> Any:
+    """A pointer to `array[*indices]`. Indices that are left out are 0."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pairs = zip(cgutils.unpack_tuple(builder, values[1]), indices, strict=True)
+        offsets = [context.cast(builder, value, kind, types.intp) for value, kind in pairs]
+        offsets += [INT64(0)] * (array.ndim - len(offsets))
+        return cgutils.get_item_pointer(
+            context, builder, array, context.make_array(array)(context, builder, values[0]), offsets
+        )
+
+    return types.CPointer(array.dtype)(array, types.StarArgTuple.from_types(indices)), generate
+
+
+def _widen(builder: Any, vector: Any) -> Any:
+    if vector.type == FLOATS:
+        return vector
+    return builder.bitcast(builder.shl(builder.zext(vector, WORDS), WORDS([16] * LANES)), FLOATS)
+
+
+def _narrow(builder: Any, vector: Any) -> Any:
+    """To bfloat16, rounding to the nearest even."""
+    if HAS_BFLOAT16:
+        halves = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES), vector)
+        return builder.bitcast(halves, HALVES)
+    bits, sixteen = builder.bitcast(vector, WORDS), WORDS([16] * LANES)
+    odd = builder.and_(builder.lshr(bits, sixteen), WORDS([1] * LANES))
+    return builder.trunc(builder.lshr(builder.add(bits, builder.add(odd, WORDS([0x7FFF] * LANES))), sixteen), HALVES)
+
+
+def _address(builder: Any, pointer: Any, kind: Any, offset: Any) -> tuple[Any, Any, str]:
+    """The address of a vector in memory, its layout there, and the layout's name in LLVM's intrinsics."""
+    layout, name = (FLOATS, "v16f32") if kind.dtype == types.float32 else (HALVES, "v16i16")
+    return builder.bitcast(builder.gep(pointer, [offset]), layout.as_pointer()), layout, name
+
+
+def _first_lanes(builder: Any, count: Any) -> Any:
+    return builder.icmp_signed("<", WORDS(list(range(LANES))), broadcast(builder, builder.trunc(count, INT32)))
+
+
+@intrinsic
+def load(typing: Any, pointer: Any, offset: Any) -> Any:
+    """16 values of float32 or bfloat16, as float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, layout, _ = _address(builder, values[0], pointer, values[1])
+        return _widen(builder, builder.load(address, align=1, typ=layout))
+
+    return floats(pointer, types.intp), generate
+
+
+@intrinsic
+def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, layout, _ = _address(builder, values[0], pointer, values[1])
+        builder.store(values[2] if layout == FLOATS else _narrow(builder, values[2]), address, align=1)
+
+    return types.void(pointer, types.intp, floats), generate
+
+
+@intrinsic
+def _load_first(typing: Any, pointer: Any, offset: Any, count: Any, filler: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address, layout, name = _address(builder, values[0], pointer, values[1])
+        lanes = _first_lanes(builder, values[2])
+        loaded = call(builder, f"llvm.masked.load.{name}.p0", layout, address, INT32(1), lanes, layout(None))
+        return builder.select(lanes, _widen(builder, loaded), broadcast(builder, values[3]))
+
+    return floats(pointer, types.intp, types.intp, types.float32), generate
+
+
+@intrinsic
+def _store_first(typing: Any, pointer: Any, offset: Any, count: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address, layout, name = _address(builder, values[0], pointer, values[1])
+        stored = values[3] if layout == FLOATS else _narrow(builder, values[3])
+        lanes = _first_lanes(builder, values[2])
+        call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), stored, address, INT32(1), lanes)
+
+    return types.void(pointer, types.intp, types.intp, floats), generate
+
+
+@helper
+def load_before(pointer: Pointer, offset: int, end: int, filler: float) -> Vector:
+    """Like `load`, but lanes at or past `end` get the filler."""
+    return load(pointer, offset) if offset + LANES <= end else _load_first(pointer, offset, end - offset, filler)
+
+
+@helper
+def store_before(pointer: Pointer, offset: int, end: int, vector: Vector) -> None:
+    if offset + LANES <= end:
+        store(pointer, offset, vector)
+    else:
+        _store_first(pointer, offset, end - offset, vector)
+
+
+@intrinsic(prefer_literal=True)
+def stack(typing: Any, count: Any, dtype: Any) -> Any:
+    """A pointer to a constant number of values on the thread's own stack."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        memory = cgutils.alloca_once(builder, context.get_data_type(dtype.dtype), size=count.literal_value)
+        memory.align = 64
+        return memory
+
+    return types.CPointer(dtype.dtype)(count, dtype), generate
+
+
+@intrinsic
+def address_of(typing: Any, pointer: Any) -> Any:
+    return types.intp(pointer), lambda context, builder, signature, values: builder.ptrtoint(values[0], INT64)
+
+
+@intrinsic
+def claim(typing: Any, counter: Any) -> Any:
+    """Add one to a counter that threads share, and return what it held."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.atomic_rmw("add", values[0], INT64(1), "monotonic")
+
+    return types.int64(counter), generate
+
+
+prange: Callable[[int], range] = numba.prange
