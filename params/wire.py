@@ -1,10 +1,122 @@
 """The msgspec bytes that cross between processes."""
 
+import hashlib
 import json
 
+import cloudpickle
 import msgspec
 
-from .outputs import RequestOutput
+from .outputs import RequestOutput, TokenCounts
+from .requests import Prompt, Request
+from .sampling import RequestOutputKind, SamplingParams
+from .structured import ConstraintError, StructuredOutputsParams
+
+Notice = tuple[int, str]
+"""A level and a message, to be logged in the caller's process."""
+
+
+class PackedParams(msgspec.Struct, array_like=True, frozen=True, gc=False):
+    """SamplingParams as opaque bytes, beside the little that the driver must know of them."""
+
+    fields: bytes | None = None
+    """None stands for the model's own defaults."""
+    processors: bytes | None = None
+    constraint_key: str | None = None
+    samples: int = 1
+    deltas: bool = False
+
+
+class Submission(msgspec.Struct):
+    """From a client to the driver."""
+
+    requests: list[tuple[int, bytes, int, list[int]]] = []
+    """Each one's position in its run, body, index in `params`, and hashes of ever longer prefixes of its prompt."""
+    params: list[PackedParams] = []
+    constraints: dict[str, bytes] = {}
+    expected: int = 0
+    """How many rows the whole job has, if that is known."""
+
+
+class Work(msgspec.Struct):
+    """From the driver to a worker."""
+
+    requests: list[tuple[int, bytes, int, int]]
+    """Each one's id, body, index in `params`, and seed."""
+    params: list[PackedParams]
+    aborts: list[int]
+
+
+class Report(msgspec.Struct):
+    """From a worker to the driver."""
+
+    outputs: list[tuple[int, bool, bytes]]
+    """Each one's request id, whether it is the request's last, and encoded RequestOutput."""
+    counts: TokenCounts
+    notices: list[Notice]
+
+
+class Compiled(msgspec.Struct):
+    """From a compiler to the driver: a pickled grammar, or why there is none."""
+
+    grammar: bytes = b""
+    unenforced: str = ""
+    error: str | None = None
+
+
+def describe(error: BaseException) -> str:
+    """One line for an error that cannot travel, since its class may not exist at the other end."""
+    message = " ".join(str(error).split()).encode(errors="backslashreplace").decode()
+    if message and isinstance(error, ValueError):
+        return message
+    return f"{type(error).__name__}: {message}".removesuffix(": ")
+
+
+def pack_params(params: SamplingParams | None) -> tuple[PackedParams, bytes | None]:
+    """The params, and apart from them their constraint."""
+    if params is None:
+        return PackedParams(), None
+    # A new object, because fields that were assigned after construction have not been checked.
+    params = SamplingParams(**msgspec.structs.asdict(params))
+    constraint = None if params.structured_outputs is None else encode_constraint(params.structured_outputs)
+    key = None if constraint is None else hashlib.blake2b(constraint, digest_size=16).hexdigest()
+    processors = cloudpickle.dumps(params.logits_processors) if params.logits_processors else None
+    params.structured_outputs = params.logits_processors = None
+    deltas = params.output_kind is RequestOutputKind.DELTA
+    return PackedParams(msgspec.msgpack.encode(params), processors, key, params.n, deltas), constraint
+
+
+def unpack_params(packed: PackedParams) -> SamplingParams | None:
+    if packed.fields is None:
+        return None
+    params = _params_decoder.decode(packed.fields)
+    if packed.processors is not None:
+        params.logits_processors = cloudpickle.loads(packed.processors)
+    return params
+
+
+def encode_constraint(constraint: StructuredOutputsParams) -> bytes:
+    try:
+        return json.dumps(msgspec.structs.asdict(constraint)).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ConstraintError(f"the constraint cannot be written as JSON: {error}") from None
+
+
+def decode_constraint(data: bytes) -> StructuredOutputsParams:
+    return StructuredOutputsParams(**json.loads(data))
+
+
+def encode_body(request: Request) -> bytes:
+    """All of a request but its params, which many requests share."""
+    return msgspec.msgpack.encode((request.prompt, request.salt, request.stream))
+
+
+def decode_body(data: bytes, params: SamplingParams | None) -> Request:
+    prompt, salt, stream = _body_decoder.decode(data)
+    return Request(prompt, params, salt, stream)
+
+
+_params_decoder = msgspec.msgpack.Decoder(SamplingParams)
+_body_decoder = msgspec.msgpack.Decoder(tuple[Prompt, int, bool])
 
 # MessagePack has no room for some JSON values, such as integers past 64 bits, so `parsed` travels as JSON text.
 _JSON_TEXT = 1

@@ -1,0 +1,41 @@
+"""The actor that turns constraints into grammars, away from the engines."""
+
+import pickle
+import time
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from ..params import wire
+from ..params.structured import StructuredOutputsParams
+
+if TYPE_CHECKING:
+    from .grammar.vocabulary import Vocabulary
+
+CompileFunction = Callable[[StructuredOutputsParams, "Vocabulary", int], Any]
+
+
+def real_compile(constraint: StructuredOutputsParams, vocabulary: "Vocabulary", uses: int) -> Any:
+    from .grammar.compiler import compile_grammar
+
+    return compile_grammar(constraint, vocabulary, uses)
+
+
+class Compiler:
+    def start(self, pickled_function: bytes, pickled_vocabulary: bytes) -> None:
+        self._compile: CompileFunction = pickle.loads(pickled_function)
+        self._vocabulary: Vocabulary = pickle.loads(pickled_vocabulary)
+
+    def compile(self, orders: list[tuple[bytes, int]], slow_seconds: float) -> Iterator[wire.Compiled]:
+        """One result for each constraint and number of uses. It stops after a slow one: others take the rest."""
+        for constraint, uses in orders:
+            started = time.monotonic()
+            yield self._compile_one(constraint, uses)
+            if time.monotonic() - started > slow_seconds:
+                return
+
+    def _compile_one(self, constraint: bytes, uses: int) -> wire.Compiled:
+        try:
+            grammar = self._compile(wire.decode_constraint(constraint), self._vocabulary, uses)
+            return wire.Compiled(pickle.dumps(grammar), ", ".join(map(str, grammar.unenforced)))
+        except Exception as error:
+            return wire.Compiled(error=wire.describe(error))

@@ -1,0 +1,221 @@
+"""The actor that owns one device and runs one engine, or one rank of it, on a thread of its own."""
+
+import functools
+import logging
+import os
+import pickle
+import socket
+import threading
+import traceback
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import ray
+
+from ..params import wire
+from ..params.config import EngineConfig
+from ..params.outputs import RequestOutput, TokenCounts
+
+if TYPE_CHECKING:
+    from .engine.engine import Engine
+    from .grammar.constraint import Constraint
+
+EngineFactory = Callable[[EngineConfig], Any]
+
+# Each report costs a few milliseconds in three processes, so outputs that nobody is waiting for go together.
+REPORT_SECONDS = 0.25
+
+
+def real_engine(config: EngineConfig) -> "Engine":
+    from .engine.engine import Engine
+
+    return Engine(config)
+
+
+class Worker:
+    """The driver keeps one `report` call open, and makes one `accept` call at a time, so that they stay in order."""
+
+    def __init__(self, config: EngineConfig, rank: int, constraint_bytes: int, log_level: int) -> None:
+        self._config = config
+        self._rank = rank
+        self._constraints = ConstraintCache(constraint_bytes)
+        self._listener: socket.socket | None = None
+        self._has_work = threading.Event()
+        self._changed = threading.Condition()
+        self._outputs: list[tuple[int, bool, bytes]] = []
+        self._notices: list[wire.Notice] = []
+        self._running = False
+        self._urgent = False
+        self._failure: str | None = None
+        self._set_up_process(log_level)
+
+    def locate(self) -> tuple[int, str]:
+        return os.getpid(), ray.get_runtime_context().get_node_id()
+
+    def open_rendezvous(self) -> int:
+        """A port on which the other ranks find this one. They share its node."""
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        return int(self._listener.getsockname()[1])
+
+    def start(self, pickled_factory: bytes, rendezvous_port: int | None) -> None:
+        """Returns once the engine is built."""
+        built: Future[None] = Future()
+        threading.Thread(target=self._run, args=(pickled_factory, rendezvous_port, built), daemon=True).start()
+        built.result()
+
+    def vocabulary(self) -> bytes:
+        return pickle.dumps(self._engine.vocabulary)
+
+    def accept(self, data: bytes, grammars: dict[str, "ray.ObjectRef[bytes]"]) -> list[str]:
+        """Takes `wire.Work` and the grammars that are new here. Returns the keys of those that it has dropped."""
+        work = msgspec.msgpack.decode(data, type=wire.Work)
+        for request_id in work.aborts:
+            self._engine.abort(request_id)
+        pickled = dict(zip(grammars, ray.get(list(grammars.values())), strict=True))
+        shared_params = functools.cache(wire.unpack_params)
+        for request_id, body, index, seed in work.requests:
+            packed = work.params[index]
+            try:
+                # Processors may keep state, so each request gets its own.
+                params = wire.unpack_params(packed) if packed.processors else shared_params(packed)
+                constraint = self._constraint(packed.constraint_key, pickled)
+                request = wire.decode_body(body, params)
+            except Exception as error:
+                self._publish([RequestOutput.failed(request_id, wire.describe(error), packed.samples)], urgent=True)
+            else:
+                self._engine.add(request_id, request, seed, constraint)
+        self._has_work.set()  # Only now, so that an idle engine starts on the whole batch.
+        return [key for key in grammars if key not in self._constraints] + self._constraints.trim()
+
+    def report(self) -> bytes:
+        """Waits for news, and returns them as a `wire.Report`. Raises if the engine is broken."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._running or self._urgent or self._failure)
+            self._changed.wait_for(lambda: self._urgent or self._failure, REPORT_SECONDS)
+            if self._failure and not self._outputs:
+                raise RuntimeError(self._failure)
+            counts = self._engine.counts if self._rank == 0 else TokenCounts()
+            report = wire.Report(self._outputs, counts, self._notices)
+            self._outputs, self._notices, self._urgent = [], [], False
+        return msgspec.msgpack.encode(report)
+
+    def _set_up_process(self, log_level: int) -> None:
+        # Ray derives this from the CPUs that the actor itself holds, and here its placement group holds them.
+        threads = (self._config.cpus_per_replica or 1) // self._config.tensor_parallel_size
+        os.environ["OMP_NUM_THREADS"] = str(max(threads, 1))
+        if log_level > logging.DEBUG:
+            os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
+        logger = logging.getLogger("rayform")
+        logger.setLevel(log_level)
+        logger.addHandler(CallbackHandler(self._notify))
+        logger.propagate = False
+
+    def _run(self, pickled_factory: bytes, rendezvous_port: int | None, built: Future[None]) -> None:
+        try:
+            if rendezvous_port is not None:
+                from .ranks import join_ranks
+
+                join_ranks(self._config, self._rank, rendezvous_port, self._listener)
+            self._engine: Engine = pickle.loads(pickled_factory)(self._config)
+            built.set_result(None)
+            if self._rank == 0:
+                self._lead()
+            self._engine.follow()
+            raise RuntimeError(f"rank {self._rank} has stopped following")
+        except BaseException as error:  # The actor outlives this thread, so nobody else would notice.
+            traceback.print_exc()
+            if not built.done():
+                kind = ValueError if isinstance(error, ValueError) else RuntimeError
+                built.set_exception(kind(wire.describe(error)))
+            with self._changed:
+                self._failure = wire.describe(error)
+                self._changed.notify()
+
+    def _lead(self) -> None:
+        while True:
+            self._has_work.wait()
+            self._has_work.clear()
+            with self._changed:
+                self._running = True
+                self._changed.notify()
+            outputs: list[RequestOutput] = []
+            while self._engine.busy:
+                if outputs:
+                    self._publish(outputs, urgent=not all(output.finished for output in outputs))
+                outputs = self._engine.step()
+            self._running = False
+            self._publish(outputs, urgent=True)
+
+    def _constraint(self, key: str | None, pickled: dict[str, bytes]) -> "Constraint | None":
+        if key is None:
+            return None
+        if key not in self._constraints:
+            from .grammar.constraint import Constraint
+
+            self._constraints.put(key, Constraint(pickle.loads(pickled[key]), self._engine.vocabulary))
+        return self._constraints.get(key)
+
+    def _publish(self, outputs: list[RequestOutput], urgent: bool) -> None:
+        encoded = [_encode(output) for output in outputs]
+        with self._changed:
+            self._outputs += encoded
+            # The driver must hear of free places before the engine runs out of waiting requests.
+            if urgent or 2 * len(self._outputs) >= self._config.max_num_seqs:
+                self._urgent = True
+                self._changed.notify()
+
+    def _notify(self, notice: wire.Notice) -> None:
+        with self._changed:
+            self._notices.append(notice)
+            self._urgent = True
+            self._changed.notify()
+
+
+def _encode(output: RequestOutput) -> tuple[int, bool, bytes]:
+    request_id = int(output.request_id)
+    try:
+        return request_id, output.finished, wire.encode_output(output)
+    except (ValueError, TypeError, RecursionError) as error:
+        failure = RequestOutput.failed(request_id, wire.describe(error), len(output.outputs))
+        return request_id, True, wire.encode_output(failure)
+
+
+class ConstraintCache:
+    """The constraints that were used last. A running request keeps its own alive."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._nbytes = 0
+        self._entries: OrderedDict[str, tuple[Constraint, int]] = OrderedDict()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._entries
+
+    def put(self, key: str, constraint: "Constraint") -> None:
+        nbytes = constraint.nbytes
+        self._entries[key] = constraint, nbytes
+        self._nbytes += nbytes
+
+    def get(self, key: str) -> "Constraint":
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def trim(self) -> list[str]:
+        dropped = []
+        while self._nbytes > self._limit and len(self._entries) > 1:
+            key, (_, nbytes) = self._entries.popitem(last=False)
+            self._nbytes -= nbytes
+            dropped.append(key)
+        return dropped
+
+
+class CallbackHandler(logging.Handler):
+    def __init__(self, callback: Callable[[wire.Notice], None]) -> None:
+        super().__init__()
+        self._callback = callback
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._callback((record.levelno, self.format(record)))

@@ -1,0 +1,85 @@
+"""A caller's end of the driver."""
+
+import itertools
+import uuid
+from collections.abc import Generator, Iterable
+from typing import Any
+
+import msgspec
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+
+from ..params import wire
+from ..params.config import EngineConfig
+from ..params.outputs import RequestOutput, Stats
+from ..params.requests import Request
+from .driver import SHUT_DOWN
+from .packing import pack
+
+SUBMISSION_SIZE = 512
+
+
+class Client:
+    """It can be pickled, and used by many threads at once."""
+
+    def __init__(self, driver: Any, config: EngineConfig) -> None:
+        self._driver = driver
+        self._session = ray.get_runtime_context().get_session_name()
+        # Twice what the replicas hold, so that the driver always has their next batch.
+        self._window = max(4 * config.max_num_seqs * config.replica_range[1], 2 * SUBMISSION_SIZE)
+
+    def run(self, requests: Iterable[Request], expected: int | None = None) -> Generator[RequestOutput, None, None]:
+        """Yields outputs as they come, each with its request's position as `request_id`. Closing it aborts the rest.
+
+        Requests are read lazily, a bounded number ahead. A bad request yields a failed output; an exception means
+        that no request can run. `expected` is how many rows the whole job has.
+        """
+        run_id = uuid.uuid4().hex
+        unread = enumerate(requests)
+        submitted = None
+        open_requests = 0
+        try:
+            while True:
+                while open_requests + SUBMISSION_SIZE <= self._window:
+                    if not (batch := list(itertools.islice(unread, SUBMISSION_SIZE))):
+                        break
+                    submission, failures = pack(batch, expected or 0)
+                    if submission.requests:
+                        submitted = self.call("submit", run_id, msgspec.msgpack.encode(submission), submitted)
+                        open_requests += len(submission.requests)
+                    yield from failures
+                if not open_requests:
+                    return
+                for position, data in result(self.call("collect", run_id, submitted)):
+                    output = wire.decode_output(data)
+                    output.request_id = str(position)
+                    open_requests -= output.finished
+                    yield output
+        finally:
+            if submitted is not None and self.is_connected:
+                self.call("close", run_id, submitted)
+
+    def stats(self) -> Stats:
+        stats: Stats = result(self.call("stats"))
+        return stats
+
+    @property
+    def is_connected(self) -> bool:
+        return ray.is_initialized() and ray.get_runtime_context().get_session_name() == self._session
+
+    def call(self, method: str, *arguments: Any) -> "ray.ObjectRef[Any]":
+        # Without this check, a call after `ray.shutdown()` would start a new Ray with Ray's own defaults.
+        if not self.is_connected:
+            raise RuntimeError(SHUT_DOWN)
+        reference: ray.ObjectRef[Any] = getattr(self._driver, method).remote(*arguments)
+        return reference
+
+
+def result(reference: "ray.ObjectRef[Any]") -> Any:
+    """What a call of the driver returns, or its error without Ray's wrapping."""
+    try:
+        return ray.get(reference)
+    except RayTaskError as error:
+        raise error.cause from None
+    except RayActorError:
+        raise RuntimeError(f"{SHUT_DOWN}, or its driver has died") from None

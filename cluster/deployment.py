@@ -1,0 +1,108 @@
+"""A running model: the driver and its replicas, from start to shutdown."""
+
+import contextlib
+import copy
+import logging
+import queue
+import threading
+import weakref
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, Self
+
+import cloudpickle
+import msgspec
+import ray
+
+from ..actors.worker import EngineFactory, real_engine
+from ..params import wire
+from ..params.config import EngineConfig
+from ..params.outputs import Stats
+from . import placement, runtime
+from .client import Client, result
+from .driver import Driver
+from .policy import Policy
+
+logger = logging.getLogger("rayform")
+
+MAX_OPEN_CALLS = 100_000  # Each run keeps one open.
+
+
+class Deployment:
+    """It lasts until `shutdown`, the end of the process, or the last use of its `client`."""
+
+    def __init__(
+        self, config: EngineConfig, engine_factory: EngineFactory | None = None, policy: Policy | None = None
+    ) -> None:
+        """Returns when the minimum of replicas is ready. `engine_factory` and `policy` are for tests."""
+        runtime.connect()
+        self.config = placement.resolve(_with_absolute_paths(config), placement.Capacity.of_cluster())
+        driver = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **runtime.driver_options()).remote()
+        self.client = Client(driver, self.config)
+        self._keeper = Keeper(driver, copy.copy(self.client))
+        weakref.finalize(self.client, self._keeper.ask_to_stop).atexit = False  # At exit, Ray ends the job's actors.
+        try:
+            factory = cloudpickle.dumps(engine_factory or real_engine)
+            started = self.client.call("start", self.config, policy or Policy(), factory, logger.getEffectiveLevel())
+            self._keeper.start()
+            result(started)
+        except BaseException:
+            self.shutdown()
+            raise
+
+    def stats(self) -> Stats:
+        return self.client.stats()
+
+    def shutdown(self) -> None:
+        """Frees the replicas and compilers. Ray itself keeps running."""
+        self._keeper.ask_to_stop()
+        if self._keeper.is_alive():
+            self._keeper.join()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+
+class Keeper(threading.Thread):
+    """Logs the driver's notices in this process, and in the end shuts the driver down."""
+
+    def __init__(self, driver: Any, client: Client) -> None:
+        super().__init__(name="rayform-keeper", daemon=True)
+        self._driver = driver
+        self._client = client
+        self._events: queue.SimpleQueue[Future[list[wire.Notice]] | None] = queue.SimpleQueue()
+
+    def ask_to_stop(self) -> None:
+        """Takes no lock, so the garbage collector may call it."""
+        self._events.put(None)
+
+    def run(self) -> None:
+        with contextlib.suppress(RuntimeError, ray.exceptions.RayError):  # The driver, or Ray, has gone already.
+            while True:
+                # Not `ray.get`: a thread that is inside it when Ray shuts down ends the process.
+                self._client.call("notices").future().add_done_callback(self._events.put)
+                if (notices := self._events.get()) is None:
+                    break
+                _log(notices.result())
+            last = self._client.call("shutdown").future().result()
+            while not self._events.empty():
+                if (notices := self._events.get()) is not None:
+                    _log(notices.result())
+            _log(last)
+            if self._client.is_connected:
+                ray.kill(self._driver)
+
+
+def _log(notices: list[wire.Notice]) -> None:
+    for level, message in notices:
+        logger.log(level, "%s", message)
+
+
+def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
+    """Workers do not share this process's working directory."""
+    names = {"model": config.model, "tokenizer": config.tokenizer}
+    folders = {field: str(Path(name).resolve()) for field, name in names.items() if name and Path(name).is_dir()}
+    return msgspec.structs.replace(config, **folders)

@@ -1,0 +1,127 @@
+"""The pool of replicas: it starts them, replaces those that die, and drains those that are not needed."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Coroutine
+from typing import Any, Protocol
+
+import msgspec
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from ..params import wire
+from ..params.config import EngineConfig
+from . import placement, runtime
+from .policy import Policy
+from .replica import Replica
+
+MAX_FAILED_STARTS = 3
+
+
+class Owner(Protocol):
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
+    def notify(self, notice: wire.Notice) -> None: ...
+    def on_ready(self, vocabulary: bytes) -> None: ...
+    def on_report(self, replica: Replica, report: wire.Report) -> None: ...
+    def on_death(self, replica: Replica, cause: str, preempted: bool) -> None: ...
+    def on_failure(self, error: Exception) -> None: ...
+
+
+class ReplicaPool:
+    def __init__(
+        self, owner: Owner, config: EngineConfig, policy: Policy, pickled_factory: bytes, log_level: int
+    ) -> None:
+        self._owner = owner
+        self._config = config
+        self._policy = policy
+        self._pickled_factory = pickled_factory
+        self._log_level = log_level
+        self._lives: dict[Replica, asyncio.Task[None]] = {}
+        self._vocabulary: bytes | None = None
+        self._failed_starts = 0
+        self._past: Counter[str] = Counter()
+        self._foreign_cpus = ray.cluster_resources().get("CPU", 0) - ray.available_resources().get("CPU", 0)
+
+    def __len__(self) -> int:
+        return len(self._lives)
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [replica for replica in self._lives if replica.ready]
+
+    def totals(self) -> Counter[str]:
+        """The counters of all replicas, past and present."""
+        return sum(map(_counters, self._lives), self._past)
+
+    def resize(self, target: int) -> None:
+        if len(self) < target and self._failed_starts < MAX_FAILED_STARTS:
+            self._grow(target)
+        by_worth = sorted(self._lives, key=lambda replica: (not replica.ready, replica.draining, -len(replica.tickets)))
+        for index, replica in enumerate(by_worth):
+            replica.draining = index >= target
+            if replica.draining and not replica.tickets:
+                self._lives[replica].cancel()
+                self._remove(replica)
+
+    def allow_starts(self) -> None:
+        """A pool that has given up and is empty tries again for new requests."""
+        if not self._lives:
+            self._failed_starts = 0
+
+    def clear(self) -> None:
+        for replica, life in list(self._lives.items()):
+            life.cancel()
+            self._remove(replica)
+
+    def _grow(self, target: int) -> None:
+        capacity = placement.Capacity.of_cluster()
+        while len(self) < target:
+            taken = self._foreign_cpus + sum(replica.bundle.get("CPU", 0) for replica in self._lives)
+            if (bundle := placement.reservation(self._config, capacity, len(self), taken)) is None:
+                return
+            replica = Replica(self._config, bundle, self._policy.worker_mask_bytes, self._log_level)
+            self._lives[replica] = self._owner.spawn(self._live(replica))
+
+    def _remove(self, replica: Replica) -> None:
+        del self._lives[replica]
+        self._past += _counters(replica)
+        replica.release()
+
+    async def _live(self, replica: Replica) -> None:
+        try:
+            await replica.place()
+            await replica.start(self._pickled_factory)
+            self._vocabulary = self._vocabulary or await replica.vocabulary()
+        except RayError as error:
+            self._remove(replica)
+            self._on_failed_start(error)
+            return
+        replica.ready = True
+        self._failed_starts = 0
+        self._owner.on_ready(self._vocabulary)
+        try:
+            await replica.serve(self._owner.on_report)
+        except RayError as error:
+            self._remove(replica)
+            self.allow_starts()
+            self._owner.on_death(replica, runtime.cause_of(error), getattr(error, "preempted", False))
+
+    def _on_failed_start(self, error: RayError) -> None:
+        # An engine that refuses to start, where none ever has, would only refuse again.
+        is_hopeless = isinstance(error, RayTaskError) and self._vocabulary is None
+        self._failed_starts += MAX_FAILED_STARTS if is_hopeless else 0 if getattr(error, "preempted", False) else 1
+        if self._failed_starts < MAX_FAILED_STARTS:
+            return
+        cause = runtime.cause_of(error)
+        is_bad_argument = isinstance(error, RayTaskError) and isinstance(error.cause, ValueError)
+        failure = ValueError(cause) if is_bad_argument else RuntimeError(f"a replica cannot start: {cause}")
+        if self.ready:
+            self._owner.notify((logging.WARNING, f"going on with {len(self.ready)} replica(s): {failure}"))
+        else:
+            self.clear()
+        self._owner.on_failure(failure)
+
+
+def _counters(replica: Replica) -> Counter[str]:
+    return Counter(msgspec.structs.asdict(replica.counts), masks_shipped=replica.masks_shipped)

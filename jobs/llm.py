@@ -1,0 +1,188 @@
+"""`LLM`: vLLM's offline interface, served by replicas on Ray."""
+
+import contextlib
+import functools
+import logging
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import msgspec
+from tqdm.auto import tqdm
+
+from ..cluster.deployment import Deployment
+from ..params import checks
+from ..params.config import EngineConfig
+from ..params.outputs import RequestOutput, Stats
+from ..params.requests import Prompt, Request
+from ..params.sampling import SamplingParams
+from .prompts import (
+    Conversation,
+    ParamsForm,
+    PromptForm,
+    read_conversations,
+    read_params,
+    read_prompts,
+    refuse_unsupported,
+)
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+logger = logging.getLogger("rayform")
+
+
+class LLM:
+    """A model that is ready to answer. Threads may share it.
+
+    The arguments are vLLM's, plus `replicas`, `cpus_per_replica` and `device`. It joins the Ray that is initialised
+    or that RAY_ADDRESS names, and otherwise starts a private one. It returns when the minimum of replicas is ready.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
+        config = EngineConfig.from_arguments(model, **engine_arguments)
+        from ..actors.engine.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
+
+        self._checkpoint = Checkpoint(config)
+        self._deployment = Deployment(config)
+        self._lock = threading.Lock()
+        self._requests_made = 0
+
+    def generate(
+        self,
+        prompts: PromptForm | Iterable[PromptForm],
+        sampling_params: ParamsForm = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        priority: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt, and returns the outputs in the prompts' order.
+
+        A request that fails has `finish_reason="error"` and is logged. It is a ValueError only if all fail.
+        """
+        refuse_unsupported(lora_request=lora_request, priority=priority, mm_processor_kwargs=mm_processor_kwargs)
+        tokenization = dict(tokenization_kwargs or {})
+        add_special_tokens = checks.flag("add_special_tokens", tokenization.pop("add_special_tokens", True))
+        requests = self._requests(read_prompts(prompts, add_special_tokens), sampling_params, tokenization)
+        return self._answer(requests, use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: ParamsForm = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: None = None,
+        priority: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: None = None,
+    ) -> list[RequestOutput]:
+        """Like `generate`, for conversations, which go through the model's chat template."""
+        refuse_unsupported(lora_request=lora_request, priority=priority, mm_processor_kwargs=mm_processor_kwargs)
+        checks.one_of("chat_template_content_format", chat_template_content_format, ("auto", "string"))
+        arguments = {
+            "chat_template": chat_template,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+        }
+        arguments = {name: value for name, value in arguments.items() if value is not None}
+        prompts = read_conversations(messages, arguments | dict(chat_template_kwargs or {}))
+        tokenization = dict(tokenization_kwargs or {})
+        checks.one_of("add_special_tokens in a chat", tokenization.pop("add_special_tokens", False), (False,))
+        return self._answer(self._requests(prompts, sampling_params, tokenization), use_tqdm)
+
+    def stream(
+        self, prompts: PromptForm | Iterable[PromptForm], sampling_params: ParamsForm = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields outputs as tokens arrive, by each request's `output_kind`. Leaving early frees the requests.
+
+        An output's `request_id` is the position of its prompt, as a string.
+        """
+        requests = self._requests(read_prompts(prompts, add_special_tokens=True), sampling_params, {}, stream=True)
+        return self._deployment.client.run(requests, len(requests))
+
+    def map_dataset(self, dataset: "Dataset", **task: Any) -> "Dataset":
+        """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
+        from .dataset import map_dataset  # Imports Ray Data, which most scripts never need.
+
+        return map_dataset(self._deployment.client, self._deployment.config, dataset, **task)
+
+    def get_tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
+        return self._checkpoint.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The params of a request that has none."""
+        return self._checkpoint.default_params()
+
+    def stats(self) -> Stats:
+        """What has been done so far. It may be called while requests run."""
+        return self._deployment.stats()
+
+    def shutdown(self) -> None:
+        """Frees the replicas. Requests that are still running end with a RuntimeError."""
+        self._deployment.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    def _requests(
+        self, prompts: list[Prompt], sampling_params: ParamsForm, tokenization: dict[str, Any], stream: bool = False
+    ) -> list[Request]:
+        params = read_params(sampling_params, len(prompts))
+        keep = tokenization.pop("truncate_prompt_tokens", None)
+        refuse_unsupported(**{f"tokenization_kwargs[{name!r}]": value for name, value in tokenization.items()})
+        if keep is not None:
+            distinct = {id(each): each or self.get_default_sampling_params() for each in params}
+            changed = {key: _truncating(each, keep) for key, each in distinct.items()}
+            params = [changed[id(each)] for each in params]
+        return [Request(prompt, each, stream=stream) for prompt, each in zip(prompts, params, strict=True)]
+
+    def _answer(self, requests: list[Request], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
+        with self._lock:
+            first_id, self._requests_made = self._requests_made, self._requests_made + len(requests)
+        by_position = {}
+        new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
+        with (
+            new_bar(total=len(requests), desc="Processed prompts", dynamic_ncols=True) as bar,
+            contextlib.closing(self._deployment.client.run(requests, len(requests))) as outputs,
+        ):
+            for output in outputs:
+                position = int(output.request_id)
+                output.request_id = str(first_id + position)
+                by_position[position] = output
+                bar.update()
+        ordered = [by_position[position] for position in range(len(requests))]
+        _report_failures(ordered)
+        return ordered
+
+
+def _truncating(params: SamplingParams, keep: int) -> SamplingParams:
+    return SamplingParams(**msgspec.structs.asdict(params) | {"truncate_prompt_tokens": keep})
+
+
+def _report_failures(outputs: list[RequestOutput]) -> None:
+    failed = [
+        (position, output.outputs[0].error)
+        for position, output in enumerate(outputs)
+        if all(sample.finish_reason == "error" for sample in output.outputs)
+    ]
+    if not failed:
+        return
+    position, cause = failed[0]
+    if len(failed) == len(outputs):
+        raise ValueError(cause if len(outputs) == 1 else f"all {len(outputs)} requests failed; the first: {cause}")
+    logger.warning("%d of %d requests failed; the first is number %d: %s", len(failed), len(outputs), position, cause)
