@@ -1,42 +1,45 @@
-"""Turns a constraint into the form that travels to the workers."""
+"""Turns a constraint into the form that travels to the workers, in the tier that suits it."""
 
-import json
 from dataclasses import dataclass
 
-from llguidance.gbnf_to_lark import any_to_lark
-
 from ...params.structured import StructuredOutputsParams
-from .matcher import check_lark
+from .automaton import build_automaton, stays_small
+from .table import Table
+from .translation import translate
 from .vocabulary import Vocabulary
 
+# A table pays for its states once, and a matcher for every token of every request.
+_MIN_TABLE_USES = 8
+_TABLE_STATES_PER_USE = 1_000
+_MAX_TABLE_STATES = 60_000
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Grammar:
+    """A checked constraint. It pickles, and `Constraint` puts it to use."""
+
     params: StructuredOutputsParams
     unenforced: list[str]
-    lark: str
+    """The keywords that only validation enforces, each with its place in the schema."""
+    masks: Table | str
+    """A table, or the Lark grammar for a matcher."""
+    source_bytes: int
 
     @property
     def nbytes(self) -> int:
-        return len(self.lark)
+        return self.source_bytes + (len(self.masks) if isinstance(self.masks, str) else self.masks.nbytes)
 
 
 def check_constraint(params: StructuredOutputsParams) -> list[str]:
-    check_lark(_lark(params))
-    return []
+    """Raise any ConstraintError that needs no tokenizer to find, and return the unenforced keywords."""
+    return translate(params).unenforced
 
 
 def compile_grammar(params: StructuredOutputsParams, vocabulary: Vocabulary, uses: int = 1) -> Grammar:
-    return Grammar(params, check_constraint(params), _lark(params))
-
-
-def _lark(params: StructuredOutputsParams) -> str:
-    header = '%llguidance {"no_forcing": true}\n'
-    if params.is_json:
-        spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-        return f"{header}start: %json {json.dumps({**params.schema(), 'x-guidance': spacing})}"
-    if params.choice is not None:
-        return f"{header}start: TEXT\nTEXT: {' | '.join(json.dumps(label) for label in params.choice)}"
-    if params.regex is not None:
-        return header + "start: /" + params.regex.replace("/", r"\/") + "/"
-    return header + any_to_lark(params.grammar or "")
+    """`uses` is how many requests are known to share the constraint. It picks the tier, and changes no answer."""
+    texts, lark, unenforced = translate(params)
+    masks: Table | str = lark
+    affordable_states = min(uses * _TABLE_STATES_PER_USE, _MAX_TABLE_STATES)
+    if texts and uses >= _MIN_TABLE_USES and texts.states <= affordable_states and stays_small(texts):
+        masks = Table.build(build_automaton(texts), vocabulary)
+    return Grammar(params, unenforced, masks, len(str(getattr(params, params.kind))))

@@ -1,52 +1,109 @@
-"""A compiled constraint: masks for an answer in progress, and the check of a finished one."""
+"""A constraint ready for use: masks for an answer in progress, and the check of a finished one."""
 
-import json
+from functools import cached_property
 from typing import Any
 
-import jsonschema_rs
+import numpy as np
 
-from ...params.structured import StructuredOutputsParams
+from ...params.structured import ConstraintError, StructuredOutputsParams
+from .closing import MAX_REMEMBERED, Closer
 from .compiler import Grammar, compile_grammar
 from .cursor import Cursor
 from .matcher import Matcher
+from .schema.document import Document
+from .schema.validator import JsonValidator, parse_json
+from .table import TableReader
+from .translation import read_texts
 from .vocabulary import Vocabulary
+
+# Resident memory for each byte of a source, and for each thing that a closer remembers.
+_MATCHER_BYTES, _MATCHER_BYTES_PER_BYTE = 100_000, 100
+_VALIDATOR_BYTES_PER_BYTE = 20
+_CLOSER_BYTES = 300 * MAX_REMEMBERED
 
 
 class Constraint:
+    """One constraint, for one tokenizer. `compile_constraint` makes it."""
+
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
         self.params = grammar.params
         self.unenforced = grammar.unenforced
-        self.nbytes = grammar.nbytes
+        """The keywords that masks cannot enforce, such as "uniqueItems at #/properties/tags". Validation still does."""
+        self.nbytes = _estimate_bytes(grammar)
+        """Roughly the memory that it holds when in use."""
         self._vocabulary = vocabulary
-        self._matcher = Matcher(grammar.lark, vocabulary)
+        masks = grammar.masks
+        self._tier = Matcher(masks, vocabulary) if isinstance(masks, str) else TableReader(masks, vocabulary)
+
+    def __repr__(self) -> str:
+        return f"<Constraint {self.params.kind}, unenforced={self.unenforced}>"
 
     def start(self) -> Cursor:
-        return self._matcher.start()
+        """A cursor at the start of a new answer."""
+        return self._tier.start(self._closer)
 
     def accepts(self, text: str) -> bool:
-        cursor = self.start()
-        try:
-            cursor.advance(self._vocabulary.spell(text.encode()) or [])
-        except ValueError:
+        """Whether generation could write `text`: each of its tokens is in the mask before it, and it can end there."""
+        tokens = self._vocabulary.spell(text.encode(errors="surrogatepass"))
+        if tokens is None:
             return False
+        cursor, mask = self._tier.start(None), np.empty(self._vocabulary.mask_words, np.uint32)
+        for token in tokens:
+            cursor.fill_mask(mask)
+            if not mask[token // 32] >> token % 32 & 1:
+                return False
+            cursor.advance([token])
         return cursor.can_end()
 
     def validates(self, text: str) -> bool:
+        """Whether `text` is a valid answer, unenforced keywords included."""
         return self.error(text) is None
 
     def error(self, text: str) -> str | None:
-        if not self.params.is_json:
-            return None if self.accepts(text) else f"the answer does not match the {self.params.kind}"
-        try:
-            jsonschema_rs.validate(self.params.schema(), json.loads(text), offline=True)
-        except ValueError as error:
-            return str(error).partition("\n")[0]
-        return None
+        """Why `text` is not a valid answer, in one line, or None if it is."""
+        if self.params.is_json:
+            return self._validator.error(text)
+        if self.params.choice is not None:
+            return None if text in self.params.choice else f"the answer is not a choice: {text!r:.80}"
+        return self._mismatch(text)
 
     def parse(self, text: str) -> Any:
-        return json.loads(text) if self.params.is_json else text
+        """The value of a valid answer: what its JSON stands for, or else the text itself."""
+        return parse_json(text) if self.params.is_json else text
+
+    @cached_property
+    def _validator(self) -> JsonValidator:
+        return JsonValidator(Document(self.params.schema()))
+
+    @cached_property
+    def _closer(self) -> Closer | None:
+        return Closer(read_texts(self.params)[0], self._vocabulary) if self.params.finish_within_max_tokens else None
+
+    def _mismatch(self, text: str) -> str | None:
+        """Masks enforce the whole of a regex or grammar, and in time that a backtracking matcher cannot promise."""
+        kind, cursor = self.params.kind, self._tier.start(None)
+        tokens = self._vocabulary.spell(text.encode(errors="surrogatepass"))
+        if tokens is None:
+            return f"the answer cannot be checked against the {kind}: the tokenizer cannot spell it"
+        for count, token in enumerate(tokens):
+            try:
+                cursor.advance([token])
+            except ConstraintError:
+                return f"the answer departs from the {kind} after {self._vocabulary.decode(tokens[:count])[-40:]!r}"
+        return None if cursor.can_end() else f"the answer ends before the {kind} is complete"
 
 
 def compile_constraint(params: StructuredOutputsParams, tokenizer: Any) -> Constraint:
+    """Compile a constraint for a transformers fast tokenizer, with no Ray and no model.
+
+    Raises a ConstraintError if it is malformed, unsatisfiable or past a limit.
+    """
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
     return Constraint(compile_grammar(params, vocabulary), vocabulary)
+
+
+def _estimate_bytes(grammar: Grammar) -> int:
+    total = grammar.nbytes + _VALIDATOR_BYTES_PER_BYTE * grammar.source_bytes
+    if isinstance(grammar.masks, str):
+        total += _MATCHER_BYTES + _MATCHER_BYTES_PER_BYTE * len(grammar.masks)
+    return total + _CLOSER_BYTES * grammar.params.finish_within_max_tokens

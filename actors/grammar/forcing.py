@@ -1,8 +1,7 @@
 """Spells forced text. Both tiers use this, so that the tier cannot change an answer's tokens."""
 
 import codecs
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,22 +13,17 @@ _LOOKBACK_TOKENS = 4
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-class Lookahead(Protocol):
-    """Questions about the place that `tokens` would lead to."""
+def spell_forced(
+    text: bytes, vocabulary: Vocabulary, allows_any_after: Callable[[Sequence[int], NDArray[np.int32]], bool]
+) -> list[int]:
+    """The tokens of `text`, less those that the model might rather write as part of a longer token.
 
-    def ends_after(self, tokens: Sequence[int]) -> bool: ...
-
-    def allows_any_after(self, tokens: Sequence[int], candidates: NDArray[np.int32]) -> bool: ...
-
-
-def spell_forced(text: bytes, vocabulary: Vocabulary, cursor: Lookahead) -> list[int]:
-    """The tokens of `text`, less those that the model might rather write as part of a longer token."""
-    tokens = vocabulary.spell(_whole_characters(text)) or []
-    if not tokens or cursor.ends_after(tokens):
-        return tokens
+    `allows_any_after(tokens, candidates)` says whether the constraint allows one of `candidates` after `tokens`.
+    """
+    tokens = (text and vocabulary.spell(_whole_characters(text))) or []
     for kept in range(max(0, len(tokens) - _LOOKBACK_TOKENS), len(tokens)):
         longer = vocabulary.extensions(text[len(vocabulary.join(tokens[:kept])) :])
-        if len(longer) and cursor.allows_any_after(tokens[:kept], longer):
+        if len(longer) and allows_any_after(tokens[:kept], longer):
             return tokens[:kept]
     return tokens
 
@@ -41,5 +35,5 @@ def holds_any(mask: NDArray[np.uint32], tokens: NDArray[np.int32]) -> bool:
 def _whole_characters(text: bytes) -> bytes:
     """`text` without an unfinished last character, which the tokenizer has no spelling for."""
     body = text.lstrip(_CONTINUATION_BYTES)
-    _, finished = codecs.utf_8_decode(body, "strict", False)
+    _, finished = codecs.utf_8_decode(body, "ignore", False)
     return text[: len(text) - len(body) + finished]

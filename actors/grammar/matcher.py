@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from ...params.structured import ConstraintError
-from .cursor import Cursor
+from .closing import Closer, ClosingCursor
 from .forcing import holds_any, spell_forced
 from .vocabulary import Vocabulary
 
@@ -42,53 +42,54 @@ class Matcher:
         self._unused = LLMatcher(_tokenizer(vocabulary), lark, log_level=0, limits=_LIMITS)
         _raise_if_failed(self._unused)
 
-    def start(self) -> "MatcherCursor":
-        return MatcherCursor(self._unused.deep_copy(), self._vocabulary)
+    def start(self, closer: Closer | None) -> "MatcherCursor":
+        return MatcherCursor(self._unused.deep_copy(), self._vocabulary, closer)
 
 
-class MatcherCursor(Cursor):
-    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary) -> None:
+class MatcherCursor(ClosingCursor):
+    def __init__(self, matcher: LLMatcher, vocabulary: Vocabulary, closer: Closer | None) -> None:
+        super().__init__(closer)
         self._matcher = matcher
         self._vocabulary = vocabulary
+        self._mask: NDArray[np.uint32] | None = None
 
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:
-        mask[:] = self._mask(self._matcher)
+        mask[:] = self._current_mask()
 
     def advance(self, tokens: Sequence[int]) -> None:
-        if tokens and not self._matcher.consume_tokens(list(tokens)):
-            _raise_if_failed(self._matcher)
+        if not tokens:
+            return
+        if not all(self._vocabulary.token_bytes[token] for token in tokens):
+            raise ConstraintError(f"the constraint does not allow the tokens {list(tokens)} here")
+        self._matcher.consume_tokens(list(tokens))
+        _raise_if_failed(self._matcher)
+        self._mask = None
+        self._follow(tokens)
 
     def can_end(self) -> bool:
         return self._matcher.is_accepting()
 
     def must_end(self) -> bool:
-        return self._matcher.is_stopped() and self._matcher.is_accepting()
+        return self.can_end() and (self._matcher.is_stopped() or not self._current_mask().any())
 
     def forced_tokens(self) -> list[int]:
-        text = self._matcher.compute_ff_bytes()
-        return spell_forced(text, self._vocabulary, self) if text else []
+        return spell_forced(self._matcher.compute_ff_bytes(), self._vocabulary, self._allows_any_after)
 
-    def closing_tokens(self) -> list[int] | None:
-        return None
+    def _allows_any_after(self, tokens: Sequence[int], candidates: NDArray[np.int32]) -> bool:
+        if len(candidates) <= _FEW_CANDIDATES:
+            return any(self._matcher.validate_tokens([*tokens, token]) > len(tokens) for token in candidates.tolist())
+        if not tokens:
+            return holds_any(self._current_mask(), candidates)
+        ahead = self._matcher.deep_copy()
+        ahead.consume_tokens(list(tokens))
+        return holds_any(self._compute_mask(ahead), candidates)
 
-    def can_close_after(self, tokens: Sequence[int], budget: int) -> bool:
-        return True
+    def _current_mask(self) -> NDArray[np.uint32]:
+        if self._mask is None:
+            self._mask = self._compute_mask(self._matcher)
+        return self._mask
 
-    def ends_after(self, tokens: Sequence[int]) -> bool:
-        matcher = self._after(tokens)
-        return matcher.is_stopped() and matcher.is_accepting()
-
-    def allows_any_after(self, tokens: Sequence[int], candidates: NDArray[np.int32]) -> bool:
-        if len(candidates) > _FEW_CANDIDATES:
-            return holds_any(self._mask(self._after(tokens)), candidates)
-        return any(self._matcher.validate_tokens([*tokens, token]) > len(tokens) for token in candidates.tolist())
-
-    def _after(self, tokens: Sequence[int]) -> LLMatcher:
-        matcher = self._matcher.deep_copy()
-        matcher.consume_tokens(list(tokens))
-        return matcher
-
-    def _mask(self, matcher: LLMatcher) -> NDArray[np.uint32]:
+    def _compute_mask(self, matcher: LLMatcher) -> NDArray[np.uint32]:
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, self._vocabulary.mask_words)
         _raise_if_failed(matcher)
         return mask

@@ -1,0 +1,220 @@
+"""Expressions that stand for sets of texts. Every kind of constraint but Lark becomes one.
+
+Build them with the functions, which simplify and intern: equal expressions are one object, and one that plainly
+holds no text is `NOTHING`.
+"""
+
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar, cast
+from weakref import WeakValueDictionary
+
+from .ranges import EVERY_CHARACTER, Ranges
+
+UNBOUNDED = float("inf")
+
+
+class Expression:
+    children: tuple["Expression", ...] = ()
+    nullable = False
+    """It holds the empty text."""
+    least: float = 0
+    """A lower bound on the bytes of its texts."""
+    states: float = 1
+    """Roughly the states of its automaton. It is infinite where no plain regex can write the expression."""
+
+
+class Text(Expression):
+    def __init__(self, value: bytes) -> None:
+        self.value = value
+        self.nullable = not value
+        self.least = self.states = len(value)
+
+
+class Characters(Expression):
+    """One character of a set."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges = ranges
+        self.least = len(chr(ranges[0][0]).encode())
+        wide_ranges = sum(high > 0x7F for _, high in ranges)
+        self.states = 7 + wide_ranges // 2 if wide_ranges else 1
+
+
+class Sequence(Expression):
+    def __init__(self, parts: tuple[Expression, ...]) -> None:
+        self.children = parts
+        self.nullable = all(part.nullable for part in parts)
+        self.least = sum(part.least for part in parts)
+        self.states = sum(part.states for part in parts)
+
+
+class Choice(Expression):
+    def __init__(self, options: tuple[Expression, ...]) -> None:
+        self.children = options
+        self.nullable = any(option.nullable for option in options)
+        self.least = min((option.least for option in options), default=UNBOUNDED)
+        self.states = sum(option.states for option in options)
+
+
+class Repeat(Expression):
+    def __init__(self, item: Expression, low: int, high: int | None) -> None:
+        self.item, self.low, self.high = item, low, high
+        self.children = (item,)
+        self.nullable = low == 0
+        self.least = low and low * item.least
+        # A count can be huge, and a plain expression must not overflow into infinity.
+        self.states = min(item.states * (high or low + 1), max(item.states, 1e100))
+
+
+class Filter(Expression):
+    """The texts that are in all of `required` and not in `excluded`."""
+
+    def __init__(self, required: tuple[Expression, ...], excluded: Expression) -> None:
+        self.required, self.excluded = required, excluded
+        self.children = (*required, excluded)
+        self.nullable = all(part.nullable for part in required) and not excluded.nullable
+        self.least = max(part.least for part in required)
+        self.states = UNBOUNDED
+
+
+class Lexeme(Expression):
+    """A part with no rules in it, which llguidance's greedy lexer can safely read in one piece."""
+
+    def __init__(self, body: Expression, sketch: Expression) -> None:
+        self.body = body
+        self.sketch = sketch
+        """A smaller stand-in that overlaps with other lexemes as the body does, for sizing an automaton."""
+        self.children = (body,)
+        self.nullable, self.least, self.states = body.nullable, body.least, body.states
+
+
+class Rule(Expression):
+    """A name for a body that is set later, which is how an expression recurs."""
+
+    states = UNBOUNDED
+
+    def __init__(self) -> None:
+        self.body: Expression = NOTHING
+
+
+_E = TypeVar("_E", bound=Expression)
+# Keys hold ids, not children: through a rule, a key would keep its own value alive.
+_interned: WeakValueDictionary[Hashable, Expression] = WeakValueDictionary()
+
+
+def _intern(kind: Callable[..., _E], key: Hashable, *fields: object) -> _E:
+    found = _interned.get((kind, key))
+    if found is None:
+        found = _interned[kind, key] = kind(*fields)
+    return cast(_E, found)
+
+
+def text(value: str | bytes) -> Expression:
+    encoded = value.encode() if isinstance(value, str) else value
+    return _intern(Text, encoded, encoded)
+
+
+def characters(ranges: Ranges) -> Expression:
+    return _intern(Characters, ranges, ranges) if ranges else NOTHING
+
+
+def sequence(*parts: Expression) -> Expression:
+    if NOTHING in parts:
+        return NOTHING
+    parts = tuple([part for part in parts if part is not EMPTY])
+    if len(parts) <= 1:
+        return parts[0] if parts else EMPTY
+    return _intern(Sequence, tuple(map(id, parts)), parts)
+
+
+def choice(options: Iterable[Expression]) -> Expression:
+    flat = tuple({leaf: None for option in options for leaf in _options(option)})
+    if len(flat) <= 1:
+        return flat[0] if flat else NOTHING
+    return _intern(Choice, tuple(map(id, flat)), flat)
+
+
+def either(*options: Expression) -> Expression:
+    return choice(options)
+
+
+def repeat(item: Expression, low: int = 0, high: int | None = None) -> Expression:
+    if high is not None and high < low:
+        return NOTHING
+    if item is NOTHING:
+        return NOTHING if low else EMPTY
+    if item is EMPTY or high == 0:
+        return EMPTY
+    if item.nullable:
+        low = 0
+    if high == 1 and (low == 1 or item.nullable):
+        return item
+    return _intern(Repeat, (id(item), low, high), item, low, high)
+
+
+def optional(item: Expression) -> Expression:
+    return repeat(item, 0, 1)
+
+
+def filtered(required: Iterable[Expression], excluded: Iterable[Expression] = ()) -> Expression:
+    parts = tuple(dict.fromkeys(part for part in required if part is not ANY_TEXT)) or (ANY_TEXT,)
+    banned = choice(excluded)
+    if NOTHING in parts or not {ANY_TEXT, *parts}.isdisjoint(_options(banned)):
+        return NOTHING
+    if EMPTY in parts:
+        return EMPTY if all(part.nullable for part in parts) and not banned.nullable else NOTHING
+    if len(parts) == 1 and banned is NOTHING:
+        return parts[0]
+    return _intern(Filter, (*map(id, parts), id(banned)), parts, banned)
+
+
+def lexeme(body: Expression, sketch: Expression | None = None) -> Expression:
+    if body is NOTHING or isinstance(body, Text):
+        return body
+    return _intern(Lexeme, id(body), body, sketch or body)
+
+
+def reachable(root: Expression, *, into_lexemes: bool = True) -> list[Expression]:
+    """Each distinct part of `root`, through rules too."""
+    found, pending = {root: None}, [root]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Lexeme) and not into_lexemes:
+            continue
+        for child in (part.body,) if isinstance(part, Rule) else part.children:
+            if child not in found:
+                found[child] = None
+                pending.append(child)
+    return list(found)
+
+
+def endless_rules(rules: Iterable[Rule]) -> set[Rule]:
+    """The rules that derive no text, because they never stop recurring."""
+    endless = set(rules)
+
+    def derives(part: Expression) -> bool:
+        if part not in known:
+            if isinstance(part, Choice):
+                known[part] = any(map(derives, part.children))
+            elif isinstance(part, Sequence | Repeat):
+                known[part] = part.nullable or all(map(derives, part.children))
+            else:
+                known[part] = part not in endless
+        return known[part]
+
+    while True:
+        known: dict[Expression, bool] = {}
+        ending = {rule for rule in endless if derives(rule.body)}
+        if not ending:
+            return endless
+        endless -= ending
+
+
+def _options(expression: Expression) -> tuple[Expression, ...]:
+    return expression.children if isinstance(expression, Choice) else (expression,)
+
+
+NOTHING: Expression = Choice(())
+EMPTY = text("")
+ANY_CHARACTER = characters(EVERY_CHARACTER)
+ANY_TEXT = repeat(ANY_CHARACTER)

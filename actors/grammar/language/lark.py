@@ -1,0 +1,82 @@
+"""A Lark grammar goes to llguidance as it is. This checks for the two faults that llguidance lets through."""
+
+import re
+from collections import defaultdict
+
+from .expressions import ANY_CHARACTER, Expression, Rule, choice, endless_rules, optional, sequence
+from .scanner import Scanner
+
+_LAYOUT = re.compile(r"(?:\s|#.*|//.*)*+")
+_DEFINITION = re.compile(r"[?!]?([\w-]++)(?:\.-?\d+)?(?:\[[^\]\n]*\])? *(?:::_ *)?:(?!:)")
+_STATEMENT = re.compile(r"%(?:ignore|import|declare|llguidance)\b")
+_LITERAL = re.compile(r'"(?:\\.|[^"\\])*+"[a-z]*|/(?:\\.|[^/\\])++/[a-z]*', re.DOTALL)
+_NAME = re.compile(r"[\w-]+")
+_ZERO_OR_MORE = re.compile(r"[?*]|\{ *0? *(?:,[ \d]*)?\}|~ *0\b(?: *\.\. *\d+)?")
+_OTHER_COUNT = re.compile(r"\+|\{[ \d,]*\}|~ *\d+(?: *\.\. *\d+)?")
+
+
+def check_lark_ends(source: str) -> None:
+    """Refuse a well-formed grammar that names special tokens, or that has a rule which can never end."""
+    outline = _Outline(source)
+    outline.read()
+    endless = endless_rules(outline.rules[name] for name in outline.definitions)
+    for name, position in outline.definitions.items():
+        if outline.rules[name] in endless:
+            outline.scanner.fail(f"no text can satisfy the rule {name}, which never ends", position)
+
+
+class _Outline:
+    """Reads which rules need which, and takes all else for a terminal."""
+
+    def __init__(self, source: str) -> None:
+        self.scanner = Scanner(source, "grammar")
+        self.rules: dict[str, Rule] = defaultdict(Rule)
+        self.definitions: dict[str, int] = {}
+
+    def read(self) -> None:
+        while self._skip_layout():
+            if definition := self.scanner.match(_DEFINITION):
+                self.definitions[definition[1]] = definition.start()
+                self.rules[definition[1]].body = self._alternatives()
+            else:
+                self.scanner.match(_STATEMENT)
+                self._atom()
+
+    def _skip_layout(self) -> str:
+        self.scanner.match(_LAYOUT)
+        return self.scanner.peek()
+
+    def _alternatives(self) -> Expression:
+        scanner = self.scanner
+        options: list[list[Expression]] = [[]]
+        while self._skip_layout() not in ("", ")", "]") and not self._at_statement():
+            if scanner.take("|"):
+                options.append([])
+            elif options[-1] and scanner.match(_ZERO_OR_MORE):
+                options[-1][-1] = optional(options[-1][-1])
+            elif not scanner.match(_OTHER_COUNT):
+                options[-1].append(self._atom())
+        return choice(sequence(*parts) for parts in options)
+
+    def _at_statement(self) -> bool:
+        source, position = self.scanner.source, self.scanner.position
+        return bool(_DEFINITION.match(source, position) or _STATEMENT.match(source, position))
+
+    def _atom(self) -> Expression:
+        scanner = self.scanner
+        self._skip_layout()
+        if name := scanner.match(_NAME):
+            return self.rules[name[0]]
+        if scanner.match(_LITERAL):
+            return ANY_CHARACTER
+        match scanner.next():
+            case "(" | "[" as bracket:
+                inside = self._alternatives()
+                scanner.next()
+                return inside if bracket == "(" else optional(inside)
+            case "{":  # Inline JSON, or a nested grammar.
+                while self._skip_layout() and not scanner.take("}"):
+                    self._atom()
+            case "<":
+                scanner.fail("an answer cannot hold a special token", scanner.position - 1)
+        return ANY_CHARACTER

@@ -1,0 +1,99 @@
+"""Regexes as expressions. Anchors and lookaheads become conditions on the text around them."""
+
+from typing import NamedTuple
+
+from .expressions import (
+    ANY_CHARACTER,
+    ANY_TEXT,
+    EMPTY,
+    NOTHING,
+    Expression,
+    choice,
+    either,
+    filtered,
+    repeat,
+    sequence,
+)
+from .regex_syntax import Assertion, Compound, RegexParser, Syntax
+
+
+class Pattern(NamedTuple):
+    """A schema's pattern, which may match anywhere in a string."""
+
+    strings: Expression
+    exact: bool
+    """False if `strings` holds more than the pattern matches."""
+    strict_source: str
+
+
+class _Rest(NamedTuple):
+    """What can follow a point in a regex, if the point is at the start of the text and if it is later."""
+
+    at_start: Expression
+    later: Expression
+
+
+def read_regex(source: str, name: str = "regex") -> Expression:
+    """The texts that Python's `re.fullmatch` would match."""
+    parser = RegexParser(source, name, ecma=False)
+    texts = _resolve(parser.parse(), _Rest(EMPTY, EMPTY), parser).at_start
+    for feature, position in parser.loosened:
+        parser.scanner.fail(f"{feature} is not supported", position)
+    return texts
+
+
+def read_pattern(source: str, name: str) -> Pattern:
+    parser = RegexParser(source, name, ecma=True)
+    at_start, later = _resolve(parser.parse(), _Rest(ANY_TEXT, ANY_TEXT), parser)
+    if at_start is later:
+        strings = ANY_TEXT if later is ANY_TEXT else sequence(ANY_TEXT, later)
+    else:
+        strings = either(at_start, sequence(repeat(ANY_CHARACTER, 1), later))
+    return Pattern(strings, not parser.loosened, parser.strict_source())
+
+
+def _resolve(syntax: Syntax, rest: _Rest, parser: RegexParser) -> _Rest:
+    """The texts of `syntax` followed by `rest`."""
+    match syntax:
+        case Expression():
+            if syntax.nullable and rest.later is ANY_TEXT:
+                return rest
+            later = sequence(syntax, rest.later)
+            skips = syntax.nullable and rest.at_start is not rest.later
+            return _Rest(either(later, rest.at_start) if skips else later, later)
+        case Assertion(kind="^"):
+            return _Rest(rest.at_start, NOTHING)
+        case Assertion(kind="$"):
+            return _Rest(*(filtered([EMPTY, texts]) for texts in rest))
+        case Assertion():
+            return _look_ahead(syntax, rest, parser)
+        case Compound(kind="sequence"):
+            for part in reversed(syntax.parts):
+                rest = _resolve(part, rest, parser)
+            return rest
+        case Compound(kind="choice") | Compound(high=1):
+            options = [_resolve(part, rest, parser) for part in syntax.parts] + [rest] * (syntax.low == 0)
+            return _Rest(choice(option.at_start for option in options), choice(option.later for option in options))
+    return _resolve(_without_assertions(syntax, parser), rest, parser)
+
+
+def _look_ahead(assertion: Assertion, rest: _Rest, parser: RegexParser) -> _Rest:
+    loosened_before = len(parser.loosened)
+    ahead = _resolve(assertion.body, _Rest(ANY_TEXT, ANY_TEXT), parser)
+    if assertion.kind == "=":
+        return _Rest(filtered([rest.at_start, ahead.at_start]), filtered([rest.later, ahead.later]))
+    # `_resolve` counts on the start allowing all that a later point does, and a negated ^ would undo that.
+    if len(parser.loosened) > loosened_before or ahead.at_start is not ahead.later:
+        parser.loosened.append(("this lookahead", assertion.position))
+        return rest
+    return _Rest(*(filtered([texts], [ahead.later]) for texts in rest))
+
+
+def _without_assertions(syntax: Syntax, parser: RegexParser) -> Expression:
+    if isinstance(syntax, Expression):
+        return syntax
+    if isinstance(syntax, Assertion):
+        parser.loosened.append(("an anchor or lookahead inside a repeat", syntax.position))
+        return EMPTY
+    parts = [_without_assertions(part, parser) for part in syntax.parts]
+    return choice(parts) if syntax.kind == "choice" else repeat(sequence(*parts), syntax.low, syntax.high)

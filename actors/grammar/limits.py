@@ -1,0 +1,23 @@
+"""How large a constraint may be. Past these it is refused, before it can cost much time or memory."""
+
+from ...params.structured import ConstraintError
+
+MAX_SOURCE_CHARACTERS = 2_000_000
+MAX_SCHEMA_NESTING = 200
+MAX_GROUP_NESTING = 60
+MAX_CHOICES = 50_000
+MAX_REPEAT = 1_000_000_000
+MAX_SHORTEST_ANSWER_BYTES = 100_000
+MAX_COMPILE_STEPS = 400_000
+
+
+class Steps:
+    """A limit on compile time, counted in work so that a busy machine refuses no more than an idle one."""
+
+    def __init__(self) -> None:
+        self.taken = 0
+
+    def take(self, count: int, place: str) -> None:
+        self.taken += count
+        if self.taken > MAX_COMPILE_STEPS:
+            raise ConstraintError(f"the constraint is too complex: over {MAX_COMPILE_STEPS:,} steps, at {place}")

@@ -1,0 +1,1 @@
+"""JSON Schema as an expression: the document becomes nodes, nodes become branches, and branches become text."""

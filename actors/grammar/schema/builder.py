@@ -1,0 +1,27 @@
+"""What the writers of scalars, arrays and objects share while one schema is translated."""
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from ..language.derivatives import Derivatives
+from ..language.expressions import Expression
+from ..limits import Steps
+from .branches import Brancher
+from .nodes import Node
+from .spacing import Spacing
+
+
+class Builder(Protocol):
+    spacing: Spacing
+    close_objects: bool | None
+    brancher: Brancher
+    derivatives: Derivatives
+    steps: Steps
+
+    def value(self, nodes: Iterable[Node], *, needed: bool = False) -> Expression:
+        """The JSON texts that meet all of `nodes`. If a `needed` value has none, it takes the blame for its parent."""
+
+    def leave_unenforced(self, keyword: str, place: str) -> None: ...
+
+    def is_empty(self, strings: Expression, place: str) -> bool:
+        """Whether a search shows that a filter lets nothing through."""

@@ -1,0 +1,116 @@
+"""The JSON texts of a branch's objects: the named members in order, then any others."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import NamedTuple
+
+from ..language.expressions import ANY_TEXT, EMPTY, NOTHING, Expression, choice, either, optional, repeat, sequence
+from .branches import Branch
+from .builder import Builder
+from .conjunctions import common_count, member_schemas, required_keys
+from .keys import allowed_keys, unnamed_regions
+from .nodes import Count, Node
+from .spacing import Spacing
+from .strings import literal, quoted
+
+# Past this many members, `minProperties` and `maxProperties` are left to validation.
+_MAX_COUNTED_MEMBERS = 60
+
+
+class _Member(NamedTuple):
+    texts: Expression
+    required: bool
+
+
+def objects(builder: Builder, branch: Branch, nearby: Mapping[str, list[Node]]) -> Expression:
+    """`nearby` has the keys that any branch of the schema names, with the schemas that they are given there."""
+    nodes, spacing = branch.nodes, builder.spacing
+    closed = _is_closed(builder.close_objects, branch)
+    required = required_keys(nodes)
+    allowed = allowed_keys(builder, nodes)
+    own_keys = _named_keys(branch)
+    named = list(own_keys | dict.fromkeys(nearby)) if closed else list(own_keys)
+    builder.steps.take(len(named), nodes[0].place if nodes else "#")
+
+    members = []
+    for key in named:
+        schemas = member_schemas(nodes, key)
+        if allowed is not ANY_TEXT and not builder.derivatives.matches(allowed, key):
+            value = NOTHING
+        elif key in own_keys or not nearby[key]:
+            value = builder.value(schemas, needed=key in required)
+        else:
+            value = choice(builder.value([*schemas, elsewhere]) for elsewhere in nearby[key])
+        if value is not NOTHING:
+            members.append(_Member(sequence(literal(key), spacing.colon, value), key in required))
+        elif key in required:
+            return NOTHING
+    regions = unnamed_regions(builder, nodes, allowed, named, closed)
+    other = choice(sequence(quoted(keys), spacing.colon, builder.value(schemas)) for keys, schemas in regions)
+
+    count = common_count(node.property_count for node in nodes)
+    may_be_empty = not required and count.allows(0)
+    fits_anyway = count.low <= max(len(required), 1) and (
+        count.high is None or (other is NOTHING and len(members) <= count.high)
+    )
+    if not fits_anyway and len(members) <= _MAX_COUNTED_MEMBERS:
+        return spacing.enclose("{}", _counted(spacing, members, other, count), may_be_empty)
+    for node in () if fits_anyway else nodes:
+        for keyword, bound in zip(("minProperties", "maxProperties"), node.property_count, strict=True):
+            if bound:
+                builder.leave_unenforced(keyword, node.place)
+    if count.high == 0:
+        return spacing.enclose("{}", NOTHING, may_be_empty)
+    members.append(_Member(spacing.listed(other, 1, None), required=False))
+    return spacing.enclose("{}", _in_order(spacing, members)[0], may_be_empty)
+
+
+def _is_closed(close_objects: bool | None, branch: Branch) -> bool:
+    if close_objects is not None:
+        return close_objects
+    return any(node.properties is not None for node in branch.declaring) and not any(
+        node.additional_properties or node.pattern_properties or node.unevaluated_properties
+        for node in branch.declaring
+    )
+
+
+def _named_keys(branch: Branch) -> dict[str, None]:
+    declared = {key: None for node in branch.declaring for key in node.properties or ()}
+    return declared | {key: None for node in branch.nodes for key in (*node.required, *(node.properties or ()))}
+
+
+def _in_order(spacing: Spacing, members: Sequence[_Member]) -> tuple[Expression, Expression]:
+    """The members as the start of an object, with at least one present, and as they follow another member.
+
+    Halving keeps the expression shallow and small, however many members are optional.
+    """
+    if len(members) == 1:
+        texts, required = members[0]
+        following = sequence(spacing.comma, texts)
+        return texts, following if required else optional(following)
+    half = len(members) // 2
+    left_starting, left_following = _in_order(spacing, members[:half])
+    right_starting, right_following = _in_order(spacing, members[half:])
+    starting = either(sequence(left_starting, right_following), right_starting if left_following.nullable else NOTHING)
+    return starting, sequence(left_following, right_following)
+
+
+def _counted(spacing: Spacing, members: Sequence[_Member], other: Expression, count: Count) -> Expression:
+    """At least one member, and as many as `count` allows."""
+
+    @cache
+    def rest(index: int, written: int) -> Expression:
+        if count.high is not None and written > count.high:
+            return NOTHING
+        if index == len(members):
+            low, high = max(count.low - written, 0), None if count.high is None else count.high - written
+            if high is not None and high < low:
+                return NOTHING
+            return repeat(sequence(spacing.comma, other), low, high) if written else spacing.listed(other, low, high)
+        texts, required = members[index]
+        # Without a maximum, all counts that have reached the minimum are alike.
+        more = min(written + 1, count.low) if count.high is None else written + 1
+        present = sequence(spacing.comma if written else EMPTY, texts, rest(index + 1, more))
+        return present if required else either(present, rest(index + 1, written))
+
+    return rest(0, 0)

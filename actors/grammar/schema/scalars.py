@@ -1,0 +1,105 @@
+"""The JSON texts of a branch's nulls, booleans, numbers and strings."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import reduce
+from itertools import pairwise
+
+from ..language.expressions import ANY_TEXT, NOTHING, Expression, choice, filtered, lexeme, text
+from .builder import Builder
+from .conjunctions import common_count, common_types, common_values
+from .formats import format_strings
+from .nodes import NUMBERS, Bound, Node, Scalar, typed
+from .numbers import can_enforce, numbers, within
+from .strings import literal, quoted, with_length
+
+
+def scalars(builder: Builder, nodes: Sequence[Node]) -> Expression:
+    if (values := listed_values(builder, nodes)) is not None:
+        return lexeme(choice(map(literal, values)))
+    types = common_types(nodes)
+    banned = {value for node in nodes for value in node.banned_values}
+    options = [
+        literal(value) for value in (None, False, True) if typed(value)[0] in types and typed(value) not in banned
+    ]
+    if types & NUMBERS:
+        options.append(_numbers(builder, nodes))
+    if "string" in types:
+        options.append(quoted(strings(builder, nodes)))
+    return choice(options)
+
+
+def listed_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | None:
+    """The values of the branch's enum that meet its other keywords, or None if it has no enum."""
+    if (values := common_values(nodes)) is None:
+        return None
+    builder.steps.take(len(values) // 4, nodes[0].place)
+    allowed_strings = _described_strings(builder, nodes) if any(kind == "string" for kind, _ in values) else NOTHING
+    low, high, step = _number_range(nodes)
+
+    def is_allowed(value: Scalar) -> bool:
+        if isinstance(value, str):
+            return allowed_strings is ANY_TEXT or builder.derivatives.matches(allowed_strings, value)
+        if value is None or isinstance(value, bool):
+            return True
+        return within(value, low, high) and not (step and Fraction(str(value)) % step)
+
+    return [value for _, value in values if is_allowed(value)]
+
+
+def strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
+    """The branch's strings themselves, without quotes or escapes."""
+    if (values := listed_values(builder, nodes)) is not None:
+        return choice(text(value) for value in values if isinstance(value, str))
+    return _described_strings(builder, nodes) if "string" in common_types(nodes) else NOTHING
+
+
+def _described_strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
+    required, excluded = [], []
+    for node in nodes:
+        if node.pattern:
+            required.append(node.pattern.strings)
+            if not node.pattern.exact:
+                builder.leave_unenforced("pattern", node.place)
+        if node.format:
+            if formatted := format_strings(node.format):
+                required.append(formatted)
+            else:
+                builder.leave_unenforced("format", node.place)
+        if node.banned_pattern:
+            excluded.append(node.banned_pattern.strings)
+        excluded += [text(value) for _, value in node.banned_values if isinstance(value, str)]
+    allowed = with_length(filtered(required, excluded), common_count(node.length for node in nodes))
+    return NOTHING if nodes and builder.is_empty(allowed, nodes[0].place) else allowed
+
+
+def _numbers(builder: Builder, nodes: Sequence[Node]) -> Expression:
+    low, high, step = _number_range(nodes)
+    if step and not can_enforce(step, low, high):
+        step = None
+        for node in nodes:
+            if node.step:
+                builder.leave_unenforced("multipleOf", node.place)
+    banned = {value for node in nodes for kind, value in node.banned_values if kind in NUMBERS}
+    holes = sorted(value for value in banned if isinstance(value, int | float) and within(value, low, high))
+    edges = [low, *(Bound(hole, exclusive=True) for hole in holes), high]
+    types = common_types(nodes) & NUMBERS
+    if low or high or step or holes:
+        builder.steps.take((1_000 if step else 20) * len(edges), nodes[0].place)
+    pieces = [numbers(types, start, end, step) for start, end in pairwise(edges)]
+    if "integer" in types:
+        return choice(pieces)
+    return choice(piece for piece in pieces if not builder.is_empty(piece, nodes[0].place))
+
+
+def _number_range(nodes: Sequence[Node]) -> tuple[Bound | None, Bound | None, Fraction | None]:
+    low = max((bound for node in nodes for bound in node.minimums), default=None)
+    maximums = (bound for node in nodes for bound in node.maximums)
+    high = min(maximums, key=lambda bound: (bound.value, not bound.exclusive), default=None)
+    steps = [node.step for node in nodes if node.step]
+    return low, high, reduce(_common_multiple, steps) if steps else None
+
+
+def _common_multiple(a: Fraction, b: Fraction) -> Fraction:
+    return Fraction(math.lcm(a.numerator, b.numerator), math.gcd(a.denominator, b.denominator))

@@ -1,0 +1,120 @@
+"""The table tier: every mask is computed beforehand, and an answer's place is one state of a byte automaton."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...params.structured import ConstraintError
+from .automaton import DEAD, START, Automaton
+from .closing import Closer, ClosingCursor
+from .forcing import holds_any, spell_forced
+from .token_masks import token_masks
+from .vocabulary import Vocabulary
+
+_NO_BYTE = -1
+
+
+class Table(NamedTuple):
+    byte_classes: NDArray[np.uint8]
+    transitions: NDArray[np.int32]
+    accepting: NDArray[np.bool_]
+    forced_bytes: NDArray[np.int16]
+    """For each state, the byte that has to come next, if there is one."""
+    masks: NDArray[np.uint32]
+    """The distinct masks. The first is empty."""
+    mask_rows: NDArray[np.int32]
+
+    @classmethod
+    def build(cls, automaton: Automaton, vocabulary: Vocabulary) -> Self:
+        live = automaton.transitions != DEAD
+        _, first_bytes, class_sizes = np.unique(automaton.byte_classes, return_index=True, return_counts=True)
+        forced = (live @ class_sizes == 1) & ~automaton.accepting
+        forced_bytes = np.where(forced, first_bytes[live.argmax(axis=1)], _NO_BYTE).astype(np.int16)
+        return cls(*automaton, forced_bytes, *token_masks(automaton, vocabulary))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self)
+
+
+class TableReader:
+    """What a table's cursors share. It reads single entries through memoryviews, which are quicker than numpy."""
+
+    def __init__(self, table: Table, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
+        self.masks = table.masks
+        self.mask_rows = table.mask_rows.data
+        self.accepting = table.accepting.data
+        self.forced_tokens: dict[int, list[int]] = {}
+        self._forced_bytes = table.forced_bytes.data
+        self._byte_classes = table.byte_classes.tobytes()
+        self._transitions = table.transitions.data
+
+    def start(self, closer: Closer | None) -> "TableCursor":
+        return TableCursor(self, closer)
+
+    def state_after(self, state: int, tokens: Sequence[int]) -> int:
+        transitions = self._transitions
+        for token in tokens:
+            if not (text := self.vocabulary.token_bytes[token]):
+                return DEAD
+            for column in text.translate(self._byte_classes):
+                state = transitions[state, column]
+        return state
+
+    def forced_text(self, state: int) -> bytes:
+        text = bytearray()
+        while (byte := self._forced_bytes[state]) != _NO_BYTE:
+            text.append(byte)
+            state = self._transitions[state, self._byte_classes[byte]]
+        return bytes(text)
+
+
+class TableCursor(ClosingCursor):
+    def __init__(self, reader: TableReader, closer: Closer | None) -> None:
+        super().__init__(closer)
+        self._reader = reader
+        self._state = START
+
+    @property
+    def masks(self) -> NDArray[np.uint32]:
+        """All masks of the table, the same array for each of its cursors, so that a device can keep a copy."""
+        return self._reader.masks
+
+    @property
+    def mask_row(self) -> int:
+        """The row of `masks` that applies now."""
+        row = self._reader.mask_rows[self._state]
+        if row == 0 and not self.can_end():
+            raise ConstraintError("the constraint cannot go on: the tokenizer has no token for what must come next")
+        return row
+
+    def fill_mask(self, mask: NDArray[np.uint32]) -> None:
+        mask[:] = self._reader.masks[self.mask_row]
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        state = self._reader.state_after(self._state, tokens)
+        if state == DEAD:
+            raise ConstraintError(f"the constraint does not allow the tokens {list(tokens)} here")
+        self._state = state
+        self._follow(tokens)
+
+    def can_end(self) -> bool:
+        return bool(self._reader.accepting[self._state])
+
+    def must_end(self) -> bool:
+        return self._reader.mask_rows[self._state] == 0 and self.can_end()
+
+    def forced_tokens(self) -> list[int]:
+        reader, state = self._reader, self._state
+        if (tokens := reader.forced_tokens.get(state)) is None:
+            tokens = reader.forced_tokens[state] = spell_forced(
+                reader.forced_text(state), reader.vocabulary, self._allows_any_after
+            )
+        return tokens.copy()
+
+    def _allows_any_after(self, tokens: Sequence[int], candidates: NDArray[np.int32]) -> bool:
+        reader = self._reader
+        return holds_any(reader.masks[reader.mask_rows[reader.state_after(self._state, tokens)]], candidates)

@@ -1,0 +1,78 @@
+"""Reads any kind of constraint into the language that its masks enforce. It needs no tokenizer."""
+
+from typing import NamedTuple
+
+from ...params.structured import ConstraintError, StructuredOutputsParams
+from .language.derivatives import Derivatives
+from .language.expressions import NOTHING, UNBOUNDED, Expression, choice, lexeme, text
+from .language.gbnf import is_gbnf, read_gbnf
+from .language.lark import check_lark_ends
+from .language.lexing import with_safe_lexemes
+from .language.regexes import read_regex
+from .language.writers import LARK_OPTIONS, write_lark
+from .limits import MAX_CHOICES, MAX_SHORTEST_ANSWER_BYTES, MAX_SOURCE_CHARACTERS
+from .matcher import check_lark
+from .schema.document import Document
+from .schema.translator import translate_schema
+from .schema.validator import JsonValidator
+
+
+class Translation(NamedTuple):
+    texts: Expression | None
+    """None for a Lark grammar, which only llguidance reads."""
+    lark: str
+    unenforced: list[str]
+
+
+def translate(params: StructuredOutputsParams) -> Translation:
+    """Raises a ConstraintError for a constraint that is malformed, unsatisfiable or past a limit."""
+    _check_source(params)
+    if params.grammar is not None and not is_gbnf(params.grammar):
+        lark = params.grammar + LARK_OPTIONS
+        check_lark(lark)
+        check_lark_ends(params.grammar)
+        return Translation(None, lark, [])
+    try:
+        texts, unenforced = read_texts(params)
+    except RecursionError:
+        raise ConstraintError(f"the {params.kind} nests or chains its parts too deeply") from None
+    if texts.least > MAX_SHORTEST_ANSWER_BYTES:
+        raise ConstraintError(f"the shortest answer is over the limit of {MAX_SHORTEST_ANSWER_BYTES:,} bytes")
+    lark = write_lark(texts)
+    check_lark(lark)
+    return Translation(texts, lark, unenforced)
+
+
+def read_texts(params: StructuredOutputsParams) -> tuple[Expression, list[str]]:
+    """The texts that masks allow, and the keywords that they leave unenforced. Not for a Lark grammar."""
+    if params.choice is not None:
+        return lexeme(choice(map(text, params.choice))), []
+    if params.grammar is not None:
+        return with_safe_lexemes(read_gbnf(params.grammar)), []
+    if params.regex is not None:
+        texts = read_regex(params.regex)
+        if texts is NOTHING or (texts.states == UNBOUNDED and Derivatives().proves_empty(texts)):
+            raise ConstraintError(f"no text can satisfy the regex {params.regex!r:.200}")
+        return lexeme(texts), []
+    document = Document(params.schema())
+    translated = translate_schema(document, params)
+    JsonValidator(document)  # It checks the parts of the schema that no answer reaches.
+    return translated
+
+
+def _check_source(params: StructuredOutputsParams) -> None:
+    if params.grammar is not None and params.finish_within_max_tokens:
+        raise ConstraintError("finish_within_max_tokens works for JSON, choices and regexes, but not for a grammar")
+    if len(params.choice or ()) > MAX_CHOICES:
+        raise ConstraintError(f"choice is over the limit of {MAX_CHOICES:,} labels")
+    sources = {f"choice[{index}]": label for index, label in enumerate(params.choice or ())}
+    for field in ("json", "regex", "grammar", "whitespace_pattern"):
+        if isinstance(source := getattr(params, field), str):
+            sources[field] = source
+    if sum(map(len, sources.values())) > MAX_SOURCE_CHARACTERS:
+        raise ConstraintError(f"{params.kind} is over the limit of {MAX_SOURCE_CHARACTERS:,} characters")
+    for name, source in sources.items():
+        try:
+            source.encode()
+        except UnicodeEncodeError as error:
+            raise ConstraintError(f"{name} holds a lone surrogate, at position {error.start}") from None
