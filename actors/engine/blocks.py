@@ -128,7 +128,7 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_SIZE)
 
 
-def common_length(first: list[int], second: list[int]) -> int:
+def common_length(first: list[int] | str, second: list[int] | str) -> int:
     if first == second:
         return len(first)
     shorter = min(len(first), len(second))

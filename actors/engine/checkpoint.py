@@ -41,7 +41,7 @@ class Checkpoint:
 
         generation = GenerationConfig.from_model_config(self.model_config)
         with contextlib.suppress(OSError):  # The file is optional.
-            generation = GenerationConfig.from_pretrained(self.name, revision=config.revision)
+            generation = GenerationConfig.from_pretrained(self.name, revision=config.revision or "main")
         listed = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
         ends = dict.fromkeys([self.tokenizer.eos_token_id, *listed])
         self.end_tokens: list[int] = [token for token in ends if token is not None and token < self.vocab_size]

@@ -23,6 +23,7 @@ class PromptEncoder:
         self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._longest_token = max(map(len, self._backend.get_vocab()))
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special}
         # Markup such as <think> and <tool_call> steers a model too, although it is not flagged as special.
@@ -32,20 +33,28 @@ class PromptEncoder:
         self._encode_turn = functools.lru_cache(CACHED_TURNS)(self._encode)
         self._turn_starts = self._safe_boundaries(added)
 
-    def encode(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        """The text as the model sees it, and its tokens. A bad prompt is a ValueError."""
+    def encode(self, prompt: Prompt, max_model_len: int | None = None) -> tuple[str | None, list[int]]:
+        """The text as the model sees it, and its tokens. A bad prompt is a ValueError.
+
+        So is a text that cannot fit `max_model_len`, since tokenizing takes a hundred times a text's memory.
+        """
         if isinstance(prompt, ChatPrompt):
-            return self._encode_chat(prompt)
+            return self._encode_chat(prompt, max_model_len)
         if isinstance(prompt, TextPrompt):
+            self._refuse_huge(prompt.text, max_model_len)
             return prompt.text, self._encode(prompt.text, prompt.add_special_tokens)
         return None, list(prompt.token_ids)
+
+    def _refuse_huge(self, text: str, max_model_len: int | None) -> None:
+        if max_model_len is not None and (tokens := len(text) // self._longest_token) > max_model_len:
+            raise ValueError(f"the prompt has more than {tokens} tokens, and max_model_len is {max_model_len}")
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # The batch call releases the GIL, and skips the offsets that nobody reads.
         tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return tokens
 
-    def _encode_chat(self, prompt: ChatPrompt) -> tuple[str, list[int]]:
+    def _encode_chat(self, prompt: ChatPrompt, max_model_len: int | None) -> tuple[str, list[int]]:
         if not prompt.messages:
             raise ValueError("the conversation has no messages")
         messages = [self._escape_message(index, message) for index, message in enumerate(prompt.messages)]
@@ -54,8 +63,10 @@ class PromptEncoder:
             text = self._render(messages, prompt.template_arguments)
         else:
             text = "\n\n".join(message.get("content") or "" for message in messages)
-        if self._mark in text:
-            return self._unescape(text), self._encode_escaped(text, add_special_tokens=not templated)
+        shown = self._unescape(text)
+        self._refuse_huge(shown, max_model_len)
+        if shown != text:
+            return shown, self._encode_escaped(text, add_special_tokens=not templated)
         if not templated:
             return text, self._encode(text, add_special_tokens=True)
         # Rows share whole turns, such as their instructions, and those are tokenized once.

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections import defaultdict
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -69,7 +70,7 @@ class Scoring:
         self._spellings = {label: _spell(task, label) for label in labels}
         ordered = sorted(labels)
         # A label that starts another one is told from it only by its end.
-        self._ended = {label for label, after in zip(ordered, ordered[1:], strict=False) if after.startswith(label)}
+        self._ended = {label for label, after in pairwise(ordered) if after.startswith(label)}
         self.logprobs: dict[Spelling, dict[int, float]] = defaultdict(dict)
         """For each fork, the tokens that leave it."""
         paths = set()

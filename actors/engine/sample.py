@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from ...kernels.batch import NO_TOKEN
 from ...kernels.noise import mix
 from ...params.outputs import CompletionOutput, FinishReason, Logprob
+from ...params.structured import ConstraintError
 from .sequence import Sequence
 from .steering import Steering
 from .task import Task
@@ -79,9 +80,13 @@ class Sample(Sequence):
             mask[token >> 5] |= 1 << (token & 31)
 
     def start(self) -> None:
-        if (needed := self._closing_length()) + (self._must_close and self.phase is Phase.THINKING) > self._room():
-            self.fail(f"the shortest valid answer has {needed} tokens, and max_tokens leaves room for {self._room()}")
-        self._fast_forward()
+        try:
+            needed = self._closing_length() + (self._must_close and self.phase is Phase.THINKING)
+            if needed > self._room():
+                self.fail(f"the shortest valid answer has {needed} tokens, and max_tokens leaves {self._room()}")
+            self._fast_forward()
+        except ConstraintError as error:
+            self.fail(str(error))
 
     def take(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
         if token == NO_TOKEN:

@@ -72,7 +72,7 @@ class TaskBuilder:
     def build(self, request_id: int, request: Request, seed: int, constraint: Constraint | None) -> Task:
         """A request that cannot run is a ValueError."""
         params = request.params or self._checkpoint.default_params()
-        text, prompt = self._encoder.encode(request.prompt)
+        text, prompt = self._encoder.encode(request.prompt, None if params.truncate_prompt_tokens else self.context)
         prompt = self._fit(prompt, params.truncate_prompt_tokens)
         max_tokens = min(params.max_tokens or self.context, self.context - len(prompt))
         self._check(params, constraint, prompt, max_tokens)

@@ -1,15 +1,16 @@
 """From tokens to text, and the stop strings in it."""
 
 from collections.abc import Callable
-from os.path import commonprefix
 from typing import Any
+
+from .blocks import common_length
 
 Decode = Callable[[list[int]], str]
 
 CONTEXT_TOKENS = 4
 """Some decoders treat the start of a text specially, so new tokens are decoded behind this many old ones."""
-LONGEST_CHARACTER = 4
-"""In tokens."""
+LONGEST_WAIT = 16
+"""Tokens to wait for a character's last byte, before its first ones count as garbage."""
 
 
 class Text:
@@ -18,6 +19,8 @@ class Text:
     def __init__(self, decode: Decode, context: list[int], *, skip_newlines: bool = False) -> None:
         self._decode = decode
         self._context = context[-CONTEXT_TOKENS:]
+        while self._context and decode(self._context).startswith("\ufffd"):  # It starts inside a character.
+            del self._context[0]
         self._skip_newlines = skip_newlines
         self._pending: list[int] = []
         self._text = ""
@@ -27,8 +30,8 @@ class Text:
         """Unless `final`, a last character that is not complete yet is left for later."""
         if self._pending:
             before, after = self._decode(self._context), self._decode(self._context + self._pending)
-            new = after[len(commonprefix([before, after])) :]
-            if new.endswith("\ufffd") and not final and len(self._pending) < 4 * LONGEST_CHARACTER:
+            new = after[common_length(before, after) :]
+            if new.endswith("\ufffd") and not final and len(self._pending) < LONGEST_WAIT:
                 return self._extended(new.rstrip("\ufffd"))
             self._text = self._extended(new)
             if new:
