@@ -20,6 +20,8 @@ def join_ranks(config: EngineConfig, rank: int, port: int, listener: socket.sock
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     size = config.tensor_parallel_size
     descriptor = None if listener is None else listener.detach()
-    store = dist.TCPStore("127.0.0.1", port, size, rank == 0, wait_for_workers=False, master_listen_fd=descriptor)
+    store = dist.TCPStore(  # type: ignore[attr-defined]
+        "127.0.0.1", port, size, is_master=rank == 0, wait_for_workers=False, master_listen_fd=descriptor
+    )
     backend, device = ("nccl", torch.device("cuda", 0)) if config.device == "cuda" else ("gloo", None)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NEVER, device_id=device)

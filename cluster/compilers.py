@@ -130,13 +130,13 @@ class CompilerPool:
                     break
                 results[batch.popleft().key] = compiled
         except TimeoutError:
-            error = f"the constraint did not compile within {deadline:g} seconds"
+            error = f"it did not compile within {deadline:g} seconds"
             results[batch.popleft().key] = wire.Compiled(error=error)
             return False
         except RayError:
             batch[0].deaths += 1
             if batch[0].deaths >= MAX_DEATHS:
-                results[batch.popleft().key] = wire.Compiled(error=f"the constraint killed {MAX_DEATHS} compilers")
+                results[batch.popleft().key] = wire.Compiled(error=f"it killed {MAX_DEATHS} compilers")
             return False
         finally:
             self._deliver(results)

@@ -37,15 +37,15 @@ class Deployment:
         """Returns when the minimum of replicas is ready. `engine_factory` and `policy` are for tests."""
         runtime.connect()
         self.config = placement.resolve(_with_absolute_paths(config), placement.Capacity.of_cluster())
-        driver = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **runtime.driver_options()).remote()
+        actor = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **runtime.driver_options())
+        factory = cloudpickle.dumps(engine_factory or real_engine)
+        driver = actor.remote(self.config, policy or Policy(), factory, logger.getEffectiveLevel())
         self.client = Client(driver, self.config)
         self._keeper = Keeper(driver, copy.copy(self.client))
         weakref.finalize(self.client, self._keeper.ask_to_stop).atexit = False  # At exit, Ray ends the job's actors.
         try:
-            factory = cloudpickle.dumps(engine_factory or real_engine)
-            started = self.client.call("start", self.config, policy or Policy(), factory, logger.getEffectiveLevel())
             self._keeper.start()
-            result(started)
+            result(self.client.call("start"))
         except BaseException:
             self.shutdown()
             raise

@@ -51,7 +51,8 @@ class Dispatcher:
         self._router = Router(config.max_num_seqs, policy.straggler_seconds)
         self._scaler = Scaler(config, policy)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._started: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._started = asyncio.Event()
+        self._start_error: Exception | None = None
         self._expected = 0
         self._retried = 0
         self._killers = 0
@@ -63,9 +64,12 @@ class Dispatcher:
 
     async def start(self) -> None:
         """Returns when the minimum of replicas is ready."""
-        self.spawn(self._keep_time())
+        if self._broken is None:
+            self.spawn(self._keep_time())
         if self._config.replica_range[0]:
-            await self._started
+            await self._started.wait()
+        if self._start_error is not None:
+            raise self._start_error
 
     def stop(self, error: Exception) -> None:
         """Ends all runs, present and future, with this error."""
@@ -94,9 +98,9 @@ class Dispatcher:
         self.replicas.allow_starts()
         self._rescale()
 
-    def end(self, run: Run, error: Exception) -> None:
+    def end(self, run: Run, error: Exception | None = None) -> None:
         """Aborts what is left of the run."""
-        run.error = error
+        run.is_over, run.error = True, error
         run.changed.set()
         if run.tickets:
             for ticket in list(run.tickets.values()):
@@ -117,8 +121,8 @@ class Dispatcher:
         return task
 
     def on_ready(self, vocabulary: bytes) -> None:
-        if not self._started.done() and len(self.replicas.ready) >= self._config.replica_range[0]:
-            self._started.set_result(None)
+        if len(self.replicas.ready) >= self._config.replica_range[0]:
+            self._started.set()
         self.compilers.vocabulary = vocabulary
         self.compilers.rescale()
         self._dispatch()
@@ -169,11 +173,11 @@ class Dispatcher:
         self._dispatch()
 
     def on_failure(self, error: Exception) -> None:
-        """No more replicas will start."""
-        if not self._started.done() and self._config.replica_range[0]:
-            self._started.set_exception(error)
-        if not self.replicas.ready:
-            self._end_all(error)
+        """There is no replica, and none is coming."""
+        if not self._started.is_set():
+            self._start_error = error
+            self._started.set()
+        self._end_all(error)
 
     def _new_seed(self) -> int:
         return self._seeds.getrandbits(64)
@@ -195,7 +199,7 @@ class Dispatcher:
             if ticket.mask is None or ticket.mask.grammar is not None:
                 runnable.append(ticket)
             elif ticket.mask.error is not None:
-                self._fail(ticket, ticket.mask.error)
+                self._fail(ticket, wire.BAD_CONSTRAINT + ticket.mask.error)
             else:
                 ticket.mask.waiting.append(ticket)
         self._router.add(runnable)

@@ -19,13 +19,13 @@ SHUT_DOWN = "this LLM has been shut down"
 class Driver:
     """Ray keeps no order among the calls of an async actor, so a call names the result that it must come `after`."""
 
-    def __init__(self) -> None:
+    def __init__(self, config: EngineConfig, policy: Policy, pickled_factory: bytes, log_level: int) -> None:
         self._runs: dict[str, Run] = {}
         self._notices: deque[wire.Notice] = deque(maxlen=MAX_UNREAD_NOTICES)
         self._has_notices = asyncio.Event()
-
-    async def start(self, config: EngineConfig, policy: Policy, pickled_factory: bytes, log_level: int) -> None:
         self._dispatcher = Dispatcher(config, policy, pickled_factory, log_level, self._notify)
+
+    async def start(self) -> None:
         await self._dispatcher.start()
 
     async def submit(self, run_id: str, submission: bytes, after: None) -> None:
@@ -36,16 +36,16 @@ class Driver:
         """Waits for outputs of the run, and returns each with its request's position."""
         if (run := self._runs.get(run_id)) is None:
             return []  # The client was interrupted, and its `close` came first.
-        while not run.outputs:
-            if run.error is not None:
-                raise run.error
+        while not run.outputs and not run.is_over:
             run.changed.clear()
             await run.changed.wait()
+        if not run.outputs and run.error is not None:
+            raise run.error
         outputs, run.outputs = run.outputs, []
         return outputs
 
     async def close(self, run_id: str, after: None) -> None:
-        self._dispatcher.end(self._runs.pop(run_id), RuntimeError("the run was closed"))
+        self._dispatcher.end(self._runs.pop(run_id))
 
     async def stats(self) -> Stats:
         return self._dispatcher.stats()

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from ..actors.worker import Worker
@@ -46,9 +46,16 @@ class Replica:
         ranks = range(config.tensor_parallel_size)
         self._workers: list[Any] = [worker.remote(config, rank, mask_bytes, log_level) for rank in ranks]
 
-    async def place(self) -> None:
-        """Returns once the cluster has found room for it."""
-        self.pid, self.node_id = await self._workers[0].locate.remote()
+    @property
+    def id(self) -> str:
+        return str(self._group.id.hex())
+
+    def place(self) -> asyncio.Future[tuple[int, str]]:
+        """The process and node of rank 0, once the cluster has found room for it."""
+        return asyncio.wrap_future(self._workers[0].locate.remote().future())
+
+    def is_placed(self) -> bool:
+        return bool(placement_group_table(self._group)["state"] == "CREATED")
 
     async def start(self, pickled_factory: bytes) -> None:
         port = await self._workers[0].open_rendezvous.remote() if len(self._workers) > 1 else None

@@ -16,10 +16,12 @@ from . import placement, runtime
 from .policy import Policy
 from .replica import Replica
 
-MAX_FAILED_STARTS = 3
+STARTS_PER_REPLICA = 3
 
 
 class Owner(Protocol):
+    """What the pool needs of the dispatcher."""
+
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
     def notify(self, notice: wire.Notice) -> None: ...
     def on_ready(self, vocabulary: bytes) -> None: ...
@@ -39,7 +41,10 @@ class ReplicaPool:
         self._log_level = log_level
         self._lives: dict[Replica, asyncio.Task[None]] = {}
         self._vocabulary: bytes | None = None
+        self._target = 0
+        self._most_ready = 0
         self._failed_starts = 0
+        self._has_given_up = False
         self._past: Counter[str] = Counter()
         self._foreign_cpus = ray.cluster_resources().get("CPU", 0) - ray.available_resources().get("CPU", 0)
 
@@ -55,7 +60,8 @@ class ReplicaPool:
         return sum(map(_counters, self._lives), self._past)
 
     def resize(self, target: int) -> None:
-        if len(self) < target and self._failed_starts < MAX_FAILED_STARTS:
+        self._target = target
+        if len(self) < target and not self._has_given_up:
             self._grow(target)
         by_worth = sorted(self._lives, key=lambda replica: (not replica.ready, replica.draining, -len(replica.tickets)))
         for index, replica in enumerate(by_worth):
@@ -65,9 +71,9 @@ class ReplicaPool:
                 self._remove(replica)
 
     def allow_starts(self) -> None:
-        """A pool that has given up and is empty tries again for new requests."""
-        if not self._lives:
-            self._failed_starts = 0
+        """A pool that has given up tries again once nothing is ready."""
+        if self._has_given_up and not self.ready:
+            self._failed_starts, self._has_given_up = 0, False
 
     def clear(self) -> None:
         for replica, life in list(self._lives.items()):
@@ -90,7 +96,9 @@ class ReplicaPool:
 
     async def _live(self, replica: Replica) -> None:
         try:
-            await replica.place()
+            if problem := await self._place(replica):
+                self._give_up(ValueError(problem))
+                return
             await replica.start(self._pickled_factory)
             self._vocabulary = self._vocabulary or await replica.vocabulary()
         except RayError as error:
@@ -99,6 +107,7 @@ class ReplicaPool:
             return
         replica.ready = True
         self._failed_starts = 0
+        self._most_ready = max(self._most_ready, len(self.ready))
         self._owner.on_ready(self._vocabulary)
         try:
             await replica.serve(self._owner.on_report)
@@ -107,21 +116,53 @@ class ReplicaPool:
             self.allow_starts()
             self._owner.on_death(replica, runtime.cause_of(error), getattr(error, "preempted", False))
 
+    async def _place(self, replica: Replica) -> str | None:
+        """Waits for room, or says why there will be none."""
+        placed, has_warned = replica.place(), False
+        while not (await asyncio.wait([placed], timeout=self._policy.placement_seconds))[0]:
+            needed = 1 if self._has_started else max(self._config.replica_range[0], 1)
+            if replica not in list(self._lives)[:needed] or len(self.ready) >= needed or replica.is_placed():
+                continue
+            if not self._has_started and (problem := self._why_no_room(replica)):
+                return problem
+            if not has_warned:
+                wanted = " and ".join(f"{count:g} {name}(s)" for name, count in replica.bundle.items())
+                self._owner.notify((logging.WARNING, f"waiting for a node with {wanted} free"))
+                has_warned = True
+        replica.pid, replica.node_id = placed.result()
+        return None
+
+    def _why_no_room(self, replica: Replica) -> str | None:
+        capacity = placement.Capacity.of_cluster()
+        if capacity.private:
+            return f"too few of this machine's {capacity.gpus} GPU(s) are free; shut the other LLM down first"
+        if placement.is_refused_by_autoscaler(replica.id) and (problem := placement.shortage(self._config, capacity)):
+            return f"the autoscaler has no further node to offer, and {problem}"
+        return None
+
+    @property
+    def _has_started(self) -> bool:
+        """Whether the minimum of replicas has ever been ready."""
+        return self._most_ready >= max(self._config.replica_range[0], 1)
+
     def _on_failed_start(self, error: RayError) -> None:
+        if not getattr(error, "preempted", False):
+            self._failed_starts += 1
         # An engine that refuses to start, where none ever has, would only refuse again.
-        is_hopeless = isinstance(error, RayTaskError) and self._vocabulary is None
-        self._failed_starts += MAX_FAILED_STARTS if is_hopeless else 0 if getattr(error, "preempted", False) else 1
-        if self._failed_starts < MAX_FAILED_STARTS:
-            return
-        cause = runtime.cause_of(error)
-        is_bad_argument = isinstance(error, RayTaskError) and isinstance(error.cause, ValueError)
-        failure = ValueError(cause) if is_bad_argument else RuntimeError(f"a replica cannot start: {cause}")
-        if self.ready:
-            self._owner.notify((logging.WARNING, f"going on with {len(self.ready)} replica(s): {failure}"))
+        is_hopeless = isinstance(error, RayTaskError) and not self._most_ready
+        if is_hopeless or self._failed_starts >= STARTS_PER_REPLICA * max(self._target, 1):
+            cause = runtime.cause_of(error)
+            is_bad_argument = isinstance(error, RayTaskError) and isinstance(error.cause, ValueError)
+            self._give_up(ValueError(cause) if is_bad_argument else RuntimeError(f"a replica cannot start: {cause}"))
+
+    def _give_up(self, error: Exception) -> None:
+        self._has_given_up = True
+        if self.ready and self._has_started:
+            self._owner.notify((logging.WARNING, f"going on with {len(self.ready)} replica(s): {error}"))
         else:
             self.clear()
-        self._owner.on_failure(failure)
+            self._owner.on_failure(error)
 
 
 def _counters(replica: Replica) -> Counter[str]:
-    return Counter(msgspec.structs.asdict(replica.counts), masks_shipped=replica.masks_shipped)
+    return Counter(masks_shipped=replica.masks_shipped, **msgspec.structs.asdict(replica.counts))

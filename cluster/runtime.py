@@ -15,9 +15,11 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import ray_constants, services
+from ray._private import ray_constants, services, worker
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from ..params.wire import describe
 
 logger = logging.getLogger("rayform")
 
@@ -71,16 +73,20 @@ def cause_of(error: RayError) -> str:
     return "the node ran out of memory" if isinstance(error, OutOfMemoryError) else "its process or node died"
 
 
-def _logging_options() -> dict[str, Any]:
-    verbose = logger.isEnabledFor(logging.DEBUG)
-    return {"logging_level": logging.INFO if verbose else logging.ERROR, "log_to_driver": verbose}
+def _init(**options: Any) -> None:
+    if logger.isEnabledFor(logging.DEBUG):
+        ray.init(**options)
+        return
+    # That listener prints a paragraph on standard output for each worker that dies, whatever the options say.
+    with mock.patch.object(worker, "listen_error_messages", lambda *_: None):
+        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
 
 
 def _join(address: str) -> None:
     try:
-        ray.init(address=address, **_logging_options())
+        _init(address=address)
     except (ConnectionError, ValueError) as error:
-        raise ConnectionError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {error}") from None
+        raise ConnectionError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {describe(error)}") from None
 
 
 def _start_private() -> None:
@@ -92,13 +98,8 @@ def _start_private() -> None:
         mock.patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
         mock.patch.object(services, "start_api_server", _without_cloud_probe(services.start_api_server)),
     ):
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            labels={PRIVATE_LABEL: "true"},
-            _system_config=dict(PRIVATE_SETTINGS),
-            **_logging_options(),
-        )
+        labels, settings = {PRIVATE_LABEL: "true"}, dict(PRIVATE_SETTINGS)
+        _init(address="local", include_dashboard=False, labels=labels, _system_config=settings)
 
 
 def _without_cloud_probe(start_api_server: Callable[..., Any]) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ class Run:
     tickets: dict[int, "Ticket"] = field(default_factory=dict)
     outputs: list[tuple[int, bytes]] = field(default_factory=list)
     """Positions and encoded outputs that the client has yet to collect."""
+    is_over: bool = False
     error: Exception | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 

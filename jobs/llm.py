@@ -17,6 +17,8 @@ from ..params.config import EngineConfig
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Prompt, Request
 from ..params.sampling import SamplingParams
+from ..params.structured import ConstraintError
+from ..params.wire import BAD_CONSTRAINT
 from .prompts import (
     Conversation,
     ParamsForm,
@@ -171,7 +173,8 @@ class LLM:
 
 
 def _truncating(params: SamplingParams, keep: int) -> SamplingParams:
-    return SamplingParams(**msgspec.structs.asdict(params) | {"truncate_prompt_tokens": keep})
+    fields: dict[str, Any] = msgspec.structs.asdict(params) | {"truncate_prompt_tokens": keep}
+    return SamplingParams(**fields)
 
 
 def _report_failures(outputs: list[RequestOutput]) -> None:
@@ -184,5 +187,6 @@ def _report_failures(outputs: list[RequestOutput]) -> None:
         return
     position, cause = failed[0]
     if len(failed) == len(outputs):
-        raise ValueError(cause if len(outputs) == 1 else f"all {len(outputs)} requests failed; the first: {cause}")
+        kind = ConstraintError if str(cause).startswith(BAD_CONSTRAINT) else ValueError
+        raise kind(cause if len(outputs) == 1 else f"all {len(outputs)} requests failed; the first: {cause}")
     logger.warning("%d of %d requests failed; the first is number %d: %s", len(failed), len(outputs), position, cause)

@@ -14,6 +14,9 @@ from .structured import ConstraintError, StructuredOutputsParams
 Notice = tuple[int, str]
 """A level and a message, to be logged in the caller's process."""
 
+BAD_CONSTRAINT = "the constraint is unusable: "
+"""How the error of a request starts if its constraint did not compile."""
+
 
 class PackedParams(msgspec.Struct, array_like=True, frozen=True, gc=False):
     """SamplingParams as opaque bytes, beside the little that the driver must know of them."""
