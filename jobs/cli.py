@@ -19,6 +19,13 @@ logger = logging.getLogger("rayform")
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
+QUIET_ENVIRONMENT = {
+    "TRANSFORMERS_VERBOSITY": "error",
+    "HF_HUB_VERBOSITY": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray's core logs a needless error for the first actor of any Ray Data stage.
+}
+
 EXAMPLE = """\b
 Example:
   rayform {command} --model HuggingFaceTB/SmolLM2-135M-Instruct \\
@@ -143,6 +150,5 @@ def _set_verbosity(verbose: bool) -> None:
     logger.handlers = [_Terminal()]
     logger.setLevel(logging.DEBUG if verbose else logging.INFO)
     if not verbose:
-        for name in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
-            os.environ.setdefault(name, "error")
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+        for name, value in QUIET_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)

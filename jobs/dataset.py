@@ -9,7 +9,6 @@ from typing import Any
 import pyarrow as pa
 import ray.data
 
-from ..cluster import runtime
 from ..cluster.client import Client
 from ..params.config import EngineConfig
 from ..params.requests import Request
@@ -38,28 +37,6 @@ def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset,
     return map_here(
         dataset, AnswerRows, (client, checked, columns), calls_at_once=BLOCKS_AT_ONCE, batch_size=rows_at_once
     )
-
-
-def map_here(
-    dataset: ray.data.Dataset, stage: type, arguments: tuple[Any, ...], *, calls_at_once: int, batch_size: int | None
-) -> ray.data.Dataset:
-    """Maps with one actor on this node. It only waits for the engines, so it holds no CPU and keeps no node up."""
-    pool = ray.data.ActorPoolStrategy(
-        size=1,
-        max_concurrent_calls_per_actor=calls_at_once,
-        max_tasks_in_flight_per_actor=calls_at_once,
-        enable_true_multi_threading=True,
-    )
-    mapped = dataset.map_batches(
-        stage,
-        fn_constructor_args=arguments,
-        batch_format="pyarrow",
-        batch_size=batch_size,
-        compute=pool,
-        **runtime.driver_options(),
-    )
-    mapped.context.execution_no_progress_timeout_s = -1  # A machine can take hours to come, and a batch to finish.
-    return mapped
 
 
 class AnswerRows:

@@ -36,6 +36,13 @@ class OutputFolder:
     def finished_shards(self) -> set[int]:
         return {int(match[1]) for name in self._names() if (match := _SHARD.fullmatch(name))}
 
+    def owns(self, path: str) -> bool:
+        """Whether `path` is one of the shards here, under any spelling."""
+        file, folder = Path(path), Path(self._path)
+        if isinstance(self._filesystem, fs.LocalFileSystem):
+            file, folder = file.resolve(), folder.resolve()
+        return file.parent == folder and _SHARD.fullmatch(file.name) is not None
+
     def require_usable(self, manifest: dict[str, Any], *, overwrite: bool) -> None:
         """Raise a ValueError unless the job that `manifest` describes may write here. It changes nothing."""
         try:
@@ -66,7 +73,10 @@ class OutputFolder:
 
     def write_shard(self, shard: int, table: pa.Table) -> None:
         buffer = pa.BufferOutputStream()
-        # One batch for each chunk: the writer cannot slice a view type that is inside a struct.
+        # The writer cannot slice a view type that is inside a struct, so it gets those unsliced and in one batch.
+        for position, field in enumerate(table.schema):
+            if pa.types.is_nested(field.type) and "_view" in str(field.type) and len(table):
+                table = table.set_column(position, field, pa.concat_arrays(table.column(position).chunks))
         pq.write_table(table, buffer, compression="zstd", write_batch_size=max(1024, len(table)))
         self._commit(shard_name(shard), buffer.getvalue())
 

@@ -31,6 +31,8 @@ class Plan:
         self.columns.refuse_clashes(schema)
         self.manifest = manifest_of(settings, self.source.files)
         self.folder = OutputFolder(settings.output)
+        if any(self.folder.owns(self.source.path_of(file.name)) for file in self.source.files):
+            raise ValueError(f"the input is in the output {self.folder.name}; choose another output")
         self.folder.require_usable(self.manifest, overwrite=settings.overwrite)
 
     def span(self, shard: int) -> range:

@@ -3,9 +3,10 @@
 import json
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 
 from .plan import Plan
-from .rows import RowReader
+from .rows import RowReader, cell_text
 
 SHOWN_ROWS = 3
 
@@ -14,15 +15,13 @@ def first_rows(plan: Plan) -> Iterator[str]:
     """The cells that each prompt was made of, and its answer."""
     task, width = plan.settings.task, max(60, shutil.get_terminal_size((240, 0)).columns)
     asked = RowReader(task, plan.source.schema).columns
-    added = [task.output_prefix + name for name in ("row_index", "generated_text", "error")]
-    rows = plan.folder.read_shard(0, [*asked, *added]).slice(0, SHOWN_ROWS)
+    row_index, answer, error = (task.output_prefix + name for name in ("row_index", "generated_text", "error"))
+    rows = plan.folder.read_shard(0, [*asked, row_index, answer, error]).slice(0, SHOWN_ROWS)
     for position in range(len(rows)):
-        row_index, answer, error = (rows[name][position].as_py() for name in added)
-        yield f"row {row_index}"
-        cells = {name: rows[name][position] for name in asked} | {"answer": answer, "error": error}
-        for name, cell in cells.items():
-            if cell is not None:
-                line = _printable(f"  {name}: {cell}")
+        yield f"row {rows[row_index][position]}"
+        for name in [*asked, answer, error]:
+            with suppress(ValueError):  # A null is left out.
+                line = _printable(f"  {name}: {cell_text(name, rows[name][position])}")
                 yield line if len(line) <= width else f"{line[: width - 3]}..."
 
 

@@ -57,7 +57,7 @@ class RowReader:
             if task.messages_column is not None:
                 messages = _messages(task.messages_column, cells[task.messages_column])
             else:
-                text = self._template.fill({name: _text(name, cells[name]) for name in self._template.columns})
+                text = self._template.fill({name: cell_text(name, cells[name]) for name in self._template.columns})
                 messages = [{"role": "system", "content": task.system}] if task.system is not None else []
                 messages.append({"role": "user", "content": text})
             if task.show_schema and params.structured_outputs is not None:
@@ -87,7 +87,7 @@ def _require_column(schema: pa.Schema, name: str | None, expected: str, *kinds: 
             raise ValueError(f"the column {name!r} must hold {expected} or JSON text, but its type is {found}")
 
 
-def _text(column: str, cell: pa.Scalar) -> str:
+def cell_text(column: str, cell: pa.Scalar) -> str:
     try:
         value = cell.as_py(maps_as_pydicts="strict")
         if isinstance(value, bytes):

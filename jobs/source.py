@@ -74,6 +74,9 @@ class Source:
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
 
+    def path_of(self, name: str) -> str:
+        return str(PurePosixPath(self._root, name))
+
     def read(self, spans: Iterable[range]) -> Iterator[pa.Table]:
         """A table for each of the ascending, disjoint spans of rows, in one pass that holds little else."""
         spans = iter(spans)
@@ -166,7 +169,7 @@ class Source:
 
     @contextmanager
     def _blaming(self, name: str) -> Iterator[str]:
-        path = str(PurePosixPath(self._root, name))
+        path = self.path_of(name)
         try:
             yield path
         except (OSError, ValueError, pa.ArrowException) as error:
