@@ -42,7 +42,9 @@ class PromptEncoder:
             return self._encode_chat(prompt, max_model_len)
         if isinstance(prompt, TextPrompt):
             self._refuse_huge(prompt.text, max_model_len)
-            return prompt.text, self._encode(prompt.text, prompt.add_special_tokens)
+            # A chat template that was rendered by hand has written the start token already.
+            started = prompt.text.startswith(self._tokenizer.bos_token or ())
+            return prompt.text, self._encode(prompt.text, prompt.add_special_tokens and not started)
         return None, list(prompt.token_ids)
 
     def _refuse_huge(self, text: str, max_model_len: int | None) -> None:

@@ -186,6 +186,7 @@ class Sample(Sequence):
             elif not self._room():
                 self._finish("length")
             elif self.phase is Phase.THINKING and self._room() <= self._thinking_room:
+                self._steered = self._must_close and self._room() <= self._closing_length() + 1
                 self._stop_thinking(None)
             elif cursor and self._scored:
                 self.active = False
@@ -243,7 +244,7 @@ class Sample(Sequence):
         if self._room() and self.task.model_ends:
             self._record(self.task.model_ends[0], None)
             self.forced += 1
-        self._finish("length" if self._steered else "stop")
+        self._finish("stop")
 
     def _end_on(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
         self._record(token, logprobs)
@@ -258,9 +259,10 @@ class Sample(Sequence):
         text = self._answer.read(final=True)
         answers = [text[:end] for end in cut] if cut else [text]
         shown = answers[-1] if self.task.params.include_stop_str_in_output else answers[0]
+        verdict = self._verdict(answers, reason, stop)
         self.active = False
         self.result = self._report(
-            shown, finish_reason=reason, stop_reason=stop, **self._verdict(answers, reason, stop)
+            shown, finish_reason="length" if self._steered else reason, stop_reason=stop, **verdict
         )
 
     def _verdict(self, answers: list[str], reason: FinishReason, stop: int | str | None) -> dict[str, Any]:
@@ -275,7 +277,7 @@ class Sample(Sequence):
                 return {"valid": True, "parsed": constraint.parse(answer)}
         if isinstance(stop, str):
             error = f"cut off by the stop string {stop!r}: {error}"
-        elif reason == "length" and not self._steered:
+        elif reason == "length":
             error = f"cut off at {len(self.output)} tokens: {error}"
         return {"error": error}
 

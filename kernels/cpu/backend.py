@@ -51,7 +51,7 @@ class CpuKernels(Kernels):
             width = COLUMNS // len(parts)
             if missing := -parts.shape[1] % width:
                 parts = functional.pad(parts, (0, 0, 0, missing))
-            return parts.unflatten(1, (-1, width)).transpose(0, 1).flatten(1, 2)
+            return parts.reshape(len(parts), -1, width, parts.shape[2]).transpose(0, 1).flatten(1, 2)
 
         if matrix.shape[1] % 2 and self.dtype == torch.bfloat16:
             raise ValueError(f"a layer has an odd number of inputs, {matrix.shape[1]}; use dtype float32")
@@ -75,7 +75,8 @@ class CpuKernels(Kernels):
     def gated_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
         self._multiply(inputs, weight, _NO_MASKS, linear.GATE, out)
 
-    def masked_linear(self, inputs: Tensor, weight: Weight, masks: Masks | None, out: Tensor) -> None:
+    def masked_linear(self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor) -> None:
+        assert not isinstance(masks, Tensor)
         self._multiply(inputs, weight, _NO_MASKS if masks is None else masks, linear.WRITE, out)
 
     def _multiply(self, inputs: Tensor, weight: Weight, masks: Masks, mode: int, out: Tensor) -> None:
@@ -118,14 +119,15 @@ class CpuKernels(Kernels):
             _array(out),
         )
 
-    def apply_masks(self, logits: Tensor, masks: Masks) -> None:
+    def apply_masks(self, logits: Tensor, masks: Masks | Tensor) -> None:
+        assert not isinstance(masks, Tensor)
         sampling.apply_masks(_array(logits), masks)
 
     def sample(self, logits: Tensor, rows: NDArray[np.void]) -> list[int]:
         tokens = np.empty(len(rows), np.int64)
         heaps = self._scratch("heaps", (self._threads, logits.shape[1]), np.float32)
         sampling.sample(_array(logits), rows, heaps, tokens)
-        return tokens.tolist()  # type: ignore[no-any-return]
+        return tokens.tolist()
 
     def _scratch(self, name: str, shape: tuple[int, ...], dtype: object) -> Array:
         array = self._scratches.get(name)

@@ -1,5 +1,7 @@
 """Linear layers on prepacked weights, with what follows them fused in."""
 
+from typing import Any
+
 import numpy as np
 
 from .jit import Array, helper, kernel
@@ -37,7 +39,7 @@ def multiply(inputs: Array, panels: Array, bias: Array, masks: Array, mode: int,
 
 @helper
 def _multiply_share(
-    inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, out: Array, thread: int, threads: int
+    inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, out: Array, thread: Any, threads: int
 ) -> None:
     sums, addresses, rows = stack(CELLS, np.float32), stack(ROWS, np.int64), stack(ROWS, np.int64)
     masked, depth, panel_bytes = len(masks) > 0, panels.shape[1], panels.strides[0]

@@ -1,6 +1,7 @@
 """Masks and draws, in a few passes over each row and with no sort."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -34,6 +35,8 @@ from .simd import (
 
 _SUM_SPAN = 64 * LANES
 """Weights are summed in float32 over this many tokens, and those sums in float64."""
+_NO_BOUND: Any = np.float32(-np.inf)
+_NO_FLOOR: Any = np.float32(0)
 
 
 @kernel()
@@ -69,7 +72,7 @@ def _sample_rows(logits: Array, rows: Array, heap: Pointer, counter: Array, toke
         elif row.temperature == 0 or best == np.inf:
             tokens[index] = _first_at_least(values, size, best)
         else:
-            kth = _kth_largest(values, size, row.top_k, heap) if 0 < row.top_k < size else np.float32(-np.inf)
+            kth = _kth_largest(values, size, row.top_k, heap) if 0 < row.top_k < size else _NO_BOUND
             _to_weights(values, size, best, row.temperature, kth, row.min_p)
             tokens[index] = _draw_from_nucleus(values, size, row.top_p, row.noise_key)
 
@@ -135,9 +138,9 @@ def _draw_from_nucleus(weights: Pointer, size: int, top_p: float, key: int) -> i
     A winner among more tokens that lies in the nucleus has won there too. One that lies outside rules out itself
     and all that weigh no more. The noise stays the same, so this is exact, and most draws take one round.
     """
-    token = _race(weights, size, np.float32(0), key)
+    token = _race(weights, size, _NO_FLOOR, key)
     if top_p < 1:
-        nucleus = top_p * _mass_above(weights, size, np.float32(0))
+        nucleus = top_p * _mass_above(weights, size, _NO_FLOOR)
         while _mass_above(weights, size, weights[token]) >= nucleus and weights[token] < 1:
             token = _race(weights, size, weights[token], key)
     return token

@@ -31,7 +31,7 @@ TINY = {
 
 
 def start(model, **arguments):
-    defaults = {"dtype": "float32", "device": "cpu", "kv_cache_memory_bytes": 2**28}
+    defaults = {"dtype": "float32", "device": "cpu", "cpus_per_replica": 1, "kv_cache_memory_bytes": 2**28}
     return Engine(EngineConfig.from_arguments(model, **defaults | arguments))
 
 
@@ -99,3 +99,19 @@ def complete(engine, prompt, uses=1, **fields):
     [output] = generate(engine, [prompt], SamplingParams(**fields), uses=uses)
     [sample] = output.outputs
     return sample
+
+
+def encode(engine, text):
+    """The text's tokens, where <think> and its like are tokens of their own."""
+    return engine._tasks._tokenizer.encode(text, add_special_tokens=False)
+
+
+def script(tokens):
+    """A logits processor that makes the model want these tokens, where its mask allows them."""
+
+    def want(output, logits):
+        if len(output) < len(tokens):
+            logits[tokens[len(output)]] += 1000
+        return logits
+
+    return [want]

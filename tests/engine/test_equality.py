@@ -35,7 +35,7 @@ def tokens_of(outputs):
 
 
 def test_alone_and_on_a_prefix_cache_hit(name, expected):
-    engine = start(name)
+    engine = start(name, cpus_per_replica=2)
     alone = [generate(engine, [prompt], GREEDY)[0] for prompt in PROMPTS]
     assert tokens_of(alone) == expected
     story = len(AutoTokenizer.from_pretrained(name).encode(STORY))

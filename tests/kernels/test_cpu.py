@@ -11,6 +11,7 @@ import torch
 
 from rayform.kernels.batch import BLOCK_SIZE, NO_TOKEN, SAMPLING_ROW, Batch, mask_words
 from rayform.kernels.cpu.backend import CpuKernels
+from rayform.kernels.cpu.matrix_unit import MatrixUnitKernels
 from rayform.kernels.reference import Attention, Kernels, Norm, Rotary
 
 
@@ -64,6 +65,23 @@ def test_masked_logits(tuned, size):
     tuned.apply_masks(separate, masks)
     assert_close(fused, expected, torch.float32)
     assert torch.equal(fused, separate)
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 on this CPU")
+def test_products_for_a_matrix_unit():
+    tuned = MatrixUnitKernels(threads=2)
+    x, matrix, bias = noise(tuned, 21, 64), noise(tuned, 100, 64) / 8, noise(tuned, 100)
+    for name, width, extra in [
+        ("linear", 100, []),
+        ("add_linear", 100, []),
+        ("gated_linear", 50, []),
+        ("masked_linear", 100, [random_masks(21, 100)]),
+    ]:
+        gated, expected = name == "gated_linear", torch.randn(21, width)
+        actual = expected.to(tuned.dtype if gated else torch.float32, copy=True)
+        getattr(tuned, name)(x, tuned.pack(matrix, bias, gated=gated), *extra, actual)
+        getattr(REFERENCE, name)(x.float(), REFERENCE.pack(matrix.float(), bias.float(), gated=gated), *extra, expected)
+        assert_close(actual, expected, tuned.dtype)
 
 
 def test_norm_and_gather(tuned):

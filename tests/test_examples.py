@@ -1,0 +1,49 @@
+"""The programs under examples/, run as a user runs them."""
+
+import ast
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jsonschema
+import yaml
+
+from rayform import SamplingParams
+from rayform.params.config import EngineConfig
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+def run(program):
+    result = subprocess.run([sys.executable, EXAMPLES / program], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_structured_outputs():
+    lines = dict(line.split(": ", 1) for line in run("vllm/structured_outputs.py").splitlines())
+    assert {name: type(value) for name, value in json.loads(lines["json"]).items()} == {"reasoning": str, "result": int}
+    assert lines["choice"] in ("Positive", "Negative")
+    assert re.fullmatch(r"'\w+@\w+\.com' True", lines["regex"])
+
+
+def test_sampling():
+    *samples, seeded, repeated, stopped = run("vllm/sampling.py").splitlines()
+    assert len({sample.partition(": ")[2] for sample in samples}) == 3
+    assert seeded == repeated
+    text, _, stop = stopped.removeprefix("stopped: ").rpartition(" by ")
+    assert ast.literal_eval(stop) == "\n\n"
+    assert "\n\n" not in ast.literal_eval(text)
+
+
+def test_questions_in_a_subprocess():
+    schema = json.loads((EXAMPLES / "questions/schema.json").read_text())
+    jsonschema.validate(json.loads(run("questions/questions.py")), schema)
+
+
+def test_the_settings_for_four_gpus_are_well_formed():
+    settings = yaml.safe_load((EXAMPLES / "questions/qwen3-30b-a3b.yaml").read_text())
+    assert EngineConfig.from_arguments(settings["model"], **settings["engine"]).tensor_parallel_size == 4
+    assert SamplingParams(**settings["sampling"]).top_k == 40
