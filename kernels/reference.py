@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from .batch import BLOCK_SIZE, NO_TOKEN, Batch, Masks
+from .batch import BLOCK_SIZE, NO_TOKEN, Batch, Integers, Masks
 from .noise import waiting_times
+
+_QUERIES_AT_ONCE = 128
+"""It bounds the memory for the scores of a long prompt."""
 
 
 @dataclass(slots=True)
@@ -68,6 +71,9 @@ class Plan:
 class Kernels:
     """Operations write into `out`, so that a step can run in buffers that were allocated once."""
 
+    recordable = False
+    """Whether a step can be recorded as a CUDA graph."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -75,9 +81,18 @@ class Kernels:
         self.sum_dtype = dtype
         """Of the results of products: the residual stream, and queries, keys and values before they are cached."""
 
+    def stage(self, array: NDArray[Any]) -> Tensor:
+        """For a GPU, a pinned copy, which torch does not reuse before the device has read it."""
+        tensor = torch.from_numpy(array)
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor
+
+    def upload(self, array: NDArray[Any]) -> Tensor:
+        """The array on the device, without waiting for the work that is queued there."""
+        return self.stage(array).to(self.device, non_blocking=True)
+
     def plan(self, batch: Batch) -> Plan:
         arrays = batch.tokens, batch.positions, batch.slots(), batch.logit_rows
-        return Plan(batch, *(torch.from_numpy(array).to(self.device) for array in arrays))
+        return Plan(batch, *map(self.upload, arrays))
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         """Prepare an [outputs, inputs] matrix. A gated one has the rows of the gate, then those that it gates."""
@@ -99,7 +114,7 @@ class Kernels:
         gate, values = functional.linear(inputs, weight.matrix, weight.bias).chunk(2, dim=-1)
         out.copy_(functional.silu(gate) * values)
 
-    def masked_linear(self, inputs: Tensor, weight: Weight, masks: Masks | None, out: Tensor) -> None:
+    def masked_linear(self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor) -> None:
         """Logits, in float32. A backend need not compute those that are masked."""
         self.linear(inputs, weight, out)
         if masks is not None:
@@ -109,9 +124,9 @@ class Kernels:
         """Prepare [experts, outputs, inputs] matrices."""
         return [(self.pack(first, gated=True), self.pack(second)) for first, second in zip(gate_up, down, strict=True)]
 
-    def add_experts(self, inputs: Tensor, experts: Any, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
-        """Add each token's [tokens, k] chosen experts, by their shares. An index outside `experts` adds nothing."""
-        for index, (gate_up, down) in enumerate(experts):
+    def add_experts(self, inputs: Tensor, packed: Any, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
+        """Add each token's [tokens, k] chosen experts, by their shares. An index outside `packed` adds nothing."""
+        for index, (gate_up, down) in enumerate(packed):
             tokens, ranks = torch.where(chosen == index)
             if len(tokens):
                 inner, result = inputs.new_empty(len(tokens), gate_up.outputs), out.new_empty(len(tokens), down.outputs)
@@ -152,17 +167,30 @@ class Kernels:
             length = int(batch.positions[end - 1]) + 1
             blocks = torch.from_numpy(table[: -(-length // BLOCK_SIZE)]).to(self.device)
             keys, values = cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float()
-            scores = torch.einsum("qhgd,khd->hgqk", queries[start:end].float(), keys) * layer.scale
-            if layer.softcap:
-                scores = layer.softcap * torch.tanh(scores / layer.softcap)
-            distance = plan.positions[start:end, None] - torch.arange(length, device=self.device)
-            scores.masked_fill_((distance < 0) | (distance >= (layer.window or length)), -torch.inf)
-            out[start:end] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1)
+            for first in range(start, end, _QUERIES_AT_ONCE):
+                tokens = slice(first, min(first + _QUERIES_AT_ONCE, end))
+                scores = torch.einsum("qhgd,khd->hgqk", queries[tokens].float(), keys) * layer.scale
+                if layer.softcap:
+                    scores = layer.softcap * torch.tanh(scores / layer.softcap)
+                distance = plan.positions[tokens, None] - torch.arange(length, device=self.device)
+                scores.masked_fill_((distance < 0) | (distance >= (layer.window or length)), -torch.inf)
+                out[tokens] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1)
 
-    def apply_masks(self, logits: Tensor, masks: Masks) -> None:
-        words = torch.from_numpy(masks.view(np.int32)).to(self.device)
+    def apply_masks(self, logits: Tensor, masks: Masks | Tensor) -> None:
+        words = self.mask_words(masks)
         bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=self.device) & 1
         logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+    def mask_words(self, masks: Masks | Tensor) -> Tensor:
+        """Masks as int32 on the device, where a GPU may already have them."""
+        return masks if isinstance(masks, Tensor) else self.upload(masks.view(np.int32))
+
+    def penalize(self, logits: Tensor, places: Integers, changes: NDArray[np.float32]) -> None:
+        """Each distinct place in the flattened logits has a row of `changes`: a bias, a divisor and a deduction."""
+        flat, indices = logits.view(-1), self.upload(places)
+        biases, divisors, deductions = self.upload(changes).T
+        biased = flat[indices] + biases  # The bias comes first, so that the repetition penalty scales it too.
+        flat[indices] = torch.where(biased > 0, biased / divisors, biased * divisors) - deductions
 
     def sample(self, logits: Tensor, rows: NDArray[np.void]) -> list[int]:
         """Draw from each row of float32 logits as its SAMPLING_ROW says. The logits may be overwritten."""

@@ -1,6 +1,7 @@
 """The loop: schedule, run the model, sample, report."""
 
 from collections import deque
+from typing import NoReturn
 
 import torch
 
@@ -64,6 +65,11 @@ class Engine:
             outputs += self._settle(chunks)
         return outputs
 
+    @torch.inference_mode()
+    def follow(self) -> NoReturn:
+        """In place of `step`, on every rank but 0: run this rank's part of the steps that rank 0 takes."""
+        self._runner.follow()
+
     def _read_inbox(self) -> list[RequestOutput]:
         outputs: list[RequestOutput] = []
         arrived: list[Sequence] = []
@@ -90,7 +96,7 @@ class Engine:
                 if isinstance(sequence, Reading):
                     readings.append((sequence, slice(len(rows), len(rows) + wanted)))
                 rows += [sequence if isinstance(sequence, Sample) else None] * wanted
-        self.scheduler.advance(chunks)
+        self.scheduler.advance(chunks)  # A GPU is still on the forward pass during this, and while masks are filled.
         if rows:
             logits = self._runner.model.logits(states, self._sampler.masks(rows))
             for reading, span in readings:

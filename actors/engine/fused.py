@@ -9,6 +9,7 @@ from torch import Tensor
 from ...kernels.batch import Masks
 from ...kernels.reference import Attention, Kernels, Norm, Plan, Rotary, Weight
 from .model import Model
+from .parallel import Ranks
 
 FAMILY = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
 
@@ -39,33 +40,36 @@ class DenseFeedForward:
         self._down = _pack(kernels, mlp, "down_proj")
         self.inner_size = self._gate_up.outputs
 
-    def add_to_hidden(self, buffers: Buffers) -> None:
+    def add_to(self, out: Tensor, buffers: Buffers) -> None:
         self._kernels.gated_linear(buffers.normed, self._gate_up, buffers.inner)
-        self._kernels.add_linear(buffers.inner, self._down, buffers.hidden)
+        self._kernels.add_linear(buffers.inner, self._down, out)
 
 
 class ExpertFeedForward:
     inner_size = 0
 
-    def __init__(self, mlp: Any, kernels: Kernels) -> None:
+    def __init__(self, mlp: Any, kernels: Kernels, ranks: Ranks) -> None:
         self._kernels = kernels
         self._router = kernels.pack(mlp.gate.weight)
+        self._first_expert = ranks.share(self._router.outputs).start
         self._per_token: int = mlp.gate.top_k
         self._normalized: bool = getattr(mlp.gate, "norm_topk_prob", True)
         self._experts = kernels.pack_experts(mlp.experts.gate_up_proj, mlp.experts.down_proj)
 
-    def add_to_hidden(self, buffers: Buffers) -> None:
+    def add_to(self, out: Tensor, buffers: Buffers) -> None:
         scores = buffers.hidden.new_empty(len(buffers.hidden), self._router.outputs)
         self._kernels.linear(buffers.normed, self._router, scores)
-        shares, chosen = scores.float().softmax(-1).topk(self._per_token)
+        shares, chosen = scores.softmax(-1, dtype=torch.float32).topk(self._per_token)
         if self._normalized:
             shares /= shares.sum(-1, keepdim=True)
-        self._kernels.add_experts(buffers.normed, self._experts, chosen, shares, buffers.hidden)
+        if self._first_expert:
+            chosen -= self._first_expert
+        self._kernels.add_experts(buffers.normed, self._experts, chosen, shares, out)
 
 
 class FusedLayer:
-    def __init__(self, layer: Any, rotary_table: Tensor, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self, layer: Any, rotary_table: Tensor, kernels: Kernels, ranks: Ranks) -> None:
+        self._kernels, self._ranks = kernels, ranks
         attention = layer.self_attn
         self._input_norm = _norm(layer.input_layernorm)
         self._qkv = _pack(kernels, attention, "qkv_proj", "q_proj", "k_proj", "v_proj")
@@ -73,8 +77,8 @@ class FusedLayer:
         self._rotary = Rotary(rotary_table, *head_norms)
         self._output = _pack(kernels, attention, "o_proj")
         self._inner_norm = _norm(layer.post_attention_layernorm)
-        kind = ExpertFeedForward if hasattr(layer.mlp, "experts") else DenseFeedForward
-        self.feed_forward = kind(layer.mlp, kernels)
+        mlp, sparse = layer.mlp, hasattr(layer.mlp, "experts")
+        self.feed_forward = ExpertFeedForward(mlp, kernels, ranks) if sparse else DenseFeedForward(mlp, kernels)
 
         size, config = attention.head_dim, attention.config
         heads = attention.o_proj.weight.shape[1] // size
@@ -88,19 +92,23 @@ class FusedLayer:
         self._kernels.attend(buffers.qkv, self.attention, cache, plan, buffers.attended)
 
     def update(self, buffers: Buffers) -> None:
-        self._kernels.add_linear(buffers.attended, self._output, buffers.hidden)
+        with self._ranks.adding_to(buffers.hidden) as out:
+            self._kernels.add_linear(buffers.attended, self._output, out)
         self._kernels.rms_norm(buffers.hidden, self._inner_norm, buffers.normed)
-        self.feed_forward.add_to_hidden(buffers)
+        with self._ranks.adding_to(buffers.hidden) as out:
+            self.feed_forward.add_to(out, buffers)
 
 
 class FusedModel(Model):
     """It takes the model apart layer by layer, so that the weights are never in memory twice."""
 
-    def __init__(self, model: Any, kernels: Kernels, max_model_len: int, max_tokens: int, max_logits: int) -> None:
+    def __init__(
+        self, model: Any, kernels: Kernels, ranks: Ranks, max_model_len: int, max_tokens: int, max_logits: int
+    ) -> None:
         self._kernels = kernels
         decoder = model.model
         table = _rotary_table(decoder.rotary_emb, max_model_len, kernels.device)
-        self._layers = [FusedLayer(decoder.layers.pop(0), table, kernels) for _ in range(len(decoder.layers))]
+        self._layers = [FusedLayer(decoder.layers.pop(0), table, kernels, ranks) for _ in range(len(decoder.layers))]
         self.layers = [layer.attention for layer in self._layers]
         self._embedding = decoder.embed_tokens.weight.detach()
         self._norm = _norm(decoder.norm)
@@ -124,7 +132,7 @@ class FusedModel(Model):
             kernels.rms_norm(kept.hidden, self._norm, kept.normed)
         return kept.normed
 
-    def logits(self, states: Tensor, masks: Masks | None) -> Tensor:
+    def logits(self, states: Tensor, masks: Masks | Tensor | None) -> Tensor:
         logits = self._logits[: len(states)]
         self._kernels.masked_linear(states, self._head, masks, logits)
         return logits

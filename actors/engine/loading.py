@@ -1,5 +1,8 @@
 """From a checkpoint to a model that is known to run correctly on our KV cache."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -11,23 +14,31 @@ from ...kernels.batch import Batch
 from ...kernels.reference import Kernels
 from ...params.config import EngineConfig
 from .checkpoint import Checkpoint, first_line
-from .fused import FusedModel, can_fuse
+from .device import require_room
+from .fused import FAMILY, FusedModel, can_fuse
 from .model import Model, StockModel
+from .parallel import Ranks
+from .shards import Shard
+from .weights import RandomWeights, StoredWeights
 
 PROBE_LENGTH = 12
 
 
-def load_model(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, max_tokens: int) -> Model:
-    stock = _load_weights(config, checkpoint, kernels)
-    # Most architectures that do not fit give wrong logits and no error, so only a comparison can tell.
+def load_model(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks, max_tokens: int) -> Model:
+    stock = _load_weights(config, checkpoint, kernels, ranks)
     length = min(PROBE_LENGTH, checkpoint.max_model_len)
+    sizes = checkpoint.max_model_len, max(max_tokens, 2 * length), max(config.max_num_seqs, 2)
+    if can_fuse(stock) and (ranks.size > 1 or config.load_format == "dummy"):
+        # Its own code cannot run a shard, and random weights have no right logits.
+        return FusedModel(stock, kernels, ranks, *sizes)
+
+    # Most architectures that do not fit give wrong logits and no error, so only a comparison can tell.
     probes = np.random.default_rng(0).integers(checkpoint.vocab_size, size=(2, length))
     expected = stock(input_ids=torch.from_numpy(probes).to(kernels.device), use_cache=False).logits[:, -1].float()
     misfit = f"{config.model} ({checkpoint.text_config.model_type}) is not supported"
     model: Model
     if can_fuse(stock):
-        sizes = checkpoint.max_model_len, max(max_tokens, 2 * length), max(config.max_num_seqs, 2)
-        model = FusedModel(stock, kernels, *sizes)
+        model = FusedModel(stock, kernels, ranks, *sizes)
     else:
         try:
             model = StockModel(stock, kernels)
@@ -40,9 +51,25 @@ def load_model(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, m
     return model
 
 
-def _load_weights(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels) -> Any:
+def _load_weights(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> Any:
     options = {"dtype": kernels.dtype, "attn_implementation": "eager", "trust_remote_code": config.trust_remote_code}
-    try:
+    with _reading(config), torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.model_config), **options)
+    shard = Shard(skeleton, ranks) if can_fuse(skeleton) else None
+    if shard is None and ranks.size > 1:
+        raise ValueError(
+            f"{config.model} ({checkpoint.text_config.model_type}) cannot be split, so tensor_parallel_size must be 1; "
+            f"the types that can are {', '.join(FAMILY)}"
+        )
+    require_room(config, kernels, shard.parameter_count if shard else skeleton.num_parameters())
+    with _reading(config):
+        if shard and config.load_format == "dummy":
+            return shard.load(RandomWeights(skeleton.config.initializer_range, kernels.device), kernels.device)
+        if shard and (ranks.size > 1 or kernels.device.type == "cuda"):
+            if weights := StoredWeights.find(config):
+                return shard.load(weights, kernels.device)
+            if ranks.size > 1:
+                raise ValueError("only safetensors files can be split, so tensor_parallel_size must be 1")
         if config.load_format == "dummy":
             with torch.random.fork_rng(), kernels.device:
                 torch.manual_seed(0)  # Every replica must have the same weights.
@@ -55,11 +82,17 @@ def _load_weights(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels
             output_loading_info=True,
             **options,
         )
-    except (OSError, ValueError) as error:
-        raise ValueError(f"cannot load the weights of {config.model}: {first_line(error)}") from error
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
         raise ValueError(f"the weights of {config.model} lack {len(missing)} tensors, such as {missing[0]}")
     return model.to(kernels.device).eval()
+
+
+@contextmanager
+def _reading(config: EngineConfig) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise ValueError(f"cannot load the weights of {config.model}: {first_line(error)}") from error
 
 
 def _packed_logits(model: Model, kernels: Kernels, probes: Any) -> Tensor:

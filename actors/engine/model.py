@@ -23,7 +23,7 @@ class Model(ABC):
         """Fill the caches, and return what `logits` needs for the plan's logit rows."""
 
     @abstractmethod
-    def logits(self, states: Tensor, masks: Masks | None) -> Tensor:
+    def logits(self, states: Tensor, masks: Masks | Tensor | None) -> Tensor:
         """[rows, vocabulary] in float32, with -inf where masked. The next step may overwrite them."""
 
 
@@ -54,7 +54,7 @@ class StockModel(Model):
 
         return self._run(plan.tokens, plan.positions, plan.logit_rows, attend)
 
-    def logits(self, states: Tensor, masks: Masks | None) -> Tensor:
+    def logits(self, states: Tensor, masks: Masks | Tensor | None) -> Tensor:
         logits = states.float().contiguous()
         if masks is not None:
             self._kernels.apply_masks(logits, masks)

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...kernels.batch import SAMPLING_ROW, Masks, mask_words
@@ -10,6 +11,7 @@ from ...params.outputs import Logprob
 from ...params.structured import ConstraintError
 from .checkpoint import first_line
 from .logprobs import report_logprobs
+from .masks import DeviceMasks
 from .sample import Sample
 from .steering import Steering
 
@@ -26,20 +28,20 @@ class Sampler:
     def __init__(self, kernels: Kernels, vocab_size: int, max_rows: int) -> None:
         self._kernels = kernels
         self._masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
+        self._device_masks = DeviceMasks(kernels, vocab_size, max_rows) if kernels.recordable else None
         # Kernels compile on first use, which belongs to start-up and not to the first request.
         logits = torch.zeros(1, vocab_size, device=kernels.device)
         kernels.apply_masks(logits, self._masks[:1])
         kernels.sample(logits, np.array([_GREEDY], SAMPLING_ROW))
 
-    def masks(self, rows: Rows) -> Masks | None:
+    def masks(self, rows: Rows) -> Masks | Tensor | None:
         if not any(sample and sample.constrained for sample in rows):
             return None
+        if self._device_masks:
+            return self._device_masks.gather(rows, _fill_mask)
         for mask, sample in zip(self._masks, rows, strict=False):
             if sample and sample.constrained:
-                try:
-                    sample.fill_mask(mask)
-                except ConstraintError as error:
-                    sample.fail(str(error))
+                _fill_mask(sample, mask)
             else:
                 mask.fill(_ALL_TOKENS)
         return self._masks[: len(rows)]
@@ -69,7 +71,7 @@ class Sampler:
                 sample.fail(str(error))
 
     def _steer(self, logits: Tensor, steered: list[tuple[int, Sample, Steering]]) -> None:
-        flat, size = logits.view(-1), logits.shape[1]
+        size = logits.shape[1]
         banned: list[int] = []
         for row, sample, steering in steered:
             try:
@@ -81,15 +83,15 @@ class Sampler:
                 self._kernels.apply_masks(logits[row : row + 1], allowed[None])
             banned += [row * size + token for token in steering.banned(complete or not sample.constrained)]
         if banned:
-            flat[banned] = -torch.inf
+            logits.view(-1).index_fill_(0, self._kernels.upload(np.array(banned)), -torch.inf)
+        places = np.concatenate([np.asarray(steering.tokens) + row * size for row, _, steering in steered])
+        if len(places):
+            columns = zip(*((each.biases, each.divisors, each.deductions) for _, _, each in steered), strict=True)
+            self._kernels.penalize(logits, places, np.stack([np.concatenate(parts) for parts in columns], axis=1))
 
-        def joined(parts: list[object]) -> Tensor:
-            return torch.from_numpy(np.concatenate(parts)).to(logits.device)  # type: ignore[arg-type]
 
-        places = joined([np.asarray(steering.tokens) + row * size for row, _, steering in steered])
-        biases, divisors, deductions = (
-            joined([getattr(steering, name) for _, _, steering in steered])
-            for name in ("biases", "divisors", "deductions")
-        )
-        biased = flat[places] + biases  # The bias comes first, so that the repetition penalty scales it too.
-        flat[places] = torch.where(biased > 0, biased / divisors, biased * divisors) - deductions
+def _fill_mask(sample: Sample, mask: NDArray[np.uint32]) -> None:
+    try:
+        sample.fill_mask(mask)
+    except ConstraintError as error:
+        sample.fail(str(error))

@@ -1,0 +1,178 @@
+"""Masks, penalties and draws. A draw takes a few passes over its row, and no sort."""
+
+import triton.language as tl
+
+from .. import batch, noise
+from .jit import jit
+
+NO_TOKEN = tl.constexpr(batch.NO_TOKEN)
+FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, noise.MULTIPLIERS)
+INFINITY = tl.constexpr(float("inf"))
+SETTINGS = tl.constexpr(6)
+"""The words for each row: the noise key's low and high halves, top_k, and the bits of temperature, top_p and min_p."""
+
+
+@jit
+def mask_logits(
+    logits: tl.tensor, masks: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, WORDS: tl.constexpr, COLUMNS: tl.constexpr
+) -> None:
+    row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    words = tl.load(masks + row * WORDS + tokens // 32, mask=tokens < SIZE, other=0)
+    values = tl.load(logits + row * SIZE + tokens, mask=tokens < SIZE).to(tl.float32)
+    allowed = ((words >> (tokens % 32)) & 1) != 0
+    tl.store(out + row * SIZE + tokens, tl.where(allowed, values, -INFINITY), mask=tokens < SIZE)
+
+
+@jit
+def penalize(logits: tl.tensor, places: tl.tensor, changes: tl.tensor, COLUMNS: tl.constexpr) -> None:
+    """`places` starts with its length. `changes` has a bias, a divisor and a deduction for each."""
+    entries = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    real = entries < tl.load(places)
+    targets, change = logits + tl.load(places + 1 + entries, mask=real, other=0), changes + 3 * entries
+    biased = tl.load(targets, mask=real, other=0.0) + tl.load(change, mask=real, other=0.0)
+    divisors, deductions = tl.load(change + 1, mask=real, other=1.0), tl.load(change + 2, mask=real, other=0.0)
+    tl.store(targets, tl.where(biased > 0, biased / divisors, biased * divisors) - deductions, mask=real)
+
+
+@jit
+def sample(logits: tl.tensor, settings: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr) -> None:
+    """A program draws from one row."""
+    row = tl.program_id(0).to(tl.int64)
+    values, own = logits + row * SIZE, settings + row * SETTINGS
+    top_k, temperature = tl.load(own + 2), tl.load(own + 3).to(tl.float32, bitcast=True)
+
+    lane_bests, lane_tokens = tl.full((LANES,), -INFINITY, tl.float32), tl.zeros((LANES,), tl.int32)
+    for offset in range(0, SIZE, LANES):
+        tokens, scores = _read(values, offset, SIZE, LANES)
+        lane_tokens = tl.where(scores > lane_bests, tokens, lane_tokens)
+        lane_bests = tl.maximum(lane_bests, scores)
+    best, token = _leader(lane_bests, lane_tokens, SIZE)
+
+    if (temperature > 0) & (tl.abs(best) < INFINITY):
+        kth = tl.full((), -INFINITY, tl.float32)
+        if (top_k > 0) & (top_k < SIZE):
+            kth = _kth_largest(values, lane_bests, best, top_k, SIZE, LANES)
+        token = _draw(values, own, best, kth, temperature, SIZE, LANES)
+    tl.store(out + row, tl.where(best == -INFINITY, NO_TOKEN, token))
+
+
+@jit
+def _read(values: tl.tensor, offset: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    tokens = offset + tl.arange(0, LANES)
+    scores = tl.load(values + tokens, mask=tokens < SIZE, other=-INFINITY)
+    return tokens, tl.where(scores == scores, scores, -INFINITY)
+
+
+@jit
+def _leader(scores: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+    """The highest score, and the first token that has it."""
+    best = tl.max(scores)
+    return best, tl.min(tl.where(scores == best, tokens, SIZE - 1))
+
+
+@jit
+def _kth_largest(
+    values: tl.tensor, lane_bests: tl.tensor, best: tl.tensor, k: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """By bisection, with both bounds moving on to values of the row.
+
+    The kth largest of the lanes' bests costs no pass. It is a lower bound, and exact unless two of the top k share
+    a lane, so the first two passes try the bound itself.
+    """
+    low, high = tl.min(lane_bests), best
+    while low < high:
+        pivot = _between(low, high)
+        is_above = lane_bests > pivot
+        if tl.sum(is_above.to(tl.int32)) < k:
+            high = tl.max(tl.where(is_above, -INFINITY, lane_bests))
+        else:
+            low = tl.min(tl.where(is_above, lane_bests, INFINITY))
+
+    low, high, passes = tl.where(k <= LANES, low, -INFINITY), best, 0
+    while low < high:
+        pivot = tl.where(passes < 2, low, _between(low, high))
+        counts = tl.zeros((LANES,), tl.int32)
+        above, below = tl.full((LANES,), INFINITY, tl.float32), tl.full((LANES,), -INFINITY, tl.float32)
+        for offset in range(0, SIZE, LANES):
+            scores = _read(values, offset, SIZE, LANES)[1]
+            counts += (scores > pivot).to(tl.int32)
+            above = tl.minimum(above, tl.where(scores > pivot, scores, INFINITY))
+            below = tl.maximum(below, tl.where(scores > pivot, -INFINITY, scores))
+        if tl.sum(counts) < k:
+            high = tl.max(below)
+        else:
+            low = tl.min(above)
+        passes += 1
+    return low
+
+
+@jit
+def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """At least `low` and less than `high`, however the sum rounds."""
+    middle = 0.5 * low + 0.5 * high
+    return tl.where((low < middle) & (middle < high), middle, low)
+
+
+@jit
+def _draw(
+    values: tl.tensor,
+    settings: tl.tensor,
+    best: tl.tensor,
+    kth: tl.tensor,
+    temperature: tl.tensor,
+    SIZE: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """The winner of the race among the nucleus, without finding the nucleus's edge.
+
+    A winner outside the nucleus rules out itself and all that score no higher, and the rest race again with the
+    same noise. Most draws take one round.
+    """
+    top_p = tl.load(settings + 4).to(tl.float32, bitcast=True)
+    rules = best, kth, temperature, tl.load(settings + 5).to(tl.float32, bitcast=True)
+    token, mass = _race(values, settings, rules, tl.full((), -INFINITY, tl.float32), SIZE, LANES)
+    floor = tl.load(values + token)
+    in_doubt = (top_p < 1) & (floor < best)
+    while in_doubt:
+        rival, mass_above = _race(values, settings, rules, floor, SIZE, LANES)
+        is_outside = (mass_above >= top_p * mass) & (mass_above > 0)
+        token = tl.where(is_outside, rival, token)
+        floor = tl.load(values + token)
+        in_doubt = is_outside & (floor < best)
+    return token
+
+
+@jit
+def _race(
+    values: tl.tensor, key: tl.tensor, rules: tl.tensor, floor: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """Of the tokens above `floor`: the one with the largest weight / waiting time, and the sum of their weights."""
+    best, kth, temperature, min_p = rules
+    low, high = tl.load(key).to(tl.uint32, bitcast=True), tl.load(key + 1).to(tl.uint32, bitcast=True)
+    masses, records = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    winners = tl.zeros((LANES,), tl.int32)
+    for offset in range(0, SIZE, LANES):
+        tokens, scores = _read(values, offset, SIZE, LANES)
+        weights = tl.where(scores == best, 1.0, tl.exp((scores - best) / temperature))
+        weights = tl.where((scores >= kth) & (scores > floor) & (weights >= min_p), weights, 0.0)
+        speeds = weights / _waiting_times(tokens, low, high)
+        winners = tl.where(speeds > records, tokens, winners)
+        masses, records = masses + weights, tl.maximum(records, speeds)
+    return _leader(records, winners, SIZE)[1], tl.sum(masses)
+
+
+@jit
+def _waiting_times(tokens: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Those of `noise.waiting_times`."""
+    bits = _scramble(_scramble(tokens.to(tl.uint32) ^ low) ^ high)
+    uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
+    # Triton has no portable log1p. Where 1 - uniform would round too much, four terms of the series are exact.
+    series = uniform * (1 + uniform * (1 / 2 + uniform * (1 / 3 + uniform / 4)))
+    return tl.where(uniform < 2.0**-5, series, -tl.log(1 - uniform))
+
+
+@jit
+def _scramble(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * FIRST_MULTIPLIER
+    bits = (bits ^ (bits >> 13)) * SECOND_MULTIPLIER
+    return bits ^ (bits >> 16)
