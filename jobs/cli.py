@@ -23,7 +23,6 @@ QUIET_ENVIRONMENT = {
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "RAY_BACKEND_LOG_LEVEL": "fatal",  # Ray's core logs a needless error for the first actor of any Ray Data stage.
 }
 
 EXAMPLE = """\b

@@ -15,6 +15,7 @@ from ..params.requests import Request
 from .answering import answer
 from .columns import OutputColumns
 from .rows import BadRow, RowReader
+from .stage_actor import StageActor, map_here
 from .task import Task
 
 logger = logging.getLogger("rayform")
@@ -39,10 +40,11 @@ def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset,
     )
 
 
-class AnswerRows:
+class AnswerRows(StageActor):
     """Async, because Ray Data then overlaps the batches of one large block too, and the engines never drain."""
 
     def __init__(self, client: Client, task: Task, columns: OutputColumns) -> None:
+        super().__init__()
         self._client, self._task, self._columns = client, task, columns
 
     async def __call__(self, rows: pa.Table) -> AsyncIterator[pa.Table]:

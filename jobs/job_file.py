@@ -84,14 +84,17 @@ def _read_yaml(path: Path) -> Any:
         raise ValueError(f"{path} is not UTF-8 text at byte {error.position}; save it as UTF-8") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = "; put text that has `: ` or starts with a brace in quotes" if _wants_quotes(error) else ""
-        raise ValueError(f"{path}{line}: {error.problem}{hint}") from None
+        raise ValueError(f"{path}{line}: {error.problem}{_hint(error)}") from None
     except RecursionError:
         raise ValueError(f"{path} nests without end") from None
 
 
-def _wants_quotes(error: yaml.MarkedYAMLError) -> bool:
-    return str(error.problem).startswith(("mapping values are not allowed", "expected <block end>", "expected text"))
+def _hint(error: yaml.MarkedYAMLError) -> str:
+    if error.problem_mark and ":\xa0" in (error.problem_mark.buffer or ""):
+        return "; the file has a no-break space after a colon, where YAML needs a plain one"
+    if str(error.problem).startswith(("mapping values are not allowed", "expected <block end>", "expected text")):
+        return "; put text that has `: ` or starts with a brace in quotes"
+    return ""
 
 
 def _value(node: yaml.Node, key: str, in_schema: bool) -> Any:

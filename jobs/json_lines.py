@@ -26,6 +26,8 @@ def records(filesystem: fs.FileSystem, path: str) -> Iterator[dict[str, Any]]:
 
 
 def _record(line: str, number: int) -> dict[str, Any]:
+    if line.lstrip().startswith("["):
+        raise ValueError(f"line {number} starts a JSON array, but JSON Lines has one object on each line")
     try:
         record = json.loads(line, object_pairs_hook=unique_keys)
         if "\\ud" in line.lower():

@@ -36,8 +36,8 @@ def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | No
     wildcards = PurePosixPath(pattern).relative_to(root).parts  # What exists is taken as it is, even `a[1].parquet`.
     if info.is_file:
         return str(root.parent), [] if wildcards else [info]
-    if skipped_folder is not None and not PurePosixPath(skipped_folder).is_relative_to(root):
-        skipped_folder = None
+    if skipped_folder is not None and root not in PurePosixPath(skipped_folder).parents:
+        skipped_folder = None  # Only a folder inside the input is left out of it.
     files = {
         file.path: file
         for match in _matches(filesystem, info, wildcards)

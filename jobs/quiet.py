@@ -26,7 +26,7 @@ def quiet_ray_data() -> Iterator[None]:
 
 @contextmanager
 def without_false_alarm() -> Iterator[None]:
-    """Ray's native code prints an error whenever Ray Data starts its first actor. The rest of stderr is only delayed."""
+    """Ray's native code prints an error whenever Ray Data starts its first actor. All else is only delayed."""
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(_STDERR), "wb") as stderr:
         os.dup2(held.fileno(), _STDERR)
         try:

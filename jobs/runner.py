@@ -5,9 +5,9 @@ import math
 import os
 import pickle
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import pyarrow as pa
 import ray.data
@@ -15,10 +15,11 @@ import ray.data
 from ..actors.worker import EngineFactory
 from ..cluster.client import Client
 from ..cluster.deployment import Deployment
-from .dataset import map_here
 from .plan import Plan
 from .progress import Progress
+from .quiet import quiet_ray_data, without_false_alarm
 from .shard_stage import ShardReport, ShardStage
+from .stage_actor import map_here
 from .summary import COUNTED_COLUMNS, Summary
 
 logger = logging.getLogger("rayform")
@@ -73,25 +74,28 @@ def _summary_of(plan: Plan, shards: list[int]) -> Summary:
 
 
 def _run_shards(client: Client, plan: Plan, shards: list[int], summary: Summary, use_tqdm: bool) -> None:
-    requests = 0
-    with (
-        _quiet_ray_data(),
-        Progress(client.stats, plan.rows, summary.rows, shown=use_tqdm) as progress,
-        closing(_reports(client, plan, shards)) as reports,
-    ):
-        for report in reports:
-            summary.add(report.summary)
-            progress.shard_committed(report.summary.rows, report.requests)
-            requests += report.requests
-            all_failed = summary.failed == summary.samples and not summary.resumed_rows
-            if all_failed and requests >= HOPELESS_REQUESTS and summary.rows < plan.rows:
-                raise RuntimeError(
-                    f"the first {summary.rows:,} rows all failed, most often with: {next(iter(summary.causes))}. "
-                    "To go on regardless, run the job again"
-                )
+    with quiet_ray_data(), closing(_reports(client, plan, [None, *shards])) as reports:
+        with without_false_alarm():
+            next(reports)
+        with Progress(client.stats, plan.rows, summary.rows, shown=use_tqdm) as progress:
+            requests = 0
+            for report in reports:
+                summary.add(report.summary)
+                progress.shard_committed(report.summary.rows, report.requests)
+                requests += report.requests
+                if requests >= HOPELESS_REQUESTS and summary.rows < plan.rows:
+                    _stop_if_hopeless(summary)
 
 
-def _reports(client: Client, plan: Plan, shards: list[int]) -> Generator[ShardReport, None, None]:
+def _stop_if_hopeless(summary: Summary) -> None:
+    if summary.failed == summary.samples and not summary.resumed_rows:
+        raise RuntimeError(
+            f"the first {summary.rows:,} rows all failed, most often with: {next(iter(summary.causes))}. "
+            "To go on regardless, run the job again"
+        )
+
+
+def _reports(client: Client, plan: Plan, shards: list[int | None]) -> Generator[ShardReport, None, None]:
     # Enough shards to fill every engine twice, one more whose last rows linger, and one being written.
     rows_at_once = 2 * plan.settings.engine.max_num_seqs * plan.settings.engine.replica_range[1]
     open_shards = min(math.ceil(rows_at_once / plan.settings.shard_rows) + 2, MAX_OPEN_SHARDS)
@@ -104,15 +108,3 @@ def _reports(client: Client, plan: Plan, shards: list[int]) -> Generator[ShardRe
             if isinstance(outcome, Exception):
                 raise outcome
             yield outcome
-
-
-@contextmanager
-def _quiet_ray_data() -> Iterator[None]:
-    chatter = logging.getLogger("ray.data")
-    level = chatter.level
-    if not logger.isEnabledFor(logging.DEBUG):
-        chatter.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        chatter.setLevel(level)

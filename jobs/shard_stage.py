@@ -17,6 +17,7 @@ from ..params.requests import Request
 from .answering import answer
 from .plan import Plan
 from .rows import BadRow, RowReader
+from .stage_actor import StageActor
 from .summary import Summary
 
 
@@ -26,8 +27,9 @@ class ShardReport(msgspec.Struct):
     """The rows that went to the engines."""
 
 
-class ShardStage:
+class ShardStage(StageActor):
     def __init__(self, client: Client, plan: Plan) -> None:
+        super().__init__()
         self._client, self._plan, self._folder = client, plan, plan.folder
         self._prefix = plan.settings.task.output_prefix
         self._rows = RowReader(plan.settings.task, plan.source.schema)
@@ -38,8 +40,10 @@ class ShardStage:
     def __call__(self, block: pa.Table) -> pa.Table:
         return pa.table({"outcome": [pickle.dumps(self._outcome(shard)) for shard in block["shard"].to_pylist()]})
 
-    def _outcome(self, shard: int) -> ShardReport | Exception:
+    def _outcome(self, shard: int | None) -> ShardReport | Exception:
         """An expected error travels as a value, since Ray Data would wrap it in pages of traceback."""
+        if shard is None:  # Asks only whether this actor has started.
+            return ShardReport(Summary())
         try:
             if shard in self._finished:
                 return ShardReport(Summary.of_shard(self._folder.read_shard(shard), self._prefix))

@@ -52,9 +52,7 @@ class Source:
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
         if not found:
-            if self._root != pattern:
-                raise MissingInput(f"the input {shown} matches no Parquet or JSON Lines file")
-            raise ValueError(f"the input {shown} holds no Parquet or JSON Lines file, apart from this job's output")
+            raise MissingInput(f"found no Parquet or JSON Lines file at {shown}")
         sizes = {str(PurePosixPath(info.path).relative_to(self._root)): info.size for info in found if info.size}
         if not sizes:
             raise ValueError(f"the input {shown} is empty")

@@ -77,7 +77,7 @@ def submit(settings: Settings, address: str) -> SubmittedJob:
     try:
         Plan(settings)
     except MissingInput as error:
-        logger.warning("%s on this machine, so the cluster must have it", error)
+        logger.warning("%s; going on, since the cluster may have it", error)
     job_id = f"rayform-{uuid.uuid4().hex[:12]}"
     verbose = " --verbose" if logger.isEnabledFor(logging.DEBUG) else ""
     with _blaming(address), tempfile.TemporaryDirectory() as folder:

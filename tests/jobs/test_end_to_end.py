@@ -6,7 +6,8 @@ import sys
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tests.jobs.support import MODEL, numbered, output, shard_files, write_input
+from tests.engine.support import save_tiny
+from tests.jobs.support import numbered, output, shard_files, write_input
 from tests.support.clusters import is_running, psutil, wait_for
 from tests.support.quiet import ROOT
 
@@ -26,10 +27,32 @@ def test_the_example_gives_typed_rows_and_a_calm_terminal(tmp_path):
 
 
 def test_a_job_killed_midway_resumes_to_the_texts_of_an_undisturbed_one(tmp_path):
-    texts = ["Is this long? " + "a 1 " * 200, None, "", "<|im_end|>" * 4, *numbered(28)["text"]]
+    texts = ["Is this long? " + "a 1 " * 200, None, "", "<|im_end|>" * 4, *numbered(60)["text"]]
     write_input(tmp_path, {"text": texts})
-    job = [*RAYFORM, "--model", MODEL, "--input", "in.parquet", "--prompt", "{text}", "--dtype", "float32"]
-    job += ["--n", "2", "--max-tokens", "12", "--max-model-len", "128", "--shard-rows", "4"]
+    job = [
+        *RAYFORM,
+        "--model",
+        save_tiny(tmp_path / "model"),
+        "--input",
+        "in.parquet",
+        "--prompt",
+        "{text}",
+        "--dtype",
+        "float32",
+    ]
+    job += [
+        "--n",
+        "2",
+        "--max-tokens",
+        "64",
+        "--ignore-eos",
+        "--cpus-per-replica",
+        "1",
+        "--max-model-len",
+        "256",
+        "--shard-rows",
+        "4",
+    ]
     subprocess.run([*job, "--output", "calm"], cwd=tmp_path, check=True)
 
     process = subprocess.Popen([*job, "--output", "out", "--max-num-seqs", "2"], cwd=tmp_path)
@@ -41,15 +64,16 @@ def test_a_job_killed_midway_resumes_to_the_texts_of_an_undisturbed_one(tmp_path
         process.wait()
     wait_for(lambda: not any(is_running(child.pid) for child in children))
     committed = {path: path.stat().st_mtime_ns for path in shard_files(tmp_path)}
-    assert 2 <= len(committed) < 8
+    assert 2 <= len(committed) < 16
 
     subprocess.run([*job, "--output", "out", "--replicas", "2"], cwd=tmp_path, check=True)
     resumed = output(tmp_path)
     assert resumed == pq.read_table(tmp_path / "calm")
     assert {path: path.stat().st_mtime_ns for path in committed} == committed
     rows = resumed.to_pylist()
-    assert [(row["row_index"], row["sample_index"]) for row in rows] == [(i, j) for i in range(32) for j in range(2)]
-    assert [row["valid"] for row in rows] == [False] * 4 + [True] * 60
+    assert [(row["row_index"], row["sample_index"]) for row in rows] == [(i, j) for i in range(64) for j in range(2)]
+    assert [row["valid"] for row in rows] == [False] * 4 + [True] * 124
+    assert len({row["generated_text"] for row in rows[4:]}) == 124
     assert rows[0]["generated_text"] is None
-    assert "128" in rows[0]["error"]
+    assert "256" in rows[0]["error"]
     assert rows[6]["num_input_tokens"] > rows[4]["num_input_tokens"] + 8  # As control tokens, they would add four.

@@ -92,6 +92,7 @@ def test_flags_override_the_file(tmp_path):
         ("sampling_params: {structured_outputs: {json: lost.json}}", r"cannot read the schema .*lost\.json"),
         ("system: Text: {text}", "line 5: .* in quotes"),
         ("system: {text}", "line 5: .* in quotes"),
+        ("system:\xa0x\nlimit: 1", "no-break space"),
         ("model: other", "line 5: model is set twice"),
         ("limit: 010", "limit must be an integer"),
     ],

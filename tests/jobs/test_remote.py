@@ -12,6 +12,7 @@ from moto.server import ThreadedMotoServer
 from pyarrow import fs
 
 from rayform import BatchJob
+from tests.engine.support import save_tiny
 from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, run, write_input
 from tests.support.clusters import autoscaling_cluster, fixed_cluster, wait_for
 
@@ -62,9 +63,10 @@ def test_a_submitted_job_takes_a_cluster_from_no_workers_to_two_and_back(cluster
         return sum(node["Alive"] and "CPU" in node["Resources"] for node in ray.nodes())
 
     write_input(tmp_path, numbered(48))
+    model = save_tiny(tmp_path / "model")
     prompt = """$(touch hit) ${HOME:-} `id` "it's" é {text}"""
     command = [sys.executable, "-m", "rayform", "submit", "--address", cluster["RAY_API_SERVER_ADDRESS"]]
-    command += ["--model", MODEL, "--input", "in.parquet", "--output", "out", "--prompt", prompt]
+    command += ["--model", "model", "--input", "in.parquet", "--output", "out", "--prompt", prompt]
     command += ["--choice", "yes", "--choice", "no", "--replicas", "0:2", "--max-num-seqs", "4"]
     ray.init(address=cluster["RAY_ADDRESS"])
     assert workers() == 0
@@ -76,7 +78,11 @@ def test_a_submitted_job_takes_a_cluster_from_no_workers_to_two_and_back(cluster
     assert set(output(tmp_path)["parsed"].to_pylist()) <= {"yes", "no"}
 
     # The job that ran there is the very job that was described here.
-    same = {"prompt": prompt, "sampling_params": {"structured_outputs": YES_OR_NO["structured_outputs"]}}
+    same = {
+        "model": model,
+        "prompt": prompt,
+        "sampling_params": {"structured_outputs": YES_OR_NO["structured_outputs"]},
+    }
     assert plan(tmp_path, **same).folder.finished_shards() == {0}
 
     refused = subprocess.run(
@@ -89,7 +95,7 @@ def test_a_submitted_job_takes_a_cluster_from_no_workers_to_two_and_back(cluster
 def test_a_submitted_job_tells_its_status_log_and_cause(cluster, tmp_path):
     job = BatchJob(model=MODEL, input=tmp_path / "in.parquet", output=tmp_path / "out", prompt="{text}")
     failing = job.submit(cluster["RAY_API_SERVER_ADDRESS"])
-    with pytest.raises(ValueError, match=rf"{failing.id} failed: the input .*in\.parquet"):
+    with pytest.raises(ValueError, match=rf"{failing.id} failed: found no .*in\.parquet"):
         failing.wait()
     assert failing.status() == "FAILED"
     assert "in.parquet" in failing.logs()

@@ -16,7 +16,7 @@ from rayform.jobs.dataset import map_dataset
 from rayform.params.config import EngineConfig
 from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, run, shard_files, write_input
 from tests.jobs.test_output import awkward_table
-from tests.support.clusters import live_actors, wait_for
+from tests.support.clusters import is_running, live_actors, wait_for
 from tests.support.stub import Stub
 
 pytestmark = pytest.mark.usefixtures("private_ray")
@@ -61,6 +61,15 @@ def test_one_small_shard_spreads_over_all_replicas_and_shows_its_progress(tmp_pa
     assert len(shares) == 2
     assert min(shares.values()) >= 16
     assert "/64 rows" in capsys.readouterr().err
+
+
+def test_a_finished_job_leaves_no_stage_behind(tmp_path):
+    write_input(tmp_path, {"text": ["long " * 100] * 1000})
+    with ThreadPoolExecutor() as threads:
+        job = threads.submit(run, tmp_path, Stub(seconds=0.002))
+        stages = wait_for(lambda: live_actors("MapWorker(MapBatches(ShardStage))"))
+        assert job.result().valid == 1000
+    wait_for(lambda: not any(map(is_running, stages)))
 
 
 def test_engines_hold_rows_of_many_small_shards_at_once(tmp_path):
