@@ -10,7 +10,7 @@ from .vocabulary import Vocabulary
 
 # A table pays for its states once, and a matcher for every token of every request.
 _MIN_TABLE_USES = 8
-_TABLE_STATES_PER_USE = 1_000
+_TABLE_STATES_PER_USE = 150
 _MAX_TABLE_STATES = 60_000
 
 

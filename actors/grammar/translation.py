@@ -16,6 +16,9 @@ from .schema.document import Document
 from .schema.translator import translate_schema
 from .schema.validator import JsonValidator
 
+# A plain expression of this few states is far inside llguidance's limits, and a trial would double its compile time.
+_SURELY_COMPILES = 20_000
+
 
 class Translation(NamedTuple):
     texts: Expression | None
@@ -39,7 +42,8 @@ def translate(params: StructuredOutputsParams) -> Translation:
     if texts.least > MAX_SHORTEST_ANSWER_BYTES:
         raise ConstraintError(f"the shortest answer is over the limit of {MAX_SHORTEST_ANSWER_BYTES:,} bytes")
     lark = write_lark(texts)
-    check_lark(lark)
+    if texts.states > _SURELY_COMPILES:
+        check_lark(lark)
     return Translation(texts, lark, unenforced)
 
 

@@ -57,7 +57,8 @@ class Brancher:
 
     def _multiply_out(self, node: Node, tracked: bool) -> list[Branch]:
         asks = bool(node.unevaluated_items or node.unevaluated_properties)
-        branches = [] if contradict([node]) else [Branch((node,), () if node.implied else (node,))]
+        own = Branch() if node.is_blank else Branch((node,), () if node.implied else (node,))
+        branches = [] if contradict([node]) else [own]
         # Negations go last, when most is known that can rule their cases out.
         for clause in sorted(node.clauses, key=lambda clause: clause.logic == "not"):
             branches = self._apply(branches, clause, node.place, tracked or asks)

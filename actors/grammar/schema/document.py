@@ -47,6 +47,8 @@ class Document:
         self._bases: dict[Path, str] = {}
         for path, subschema in list(_subschemas(self.root, ())):
             self._read_patterns(path, subschema)
+            if path:  # One draft holds for the whole document, in masks and in validation alike.
+                subschema.pop("$schema", None)
         self.draft = self._settle_draft()
         for path, subschema in _subschemas(self.root, ()):
             self._index(path, subschema)

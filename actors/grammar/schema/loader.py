@@ -131,7 +131,7 @@ class _Reader:
                 absent = implied(place, properties={key: never(place)})
                 present = implied(place, types=only("object"), required=[key])
                 if isinstance(needs, list):
-                    present.required += needs
+                    present.required = [*needs, key]
                 else:
                     present.clauses.append(Clause("all", [self._child(keyword, key)], keyword))
                 self._node.clauses.append(Clause("any", [absent, present], keyword))

@@ -104,7 +104,7 @@ class _Negation:
 
 def negated(node: Node, place: str, keyword: str) -> Node:
     """One node for each negation, so that the negation of a recursive schema recurs too."""
-    if node is ANYTHING:
+    if (node := node.essence) is ANYTHING:
         return never(place)
     if node.negation is None:
         node.negation = combined(place, "not", [node], keyword)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from fractions import Fraction
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from ..language.regexes import Pattern
@@ -83,6 +84,24 @@ class Node:
     breaks_members_of: "Node | None" = None
     """Some member is one that this other node's `pattern_properties` or `additional_properties` refuses."""
 
+    @cached_property
+    def is_blank(self) -> bool:
+        """Whether it asks nothing of a value, its clauses aside. Only for a node that is filled in."""
+        return all(getattr(self, name) == default for name, default in _DEFAULTS.items())
+
+    @cached_property
+    def essence(self) -> "Node":
+        """The node less what only wraps it, such as a reference, so that equal schemas are translated once."""
+        node, seen = self, set()
+        while node.is_blank and node not in seen:
+            seen.add(node)
+            match node.clauses:
+                case []:
+                    return ANYTHING
+                case [Clause("all", [inner])]:
+                    node = inner
+        return node
+
 
 def implied(place: str, **fields: Any) -> Node:
     return Node(place, implied=True, **fields)
@@ -110,3 +129,4 @@ def typed(value: Scalar) -> tuple[str, Scalar]:
 
 
 ANYTHING = implied("#")
+_DEFAULTS = {name: value for name, value in vars(ANYTHING).items() if name not in {"place", "implied", "clauses", "negation"}}

@@ -25,7 +25,8 @@ from ..language.expressions import (
 from ..language.regexes import read_regex
 from .nodes import Bound
 
-_INT64 = 2**63
+_INT64 = -(2**63), 2**63 - 1
+_ALL_NINES = 10**19 - 1
 _MAX_WHOLE_DIGITS = 40
 _FRACTION_DIGITS = 20
 # A decimal with no more digits than this comes back unchanged from a float64.
@@ -56,29 +57,30 @@ def can_enforce(step: Fraction, low: Bound | None, high: Bound | None) -> bool:
 @lru_cache(maxsize=256, typed=True)
 def numbers(types: frozenset[str], low: Bound | None, high: Bound | None, step: Fraction | None) -> Expression:
     """An integer is never written with a point or an exponent, unless fractions are allowed too."""
-    whole = _integers(low, high, step) if "integer" in types else NOTHING
+    # Where an answer is a float anyway, a count of digits is bound enough, and much quicker to compile than int64's.
+    reach = (-_ALL_NINES, _ALL_NINES) if "fraction" in types else _INT64
+    whole = _integers(*_whole_range(low, high, reach), step) if "integer" in types else NOTHING
     pointed = _floats(low, high, step) if "fraction" in types else NOTHING
     if "integer" not in types:
         pointed = filtered([pointed, _NOT_WHOLE])
     return lexeme(either(whole, pointed), _SKETCH)
 
 
-def _integers(low: Bound | None, high: Bound | None, step: Fraction | None) -> Expression:
-    first, last = _whole_range(low, high)
+def _integers(first: int, last: int, step: Fraction | None) -> Expression:
     modulus, longest = step.numerator if step else 1, 10**_MAX_WHOLE_DIGITS - 1
     spelled = _Digits(0, modulus).signed(max(first, -longest), min(last, longest))
     nearest = first + -first % modulus if first > 0 else last - last % modulus
     return text(str(nearest)) if spelled is NOTHING and first <= nearest <= last else spelled
 
 
-def _whole_range(low: Bound | None, high: Bound | None) -> tuple[int, int]:
-    """An open end stops at int64's, or further out if the other end is beyond that."""
+def _whole_range(low: Bound | None, high: Bound | None, reach: tuple[int, int] = _INT64) -> tuple[int, int]:
+    """An open end stops at `reach`, or further out if the other end is beyond that."""
     first = low and (math.floor(low.value) + 1 if low.exclusive else math.ceil(low.value))
     last = high and (math.ceil(high.value) - 1 if high.exclusive else math.floor(high.value))
     if first is None:
-        first = -_INT64 if last is None or last >= -_INT64 else 10 * last
+        first = reach[0] if last is None or last >= reach[0] else 10 * last
     if last is None:
-        last = _INT64 - 1 if first < _INT64 else 10 * first
+        last = reach[1] if first <= reach[1] else 10 * first
     return first, last
 
 
@@ -87,7 +89,7 @@ def _floats(low: Bound | None, high: Bound | None, step: Fraction | None) -> Exp
     if least > most:
         return NOTHING
     scale = max(_decimal_places(step), 1) if step else _FRACTION_DIGITS
-    longest = 10**_EXACT_DIGITS - 1 if step else 10 ** (19 + scale) - 1
+    longest = 10**_EXACT_DIGITS - 1 if step else (_ALL_NINES + 1) * 10**scale - 1
     # A decimal between the shortest spellings of two floats is read as a float between them.
     first, last = Fraction(repr(least)), Fraction(repr(most))
     digits = _Digits(scale, int(step * 10**scale) if step else 1)

@@ -1,4 +1,4 @@
-"""The JSON texts of a branch's objects: the named members in order, then any others."""
+"""The JSON texts of a branch's objects: the named members in order, and any others that it allows."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -61,8 +61,7 @@ def objects(builder: Builder, branch: Branch, nearby: Mapping[str, list[Node]]) 
                 builder.leave_unenforced(keyword, node.place)
     if count.high == 0:
         return spacing.enclose("{}", NOTHING, may_be_empty)
-    members.append(_Member(spacing.listed(other, 1, None), required=False))
-    return spacing.enclose("{}", _in_order(spacing, members)[0], may_be_empty)
+    return spacing.enclose("{}", _in_order(spacing, _with_others(spacing, members, other))[0], may_be_empty)
 
 
 def _is_closed(close_objects: bool | None, branch: Branch) -> bool:
@@ -77,6 +76,14 @@ def _is_closed(close_objects: bool | None, branch: Branch) -> bool:
 def _named_keys(branch: Branch) -> dict[str, None]:
     declared = {key: None for node in branch.declaring for key in node.properties or ()}
     return declared | {key: None for node in branch.nodes for key in (*node.required, *(node.properties or ()))}
+
+
+def _with_others(spacing: Spacing, members: list[_Member], other: Expression) -> list[_Member]:
+    """Other keys can stand anywhere after the last required one. Any sooner, a model might never come to it."""
+    split = max((index + 1 for index, member in enumerate(members) if member.required), default=0)
+    trailing = repeat(sequence(spacing.comma, other))
+    optionals = [_Member(sequence(member.texts, trailing), required=False) for member in members[split:]]
+    return [*members[:split], _Member(sequence(other, trailing), required=False), *optionals]
 
 
 def _in_order(spacing: Spacing, members: Sequence[_Member]) -> tuple[Expression, Expression]:

@@ -17,7 +17,8 @@ from .strings import literal, quoted, with_length
 
 def scalars(builder: Builder, nodes: Sequence[Node]) -> Expression:
     if (values := listed_values(builder, nodes)) is not None:
-        return lexeme(choice(map(literal, values)))
+        whole = [int(value) for value in values if isinstance(value, float) and value.is_integer()]
+        return lexeme(choice(map(literal, [*values, *whole])))
     types = common_types(nodes)
     banned = {value for node in nodes for value in node.banned_values}
     options = [

@@ -55,11 +55,11 @@ class _Translator:
                 break
             impossible |= {nodes: NOTHING for nodes, rule in self._rules.items() if rule in endless}
         if texts is NOTHING:
-            raise ConstraintError(f"no value can satisfy the schema at {self._place_at_fault((root,))}")
+            raise ConstraintError(f"no value can satisfy the schema at {self._place_at_fault(_key([root]))}")
         return texts
 
     def value(self, nodes: Iterable[Node], *, needed: bool = False) -> Expression:
-        key = tuple(dict.fromkeys(node for node in nodes if node is not ANYTHING))
+        key = _key(nodes)
         if key in self._values:
             texts = self._values[key]
         elif key in self._open or len(self._open) >= _INLINE_DEPTH:
@@ -108,6 +108,10 @@ class _Translator:
         while key in self._blamed:
             key = self._blamed.pop(key)
         return " and ".join(dict.fromkeys(node.place for node in key))
+
+
+def _key(nodes: Iterable[Node]) -> _Nodes:
+    return tuple({node.essence: None for node in nodes if node.essence is not ANYTHING})
 
 
 def _keys_named_anywhere(roots: _Nodes) -> dict[str, list[Node]]:
