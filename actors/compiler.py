@@ -25,12 +25,12 @@ class Compiler:
         self._compile: CompileFunction = pickle.loads(pickled_function)
         self._vocabulary: Vocabulary = pickle.loads(pickled_vocabulary)
 
-    def compile(self, orders: list[tuple[bytes, int]], slow_seconds: float) -> Iterator[wire.Compiled]:
-        """One result for each constraint and number of uses. It stops after a slow one: others take the rest."""
+    def compile(self, orders: list[tuple[bytes, int]], seconds: float) -> Iterator[wire.Compiled]:
+        """A result for each constraint and number of uses, until the time is up and others may take the rest."""
+        started = time.monotonic()
         for constraint, uses in orders:
-            started = time.monotonic()
             yield self._compile_one(constraint, uses)
-            if time.monotonic() - started > slow_seconds:
+            if time.monotonic() - started > seconds:
                 return
 
     def _compile_one(self, constraint: bytes, uses: int) -> wire.Compiled:

@@ -49,8 +49,10 @@ def connect() -> None:
         raise RuntimeError("Ray cannot be used in a fork of a process that uses it; use the 'spawn' start method")
     with _lock:
         if not ray.is_initialized():
+            address = os.environ.get("RAY_ADDRESS", "local")
+            if "://" in address:
+                raise ValueError(f"RAY_ADDRESS must be auto or host:port, got {address}; from afar, submit a job")
             with _own_sigterm_handler():
-                address = os.environ.get("RAY_ADDRESS", "local")
                 _on_lasting_thread(_start_private if address in ("", "local") else lambda: _join(address))
         _connected_pid = os.getpid()
 
