@@ -23,7 +23,7 @@ class Automaton(NamedTuple):
 
 
 def stays_small(texts: Expression) -> bool:
-    """Whether the automaton is safe to build. Some short regexes have millions of states, and outlines-core no limit."""
+    """Whether it is safe to build: some short regexes have millions of states, and outlines-core has no limit."""
     derivatives = Derivatives(sketched=True)
     seen, pending = {texts}, [texts]
     while pending and len(seen) <= _MAX_SKETCH_STATES:
@@ -39,10 +39,12 @@ def build_automaton(texts: Expression) -> Automaton:
     end = len(cuts)
     alphabet = outlines_core.Vocabulary(end, {bytes([byte]): [column] for column, byte in enumerate(cuts)})
     # Without the anchor the leftmost match wins, and "art|artist" never reaches "artist".
-    index = outlines_core.Index(f"(?:{write_regex(texts)})$", alphabet)
+    # An anchor that can come first is refused, so a zero byte goes before it, and is stepped over.
+    index = outlines_core.Index(rf"\x00(?:{write_regex(texts)})$", alphabet)
     moves = index.get_transitions()
+    start = moves.pop(index.get_initial_state())[0]
 
-    names = [index.get_initial_state(), *sorted(moves.keys() - {index.get_initial_state()})]
+    names = [start, *sorted(moves.keys() - {start})]
     numbers = np.zeros(max(names) + 1, np.int32)
     numbers[names] = np.arange(START, START + len(names))
     sources = np.repeat(numbers[list(moves)], [len(row) for row in moves.values()])

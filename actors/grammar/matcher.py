@@ -1,7 +1,10 @@
 """The matcher tier: llguidance computes each mask when it is needed."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,6 +14,7 @@ from numpy.typing import NDArray
 from ...params.structured import ConstraintError
 from .closing import Closer, ClosingCursor
 from .forcing import holds_any, spell_forced
+from .limits import MAX_GRAMMAR_LINES
 from .vocabulary import Vocabulary
 
 _LIMITS = LLParserLimits(
@@ -23,13 +27,17 @@ _LIMITS = LLParserLimits(
 )
 # Up to this many tokens are quicker to try one by one than to find in a mask.
 _FEW_CANDIDATES = 24
+_SAFE_LINES = 256
+_STACK_BYTES_PER_LINE = 16_384
 
+_T = TypeVar("_T")
+_stack_size_lock = threading.Lock()
 _tokenizers: WeakKeyDictionary[Vocabulary, LLTokenizer] = WeakKeyDictionary()
 
 
 def check_lark(lark: str) -> None:
     """Refuse a grammar that llguidance cannot run."""
-    failed, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS)
+    failed, messages = _with_stack_for(lark, lambda: LLMatcher.validate_grammar_with_warnings(lark, limits=_LIMITS))
     if failed:
         raise ConstraintError(f"the grammar cannot be compiled: {_first_line(messages[0])}")
 
@@ -39,7 +47,8 @@ class Matcher:
 
     def __init__(self, lark: str, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._unused = LLMatcher(_tokenizer(vocabulary), lark, log_level=0, limits=_LIMITS)
+        tokenizer = _tokenizer(vocabulary)
+        self._unused = _with_stack_for(lark, lambda: LLMatcher(tokenizer, lark, log_level=0, limits=_LIMITS))
         _raise_if_failed(self._unused)
 
     def start(self, closer: Closer | None) -> "MatcherCursor":
@@ -93,6 +102,23 @@ class MatcherCursor(ClosingCursor):
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, self._vocabulary.mask_words)
         _raise_if_failed(matcher)
         return mask
+
+
+def _with_stack_for(lark: str, compile_lark: Callable[[], _T]) -> _T:
+    """llguidance recurses from rule to rule, and a long chain of them would overflow the stack and kill the process."""
+    lines = lark.count("\n")
+    if lines > MAX_GRAMMAR_LINES:
+        raise ConstraintError(f"the constraint is too complex: its grammar is over {MAX_GRAMMAR_LINES:,} lines")
+    if lines <= _SAFE_LINES:
+        return compile_lark()
+    with ThreadPoolExecutor(1) as thread:
+        with _stack_size_lock:
+            usual = threading.stack_size(lines * _STACK_BYTES_PER_LINE)
+            try:
+                result = thread.submit(compile_lark)
+            finally:
+                threading.stack_size(usual)
+        return result.result()
 
 
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:

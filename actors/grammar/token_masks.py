@@ -66,7 +66,7 @@ def _signatures(automaton: Automaton, depth: int) -> list[NDArray[np.uint64]]:
     states, columns = automaton.transitions.shape
     sources, classes = np.nonzero(automaton.transitions)
     targets = automaton.transitions[sources, classes].astype(np.intp)
-    weights = (np.random.default_rng(0).integers(2**64, size=columns, dtype=np.uint64) | np.uint64(1))[classes]
+    weights = np.random.default_rng(0).integers(2**64, size=columns, dtype=np.uint64)[classes] | np.uint64(1)
     moving, starts = np.unique(sources, return_index=True)
     signatures = [np.ones(states, np.uint64)]
     for _ in range(depth):
@@ -130,7 +130,7 @@ def _make_bands(vocabulary: Vocabulary) -> list[_Band]:
 def _make_levels(sorted_texts: list[bytes]) -> list[_Level]:
     lengths = np.array([len(text) for text in sorted_texts])
     data, starts = np.frombuffer(b"".join(sorted_texts), np.uint8), np.cumsum(lengths) - lengths
-    levels = []
+    levels: list[_Level] = []
     texts, nodes, node_count = np.arange(len(lengths)), np.zeros(len(lengths), np.intp), 1
     while len(texts):
         edges, nodes = np.unique(nodes * 256 + data[starts[texts] + len(levels)], return_inverse=True)

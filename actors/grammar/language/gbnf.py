@@ -106,7 +106,7 @@ class _Parser:
             case "(":
                 with scanner.group(start):
                     return self._alternatives()
-        scanner.fail("a literal, class, group or rule should be here", start)
+        return scanner.fail("a literal, class, group or rule should be here", start)
 
     def _class(self, start: int) -> Expression:
         scanner, spans = self._scanner, []

@@ -98,7 +98,8 @@ def _is_one_character(body: Expression) -> bool:
 
 
 def _overruns(long: Expression, short: Expression, next_bytes: int, derivatives: Derivatives) -> bool:
-    pending, seen = [(long, short)], set()
+    pending = [(long, short)]
+    seen: set[tuple[Expression, Expression]] = set()
     while pending:
         if len(seen) > _MAX_PAIR_STATES or len(derivatives) > _MAX_STEPS:
             return True

@@ -7,7 +7,6 @@ from functools import cache, lru_cache
 import numpy as np
 import regex
 
-
 Ranges = tuple[tuple[int, int], ...]
 
 # Surrogates are left out: UTF-8 cannot hold them.

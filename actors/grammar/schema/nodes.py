@@ -129,4 +129,6 @@ def typed(value: Scalar) -> tuple[str, Scalar]:
 
 
 ANYTHING = implied("#")
-_DEFAULTS = {name: value for name, value in vars(ANYTHING).items() if name not in {"place", "implied", "clauses", "negation"}}
+_DEFAULTS = {
+    name: value for name, value in vars(ANYTHING).items() if name not in {"place", "implied", "clauses", "negation"}
+}

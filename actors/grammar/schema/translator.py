@@ -8,7 +8,7 @@ from ..language.expressions import NOTHING, UNBOUNDED, Expression, Rule, choice,
 from ..limits import Steps
 from .arrays import arrays
 from .branches import Brancher
-from .conjunctions import common_types
+from .conjunctions import common_types, member_schemas, required_keys
 from .document import Document
 from .loader import load
 from .nodes import ANYTHING, Node
@@ -88,7 +88,10 @@ class _Translator:
         self._open.append(key)
         nearby = {} if self.close_objects is False else _keys_named_anywhere(key)
         options = []
-        for branch in self.brancher.branches(key):
+        if not (branches := self.brancher.branches(key)):
+            for name in required_keys(key):  # Only to find the member at fault.
+                self.value(member_schemas(key, name), needed=True)
+        for branch in branches:
             types = set() if any(node.values is not None for node in branch.nodes) else common_types(branch.nodes)
             kinds = [scalars(self, branch.nodes)]
             if "array" in types:

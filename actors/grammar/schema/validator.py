@@ -4,6 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import jsonschema_rs
@@ -62,7 +63,7 @@ def _unique_members(members: list[tuple[str, Any]]) -> dict[str, Any]:
     value = dict(members)
     if len(value) < len(members):
         keys = sorted(key for key, _ in members)
-        repeated = next(key for key, following in zip(keys, keys[1:], strict=False) if key == following)
+        repeated = next(key for key, following in pairwise(keys) if key == following)
         raise ValueError(f"the key {repeated!r:.80} appears twice in one object")
     return value
 
