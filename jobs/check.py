@@ -28,8 +28,11 @@ def report(plan: Plan) -> Iterator[str]:
     limited = f", of which {plan.rows:,} run" if plan.rows < plan.source.rows else ""
     yield f"Input: {plan.source.rows:,} rows in {files:,} file{'s' * (files != 1)}{limited}"
     yield from _prompts(plan, checkpoint)
-    yield "parsed: " + "\n".join(_type_lines(plan.columns.types["parsed"]))
     params = settings.task.sampling_params
+    if params.structured_outputs is not None and params.structured_outputs.is_json and not plan.columns.is_typed:
+        yield 'parsed: JSON text, since no one Arrow type holds every answer (a struct needs "type": "object")'
+    else:
+        yield "parsed: " + "\n".join(_type_lines(plan.columns.types["parsed"]))
     if params.structured_outputs is not None:
         unenforced = ", ".join(plan.unenforced) + " (checked once an answer is complete)"
         yield f"Unenforced keywords: {unenforced if plan.unenforced else 'none'}"

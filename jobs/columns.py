@@ -45,6 +45,11 @@ class OutputColumns:
             if name in per_row or getattr(params, name) is not None:
                 self.types[name] = _LOGPROBS
 
+    @property
+    def is_typed(self) -> bool:
+        """Whether `parsed` holds the values of JSON answers, and not their text."""
+        return not isinstance(self._parsed, JsonText)
+
     def refuse_clashes(self, input_schema: pa.Schema) -> None:
         # SQL engines do not tell `Error` from `error`.
         added = {(self._prefix + name).casefold() for name in self.types}

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import json
 import logging
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -11,7 +12,7 @@ import ray.data
 
 from ..cluster.client import Client
 from ..params.config import EngineConfig
-from ..params.requests import Request
+from ..params.requests import ChatPrompt, Request
 from .answering import answer
 from .columns import OutputColumns
 from .rows import BadRow, RowReader
@@ -60,5 +61,7 @@ def _salted_by_prompt(rows: Iterator[Request | BadRow]) -> Iterator[Request | Ba
     """A dataset's rows have no position that lasts, so their noise comes from what they ask."""
     for row in rows:
         if isinstance(row, Request):
-            row.salt = int.from_bytes(hashlib.sha256(ascii(row.prompt).encode()).digest()[:7])
+            assert isinstance(row.prompt, ChatPrompt)
+            conversation = json.dumps(row.prompt.messages, sort_keys=True, default=str)
+            row.salt = int.from_bytes(hashlib.sha256(conversation.encode()).digest()[:7])
         yield row

@@ -11,10 +11,12 @@ from contextlib import closing
 
 import pyarrow as pa
 import ray.data
+from ray.exceptions import RayError
 
 from ..actors.worker import EngineFactory
 from ..cluster.client import Client
 from ..cluster.deployment import Deployment
+from ..cluster.runtime import cause_of
 from .plan import Plan
 from .progress import Progress
 from .quiet import quiet_ray_data, without_false_alarm
@@ -103,8 +105,11 @@ def _reports(client: Client, plan: Plan, shards: list[int | None]) -> Generator[
     dataset = map_here(numbers, ShardStage, (client, plan), calls_at_once=open_shards, batch_size=None)
     dataset.context.enable_progress_bars = False
     dataset.context.execution_options.preserve_order = True  # So an error ends the job only after the shards before it.
-    for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-        for outcome in map(pickle.loads, pa.table(block)["outcome"].to_pylist()):
-            if isinstance(outcome, Exception):
-                raise outcome
-            yield outcome
+    try:
+        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+            for outcome in map(pickle.loads, pa.table(block)["outcome"].to_pylist()):
+                if isinstance(outcome, Exception):
+                    raise outcome
+                yield outcome
+    except RayError as error:
+        raise RuntimeError(f"the job's Ray Data stage failed: {cause_of(error)}") from error
