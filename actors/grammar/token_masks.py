@@ -66,7 +66,7 @@ def _signatures(automaton: Automaton, depth: int) -> list[NDArray[np.uint64]]:
     states, columns = automaton.transitions.shape
     sources, classes = np.nonzero(automaton.transitions)
     targets = automaton.transitions[sources, classes].astype(np.intp)
-    weights = np.random.default_rng(0).integers(2**64, size=columns, dtype=np.uint64)[classes] | np.uint64(1)
+    weights = np.frombuffer(np.random.default_rng(0).bytes(8 * columns), np.uint64)[classes] | np.uint64(1)
     moving, starts = np.unique(sources, return_index=True)
     signatures = [np.ones(states, np.uint64)]
     for _ in range(depth):

@@ -266,10 +266,18 @@ def test_a_closed_object_keeps_the_keys_named_anywhere_in_order():
 
 
 def test_other_keys_wait_for_the_required_ones():
-    constraint = standard(record("a", a=INTEGER, b=INTEGER))
+    constraint = build(json=record("a", a=INTEGER, b=INTEGER) | {"additionalProperties": True})
     assert constraint.accepts('{"a": 1, "x": 0, "b": 2, "y": 0}')
     assert not constraint.accepts('{"x": 0, "a": 1}')
     assert not constraint.accepts('{"a": 1, "x": 0, "b": "not an integer"}')
+
+
+def test_under_the_standard_only_declared_keys_have_an_order():
+    constraint = standard(record("a", "r", a=INTEGER, b=INTEGER))
+    assert constraint.accepts('{"x": 0, "a": 1, "y": 0, "b": 2, "r": 3}')
+    assert constraint.accepts('{"r": 3, "a": 1}')
+    assert not constraint.accepts('{"b": 2, "a": 1, "r": 3}')
+    assert not constraint.accepts('{"x": 0, "a": 1}')
 
 
 def test_a_pydantic_class_through_the_public_function():

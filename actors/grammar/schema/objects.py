@@ -32,7 +32,7 @@ def objects(builder: Builder, branch: Branch, nearby: Mapping[str, list[Node]]) 
     named = list(own_keys | dict.fromkeys(nearby)) if closed else list(own_keys)
     builder.steps.take(len(named), nodes[0].place if nodes else "#")
 
-    members = []
+    by_key = {}
     for key in named:
         schemas = member_schemas(nodes, key)
         if allowed is not ANY_TEXT and not builder.derivatives.matches(allowed, key):
@@ -42,9 +42,10 @@ def objects(builder: Builder, branch: Branch, nearby: Mapping[str, list[Node]]) 
         else:
             value = choice(builder.value([*schemas, elsewhere]) for elsewhere in nearby[key])
         if value is not NOTHING:
-            members.append(_Member(sequence(literal(key), spacing.colon, value), key in required))
+            by_key[key] = _Member(sequence(literal(key), spacing.colon, value), key in required)
         elif key in required:
             return NOTHING
+    members = list(by_key.values())
     regions = unnamed_regions(builder, nodes, allowed, named, closed)
     other = choice(sequence(quoted(keys), spacing.colon, builder.value(schemas)) for keys, schemas in regions)
 
@@ -61,7 +62,13 @@ def objects(builder: Builder, branch: Branch, nearby: Mapping[str, list[Node]]) 
                 builder.leave_unenforced(keyword, node.place)
     if count.high == 0:
         return spacing.enclose("{}", NOTHING, may_be_empty)
-    return spacing.enclose("{}", _in_order(spacing, _with_others(spacing, members, other))[0], may_be_empty)
+    as_standard = builder.close_objects is False
+    orders = [members]
+    # A required key that no `properties` declares has no place in their order, so it may also come first.
+    if as_standard and (undeclared := required.keys() - _declared_keys(branch)):
+        orders.append([by_key[key] for key in sorted(by_key, key=lambda key: key not in undeclared)])
+    contents = choice(_in_order(spacing, _with_others(spacing, order, other, as_standard))[0] for order in orders)
+    return spacing.enclose("{}", contents, may_be_empty)
 
 
 def _is_closed(close_objects: bool | None, branch: Branch) -> bool:
@@ -73,17 +80,21 @@ def _is_closed(close_objects: bool | None, branch: Branch) -> bool:
     )
 
 
+def _declared_keys(branch: Branch) -> dict[str, None]:
+    return {key: None for node in branch.declaring for key in node.properties or ()}
+
+
 def _named_keys(branch: Branch) -> dict[str, None]:
-    declared = {key: None for node in branch.declaring for key in node.properties or ()}
-    return declared | {key: None for node in branch.nodes for key in (*node.required, *(node.properties or ()))}
+    mentioned = {key: None for node in branch.nodes for key in (*node.required, *(node.properties or ()))}
+    return _declared_keys(branch) | mentioned
 
 
-def _with_others(spacing: Spacing, members: list[_Member], other: Expression) -> list[_Member]:
-    """Other keys can stand anywhere after the last required one. Any sooner, a model might never come to it."""
-    split = max((index + 1 for index, member in enumerate(members) if member.required), default=0)
+def _with_others(spacing: Spacing, members: list[_Member], other: Expression, anywhere: bool) -> list[_Member]:
+    """Unless allowed `anywhere`, other keys wait for the last required one, which a model might never come to."""
+    split = 0 if anywhere else max((index + 1 for index, member in enumerate(members) if member.required), default=0)
     trailing = repeat(sequence(spacing.comma, other))
-    optionals = [_Member(sequence(member.texts, trailing), required=False) for member in members[split:]]
-    return [*members[:split], _Member(sequence(other, trailing), required=False), *optionals]
+    followed = [_Member(sequence(texts, trailing), required) for texts, required in members[split:]]
+    return [*members[:split], _Member(sequence(other, trailing), required=False), *followed]
 
 
 def _in_order(spacing: Spacing, members: Sequence[_Member]) -> tuple[Expression, Expression]:
