@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from ...kernels.reference import Attention, Kernels
 from ...params.config import EngineConfig
 from .checkpoint import first_line
+from .fused import FAMILY
 from .parallel import Ranks
 
 logger = logging.getLogger("rayform")
@@ -41,13 +43,17 @@ def _check_tuned(device: torch.device, dtype: torch.dtype, config: Any, ranks: R
     from ...kernels.cuda.backend import CudaKernels
     from ...kernels.cuda.check import TOLERANCES, Shapes, cases, error_of
 
+    if getattr(config, "is_heterogeneous", False):  # Its layers differ. The probe after loading sees the others.
+        config = config.per_layer_config[0]
     heads = config.num_attention_heads
     kv_heads = len(ranks.share(getattr(config, "num_key_value_heads", None) or heads))
     size = getattr(config, "head_dim", None) or config.hidden_size // heads
     window, softcap = getattr(config, "sliding_window", None), getattr(config, "attn_logit_softcapping", None)
     layer = Attention(max(1, heads // ranks.size // kv_heads) * kv_heads, kv_heads, size, size**-0.5, window, softcap)
-    experts = 8 if getattr(config, "num_experts_per_tok", None) else 0
-    shapes = Shapes(layer, config.hidden_size, config.vocab_size, experts, experts_per_token=2)
+    shapes = Shapes(layer, config.hidden_size, config.vocab_size)
+    if config.model_type in FAMILY and hasattr(config, "num_experts_per_tok"):
+        experts = len(ranks.share(config.num_experts))
+        shapes = replace(shapes, experts=experts, experts_per_token=config.num_experts_per_tok)
     kernels = CudaKernels(device, dtype)
     for case in cases(shapes):
         if not (error := error_of(case, kernels, shapes)) <= TOLERANCES[dtype]:

@@ -74,7 +74,7 @@ def _load_weights(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels
             with torch.random.fork_rng(), kernels.device:
                 torch.manual_seed(0)  # Every replica must have the same weights.
                 return AutoModelForCausalLM.from_config(checkpoint.model_config, **options).eval()
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             config.model,
             config=checkpoint.model_config,
             revision=config.revision,
@@ -82,6 +82,7 @@ def _load_weights(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels
             output_loading_info=True,
             **options,
         )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
         raise ValueError(f"the weights of {config.model} lack {len(missing)} tensors, such as {missing[0]}")
     return model.to(kernels.device).eval()

@@ -28,6 +28,7 @@ class Sampler:
     def __init__(self, kernels: Kernels, vocab_size: int, max_rows: int) -> None:
         self._kernels = kernels
         self._masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
+        # Only the GPU's kernels take masks that are already on the device.
         self._device_masks = DeviceMasks(kernels, vocab_size, max_rows) if kernels.recordable else None
         # Kernels compile on first use, which belongs to start-up and not to the first request.
         logits = torch.zeros(1, vocab_size, device=kernels.device)

@@ -66,9 +66,10 @@ class Shard:
                 part.zero_()  # The ranks' results are summed.
             setattr(model.get_submodule(owner), attribute, torch.nn.Parameter(part, requires_grad=False))
         if (head := model.lm_head).weight.is_meta:  # It is tied, so it was not listed. A stored one still wins.
-            stored = "lm_head.weight" in weights
-            part = self._read(weights, "lm_head.weight", head.weight, device) if stored else None
-            head.weight = model.model.embed_tokens.weight if part is None else torch.nn.Parameter(part, False)
+            head.weight = model.model.embed_tokens.weight
+            if "lm_head.weight" in weights:
+                part = self._read(weights, "lm_head.weight", head.weight, device)
+                head.weight = torch.nn.Parameter(part, requires_grad=False)
         model.model.rotary_emb = type(model.model.rotary_emb)(model.config).to(device)
         return model.eval()
 

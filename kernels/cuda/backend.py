@@ -129,7 +129,7 @@ class CudaKernels(Kernels):
                     *(parts, masses, out, heads, layer.kv_heads, size),
                     *(float(layer.scale), layer.window or 0, float(layer.softcap or 0), height, keys, columns),
                     num_warps=8 if height > 64 else 4,
-                    num_stages=3,
+                    num_stages=5 if height > 64 else 3,  # Half of the stages go to reading the block table.
                 )
         if plan.parts:
             grid = len(qkv), cdiv(heads, _HEADS)

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch import Batch, Integers
@@ -37,7 +39,7 @@ def lay_out(batch: Batch, upload: Callable[[Integers], Tensor], *, fixed: bool) 
     else:
         room = Limits(len(tiling.narrow), len(tiling.wide), len(tiling.order), int(tiling.part_starts[-1]))
         programs = room.narrow, room.wide
-    pieces = [
+    pieces: list[tuple[NDArray[Any], int]] = [
         *((array, len(array)) for array in (batch.tokens, batch.positions, batch.slots(), batch.logit_rows)),
         (with_length(tiling.narrow), 1 + room.narrow * len(FIELDS)),
         (with_length(tiling.wide), 1 + room.wide * len(FIELDS)),

@@ -35,44 +35,44 @@ def penalize(logits: tl.tensor, places: tl.tensor, changes: tl.tensor, COLUMNS: 
 
 
 @jit
-def sample(logits: tl.tensor, settings: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr) -> None:
+def sample(logits: tl.tensor, settings: tl.tensor, out: tl.tensor, size: tl.tensor, LANES: tl.constexpr) -> None:
     """A program draws from one row."""
     row = tl.program_id(0).to(tl.int64)
-    values, own = logits + row * SIZE, settings + row * SETTINGS
+    values, own = logits + row * size, settings + row * SETTINGS
     top_k, temperature = tl.load(own + 2), tl.load(own + 3).to(tl.float32, bitcast=True)
 
     lane_bests, lane_tokens = tl.full((LANES,), -INFINITY, tl.float32), tl.zeros((LANES,), tl.int32)
-    for offset in range(0, SIZE, LANES):
-        tokens, scores = _read(values, offset, SIZE, LANES)
+    for offset in range(0, size, LANES):
+        tokens, scores = _read(values, offset, size, LANES)
         lane_tokens = tl.where(scores > lane_bests, tokens, lane_tokens)
         lane_bests = tl.maximum(lane_bests, scores)
-    best, token = _leader(lane_bests, lane_tokens, SIZE)
+    best, token = _leader(lane_bests, lane_tokens, size)
 
     if (temperature > 0) & (tl.abs(best) < INFINITY):
         kth = tl.full((), -INFINITY, tl.float32)
-        if (top_k > 0) & (top_k < SIZE):
-            kth = _kth_largest(values, lane_bests, best, top_k, SIZE, LANES)
-        token = _draw(values, own, best, kth, temperature, SIZE, LANES)
+        if (top_k > 0) & (top_k < size):
+            kth = _kth_largest(values, lane_bests, best, top_k, size, LANES)
+        token = _draw(values, own, best, kth, temperature, size, LANES)
     tl.store(out + row, tl.where(best == -INFINITY, NO_TOKEN, token))
 
 
 @jit
-def _read(values: tl.tensor, offset: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+def _read(values: tl.tensor, offset: tl.tensor, size: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     tokens = offset + tl.arange(0, LANES)
-    scores = tl.load(values + tokens, mask=tokens < SIZE, other=-INFINITY)
+    scores = tl.load(values + tokens, mask=tokens < size, other=-INFINITY)
     return tokens, tl.where(scores == scores, scores, -INFINITY)
 
 
 @jit
-def _leader(scores: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def _leader(scores: tl.tensor, tokens: tl.tensor, size: tl.tensor) -> tl.tensor:
     """The highest score, and the first token that has it."""
     best = tl.max(scores)
-    return best, tl.min(tl.where(scores == best, tokens, SIZE - 1))
+    return best, tl.min(tl.where(scores == best, tokens, size - 1))
 
 
 @jit
 def _kth_largest(
-    values: tl.tensor, lane_bests: tl.tensor, best: tl.tensor, k: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr
+    values: tl.tensor, lane_bests: tl.tensor, best: tl.tensor, k: tl.tensor, size: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
     """By bisection, with both bounds moving on to values of the row.
 
@@ -93,8 +93,8 @@ def _kth_largest(
         pivot = tl.where(passes < 2, low, _between(low, high))
         counts = tl.zeros((LANES,), tl.int32)
         above, below = tl.full((LANES,), INFINITY, tl.float32), tl.full((LANES,), -INFINITY, tl.float32)
-        for offset in range(0, SIZE, LANES):
-            scores = _read(values, offset, SIZE, LANES)[1]
+        for offset in range(0, size, LANES):
+            scores = _read(values, offset, size, LANES)[1]
             counts += (scores > pivot).to(tl.int32)
             above = tl.minimum(above, tl.where(scores > pivot, scores, INFINITY))
             below = tl.maximum(below, tl.where(scores > pivot, -INFINITY, scores))
@@ -120,7 +120,7 @@ def _draw(
     best: tl.tensor,
     kth: tl.tensor,
     temperature: tl.tensor,
-    SIZE: tl.constexpr,
+    size: tl.tensor,
     LANES: tl.constexpr,
 ) -> tl.tensor:
     """The winner of the race among the nucleus, without finding the nucleus's edge.
@@ -130,11 +130,11 @@ def _draw(
     """
     top_p = tl.load(settings + 4).to(tl.float32, bitcast=True)
     rules = best, kth, temperature, tl.load(settings + 5).to(tl.float32, bitcast=True)
-    token, mass = _race(values, settings, rules, tl.full((), -INFINITY, tl.float32), SIZE, LANES)
+    token, mass = _race(values, settings, rules, tl.full((), -INFINITY, tl.float32), size, LANES)
     floor = tl.load(values + token)
     in_doubt = (top_p < 1) & (floor < best)
     while in_doubt:
-        rival, mass_above = _race(values, settings, rules, floor, SIZE, LANES)
+        rival, mass_above = _race(values, settings, rules, floor, size, LANES)
         is_outside = (mass_above >= top_p * mass) & (mass_above > 0)
         token = tl.where(is_outside, rival, token)
         floor = tl.load(values + token)
@@ -144,21 +144,21 @@ def _draw(
 
 @jit
 def _race(
-    values: tl.tensor, key: tl.tensor, rules: tl.tensor, floor: tl.tensor, SIZE: tl.constexpr, LANES: tl.constexpr
+    values: tl.tensor, key: tl.tensor, rules: tl.tensor, floor: tl.tensor, size: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
     """Of the tokens above `floor`: the one with the largest weight / waiting time, and the sum of their weights."""
     best, kth, temperature, min_p = rules
     low, high = tl.load(key).to(tl.uint32, bitcast=True), tl.load(key + 1).to(tl.uint32, bitcast=True)
     masses, records = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
     winners = tl.zeros((LANES,), tl.int32)
-    for offset in range(0, SIZE, LANES):
-        tokens, scores = _read(values, offset, SIZE, LANES)
+    for offset in range(0, size, LANES):
+        tokens, scores = _read(values, offset, size, LANES)
         weights = tl.where(scores == best, 1.0, tl.exp((scores - best) / temperature))
         weights = tl.where((scores >= kth) & (scores > floor) & (weights >= min_p), weights, 0.0)
         speeds = weights / _waiting_times(tokens, low, high)
         winners = tl.where(speeds > records, tokens, winners)
         masses, records = masses + weights, tl.maximum(records, speeds)
-    return _leader(records, winners, SIZE)[1], tl.sum(masses)
+    return _leader(records, winners, size)[1], tl.sum(masses)
 
 
 @jit

@@ -4,12 +4,14 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoConfig
 
 from .support import DEVICE, INTERPRETED, use_device
 
 # isort: split
 from rayform import SamplingParams, StructuredOutputsParams
-from rayform.actors.engine import graphs, masks
+from rayform.actors.engine import gpu, graphs, masks
+from rayform.actors.engine.parallel import Ranks
 from rayform.kernels.cuda import check
 from rayform.kernels.cuda.backend import CudaKernels
 from rayform.kernels.reference import Kernels
@@ -112,6 +114,18 @@ def shared_constraint():
         return made[0]
 
     return constraint
+
+
+@pytest.mark.parametrize(
+    ("model_type", "heads", "experts"),
+    [("gpt2", (12, 12), 0), ("opt", (12, 12), 0), ("gemma4_text", (8, 4), 0), ("mixtral", (32, 8), 8)],
+)
+def test_the_self_check_finds_the_shapes_in_a_config(monkeypatch, caplog, model_type, heads, experts):
+    found = []
+    monkeypatch.setattr(check, "cases", lambda shapes: found.append(shapes) or [])
+    kernels = gpu.checked_kernels(DEVICE, torch.float32, AutoConfig.for_model(model_type), Ranks())
+    assert type(kernels) is CudaKernels, caplog.text
+    assert [(each.attention.heads, each.attention.kv_heads, each.experts) for each in found] == [(*heads, experts)]
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter is too slow for it, and test_kernels.py has its parts")

@@ -1,10 +1,14 @@
 """One model split across real Ray actors gives the tokens of one engine."""
 
+import os
+import signal
+
 import pytest
 import torch
 
 from rayform import LLM, SamplingParams, StructuredOutputsParams
 from tests.engine.support import generate, save_tiny, start
+from tests.support.clusters import is_running, live_actors, wait_for
 
 pytestmark = pytest.mark.usefixtures("private_ray")
 
@@ -45,3 +49,15 @@ def test_tokens_are_those_of_size_one(tmp_path, model_type, size):
     expected = tokens_of(generate(start(model, **ARGUMENTS), PROMPTS, PARAMS))
     with split(model, size) as llm:
         assert tokens_of(llm.generate(PROMPTS, PARAMS, use_tqdm=False)) == expected
+        if (model_type, size) == ("llama", 2):  # Here, since a replica takes long to start.
+            ranks = kill_a_follower(llm)
+            assert tokens_of(llm.generate(PROMPTS, PARAMS, use_tqdm=False)) == expected
+            wait_for(lambda: not any(map(is_running, ranks)))
+
+
+def kill_a_follower(llm):
+    """Returns the process ids of all the replica's ranks."""
+    ranks = list(filter(is_running, live_actors("Worker")))
+    [follower] = set(ranks) - {llm.stats().replicas[0].pid}
+    os.kill(follower, signal.SIGKILL)
+    return ranks

@@ -9,10 +9,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from rayform.actors.engine import loading
 from rayform.actors.engine.checkpoint import Checkpoint
 from rayform.actors.engine.parallel import Ranks
+from rayform.actors.engine.shards import Shard
+from rayform.actors.engine.weights import StoredWeights
 from rayform.kernels.reference import Kernels
 from rayform.params.config import EngineConfig
 from tests.engine.support import reference_logits, reference_model, save_tiny, start
@@ -64,6 +67,19 @@ def test_four_shards_add_up_to_the_model(tmp_path, model_type, changes):
     expected = torch.stack([reference_logits(reference_model(model), probe)[-1] for probe in PROBES.tolist()])
     for logits in logits_of_ranks(model, 4):
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes"), [("qwen3", {"tie_word_embeddings": True}), ("mixtral", {"num_local_experts": 4})]
+)
+def test_the_only_shard_is_a_model_that_runs_by_itself(tmp_path, model_type, changes):
+    """That is how one GPU loads."""
+    model = save_tiny(tmp_path, model_type, **changes)
+    whole, tokens = reference_model(model), PROBES[0].tolist()
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(whole.config)
+    loaded = Shard(skeleton, Ranks()).load(StoredWeights.find(EngineConfig(model=model)), KERNELS.device)
+    torch.testing.assert_close(reference_logits(loaded, tokens), reference_logits(whole, tokens))
 
 
 def test_a_checkpoint_in_several_files_with_stacked_experts(tmp_path):

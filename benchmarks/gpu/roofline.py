@@ -1,0 +1,66 @@
+"""The least time in which the device could serve a load, from two rates that are measured on it."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+
+from .workloads import CONCURRENCY, Load
+
+
+@dataclass(frozen=True)
+class Roofline:
+    flops_per_second: float
+    bytes_per_second: float
+    value_bytes: int
+
+    @classmethod
+    def measure(cls, device: torch.device, dtype: torch.dtype, side: int) -> Self:
+        """On random values, since a GPU multiplies zeros faster. The copy is far larger than any cache."""
+        left, right = torch.randn(2, side, side, dtype=dtype, device=device)
+        source, target = torch.randn(2, 16 * side * side, dtype=dtype, device=device)
+        return cls(
+            2 * side**3 / _seconds(lambda: left @ right, device),
+            2 * source.nbytes / _seconds(lambda: target.copy_(source), device),
+            dtype.itemsize,
+        )
+
+    def seconds(self, shape: dict[str, Any], load: Load) -> float:
+        flops, values = work(shape, load)
+        return max(flops / self.flops_per_second, values * self.value_bytes / self.bytes_per_second)
+
+
+def work(shape: dict[str, Any], load: Load) -> tuple[float, float]:
+    """Operations, and values read. The shared prefix is computed once and read once a step, and steps are full."""
+    layers, width, size = shape["num_hidden_layers"], shape["hidden_size"], shape["head_dim"]
+    queries, keys = shape["num_attention_heads"] * size, shape["num_key_value_heads"] * size
+    experts, chosen = shape.get("num_experts", 1), shape.get("num_experts_per_tok", 1)
+    expert = 3 * width * (shape.get("moe_intermediate_size") or shape["intermediate_size"])
+    projections, head = 2 * width * (queries + keys), width * shape["vocab_size"]
+
+    computed = load.own + load.answer - 1
+    tokens = load.shared + load.requests * computed
+    scores = load.shared**2 / 2 + load.requests * computed * (load.shared + computed / 2)
+    flops = 2 * layers * (tokens * (projections + chosen * expert) + 2 * scores * queries)
+    flops += 2 * head * load.requests * load.answer
+
+    batch = min(load.requests, CONCURRENCY)
+    busy_experts = experts * (1 - (1 - chosen / experts) ** batch)  # If the router spreads tokens evenly.
+    cached = load.shared + batch * (load.own + load.answer / 2)
+    each_step = layers * (projections + busy_experts * expert + 2 * keys * cached) + head
+    return flops, each_step * load.requests * load.answer / batch
+
+
+def _seconds(operation: Callable[[], Any], device: torch.device) -> float:
+    def mean_of_five() -> float:
+        start = time.perf_counter()
+        for _ in range(5):
+            operation()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / 5
+
+    mean_of_five()
+    return statistics.median(mean_of_five() for _ in range(5))
