@@ -1,4 +1,4 @@
-"""Keeps Ray Data off the terminal, unless rayform's logger is at DEBUG."""
+"""Keeps Ray's chatter off the terminal, unless rayform's logger is at DEBUG."""
 
 import logging
 import os
@@ -13,15 +13,16 @@ _FALSE_ALARM = b"has constructor arguments in the object store"
 
 
 @contextmanager
-def quiet_ray_data() -> Iterator[None]:
-    chatter = logging.getLogger("ray.data")
-    level = chatter.level
+def quiet(*logger_names: str) -> Iterator[None]:
+    levels = {chatter: chatter.level for chatter in map(logging.getLogger, logger_names)}
     if not logger.isEnabledFor(logging.DEBUG):
-        chatter.setLevel(logging.CRITICAL)
+        for chatter in levels:
+            chatter.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
-        chatter.setLevel(level)
+        for chatter, level in levels.items():
+            chatter.setLevel(level)
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from ..cluster.deployment import Deployment
 from ..cluster.runtime import cause_of
 from .plan import Plan
 from .progress import Progress
-from .quiet import quiet_ray_data, without_false_alarm
+from .quiet import quiet, without_false_alarm
 from .shard_stage import ShardReport, ShardStage
 from .stage_actor import map_here
 from .summary import COUNTED_COLUMNS, Summary
@@ -76,7 +76,7 @@ def _summary_of(plan: Plan, shards: list[int]) -> Summary:
 
 
 def _run_shards(client: Client, plan: Plan, shards: list[int], summary: Summary, use_tqdm: bool) -> None:
-    with quiet_ray_data(), closing(_reports(client, plan, [None, *shards])) as reports:
+    with quiet("ray.data"), closing(_reports(client, plan, [None, *shards])) as reports:
         with without_false_alarm():
             next(reports)
         with Progress(client.stats, plan.rows, summary.rows, shown=use_tqdm) as progress:

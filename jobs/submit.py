@@ -17,6 +17,7 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 
 from .paths import is_uri, without_secrets
 from .plan import Plan
+from .quiet import quiet
 from .settings import Settings
 from .source import MissingInput
 
@@ -80,7 +81,11 @@ def submit(settings: Settings, address: str) -> SubmittedJob:
         logger.warning("%s; going on, since the cluster may have it", error)
     job_id = f"rayform-{uuid.uuid4().hex[:12]}"
     verbose = " --verbose" if logger.isEnabledFor(logging.DEBUG) else ""
-    with _blaming(address), tempfile.TemporaryDirectory() as folder:
+    with (
+        _blaming(address),
+        quiet("ray", "ray.dashboard.modules.dashboard_sdk"),
+        tempfile.TemporaryDirectory() as folder,
+    ):
         client = _connect(address)
         _copy_package(Path(folder, "rayform"))
         Path(folder, "job.json").write_text(json.dumps(settings.as_arguments()))

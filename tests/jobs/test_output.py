@@ -106,7 +106,7 @@ def test_every_reader_opens_the_folder(tmp_path):
     assert (frame.index.tolist(), frame["n"][5], frame["parsed"][6]) == ([5, 9, 6], 2**53 + 1, {"n": 4})
     files = f"{tmp_path}/out/*.parquet"
     assert pl.read_parquet(files)["parsed"].struct.field("n").sum() == 12
-    assert duckdb.execute("select sum(parsed.n) from read_parquet(?)", [files]).fetchone() == (12,)
+    assert duckdb.execute("select sum(parsed.n) from read_parquet(?)", [files]).fetchall() == [(12,)]
 
 
 def test_each_outcome_has_its_columns_and_its_count(tmp_path):

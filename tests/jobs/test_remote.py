@@ -54,6 +54,7 @@ def test_a_job_on_s3_resumes_on_a_cluster_whose_cpus_its_replicas_take(s3, tmp_p
 def cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONPATH")
+        patch.setenv("RAY_worker_niceness", "0")  # On a busy machine, nice workers would hardly start.
         with autoscaling_cluster(max_workers=2) as addresses:
             yield addresses
 
