@@ -7,7 +7,7 @@ from functools import lru_cache
 from .cursor import Cursor
 from .language import expressions
 from .language.derivatives import Continuation, Derivatives, SearchTooLong
-from .language.expressions import Characters, Choice, Expression, Filter, Lexeme, Repeat, Rule, Text, reachable
+from .language.expressions import Characters, Choice, Expression, Filter, Lexeme, Repeat, Rule, Text, rules_of
 from .limits import MAX_SHORTEST_ANSWER_BYTES
 from .vocabulary import Vocabulary
 
@@ -26,7 +26,7 @@ class Closer:
         self._spell = lru_cache(maxsize=1024)(vocabulary.spell_shortest)
         self._endings: dict[Expression, bytes | None] = {}
         self._rule_endings: dict[Expression, bytes | None] = {}
-        self._settle_rules([part for part in reachable(texts, into_lexemes=False) if isinstance(part, Rule)])
+        self._settle_rules(rules_of(texts))
 
     def after(self, rest: Expression, tokens: Sequence[int]) -> Expression:
         if len(self._derivatives) + len(self._endings) > MAX_REMEMBERED:

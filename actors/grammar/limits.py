@@ -12,6 +12,12 @@ MAX_SHORTEST_ANSWER_BYTES = 100_000
 MAX_COMPILE_STEPS = 400_000
 
 
+def check_shortest_answer(length: float) -> None:
+    """Forced text is computed whole, so an enormous answer would stall a worker."""
+    if length > MAX_SHORTEST_ANSWER_BYTES:
+        raise ConstraintError(f"the shortest answer is over the limit of {MAX_SHORTEST_ANSWER_BYTES:,} bytes")
+
+
 class Steps:
     """A limit on compile time, counted in work so that a busy machine refuses no more than an idle one."""
 

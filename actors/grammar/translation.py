@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from ...params.structured import ConstraintError, StructuredOutputsParams
 from .language.derivatives import Derivatives
-from .language.expressions import NOTHING, UNBOUNDED, Expression, choice, lexeme, text
+from .language.expressions import NOTHING, UNBOUNDED, Expression, Rule, choice, lexeme, rules_of, shortest_lengths, text
 from .language.gbnf import is_gbnf, read_gbnf
 from .language.lark import check_lark_ends
 from .language.lexing import with_safe_lexemes
 from .language.regexes import read_regex
 from .language.writers import LARK_OPTIONS, write_lark
-from .limits import MAX_CHOICES, MAX_SHORTEST_ANSWER_BYTES, MAX_SOURCE_CHARACTERS
+from .limits import MAX_CHOICES, MAX_SOURCE_CHARACTERS, check_shortest_answer
 from .matcher import check_lark
 from .schema.document import Document
 from .schema.translator import translate_schema
@@ -39,8 +39,9 @@ def translate(params: StructuredOutputsParams) -> Translation:
         texts, unenforced = read_texts(params)
     except RecursionError:
         raise ConstraintError(f"the {params.kind} nests or chains its parts too deeply") from None
-    if texts.least > MAX_SHORTEST_ANSWER_BYTES:
-        raise ConstraintError(f"the shortest answer is over the limit of {MAX_SHORTEST_ANSWER_BYTES:,} bytes")
+    whole = Rule()
+    whole.body = texts
+    check_shortest_answer(shortest_lengths([whole, *rules_of(texts)])[whole])
     lark = write_lark(texts)
     if texts.states > _SURELY_COMPILES:
         check_lark(lark)

@@ -21,6 +21,10 @@ def chain(length, link):
     }
 
 
+def doubling(defines):
+    return "".join(f"r{n} {defines} r{n + 1} r{n + 1}\n" for n in range(60)) + f'r60 {defines} "a"'
+
+
 REFUSED = {
     "not JSON": ({"json": "{"}, "not valid JSON"),
     "not a schema": ({"json": "[1]"}, "must be an object or a boolean"),
@@ -54,6 +58,13 @@ REFUSED = {
     "deep groups": ({"regex": "(" * 5_000 + ")" * 5_000}, "nest more than 60 deep"),
     "huge repeat": ({"regex": "a{0,99999999999}"}, "repeat count is over"),
     "huge answer": ({"json": {"type": "array", "minItems": 10**12}}, "shortest answer is over"),
+    "doubling rules": ({"grammar": "root ::= r0\n" + doubling("::=")}, "shortest answer is over"),
+    "doubling Lark rules": ({"grammar": "start: r0\n" + doubling(":")}, "shortest answer is over"),
+    "huge Lark terminal": ({"grammar": "start: /a{100000000}/"}, "shortest answer is over"),
+    "doubling members": (
+        {"json": chain(60, lambda ref: needs(ref) | {"properties": {"x": ref, "y": ref}, "required": ["x", "y"]})},
+        "shortest answer is over",
+    ),
     "chain of references": ({"json": chain(3_000, lambda ref: {"minimum": 0, **ref})}, "too deeply"),
 }
 
@@ -71,6 +82,9 @@ LARGE = {
     "doubling references": {"json": chain(50, lambda ref: {"type": "object", "properties": {"a": ref, "b": ref}})},
     "long tuple": {"json": {"prefixItems": [{"const": n} for n in range(1_000)]}},
     "high maximums": {"json": {"maxLength": 2**31 - 1, "maxItems": 1_000_000, "maxProperties": 100_000}},
+    "long Lark chain": {
+        "grammar": "start: r0\n" + "".join(f'r{n}: "a" r{n + 1}\n' for n in range(5_000)) + 'r5000: "a"'
+    },
     "many choices": {"choice": [f"label {n}" for n in range(20_000)]},
 }
 

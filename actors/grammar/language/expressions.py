@@ -4,6 +4,7 @@ Build them with the functions, which simplify and intern: equal expressions are 
 holds no text is `NOTHING`.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar, cast
 from weakref import WeakValueDictionary
@@ -11,6 +12,8 @@ from weakref import WeakValueDictionary
 from .ranges import EVERY_CHARACTER, Ranges
 
 UNBOUNDED = float("inf")
+# Counts multiply, and a size must not overflow into infinity, which has a meaning of its own.
+_HUGE = 1e100
 
 
 class Expression:
@@ -61,9 +64,8 @@ class Repeat(Expression):
         self.item, self.low, self.high = item, low, high
         self.children = (item,)
         self.nullable = low == 0
-        self.least = low and low * item.least
-        # A count can be huge, and a plain expression must not overflow into infinity.
-        self.states = min(item.states * (high or low + 1), max(item.states, 1e100))
+        self.least = min(low * item.least, _HUGE)
+        self.states = min(item.states * (high or low + 1), max(item.states, _HUGE))
 
 
 class Filter(Expression):
@@ -188,26 +190,39 @@ def reachable(root: Expression, *, into_lexemes: bool = True) -> list[Expression
     return list(found)
 
 
-def endless_rules(rules: Iterable[Rule]) -> set[Rule]:
-    """The rules that derive no text, because they never stop recurring."""
-    endless = set(rules)
+def rules_of(root: Expression) -> list[Rule]:
+    return [part for part in reachable(root, into_lexemes=False) if isinstance(part, Rule)]
 
-    def derives(part: Expression) -> bool:
+
+def shortest_lengths(rules: Iterable[Rule]) -> dict[Rule, float]:
+    """The fewest bytes that each rule derives, which is infinite if it never stops recurring. Other rules count 0."""
+    lengths = dict.fromkeys(rules, UNBOUNDED)
+    users: dict[Rule, set[Rule]] = defaultdict(set)
+
+    def measure(part: Expression, user: Rule, known: dict[Expression, float]) -> float:
+        if isinstance(part, Rule):
+            users[part].add(user)
+            return lengths.get(part, 0)
+        if part.states < UNBOUNDED or part.nullable or isinstance(part, Lexeme | Filter):
+            return part.least
         if part not in known:
-            if isinstance(part, Choice):
-                known[part] = any(map(derives, part.children))
-            elif isinstance(part, Sequence | Repeat):
-                known[part] = part.nullable or all(map(derives, part.children))
-            else:
-                known[part] = part not in endless
+            inner = [measure(child, user, known) for child in part.children]
+            times = part.low if isinstance(part, Repeat) else 1
+            known[part] = min(inner) if isinstance(part, Choice) else times * sum(inner)
         return known[part]
 
-    while True:
-        known: dict[Expression, bool] = {}
-        ending = {rule for rule in endless if derives(rule.body)}
-        if not ending:
-            return endless
-        endless -= ending
+    pending = dict.fromkeys(lengths)
+    while pending:
+        rule, _ = pending.popitem()
+        length = measure(rule.body, rule, {})
+        if length < UNBOUNDED and (length := min(length, _HUGE)) < lengths[rule]:
+            lengths[rule] = length
+            pending.update(dict.fromkeys(users[rule]))
+    return lengths
+
+
+def endless_rules(rules: Iterable[Rule]) -> set[Rule]:
+    return {rule for rule, length in shortest_lengths(rules).items() if length == UNBOUNDED}
 
 
 def _options(expression: Expression) -> tuple[Expression, ...]:

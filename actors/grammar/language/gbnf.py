@@ -3,10 +3,12 @@
 import re
 
 from ....params.structured import ConstraintError
+from ..limits import check_shortest_answer
 from . import ranges
 from .expressions import (
     ANY_CHARACTER,
     NOTHING,
+    UNBOUNDED,
     Choice,
     Expression,
     Repeat,
@@ -14,9 +16,9 @@ from .expressions import (
     Sequence,
     characters,
     choice,
-    endless_rules,
     repeat,
     sequence,
+    shortest_lengths,
     text,
 )
 from .scanner import Scanner
@@ -42,10 +44,12 @@ def read_gbnf(source: str) -> Expression:
     rules = _Parser(source).parse()
     if "root" not in rules:
         raise ConstraintError("grammar: there is no rule named root")
-    endless = endless_rules(rules.values())
+    lengths = shortest_lengths(rules.values())
+    endless = {rule for rule, length in lengths.items() if length == UNBOUNDED}
     if rules["root"] in endless:
         names = ", ".join(name for name, rule in rules.items() if rule in endless)
         raise ConstraintError(f"grammar: no text can satisfy it, since these rules never end: {names:.200}")
+    check_shortest_answer(lengths[rules["root"]])
     return _inline(rules["root"], endless)
 
 

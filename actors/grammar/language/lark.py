@@ -1,9 +1,23 @@
-"""A Lark grammar goes to llguidance as it is. This checks for the two faults that llguidance lets through."""
+"""A Lark grammar goes to llguidance as it is. This checks for the faults that llguidance lets through."""
 
 import re
 from collections import defaultdict
+from contextlib import suppress
 
-from .expressions import ANY_CHARACTER, Expression, Rule, choice, endless_rules, optional, sequence
+from ....params.structured import ConstraintError
+from ..limits import check_shortest_answer
+from .expressions import (
+    ANY_CHARACTER,
+    UNBOUNDED,
+    Expression,
+    Rule,
+    choice,
+    optional,
+    repeat,
+    sequence,
+    shortest_lengths,
+)
+from .regexes import read_regex
 from .scanner import Scanner
 
 _LAYOUT = re.compile(r"(?:\s|#.*|//.*)*+")
@@ -11,18 +25,18 @@ _DEFINITION = re.compile(r"[?!]?([\w-]++)(?:\.-?\d+)?(?:\[[^\]\n]*\])? *(?:::_ *
 _STATEMENT = re.compile(r"%(?:ignore|import|declare|llguidance)\b")
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*+"[a-z]*|/(?:\\.|[^/\\])++/[a-z]*', re.DOTALL)
 _NAME = re.compile(r"[\w-]+")
-_ZERO_OR_MORE = re.compile(r"[?*]|\{ *0? *(?:,[ \d]*)?\}|~ *0\b(?: *\.\. *\d+)?")
-_OTHER_COUNT = re.compile(r"\+|\{[ \d,]*\}|~ *\d+(?: *\.\. *\d+)?")
+_COUNT = re.compile(r"[?*]|(\+)|\{ *(\d*)[ \d,]*\}|~ *(\d+)(?: *\.\. *\d+)?")
 
 
 def check_lark_ends(source: str) -> None:
-    """Refuse a well-formed grammar that names special tokens, or that has a rule which can never end."""
+    """Refuse a well-formed grammar that names special tokens, or that has a rule which ends never or too late."""
     outline = _Outline(source)
     outline.read()
-    endless = endless_rules(outline.rules[name] for name in outline.definitions)
+    lengths = shortest_lengths(outline.rules[name] for name in outline.definitions)
     for name, position in outline.definitions.items():
-        if outline.rules[name] in endless:
+        if lengths[outline.rules[name]] == UNBOUNDED:
             outline.scanner.fail(f"no text can satisfy the rule {name}, which never ends", position)
+        check_shortest_answer(lengths[outline.rules[name]])
 
 
 class _Outline:
@@ -52,9 +66,9 @@ class _Outline:
         while self._skip_layout() not in ("", ")", "]") and not self._at_statement():
             if scanner.take("|"):
                 options.append([])
-            elif options[-1] and scanner.match(_ZERO_OR_MORE):
-                options[-1][-1] = optional(options[-1][-1])
-            elif not scanner.match(_OTHER_COUNT):
+            elif options[-1] and (count := scanner.match(_COUNT)):
+                options[-1][-1] = repeat(options[-1][-1], 1 if count[1] else int(count[2] or count[3] or 0))
+            else:
                 options[-1].append(self._atom())
         return choice(sequence(*parts) for parts in options)
 
@@ -67,7 +81,10 @@ class _Outline:
         self._skip_layout()
         if name := scanner.match(_NAME):
             return self.rules[name[0]]
-        if scanner.match(_LITERAL):
+        if literal := scanner.match(_LITERAL):
+            if literal[0].startswith("/") and literal[0].endswith("/"):
+                with suppress(ConstraintError):  # llguidance has accepted it, and knows syntax that Python does not.
+                    return read_regex(f"(?a){literal[0][1:-1]}")
             return ANY_CHARACTER
         match scanner.next():
             case "(" | "[" as bracket:

@@ -25,6 +25,7 @@ from .expressions import (
     lexeme,
     reachable,
     repeat,
+    rules_of,
     sequence,
     text,
 )
@@ -48,7 +49,7 @@ def with_safe_lexemes(root: Expression) -> Expression:
 
 def _lex(root: Expression, split: set[Expression] | None) -> Expression:
     """Makes lexemes of the largest parts without rules, but for those in `split`. None splits them all."""
-    rules = {rule: Rule() for rule in reachable(root) if isinstance(rule, Rule)}
+    rules = {rule: Rule() for rule in rules_of(root)}
 
     @cache
     def visit(part: Expression) -> Expression:

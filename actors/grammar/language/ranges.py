@@ -27,6 +27,7 @@ def intersection(left: Ranges, right: Ranges) -> Ranges:
     return tuple((max(a, c), min(b, d)) for a, b in left for c, d in right if a <= d and c <= b)
 
 
+@lru_cache(maxsize=256)
 def complement(ranges: Ranges) -> Ranges:
     starts = [0, *(high + 1 for _, high in ranges)]
     ends = [*(low - 1 for low, _ in ranges), 0x10FFFF]
@@ -45,6 +46,11 @@ def holds(ranges: Ranges, code: int) -> bool:
 def matching(pattern: re.Pattern[str] | regex.Pattern[str]) -> Ranges:
     """The characters in the runs that `pattern` finds, for classes that take Unicode's tables to list."""
     return union((run.start(), run.end() - 1) for run in pattern.finditer(_all_code_points()))
+
+
+@cache
+def cased_letters() -> str:
+    return "".join(regex.findall(r"\p{Changes_When_Casemapped}", _all_code_points()))
 
 
 @cache

@@ -237,7 +237,8 @@ class RegexParser:
         if "i" not in self._flags or not members:
             return members
         spans = "".join(f"\\U{low:08x}-\\U{high:08x}" for low, high in members)
-        return ranges.matching(re.compile(f"[{spans}]+", re.IGNORECASE | (re.ASCII if "a" in self._flags else 0)))
+        alike = re.findall(f"[{spans}]", ranges.cased_letters(), re.I | (re.ASCII if "a" in self._flags else 0))
+        return ranges.union([*members, *ranges.of(alike)])
 
     def _loosen(self, feature: str, position: int) -> Expression:
         self.loosened.append((feature, position))
