@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 EngineFactory = Callable[[EngineConfig], Any]
 
 # Each report costs a few milliseconds in three processes, so outputs that nobody is waiting for go together.
-REPORT_SECONDS = 0.25
+REPORT_SECONDS = 0.5
 
 
 def real_engine(config: EngineConfig) -> "Engine":
@@ -69,12 +69,12 @@ class Worker:
     def vocabulary(self) -> bytes:
         return pickle.dumps(self._engine.vocabulary)
 
-    def accept(self, data: bytes, grammars: dict[str, "ray.ObjectRef[bytes]"]) -> list[str]:
+    def accept(self, data: bytes, grammars: dict[str, "bytes | ray.ObjectRef[bytes]"]) -> list[str]:
         """Takes `wire.Work` and the grammars that are new here. Returns the keys of those that it has dropped."""
         work = msgspec.msgpack.decode(data, type=wire.Work)
         for request_id in work.aborts:
             self._engine.abort(request_id)
-        pickled = dict(zip(grammars, ray.get(list(grammars.values())), strict=True))
+        pickled = {key: each if isinstance(each, bytes) else ray.get(each) for key, each in grammars.items()}
         shared_params = functools.cache(wire.unpack_params)
         for request_id, body, index, seed in work.requests:
             packed = work.params[index]

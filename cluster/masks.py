@@ -11,12 +11,13 @@ from ..params import wire
 from .tickets import Ticket
 
 ENTRY_BYTES = 1024  # Bookkeeping, here and in Ray, so that tiny grammars and errors count too.
+INLINE_BYTES = 16 * 1024  # For a smaller grammar, the object store costs more than a copy in the message.
 
 
 @dataclass(slots=True, eq=False)
 class Mask:
     key: str
-    grammar: "ray.ObjectRef[bytes] | None" = None
+    grammar: "bytes | ray.ObjectRef[bytes] | None" = None
     error: str | None = None
     nbytes: int = 0
     users: int = 0
@@ -66,7 +67,8 @@ class MaskCache:
         mask = self._masks[key]
         mask.error = compiled.error
         if compiled.error is None:
-            mask.grammar = ray.put(compiled.grammar)  # Put here, so that it outlives its compiler.
+            # The driver owns it, so that it outlives its compiler.
+            mask.grammar = compiled.grammar if len(compiled.grammar) < INLINE_BYTES else ray.put(compiled.grammar)
             self.compiled += 1
         if compiled.unenforced:
             message = f"masks cannot enforce {compiled.unenforced}; finished answers are checked instead"

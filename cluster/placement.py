@@ -108,7 +108,7 @@ def is_refused_by_autoscaler(group_id: str) -> bool:
 
 def _status() -> Any:
     reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=60)
-    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)
+    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
 
 
 def _size(config: EngineConfig) -> Size:

@@ -16,6 +16,7 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants, services, worker
+from ray._private.node import Node
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -29,13 +30,19 @@ PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Workers share this process's packages.
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # How often Ray's agent surveys the machine.
 }
 PRIVATE_SETTINGS = {
     "worker_niceness": 0,
     # Each of Ray's timers interrupts an engine that uses every core, and these serve a dashboard or other nodes.
     "task_events_report_interval_ms": 0,
-    "raylet_report_resources_period_milliseconds": 1000,
     "event_stats": False,
+    "raylet_report_resources_period_milliseconds": 1000,
+    "raylet_check_gc_period_milliseconds": 1000,
+    "kill_idle_workers_interval_ms": 1000,
+    "local_fs_monitor_interval_ms": 1000,
+    "memory_monitor_refresh_ms": 1000,
+    "gcs_pull_resource_loads_period_milliseconds": 10_000,
 }
 
 _lock = threading.Lock()
@@ -94,11 +101,14 @@ def _join(address: str) -> None:
 def _start_private() -> None:
     if "RAY_AUTH_TOKEN_PATH" not in os.environ and not (Path.home() / ".ray" / "auth_token").exists():
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray would write that file.
+    # One machine has nothing to autoscale, and the workers' logs are in files all the same.
+    unneeded = ["start_monitor"] if logger.isEnabledFor(logging.DEBUG) else ["start_monitor", "start_log_monitor"]
     with (
         _environment(PRIVATE_ENVIRONMENT),
         # Ray read two of those variables when it was imported.
         mock.patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
         mock.patch.object(services, "start_api_server", _without_cloud_probe(services.start_api_server)),
+        mock.patch.multiple(Node, **dict.fromkeys(unneeded, mock.DEFAULT)),
     ):
         labels, settings = {PRIVATE_LABEL: "true"}, dict(PRIVATE_SETTINGS)
         _init(address="local", include_dashboard=False, labels=labels, _system_config=settings)

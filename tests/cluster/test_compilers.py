@@ -74,6 +74,11 @@ def test_a_grammar_is_compiled_once_and_shipped_once_to_each_worker(deployment, 
     assert len(moody.calls("shared")) == 1
 
 
+def test_a_large_grammar_reaches_every_worker(deployment):
+    labels = [f"label{index}-{os.urandom(16).hex()}" for index in range(3000)]
+    assert texts(deployment, [constrained(labels[-1], choice=labels)] * 4) == labels[-1:] * 4
+
+
 def test_the_size_of_the_job_counts_only_for_a_constraint_that_repeats(deployment, moody):
     answers(deployment, choosing("rare", *["common"] * 9), expected=1000)
     assert [uses for uses, _ in moody.calls("rare") + moody.calls("common")] == [1, 801]
