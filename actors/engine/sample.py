@@ -272,6 +272,8 @@ class Sample(Sequence):
             return {"valid": True}
         if self.phase is Phase.THINKING:
             return {"error": f"cut off at {len(self.output)} tokens while thinking; set thinking_token_budget"}
+        if reason == "length" and answers[0].endswith("\ufffd") and self.cursor and not self.cursor.can_end():
+            return {"error": f"cut off at {len(self.output)} tokens, inside a character"}
         for answer in dict.fromkeys(answers):
             if (error := constraint.error(answer)) is None:
                 return {"valid": True, "parsed": constraint.parse(answer)}

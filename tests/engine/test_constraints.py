@@ -80,6 +80,12 @@ def test_limits_and_stop_strings_hold_inside_forced_text(tiny):
     assert (stopped.text, stopped.stop_reason, stopped.valid, len(stopped.token_ids)) == ("the an", "sw", False, 2)
 
 
+def test_half_a_character_is_no_answer(tiny):
+    wishes = script(encode(tiny, "a天"))
+    sample = complete(tiny, "yes", max_tokens=2, logits_processors=wishes, structured_outputs={"regex": ".+"})
+    assert (sample.text, sample.valid) == ("a\ufffd", False)
+
+
 def test_bad_words_and_penalties_see_forced_text(tiny):
     avoided = complete(
         tiny, "yes", bad_words=["the answer"], max_tokens=30, structured_outputs={"choice": ["the answer"]}
