@@ -144,7 +144,7 @@ class Kernels:
             cache[targets] = cache[sources]
 
     def store(self, qkv: Tensor, layer: Attention, rotary: Rotary | None, cache: Tensor, plan: Plan) -> None:
-        """Rotate the queries and keys of [tokens, (heads + 2 * kv_heads) * head_size] in place; cache keys and values."""
+        """Cache the keys and values of [tokens, (heads + 2 * kv_heads) * head_size]. Queries rotate in place."""
         queries, keys, values = _split_heads(qkv, layer)
         if rotary is not None:
             cosines, sines = rotary.table[plan.positions, :, None].unbind(1)
