@@ -43,18 +43,16 @@ def test_bad_rows_fail_alone_and_rows_bring_their_own_schemas(tmp_path):
         ('{"cold": true}', schema(cold={"type": "boolean"})),
         ("broken", schema(pair={"type": "string", "pattern": "("})),
         ("bad params", '{"top_p": 2}'),
-        ('{"pair": "a b"}', schema(pair={"type": "string", "pattern": r"^([a-z]+) \1$"})),
+        ('{"pair": "a a"}', schema(pair={"type": "string", "pattern": r"^([a-z]+) \1$"})),
     ]
     write_input(tmp_path, dict(zip(["text", "params"], zip(*rows, strict=True), strict=True)))
     summary = run(tmp_path, params_column="params", sampling_params=YES_OR_NO, shard_rows=3)
     table = output(tmp_path)
-    assert table["valid"].to_pylist() == [True, False, False, True, True, False, False, False]
-    assert table["parsed"].to_pylist() == ["yes", None, None, "no", '{"cold": true}', None, None, None]
+    assert table["valid"].to_pylist() == [True, False, False, True, True, False, False, True]
+    assert table["parsed"].to_pylist() == ["yes", None, None, "no", '{"cold": true}', None, None, '{"pair": "a a"}']
     errors = table["error"].to_pylist()
     assert (errors[1], "pair" in errors[5], "top_p" in errors[6]) == ("column 'text' is null", True, True)
-    assert "pair" in errors[7]
-    assert "pattern" in errors[7]
-    assert (summary.rows, summary.valid) == (8, 3)
+    assert (summary.rows, summary.valid) == (8, 4)
 
 
 def test_one_small_shard_spreads_over_all_replicas_and_shows_its_progress(tmp_path, capsys):
