@@ -98,6 +98,10 @@ class Kernels:
         """Prepare an [outputs, inputs] matrix. A gated one has the rows of the gate, then those that it gates."""
         return Weight(matrix, bias, len(matrix) // 2 if gated else len(matrix))
 
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """Memory that lasts as long as the engine."""
+        return torch.zeros(shape, dtype=dtype, device=self.device)
+
     def take_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
         out.copy_(source[rows])
 

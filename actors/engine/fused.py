@@ -114,7 +114,7 @@ class FusedModel(Model):
         self._norm = _norm(decoder.norm)
         self._head = _pack(kernels, model, "lm_head")
         self._all_tokens, self._logit_tokens = self._buffers(max_tokens), self._buffers(max_logits)
-        self._logits = torch.empty(max_logits, self._head.outputs, dtype=torch.float32, device=kernels.device)
+        self._logits = kernels.zeros((max_logits, self._head.outputs), torch.float32)
 
     def forward(self, plan: Plan, caches: list[Tensor]) -> Tensor:
         kernels, last = self._kernels, self._layers[-1]
@@ -139,7 +139,7 @@ class FusedModel(Model):
 
     def _buffers(self, rows: int) -> Buffers:
         def new(width: int, dtype: torch.dtype) -> Tensor:
-            return torch.empty(rows, width, dtype=dtype, device=self._kernels.device)
+            return self._kernels.zeros((rows, width), dtype)
 
         attention, width = self.layers[0], self._embedding.shape[1]
         narrow, wide = self._kernels.dtype, self._kernels.sum_dtype

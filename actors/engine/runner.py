@@ -59,10 +59,7 @@ class Runner:
     def _new_caches(self, blocks: int) -> list[Tensor]:
         # Zeros claim the memory now, so that a job's memory does not grow as it runs.
         kernels = self.kernels
-        return [
-            torch.zeros(blocks, *kernels.block_shape(layer), dtype=kernels.dtype, device=kernels.device)
-            for layer in self.model.layers
-        ]
+        return [kernels.zeros((blocks, *kernels.block_shape(layer)), kernels.dtype) for layer in self.model.layers]
 
     def _largest_step(self) -> None:
         """The most tokens, at the end of the longest context, with the most logits. Only its memory matters."""

@@ -1,8 +1,5 @@
 """Paged attention, for prefill and decode alike.
 
-A cache is [block, kv head, keys or values, cells], and both halves are stored as the panels that `multiply_tile`
-takes: keys with one column a token, and values with one column a dimension, in as many panels as a head needs.
-
 Neighbouring tokens that read the same block visit it together, as rows of one product, whether they belong to one
 prompt or to sequences that share a prefix. Each row still folds its blocks in one by one and in order, so its
 result does not depend on its neighbours.
@@ -12,7 +9,7 @@ import numpy as np
 
 from ..batch import BLOCK_SIZE
 from .jit import Array, helper, kernel
-from .rows import normalize
+from .rows import convert
 from .simd import (
     LANES,
     LOG2_E,
@@ -25,13 +22,13 @@ from .simd import (
     lane_max,
     lane_sum,
     load,
-    load_before,
     maximum,
     prange,
     splat,
     stack,
     store,
     store_before,
+    to_bits,
     to_flags,
     where,
 )
@@ -39,70 +36,14 @@ from .tile import CACHE_LINE, CELLS, COLUMNS, ROWS, multiply_tile
 
 RUN = 12
 """Tokens that a thread takes at a time, for one kv head."""
+HEADROOM = 8.0
+"""A row's weights are 2 ** (score - level). Its level moves only when a score is this far above it, which is rare."""
 
-# A row's running softmax: its largest score, the factor that the last block scaled its past by, the sum of its
-# weights, and its weighted values. Each of the first three is a vector.
-_LARGEST, _DECAY, _WEIGHT, _VALUES = range(0, 4 * LANES, LANES)
-STATE_OVERHEAD = _VALUES
-
-
-@kernel(parallel=True)
-def rotate_and_store(
-    qkv: Array,
-    heads: int,
-    size: int,
-    table: Array,
-    query_scale: Array,
-    key_scale: Array,
-    epsilon: float,
-    positions: Array,
-    slots: Array,
-    cache: Array,
-    scratch: Array,
-) -> None:
-    """`scratch` is [tokens, size] in the cache's type. An empty scale or table skips its step."""
-    for token in prange(len(qkv)):
-        for head in range(heads + cache.shape[1]):
-            vector = at(qkv, token, head * size)
-            if len(query_scale):
-                normalize(vector, query_scale if head < heads else key_scale, epsilon, vector)
-            if len(table):
-                _rotate(vector, table, positions[token])
-        _store_token(at(qkv, token, heads * size), size, slots[token], cache, at(scratch, token))
-
-
-@helper
-def _rotate(head: Pointer, table: Array, position: int) -> None:
-    angles = table.shape[2]
-    for offset in range(0, angles, LANES):
-        cosine = load_before(at(table, position, 0), offset, angles, 0.0)
-        sine = load_before(at(table, position, 1), offset, angles, 0.0)
-        first, second = load_before(head, offset, angles, 0.0), load_before(head, angles + offset, 2 * angles, 0.0)
-        store_before(head, offset, angles, first * cosine - second * sine)
-        store_before(head, angles + offset, 2 * angles, second * cosine + first * sine)
-
-
-@helper
-def _store_token(keys_and_values: Pointer, size: int, slot: int, cache: Array, rounded: Pointer) -> None:
-    kv_heads, per_cell = cache.shape[1], 4 // cache.itemsize
-    block, token = slot // BLOCK_SIZE, slot % BLOCK_SIZE
-    for head in range(kv_heads):
-        _convert(keys_and_values, head * size, size, rounded)
-        keys = at(cache, block, head, 0, token * per_cell)
-        for cell in range(size // per_cell):
-            for part in range(per_cell):
-                keys[cell * COLUMNS * per_cell + part] = rounded[cell * per_cell + part]
-        _convert(keys_and_values, (kv_heads + head) * size, size, rounded)
-        for first in range(0, size, COLUMNS):
-            values = at(cache, block, head, 1, first * BLOCK_SIZE + token // per_cell * COLUMNS * per_cell)
-            for column in range(min(COLUMNS, size - first)):
-                values[column * per_cell + token % per_cell] = rounded[first + column]
-
-
-@helper
-def _convert(source: Pointer, start: int, size: int, target: Pointer) -> None:
-    for offset in range(0, size, LANES):
-        store_before(target, offset, size, load_before(source, start + offset, start + size, 0.0))
+Rules = tuple[int, int, int, int, float, float]
+"""The tokens in a run, the heads for each kv head, the head size, the window, the scale and the softcap."""
+Scratch = tuple[Array, Array, Array, Array, Array]
+"""For each row of a run: its query, its position, its level and its sum of weights, and [panel, row, 64] weighted
+values. Then the weights of one tile."""
 
 
 @kernel()
@@ -130,25 +71,18 @@ def plan_visits(positions: Array, sequences: Array, block_tables: Array, run: in
 
 @kernel(parallel=True)
 def attend(
-    qkv: Array,
-    cache: Array,
-    positions: Array,
-    visits: Array,
-    starts: Array,
-    rules: tuple[int, int, int, int, float, float],
-    queries: Array,
-    weights: Array,
-    states: Array,
-    out: Array,
+    qkv: Array, cache: Array, positions: Array, visits: Array, starts: Array, rules: Rules, scratch: Scratch, out: Array
 ) -> None:
-    """`rules` is (run, heads per kv head, head size, window, scale, softcap). Each thread has a row of the scratch."""
+    """Each array of `scratch` has one more axis in front, for the threads."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
+    # A parallel loop cannot take tuples in.
     run, group, size, window, scale, softcap = rules
-    for thread in prange(len(states)):
-        scratch = queries[thread], weights[thread], states[thread]
+    queries, places, tallies, values, weights = scratch
+    for thread in prange(len(queries)):
+        own = queries[thread], places[thread], tallies[thread], values[thread], weights[thread]
         _attend_runs(
-            qkv, cache, positions, visits, starts, run, group, size, window, scale, softcap, scratch, counter, out
+            qkv, cache, positions, visits, starts, (run, group, size, window, scale, softcap), own, counter, out
         )
 
 
@@ -159,68 +93,78 @@ def _attend_runs(
     positions: Array,
     visits: Array,
     starts: Array,
-    run: int,
-    group: int,
-    size: int,
-    window: int,
-    scale: float,
-    softcap: float,
-    scratch: tuple[Array, Array, Array],
+    rules: Rules,
+    scratch: Scratch,
     counter: Array,
     out: Array,
 ) -> None:
-    queries, weights, states = scratch
-    kv_heads, per_cell = cache.shape[1], 4 // cache.itemsize
-    sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)
+    run, group, size = rules[:3]
+    queries, places, tallies, values, _ = scratch
     while True:
-        index, head = divmod(claim(at(counter, 0)), kv_heads)
+        index, head = divmod(claim(at(counter, 0)), cache.shape[1])
         if index >= len(starts) - 1:
             return
         base = index * run
-        rows = min(run, len(qkv) - base) * group
-        for row in range(rows):
-            _convert(at(qkv, base + row // group), (head * group + row % group) * size, size, at(queries, row))
-            _reset(at(states, row), states.shape[1])
+        tokens = min(run, len(qkv) - base)
+        for token in range(tokens):
+            for member in range(group):
+                row = token * group + member
+                convert(at(qkv, base + token), (head * group + member) * size, size, at(queries, row))
+                places[row] = positions[base + token]
+                store(at(tallies, row, 0), 0, splat(-1e30))
+                store(at(tallies, row, 1), 0, splat(0.0))
+                for offset in range(0, len(values) * COLUMNS, LANES):
+                    store(at(values, offset // COLUMNS, row), offset % COLUMNS, splat(0.0))
 
         for visit in range(starts[index], starts[index + 1]):
-            block, origin, upcoming = visits[visit, 0], visits[visit, 1], visits[visit + 1, 0]
-            first_row, end_row = (visits[visit, 2] - base) * group, (visits[visit, 3] - base) * group
-            for top in range(first_row, end_row, ROWS):
-                count = min(ROWS, end_row - top)
-                seen = 0
-                for row in range(count):
-                    addresses[row] = address_of(at(queries, top + row))
-                    reach = positions[base + (top + row) // group] + 1 - origin
-                    if reach - window < BLOCK_SIZE:
-                        seen = max(seen, min(reach, BLOCK_SIZE))
-                if seen == 0:
-                    continue
-                pace = CACHE_LINE if top == first_row else 0
-                ahead = address_of(at(cache, upcoming, head, 0))
-                multiply_tile(addresses, count, at(cache, block, head, 0), size // per_cell, sums, ahead, pace)
-                for row in range(count):
-                    reach = positions[base + (top + row) // group] + 1 - origin
-                    visible = _first_bits(reach) & ~_first_bits(reach - window)
-                    _weigh(sums, row * COLUMNS, visible, scale, softcap, at(states, top + row), at(weights, row))
-                    addresses[row] = address_of(at(weights, row))
-                for first in range(0, size, COLUMNS):
-                    values = at(cache, block, head, 1, first * BLOCK_SIZE)
-                    ahead = address_of(at(cache, upcoming, head, 1, first * BLOCK_SIZE))
-                    multiply_tile(addresses, count, values, -(-seen // per_cell), sums, ahead, pace)
-                    for row in range(count):
-                        _fold(sums, row * COLUMNS, at(states, top + row), first)
+            first, end = (visits[visit, 2] - base) * group, (visits[visit, 3] - base) * group
+            _visit(
+                cache[visits[visit, 0], head],
+                visits[visit, 1],
+                first,
+                end,
+                rules,
+                scratch,
+                cache[visits[visit + 1, 0], head],
+            )
 
-        for row in range(rows):
-            state, target = at(states, row), at(out, base + row // group, (head * group + row % group) * size)
-            factor = np.float32(1) / lane_sum(load(state, _WEIGHT))
-            for offset in range(0, size, LANES):
-                store_before(target, offset, size, load(state, _VALUES + offset) * factor)
+        for token in range(tokens):
+            for member in range(group):
+                row, target = token * group + member, at(out, base + token, (head * group + member) * size)
+                factor = np.float32(1) / lane_sum(load(at(tallies, row, 1), 0))
+                for offset in range(0, size, LANES):
+                    store_before(
+                        target, offset, size, load(at(values, offset // COLUMNS, row), offset % COLUMNS) * factor
+                    )
 
 
 @helper
-def _reset(state: Pointer, length: int) -> None:
-    for offset in range(0, length, LANES):
-        store(state, offset, splat(-1e30 if offset == _LARGEST else 0.0))
+def _visit(block: Array, origin: int, first: int, end: int, rules: Rules, scratch: Scratch, upcoming: Array) -> None:
+    """Fold one block, whose first token is at `origin`, into these rows. Meanwhile, fetch the upcoming block."""
+    size, window, scale, softcap = rules[2:]
+    queries, places, tallies, values, weights = scratch
+    sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)
+    per_cell = 4 // block.itemsize
+    for top in range(first, end, ROWS):
+        count, seen = min(ROWS, end - top), 0
+        for row in range(count):
+            addresses[row] = address_of(at(queries, top + row))
+            reach = places[top + row] + 1 - origin
+            if reach - window < BLOCK_SIZE:
+                seen = max(seen, min(reach, BLOCK_SIZE))
+        if seen == 0:
+            continue
+        pace = CACHE_LINE if top == first else 0
+        multiply_tile(addresses, count, at(block, 0), size // per_cell, sums, False, address_of(at(upcoming, 0)), pace)
+        for row in range(count):
+            reach = places[top + row] + 1 - origin
+            visible = _first_bits(reach) & ~_first_bits(reach - window)
+            _weigh(sums, row * COLUMNS, visible, scale, softcap, tallies, values, top + row, at(weights, row))
+            addresses[row] = address_of(at(weights, row))
+        for panel in range(len(values)):
+            start = panel * COLUMNS * BLOCK_SIZE
+            ahead, depth = address_of(at(upcoming, 1, start)), -(-seen // per_cell)
+            multiply_tile(addresses, count, at(block, 1, start), depth, at(values, panel, top), True, ahead, pace)
 
 
 @helper
@@ -230,24 +174,38 @@ def _first_bits(count: int) -> int:
 
 @helper
 def _weigh(
-    sums: Pointer, start: int, visible: int, scale: float, softcap: float, state: Pointer, weights: Pointer
+    sums: Pointer,
+    start: int,
+    visible: int,
+    scale: float,
+    softcap: float,
+    tallies: Array,
+    values: Array,
+    row: int,
+    weights: Pointer,
 ) -> None:
-    """Turn one row's scores for a block into weights, relative to the largest score that the row has met."""
+    """Turn one row's scores for a block into weights."""
     first = _scores(sums, start, visible, scale, softcap)
     second = _scores(sums, start + LANES, visible >> LANES, scale, softcap)
     third = _scores(sums, start + 2 * LANES, visible >> 2 * LANES, scale, softcap)
     fourth = _scores(sums, start + 3 * LANES, visible >> 3 * LANES, scale, softcap)
-    before = load(state, _LARGEST)
-    largest = maximum(lane_max(maximum(maximum(first, second), maximum(third, fourth))), before)
-    decay = exp2(before - largest)
-    total = load(state, _WEIGHT) * decay
-    for index, scores in enumerate((first, second, third, fourth)):
-        weight = exp2(scores - largest)
-        store(weights, index * LANES, weight)
-        total = total + weight
-    store(state, _LARGEST, largest)
-    store(state, _DECAY, decay)
-    store(state, _WEIGHT, total)
+    level, total = load(at(tallies, row, 0), 0), load(at(tallies, row, 1), 0)
+    largest = maximum(maximum(first, second), maximum(third, fourth))
+    if to_bits(largest > level + HEADROOM):
+        raised = splat(lane_max(largest))
+        decay = exp2(level - raised)
+        level, total = raised, total * decay
+        store(at(tallies, row, 0), 0, level)
+        for offset in range(0, len(values) * COLUMNS, LANES):
+            panel = at(values, offset // COLUMNS, row)
+            store(panel, offset % COLUMNS, load(panel, offset % COLUMNS) * decay)
+    first, second = exp2(first - level), exp2(second - level)
+    third, fourth = exp2(third - level), exp2(fourth - level)
+    store(weights, 0, first)
+    store(weights, LANES, second)
+    store(weights, 2 * LANES, third)
+    store(weights, 3 * LANES, fourth)
+    store(at(tallies, row, 1), 0, total + ((first + second) + (third + fourth)))
 
 
 @helper
@@ -257,11 +215,3 @@ def _scores(sums: Pointer, offset: int, visible: int, scale: float, softcap: flo
     if softcap:
         scores = (1.0 - 2.0 / (exp2(scores * (2 / softcap)) + 1.0)) * (softcap * LOG2_E)
     return where(to_flags(visible), scores, -np.inf)
-
-
-@helper
-def _fold(sums: Pointer, start: int, state: Pointer, first: int) -> None:
-    decay = load(state, _DECAY)
-    for offset in range(0, COLUMNS, LANES):
-        place = _VALUES + first + offset
-        store(state, place, load(state, place) * decay + load(sums, start + offset))

@@ -1,5 +1,6 @@
 """The tuned kernels behind the interface of the reference."""
 
+import math
 from dataclasses import dataclass
 
 import numba
@@ -12,9 +13,13 @@ from torch.nn import functional
 from ..batch import BLOCK_SIZE, Batch, Masks
 from ..reference import Attention, Kernels, Norm, Plan, Rotary, Weight
 from . import attention, linear, rows, sampling
+from . import cache as cache_kernels
 from .jit import Array
+from .simd import LANES
 from .tile import COLUMNS, ROWS
 
+PAGE_BYTES = 4096
+SLAB_BYTES = 2**27
 _NO_MASKS = np.empty((0, 0), np.uint32)
 _NO_TABLE = np.empty((0, 0, 0), np.float32)
 _NO_WINDOW = 2**40
@@ -35,7 +40,9 @@ class CpuKernels(Kernels):
         self.sum_dtype = torch.float32
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
-        self._scratches: dict[str, Array] = {}
+        self._free_space = np.empty(0, np.uint8)
+        self._progress = np.zeros((self._threads, 16), np.int64)
+        self._attention_scratch: dict[Attention, attention.Scratch] = {}
         self._no_scale = _array(torch.empty(0, dtype=dtype))
 
     def plan(self, batch: Batch) -> CpuPlan:
@@ -47,7 +54,7 @@ class CpuKernels(Kernels):
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
         def in_panels(values: Tensor) -> Tensor:
-            parts = values.unflatten(0, (2 if gated else 1, -1))
+            parts = values.reshape(2 if gated else 1, -1, values.shape[1])
             width = COLUMNS // len(parts)
             if missing := -parts.shape[1] % width:
                 parts = functional.pad(parts, (0, 0, 0, missing))
@@ -56,9 +63,19 @@ class CpuKernels(Kernels):
         if matrix.shape[1] % 2 and self.dtype == torch.bfloat16:
             raise ValueError(f"a layer has an odd number of inputs, {matrix.shape[1]}; use dtype float32")
         cells = matrix.contiguous().view(torch.int32)
-        panels = in_panels(cells).transpose(1, 2).contiguous().view(self.dtype)
+        cells = in_panels(cells).transpose(1, 2)
+        panels = self.zeros(cells.shape, torch.int32).copy_(cells).view(self.dtype)
         offsets = torch.zeros(len(matrix)) if bias is None else bias.float()
         return Weight(panels, in_panels(offsets[:, None])[..., 0].contiguous(), len(matrix) // (2 if gated else 1))
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        """In huge pages, which NumPy asks for and torch does not. A step strides through more than the TLB spans."""
+        size = math.prod(shape) * dtype.itemsize
+        if self._free_space.size < size:
+            slab = np.zeros(max(size, SLAB_BYTES) + PAGE_BYTES, np.uint8)
+            self._free_space = slab[-slab.ctypes.data % PAGE_BYTES :]
+        memory, self._free_space = self._free_space[:size], self._free_space[-(-size // PAGE_BYTES) * PAGE_BYTES :]
+        return torch.from_numpy(memory).view(dtype).view(shape).zero_()
 
     def take_rows(self, source: Tensor, rows_: Tensor, out: Tensor) -> None:
         rows.take_rows(_array(source), _array(rows_), _array(out))
@@ -82,7 +99,7 @@ class CpuKernels(Kernels):
     def _multiply(self, inputs: Tensor, weight: Weight, masks: Masks, mode: int, out: Tensor) -> None:
         assert weight.bias is not None
         panels, bias = _array(weight.matrix), _array(weight.bias)
-        linear.multiply(_array(inputs), panels, bias, masks, mode, _array(out), self._threads)
+        linear.multiply(_array(inputs), panels, bias, masks, mode, _array(out), self._progress)
 
     def block_shape(self, layer: Attention) -> tuple[int, ...]:
         return layer.kv_heads, 2, BLOCK_SIZE * _padded(layer.head_size)
@@ -100,23 +117,32 @@ class CpuKernels(Kernels):
                 query_scale, key_scale = _array(rotary.query_norm.scale), _array(rotary.key_norm.scale)
                 epsilon = rotary.query_norm.epsilon
         heads, blocks = _array(qkv), _array(cache)
-        attention.rotate_and_store(
+        cache_kernels.rotate_and_store(
             *(heads, layer.heads, layer.head_size, table, query_scale, key_scale, epsilon),
             *(plan.batch.positions, _array(plan.slots), blocks),
-            self._scratch("rounded", (len(heads), layer.head_size), blocks.dtype),
+            np.empty((len(heads), layer.head_size), blocks.dtype),
         )
 
     def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor) -> None:
         assert isinstance(plan, CpuPlan)
-        group, size, blocks = layer.heads // layer.kv_heads, layer.head_size, _array(cache)
+        group, size = layer.heads // layer.kv_heads, layer.head_size
         rules = plan.run, group, size, layer.window or _NO_WINDOW, float(layer.scale), float(layer.softcap or 0)
-        height = attention.RUN * group
-        attention.attend(
-            *(_array(qkv), blocks, plan.batch.positions, plan.visits, plan.visit_starts, rules),
-            self._scratch("queries", (self._threads, height, size), blocks.dtype),
-            self._scratch("weights", (self._threads, ROWS, BLOCK_SIZE), blocks.dtype),
-            self._scratch("states", (self._threads, height, attention.STATE_OVERHEAD + _padded(size)), np.float32),
-            _array(out),
+        if layer not in self._attention_scratch:
+            self._attention_scratch[layer] = self._new_attention_scratch(group, size)
+        visits, scratch = (plan.visits, plan.visit_starts), self._attention_scratch[layer]
+        attention.attend(_array(qkv), _array(cache), plan.batch.positions, *visits, rules, scratch, _array(out))
+
+    def _new_attention_scratch(self, group: int, size: int) -> attention.Scratch:
+        def new(dtype: torch.dtype, *shape: int) -> Array:
+            return _array(torch.empty(self._threads, *shape, dtype=dtype))  # torch aligns it to a cache line.
+
+        height = -(-attention.RUN * group // 8) * 8
+        return (
+            new(self.dtype, height, size),
+            new(torch.int64, height),
+            new(torch.float32, height, 2, LANES),
+            new(torch.float32, _padded(size) // COLUMNS, height, COLUMNS),
+            new(self.dtype, ROWS, BLOCK_SIZE),
         )
 
     def apply_masks(self, logits: Tensor, masks: Masks | Tensor) -> None:
@@ -125,16 +151,9 @@ class CpuKernels(Kernels):
 
     def sample(self, logits: Tensor, rows: NDArray[np.void]) -> list[int]:
         tokens = np.empty(len(rows), np.int64)
-        heaps = self._scratch("heaps", (self._threads, logits.shape[1]), np.float32)
+        heaps = np.empty((self._threads, min(int(rows["top_k"].max()), logits.shape[1]) + LANES), np.float32)
         sampling.sample(_array(logits), rows, heaps, tokens)
         return tokens.tolist()
-
-    def _scratch(self, name: str, shape: tuple[int, ...], dtype: object) -> Array:
-        array = self._scratches.get(name)
-        if array is None or array.shape != shape:
-            torch_dtype = torch.float32 if dtype == np.float32 else torch.bfloat16
-            array = self._scratches[name] = _array(torch.empty(shape, dtype=torch_dtype))  # torch aligns it.
-        return array
 
 
 def _padded(head_size: int) -> int:

@@ -24,7 +24,7 @@ _VERSION = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).
 
 def helper(function: Function) -> Function:
     """A function that only kernels call. It counts no references, since threads would contend for the counts."""
-    options = {"_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options = {"_nrt": False, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 

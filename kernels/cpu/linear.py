@@ -11,10 +11,12 @@ from .simd import (
     Pointer,
     address_of,
     at,
+    claim,
     exp2,
     load,
     load_before,
     prange,
+    prefetch,
     splat,
     stack,
     store_before,
@@ -26,57 +28,82 @@ from .tile import CACHE_LINE, CELLS, COLUMNS, ROWS, multiply_tile
 WRITE, ADD, GATE = range(3)
 """What to do with the sums. A panel for GATE has 32 columns of the gate, then the 32 that they gate."""
 
-INPUT_BYTES_IN_CACHE = 384 * 1024
-"""The rows that meet every panel in turn must stay in L2, beside two panels."""
+INPUT_BYTES_IN_CACHE = 320 * 1024
+"""A band of rows meets every panel in turn, so it must stay in L2, beside two panels."""
+OWN_BAND_ROWS = 96
+"""With this many rows for each thread, each takes its own rows, whose results then stay in its own cache."""
+ITEMS_PER_THREAD = 24
 
 
 @kernel(parallel=True)
-def multiply(inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, out: Array, threads: int) -> None:
-    """With masks, a row skips the panels in which it may choose no token, and masked outputs are -inf."""
-    for thread in prange(threads):
-        _multiply_share(inputs, panels, bias, masks, mode, out, np.int64(thread), threads)
+def multiply(inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, out: Array, progress: Array) -> None:
+    """With masks, a row skips the panels in which it may choose no token, and masked outputs are -inf.
+
+    `progress` has a cache line for each thread.
+    """
+    for thread in range(len(progress)):
+        progress[thread, 0] = 0
+    for thread in prange(len(progress)):
+        _multiply_items(inputs, panels, bias, masks, mode, out, progress, np.int64(thread))
 
 
 @helper
-def _multiply_share(
-    inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, out: Array, thread: Any, threads: int
+def _multiply_items(
+    inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, out: Array, progress: Array, thread: Any
+) -> None:
+    """An item is a part of a band of rows, times a panel. A thread does its own items, then helps slower threads."""
+    threads, tiles = len(progress), -(-len(inputs) // ROWS)
+    bands = -(-len(inputs) // max(8 * ROWS, INPUT_BYTES_IN_CACHE // inputs.strides[0]))
+    if len(inputs) >= OWN_BAND_ROWS * threads:
+        bands = -(-bands // threads) * threads
+    parts = min(-(-ITEMS_PER_THREAD * threads // (bands * len(panels))), tiles // bands)
+    items = bands * len(panels) * parts
+    for turn in range(threads):
+        owner = (thread + turn) % threads
+        while True:
+            item = items * owner // threads + claim(at(progress, owner))
+            if item >= items * (owner + 1) // threads:
+                break
+            band, rest = divmod(item, len(panels) * parts)
+            panel, part = divmod(rest, parts)
+            top, height = tiles * band // bands, tiles * (band + 1) // bands - tiles * band // bands
+            first, end = height * part // parts, height * (part + 1) // parts
+            # Together, the tiles of a band fetch the next panel from memory while they run.
+            pace = -(-CACHE_LINE // height)
+            upcoming = address_of(at(panels, panel + 1)) + first * pace * panels.strides[0] // CACHE_LINE
+            rows = (top + first) * ROWS, min((top + end) * ROWS, len(inputs))
+            _multiply_item(inputs, panels, bias, masks, mode, out, rows, panel, upcoming, pace)
+
+
+@helper
+def _multiply_item(
+    inputs: Array,
+    panels: Array,
+    bias: Array,
+    masks: Array,
+    mode: int,
+    out: Array,
+    span: tuple[int, int],
+    panel: int,
+    upcoming: int,
+    pace: int,
 ) -> None:
     sums, addresses, rows = stack(CELLS, np.float32), stack(ROWS, np.int64), stack(ROWS, np.int64)
-    masked, depth, panel_bytes = len(masks) > 0, panels.shape[1], panels.strides[0]
-    bands = max(1, -(-len(inputs) // max(8 * ROWS, INPUT_BYTES_IN_CACHE // inputs.strides[0])))
-    height = max(1, -(-len(inputs) // (bands * ROWS))) * ROWS
-    for top in range(0, len(inputs), height):
-        bottom = min(top + height, len(inputs))
-        tiles = -(-(bottom - top) // ROWS)
-        # Threads split the tiles and not the panels, of which a small layer has too few to share evenly.
-        first, last = len(panels) * tiles * thread // threads, len(panels) * tiles * (thread + 1) // threads
-        for step in range(first // tiles, -(-last // tiles)):
-            first_tile, last_tile = max(first - step * tiles, 0), min(last - step * tiles, tiles)
-            panel = _scattered(step, len(panels), threads) if masked else step
-            following = _scattered(step + 1, len(panels), threads) if masked else step + 1
-            # While these tiles run, they fetch the next panel from memory.
-            upcoming = address_of(at(panels, following))
-            pace = -(-CACHE_LINE // (last_tile - first_tile))
-            end, count = min(top + last_tile * ROWS, bottom), 0
-            for row in range(top + first_tile * ROWS, end):
-                if masked and _allowed(masks, row, panel) == 0:
-                    _finish_row(sums, 0, bias, masks, mode, out, row, panel)
-                else:
-                    rows[count], addresses[count] = row, address_of(at(inputs, row))
-                    count += 1
-                if count == ROWS or (count and row == end - 1):
-                    multiply_tile(addresses, count, at(panels, panel), depth, sums, upcoming, pace)
-                    upcoming += panel_bytes * pace // CACHE_LINE
-                    for index in range(count):
-                        _finish_row(sums, index * COLUMNS, bias, masks, mode, out, rows[index], panel)
-                    count = 0
-
-
-@helper
-def _scattered(step: int, panels: int, threads: int) -> int:
-    """Deal the panels out like cards, since the tokens that masks allow crowd at the start of a vocabulary."""
-    hand = panels // threads
-    return step % hand * threads + step // hand if step < hand * threads else step
+    width, count = COLUMNS // 2 if mode == GATE else COLUMNS, 0
+    for row in range(*span):
+        if len(masks) and _allowed(masks, row, panel) == 0:
+            _finish_row(sums, 0, bias, masks, mode, out, row, panel)
+        else:
+            rows[count], addresses[count] = row, address_of(at(inputs, row))
+            count += 1
+            for column in range(panel * width, (panel + 1) * width, LANES):
+                prefetch(at(out, row, column))
+        if count == ROWS or (count and row == span[1] - 1):
+            multiply_tile(addresses, count, at(panels, panel), panels.shape[1], sums, False, upcoming, pace)
+            upcoming += pace * panels.strides[0] // CACHE_LINE
+            for index in range(count):
+                _finish_row(sums, index * COLUMNS, bias, masks, mode, out, rows[index], panel)
+            count = 0
 
 
 @helper

@@ -26,7 +26,11 @@ def normalize(source: Pointer, scale: Array, epsilon: float, target: Pointer) ->
 
 @kernel()
 def take_rows(source: Array, rows: Array, out: Array) -> None:
-    width = source.shape[1]
     for index in range(len(rows)):
-        for offset in range(0, width, LANES):
-            store_before(at(out, index), offset, width, load_before(at(source, rows[index]), offset, width, 0.0))
+        convert(at(source, rows[index]), 0, source.shape[1], at(out, index))
+
+
+@helper
+def convert(source: Pointer, start: int, size: int, target: Pointer) -> None:
+    for offset in range(0, size, LANES):
+        store_before(target, offset, size, load_before(source, start + offset, start + size, 0.0))

@@ -51,7 +51,7 @@ def apply_masks(logits: Array, masks: Array) -> None:
 
 @kernel(parallel=True)
 def sample(logits: Array, rows: Array, heaps: Array, tokens: Array) -> None:
-    """`heaps` has a row as long as the vocabulary for each thread."""
+    """`heaps` has a row as long as the largest top_k for each thread."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for thread in prange(len(heaps)):

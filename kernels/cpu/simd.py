@@ -145,27 +145,31 @@ def where(typing: Any, condition: Any, chosen: Any, other: Any) -> Any:
     return floats(flags, chosen, other), generate
 
 
-def _emit_exp2(builder: Any, exponent: Any) -> Any:
-    def constant(value: float) -> Any:
-        return FLOATS([FLOAT(value)] * LANES)
+# 2 ** x on [-0.5, 0.5], interpolated at Chebyshev points, with the first term held at 1 so that 2 ** 0 is exact.
+_EXP2_SERIES = (1.0, 0.69314718056, 0.24022349038, 0.05550381014, 0.00966636852, 0.00133813025)
 
-    lowest, highest = constant(-127), constant(127)
-    exponent = _emit_maximum(builder, exponent, lowest)
-    exponent = builder.select(builder.fcmp_ordered("<", exponent, highest), exponent, highest)
+
+def _constant(value: float) -> Any:
+    return FLOATS([FLOAT(value)] * LANES)
+
+
+def _emit_exp2(builder: Any, exponent: Any) -> Any:
+    """2 ** the nearest whole number, times a series for the rest."""
+    exponent = _emit_maximum(builder, exponent, _constant(-127))
+    exponent = builder.select(builder.fcmp_ordered("<", exponent, _constant(127)), exponent, _constant(127))
     # Adding this rounds to a whole number, and leaves it in the low bits as the exponent field of a float32.
-    shifter = constant(1.5 * 2**23 + 127)
+    shifter = _constant(1.5 * 2**23 + 127)
     shifted = builder.fadd(exponent, shifter)
     fraction = builder.fsub(exponent, builder.fsub(shifted, shifter))
-    series = constant(math.log(2) ** 6 / math.factorial(6))
-    for power in reversed(range(6)):
-        term = constant(math.log(2) ** power / math.factorial(power))
-        series = call(builder, "llvm.fmuladd.v16f32", FLOATS, series, fraction, term)
+    series = _constant(_EXP2_SERIES[-1])
+    for term in reversed(_EXP2_SERIES[:-1]):
+        series = call(builder, "llvm.fmuladd.v16f32", FLOATS, series, fraction, _constant(term))
     whole = builder.shl(builder.bitcast(shifted, WORDS), WORDS([23] * LANES))
     return builder.fmul(series, builder.bitcast(whole, FLOATS))
 
 
 exp2 = _unary(floats, floats, _emit_exp2)
-"""2 ** x within 2e-7 of it, and exactly 0 below -126.5 and for NaN."""
+"""2 ** x within 3e-7 of it, and exactly 0 below -126.5 and for NaN."""
 LOG2_E = math.log2(math.e)
 
 
@@ -283,6 +287,19 @@ def stack(typing: Any, count: Any, dtype: Any) -> Any:
 @intrinsic
 def address_of(typing: Any, pointer: Any) -> Any:
     return types.intp(pointer), lambda context, builder, signature, values: builder.ptrtoint(values[0], INT64)
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        emit_prefetch(builder, builder.bitcast(values[0], cgutils.voidptr_t), to_write=True)
+
+    return types.void(pointer), generate
+
+
+def emit_prefetch(builder: Any, address: Any, *, to_write: bool) -> None:
+    into_second_level, data = INT32(2), INT32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), address, INT32(int(to_write)), into_second_level, data)
 
 
 @intrinsic

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .jit import HAS_AVX512, HAS_BFLOAT16
-from .simd import BFLOAT, FLOATS, INT32, INT64, LANES, WORDS, broadcast, call
+from .simd import BFLOAT, FLOATS, INT32, INT64, LANES, WORDS, broadcast, call, emit_prefetch
 
 ROWS = 6
 COLUMNS = 64
@@ -26,9 +26,9 @@ _VECTORS_AT_ONCE = 4 if HAS_AVX512 else 1
 
 @intrinsic
 def multiply_tile(
-    typing: Any, rows: Any, count: Any, panel: Any, depth: Any, sums: Any, upcoming: Any, pace: Any
+    typing: Any, rows: Any, count: Any, panel: Any, depth: Any, sums: Any, add: Any, upcoming: Any, pace: Any
 ) -> Any:
-    """Write [count, 64] float32 `sums` of the rows whose addresses `rows` points to, times `panel`.
+    """Multiply the rows whose addresses `rows` points to by `panel`, and write or `add` to [count, 64] `sums`.
 
     Meanwhile, prefetch from the address `upcoming`: `pace` bytes for each cache line of the panel.
     """
@@ -37,7 +37,7 @@ def multiply_tile(
         paired = panel.dtype != types.float32
         builder.call(_tile_function(builder.module, paired, [value.type for value in values]), values)
 
-    return types.void(rows, types.intp, panel, types.intp, sums, types.intp, types.intp), generate
+    return types.void(rows, types.intp, panel, types.intp, sums, types.boolean, types.intp, types.intp), generate
 
 
 def _tile_function(module: Any, paired: bool, parameters: list[Any]) -> Any:
@@ -69,6 +69,7 @@ def _emit_loop(
     panel: Any,
     depth: Any,
     sums: Any,
+    add: Any,
     upcoming: Any,
     pace: Any,
 ) -> None:
@@ -79,21 +80,25 @@ def _emit_loop(
         for row in range(len(rows))
         for vector in vectors
     }
+    places = {(row, vector): builder.gep(sums, [INT64(row * per_row + vector)]) for row, vector in totals}
+    with builder.if_then(add):
+        for cell, total in totals.items():
+            builder.store(builder.load(places[cell], align=4), total)
     with cgutils.for_range(builder, depth) as loop:
         columns = {}
         for vector in vectors:
             line = builder.add(builder.mul(loop.index, INT64(per_row)), INT64(vector))
             columns[vector] = builder.load(builder.gep(panel, [line]), align=4)
             ahead = builder.inttoptr(builder.add(upcoming, builder.mul(line, pace)), cgutils.voidptr_t)
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), ahead, INT32(0), INT32(2), INT32(1))  # To read, into L2.
+            emit_prefetch(builder, ahead, to_write=False)
         for multiply_add in _products(paired):
             for row, start in enumerate(rows):
-                cell = broadcast(builder, builder.load(builder.gep(start, [loop.index]), align=2))
+                factor = broadcast(builder, builder.load(builder.gep(start, [loop.index]), align=2))
                 for vector in vectors:
                     total = totals[row, vector]
-                    builder.store(multiply_add(builder, cell, columns[vector], builder.load(total)), total)
-    for (row, vector), total in totals.items():
-        builder.store(builder.load(total), builder.gep(sums, [INT64(row * per_row + vector)]), align=4)
+                    builder.store(multiply_add(builder, factor, columns[vector], builder.load(total)), total)
+    for cell, total in totals.items():
+        builder.store(builder.load(total), places[cell], align=4)
 
 
 def _products(paired: bool) -> list[Any]:
