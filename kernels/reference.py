@@ -73,6 +73,8 @@ class Kernels:
 
     recordable = False
     """Whether a step can be recorded as a CUDA graph."""
+    free_tokens = 0
+    """A step with fewer tokens takes nearly as long as one with this many, since it waits for the weights."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device

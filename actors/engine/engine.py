@@ -13,6 +13,7 @@ from ..grammar.constraint import Constraint
 from .blocks import BlockPool
 from .checkpoint import Checkpoint, first_line
 from .generation import Generation
+from .guessing import Guess, confirm, propose
 from .reading import Reading
 from .runner import Runner, pack
 from .sample import Sample
@@ -88,20 +89,30 @@ class Engine:
         return outputs
 
     def _run(self, chunks: list[Chunk]) -> None:
-        states = self._runner.forward(pack(chunks, self.scheduler.pool.take_copies()))
+        guessed = propose(chunks, self.scheduler.spare_tokens(self._runner.kernels.free_tokens))
+        states = self._runner.forward(pack(chunks, guessed, self.scheduler.pool.take_copies()))
         rows: Rows = []
-        readings: list[tuple[Reading, slice]] = []
+        unsampled: list[tuple[Sequence, slice]] = []
         for sequence, count in chunks:
-            if wanted := sequence.logits_in(count):
-                if isinstance(sequence, Reading):
-                    readings.append((sequence, slice(len(rows), len(rows) + wanted)))
-                rows += [sequence if isinstance(sequence, Sample) else None] * wanted
+            wanted = sequence.logits_in(count)
+            if wanted and isinstance(sequence, Sample):
+                rows.append(sequence)
+                wanted = len(guessed.get(sequence, ()))
+            if wanted:
+                unsampled.append((sequence, slice(len(rows), len(rows) + wanted)))
+                rows += [None] * wanted
         self.scheduler.advance(chunks)  # A GPU is still on the forward pass during this, and while masks are filled.
-        if rows:
-            logits = self._runner.model.logits(states, self._sampler.masks(rows))
-            for reading, span in readings:
-                reading.read(logits[span])
-            self._sampler.sample(logits, rows)
+        if not rows:
+            return
+        logits = self._runner.model.logits(states, self._sampler.masks(rows))
+        guesses = []
+        for sequence, span in unsampled:
+            if isinstance(sequence, Reading):
+                sequence.read(logits[span])
+            elif isinstance(sequence, Sample):
+                guesses.append(Guess(sequence, len(sequence.tokens), guessed[sequence], logits[span].clone()))
+        self._sampler.sample(logits, rows)
+        confirm(guesses, self._sampler)
 
     def _settle(self, chunks: list[Chunk]) -> list[RequestOutput]:
         changed: dict[int, Generation] = {}

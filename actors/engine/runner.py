@@ -15,6 +15,7 @@ from .fused import FusedModel
 from .loading import load_model
 from .parallel import Ranks
 from .scheduler import Chunk
+from .sequence import Sequence
 
 if TYPE_CHECKING:
     from .graphs import Graphs
@@ -84,18 +85,18 @@ class Runner:
         return graphs
 
 
-def pack(chunks: list[Chunk], copies: list[tuple[int, int]]) -> Batch:
-    """Lay the chunks end to end. Their rows of logits come in the same order."""
+def pack(chunks: list[Chunk], guesses: dict[Sequence, list[int]], copies: list[tuple[int, int]]) -> Batch:
+    """Lay the chunks end to end, each with its guess. Their rows of logits come in the same order."""
     tokens: list[int] = []
     positions: list[int] = []
     logit_rows: list[int] = []
     starts = [0]
     tables = np.zeros((len(chunks), max(len(sequence.blocks) for sequence, _ in chunks)), np.int32)
     for index, (sequence, count) in enumerate(chunks):
-        first = sequence.computed
-        tokens += sequence.tokens[first : first + count]
-        positions += range(first, first + count)
-        logit_rows += range(len(tokens) - sequence.logits_in(count), len(tokens))
+        first, guess = sequence.computed, guesses.get(sequence, [])
+        tokens += sequence.tokens[first : first + count] + guess
+        positions += range(first, first + count + len(guess))
+        logit_rows += range(len(tokens) - sequence.logits_in(count) - len(guess), len(tokens))
         starts.append(len(tokens))
         tables[index, : len(sequence.blocks)] = sequence.block_table
     arrays = np.array(tokens, np.int64), np.array(positions, np.int64), np.array(starts, np.int64)

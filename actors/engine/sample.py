@@ -52,6 +52,11 @@ class Sample(Sequence):
         return len(self.tokens) - 1
 
     @property
+    def room(self) -> int:
+        """How many more tokens it may generate."""
+        return self.task.max_tokens - len(self.output)
+
+    @property
     def constrained(self) -> bool:
         """Whether its next token needs a mask."""
         return self.cursor is not None and self.phase is not Phase.THINKING
@@ -74,7 +79,7 @@ class Sample(Sequence):
         assert self.cursor is not None
         self.cursor.fill_mask(mask)
         extra = list(self.task.ends) if self.cursor.can_end() else []
-        if self.phase is Phase.UNDECIDED and self.task.markers and self._room() > self._closing_length() + 2:
+        if self.phase is Phase.UNDECIDED and self.task.markers and self.room > self._closing_length() + 2:
             extra.append(self.task.markers.opening)
         for token in extra:
             mask[token >> 5] |= 1 << (token & 31)
@@ -82,8 +87,8 @@ class Sample(Sequence):
     def start(self) -> None:
         try:
             needed = self._closing_length() + (self._must_close and self.phase is Phase.THINKING)
-            if needed > self._room():
-                self.fail(f"the shortest valid answer has {needed} tokens, and max_tokens leaves {self._room()}")
+            if needed > self.room:
+                self.fail(f"the shortest valid answer has {needed} tokens, and max_tokens leaves {self.room}")
             self._fast_forward()
         except ConstraintError as error:
             self.fail(str(error))
@@ -115,9 +120,6 @@ class Sample(Sequence):
         if self._stop_strings and not self.task.params.include_stop_str_in_output:
             text = text[: max(0, len(text) - self._stop_strings.undecided)]
         return self._report(text)
-
-    def _room(self) -> int:
-        return self.task.max_tokens - len(self.output)
 
     def _closing_length(self) -> int:
         return len(self.cursor.closing_tokens() or ()) if self.cursor and self._must_close else 0
@@ -154,7 +156,7 @@ class Sample(Sequence):
         self.phase = Phase.THINKING
         self._thinking = Text(self.task.decode, self.tokens, skip_newlines=True)
         budget = self.task.params.thinking_token_budget
-        self._thinking_room = 0 if budget is None else self._room() - budget
+        self._thinking_room = 0 if budget is None else self.room - budget
         if self._must_close:
             self._thinking_room = max(self._thinking_room, self._closing_length() + 1)
 
@@ -183,10 +185,10 @@ class Sample(Sequence):
             cursor = self.cursor if self.phase is Phase.ANSWERING else None
             if cursor and cursor.must_end():
                 self._end()
-            elif not self._room():
+            elif not self.room:
                 self._finish("length")
-            elif self.phase is Phase.THINKING and self._room() <= self._thinking_room:
-                self._steered = self._must_close and self._room() <= self._closing_length() + 1
+            elif self.phase is Phase.THINKING and self.room <= self._thinking_room:
+                self._steered = self._must_close and self.room <= self._closing_length() + 1
                 self._stop_thinking(None)
             elif cursor and self._scored:
                 self.active = False
@@ -202,7 +204,7 @@ class Sample(Sequence):
         """Move the cursor past `tokens`, unless they leave too little room to close the answer: then close it."""
         if self.cursor is None:
             return True
-        if self._must_close and not self.cursor.can_close_after(tokens, self._room() - len(tokens)):
+        if self._must_close and not self.cursor.can_close_after(tokens, self.room - len(tokens)):
             closing = self.cursor.closing_tokens()
             if closing is not None:
                 self._steered = True
@@ -214,7 +216,7 @@ class Sample(Sequence):
 
     def _force(self, tokens: list[int]) -> None:
         for token in tokens:
-            if self.result is None and not self._room():
+            if self.result is None and not self.room:
                 self._finish("length")
             if self.result is not None:
                 return
@@ -241,7 +243,7 @@ class Sample(Sequence):
         """End a complete answer, with an end token if there is room for one."""
         if self.result is not None:
             return
-        if self._room() and self.task.model_ends:
+        if self.room and self.task.model_ends:
             self._record(self.task.model_ends[0], None)
             self.forced += 1
         self._finish("stop")

@@ -71,6 +71,11 @@ class Sampler:
             except ConstraintError as error:
                 sample.fail(str(error))
 
+    def sample_unmasked(self, logits: Tensor, rows: Rows) -> None:
+        if (masks := self.masks(rows)) is not None:
+            self._kernels.apply_masks(logits, masks)
+        self.sample(logits, rows)
+
     def _steer(self, logits: Tensor, steered: list[tuple[int, Sample, Steering]]) -> None:
         size = logits.shape[1]
         banned: list[int] = []

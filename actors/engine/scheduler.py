@@ -46,6 +46,10 @@ class Scheduler:
             self._admit()
         return self._chunks
 
+    def spare_tokens(self, step_size: int) -> int:
+        """How many more tokens, with logits, the step just scheduled can take before it has `step_size`."""
+        return min(step_size - (self.max_tokens - self._tokens_left), self._tokens_left, self._logits_left)
+
     def advance(self, chunks: list[Chunk]) -> None:
         """Record that a step has computed these chunks."""
         for sequence, count in chunks:

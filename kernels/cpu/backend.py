@@ -35,6 +35,8 @@ class CpuPlan(Plan):
 class CpuKernels(Kernels):
     """For float32 and bfloat16. Sums are float32 either way. Use it from the thread that made it."""
 
+    free_tokens = 32
+
     def __init__(self, dtype: torch.dtype, threads: int) -> None:
         super().__init__(torch.device("cpu"), dtype)
         self.sum_dtype = torch.float32

@@ -62,6 +62,7 @@ def test_any_schedule_gives_the_answers_of_requests_run_alone(tiny_folder, seed)
         for row in range(len(prompts))
     ]
     alone = start(tiny_folder, enable_prefix_caching=False)
+    alone._runner.kernels.free_tokens = 0
     expected = [generate(alone, [prompt], own)[0] for prompt, own in zip(prompts, params, strict=True)]
 
     engine = start(
@@ -84,6 +85,24 @@ def test_any_schedule_gives_the_answers_of_requests_run_alone(tiny_folder, seed)
     for output in outputs:
         wanted = expected[int(output.request_id)]
         assert (output.outputs, output.prompt_logprobs) == (wanted.outputs, wanted.prompt_logprobs)
+
+
+@pytest.mark.parametrize("constraint", [None, {"regex": "( the answer is (yes|no)[.])+"}])
+def test_right_guesses_save_steps_and_change_nothing(tiny_folder, constraint):
+    def run(free_tokens):
+        engine, steps = start(tiny_folder), 0
+        engine._runner.kernels.free_tokens = free_tokens
+        # It likes few tokens, so it repeats itself often, and not always.
+        liked = dict.fromkeys(encode(engine, " yes no"), 12.0) | {2: -100.0}
+        fields = {"seed": 0, "max_tokens": 150, "logprobs": 2, "presence_penalty": 0.5, "logit_bias": liked}
+        submit(engine, 0, "yes", SamplingParams(n=2, structured_outputs=constraint, **fields))
+        while not (outputs := engine.step()):
+            steps += 1
+        return outputs[0].outputs, steps
+
+    (plain, plain_steps), (guessed, guessed_steps) = run(0), run(32)
+    assert guessed == plain
+    assert guessed_steps < 0.8 * plain_steps
 
 
 def test_a_prompt_that_the_cache_cannot_hold_fails_alone(tiny_folder):
