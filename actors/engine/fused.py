@@ -111,6 +111,8 @@ class FusedModel(Model):
         self._layers = [FusedLayer(decoder.layers.pop(0), table, kernels, ranks) for _ in range(len(decoder.layers))]
         self.layers = [layer.attention for layer in self._layers]
         self._embedding = decoder.embed_tokens.weight.detach()
+        if kernels.device.type == "cpu":  # As a view of the checkpoint's file, it would keep all of that in memory.
+            self._embedding = self._embedding.clone()
         self._norm = _norm(decoder.norm)
         self._head = _pack(kernels, model, "lm_head")
         self._all_tokens, self._logit_tokens = self._buffers(max_tokens), self._buffers(max_logits)

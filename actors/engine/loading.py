@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -92,7 +93,7 @@ def _load_weights(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels
 def _reading(config: EngineConfig) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise ValueError(f"cannot load the weights of {config.model}: {first_line(error)}") from error
 
 

@@ -89,6 +89,13 @@ def test_dummy_weights_need_no_file_and_are_the_same_everywhere(tmp_path):
     assert first.token_ids == second.token_ids
 
 
+def test_a_file_that_is_cut_short(tmp_path):
+    folder, file = save_tiny(tmp_path), tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:5000])
+    with pytest.raises(ValueError, match="cannot load the weights"):
+        start(folder)
+
+
 def test_missing_tensors_are_not_made_up(tmp_path):
     folder = save_tiny(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")
