@@ -1,6 +1,7 @@
 """Every operation of a step in plain torch. Tuned backends override these methods and are tested against them."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,6 +74,8 @@ class Kernels:
 
     recordable = False
     """Whether a step can be recorded as a CUDA graph."""
+    asynchronous = False
+    """Whether the host is free while the device works."""
     free_tokens = 0
     """A step with fewer tokens takes nearly as long as one with this many, since it waits for the weights."""
 
@@ -221,6 +224,11 @@ class Kernels:
             drawn = (weights / waiting_times(keys[:, 0], vocab_size)).argmax(-1, keepdim=True)
             tokens = torch.where((temperature > 0) & best.isfinite(), drawn, tokens)
         return tokens.masked_fill(best == -torch.inf, NO_TOKEN)[:, 0].tolist()
+
+    def launch_sample(self, logits: Tensor, rows: NDArray[np.void]) -> Callable[[], list[int]]:
+        """As `sample`, but returns a function that waits for the tokens, and for nothing that was launched later."""
+        tokens = self.sample(logits, rows)
+        return lambda: tokens
 
 
 def _split_heads(qkv: Tensor, layer: Attention) -> tuple[Tensor, ...]:

@@ -38,7 +38,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     max_model_len: int | None = None
     """The most tokens in a prompt and its answer. By default the model's context."""
     max_num_seqs: int = 256
-    """The most samples that one engine runs at once."""
+    """The most samples in one step of an engine."""
     max_num_batched_tokens: int | None = None
     """The most tokens in one step of one engine."""
     gpu_memory_utilization: float = 0.9

@@ -1,7 +1,8 @@
 """The loop: schedule, run the model, sample, report."""
 
 from collections import deque
-from typing import NoReturn
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
 import torch
 
@@ -23,6 +24,14 @@ from .sequence import Sequence
 from .task import TaskBuilder
 
 
+class Step(NamedTuple):
+    """A batch that the device has been given."""
+
+    chunks: list[Chunk]
+    guesses: list[Guess]
+    deliver_tokens: Callable[[], None]
+
+
 class Engine:
     """One copy of a model. Build it and step it on one thread; any thread may add and abort requests."""
 
@@ -34,7 +43,11 @@ class Engine:
         self._tasks.context = min(checkpoint.max_model_len, runner.blocks * BLOCK_SIZE)
         self._sampler = Sampler(runner.kernels, checkpoint.vocab_size, config.max_num_seqs)
         pool = BlockPool(runner.blocks)
-        self.scheduler = Scheduler(pool, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill)
+        self._overlapped = runner.kernels.asynchronous
+        self.scheduler = Scheduler(
+            pool, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped
+        )
+        self._in_flight: Step | None = None
         self.vocabulary = self._tasks.vocabulary
         self.counts = TokenCounts()
         self._generations: dict[int, Generation] = {}
@@ -43,7 +56,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._inbox)
+        return bool(self._generations or self._inbox or self._in_flight)
 
     def add(self, request_id: int, request: Request, seed: int = 0, constraint: Constraint | None = None) -> None:
         """Tokenize a request and queue it. One that cannot run comes back from `step` as a failed output."""
@@ -59,12 +72,17 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[RequestOutput]:
-        """Run one batch. Returns the requests that finished, and the progress of those that are streamed."""
+        """Run one batch. Returns the requests that finished, and the progress of those that are streamed.
+
+        A GPU gets its next batch before the last one's tokens are read, so that it need not wait for the host.
+        """
         outputs = self._read_inbox()
-        if chunks := self.scheduler.schedule():
-            self._run(chunks)
-            outputs += self._settle(chunks)
-        return outputs
+        chunks, step = self.scheduler.schedule(), None
+        if chunks and (self._in_flight is None or self.scheduler.is_worth_its_own_step()):
+            step = self._launch(chunks)
+        if self._overlapped:
+            step, self._in_flight = self._in_flight, step
+        return outputs + self._finish(step) if step else outputs
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
@@ -88,7 +106,7 @@ class Engine:
         self.scheduler.add(arrived)
         return outputs
 
-    def _run(self, chunks: list[Chunk]) -> None:
+    def _launch(self, chunks: list[Chunk]) -> Step:
         guessed = propose(chunks, self.scheduler.spare_tokens(self._runner.kernels.free_tokens))
         states = self._runner.forward(pack(chunks, guessed, self.scheduler.pool.take_copies()))
         rows: Rows = []
@@ -103,7 +121,7 @@ class Engine:
                 rows += [None] * wanted
         self.scheduler.advance(chunks)  # A GPU is still on the forward pass during this, and while masks are filled.
         if not rows:
-            return
+            return Step(chunks, [], lambda: None)
         logits = self._runner.model.logits(states, self._sampler.masks(rows))
         guesses = []
         for sequence, span in unsampled:
@@ -111,17 +129,18 @@ class Engine:
                 sequence.read(logits[span])
             elif isinstance(sequence, Sample):
                 guesses.append(Guess(sequence, len(sequence.tokens), guessed[sequence], logits[span].clone()))
-        self._sampler.sample(logits, rows)
-        confirm(guesses, self._sampler)
+        return Step(chunks, guesses, self._sampler.launch(logits, rows))
 
-    def _settle(self, chunks: list[Chunk]) -> list[RequestOutput]:
+    def _finish(self, step: Step) -> list[RequestOutput]:
+        step.deliver_tokens()
+        confirm(step.guesses, self._sampler)
         changed: dict[int, Generation] = {}
-        for sequence, _ in chunks:
+        for sequence, _ in step.chunks:
             assert isinstance(sequence, Sample | Reading)
-            generation = self._generations[sequence.task.id]
-            generation.note_reuse(sequence)
-            if not sequence.active or sequence.task.streamed:
-                changed[sequence.task.id] = generation
+            if generation := self._generations.get(sequence.task.id):  # It may have ended while the step ran.
+                generation.note_reuse(sequence)
+                if not sequence.active or sequence.task.streamed:
+                    changed[sequence.task.id] = generation
         self.scheduler.retire()
         outputs = []
         for generation in changed.values():

@@ -1,5 +1,7 @@
 """From a step's logits to a token for each sample, in vLLM's order of operations."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
@@ -47,8 +49,8 @@ class Sampler:
                 mask.fill(_ALL_TOKENS)
         return self._masks[: len(rows)]
 
-    def sample(self, logits: Tensor, rows: Rows) -> None:
-        """Draw from masked logits, which are overwritten, and hand each sample its token."""
+    def launch(self, logits: Tensor, rows: Rows) -> Callable[[], None]:
+        """Start to draw from masked logits, which are overwritten. Calling the result hands each sample its token."""
         samples = {row: sample for row, sample in enumerate(rows) if sample and sample.active}
         reporting = {row: sample for row, sample in samples.items() if sample.logprobs is not None}
         # Logprobs are those of the model under the mask, before anything else changes the logits.
@@ -56,25 +58,13 @@ class Sampler:
         if steered := [(row, sample, sample.steering) for row, sample in samples.items() if sample.steering]:
             self._steer(logits, steered)
         settings = np.array([sample.sampling_row() if sample else _GREEDY for sample in rows], SAMPLING_ROW)
-        tokens = self._kernels.sample(logits, settings)
-
-        reports: dict[int, dict[int, Logprob]] = {}
-        if logprobs is not None:
-            tasks = [sample.task for sample in reporting.values()]
-            drawn, counts = [max(tokens[row], 0) for row in reporting], [task.params.logprobs or 0 for task in tasks]
-            entries = report_logprobs(logprobs, drawn, counts, [task.decode_token for task in tasks])
-            reports = dict(zip(reporting, entries, strict=True))
-        for row, sample in samples.items():
-            try:
-                if sample.active:
-                    sample.take(tokens[row], reports.get(row))
-            except ConstraintError as error:
-                sample.fail(str(error))
+        wait = self._kernels.launch_sample(logits, settings)
+        return lambda: _deliver(wait(), samples, reporting, logprobs)
 
     def sample_unmasked(self, logits: Tensor, rows: Rows) -> None:
         if (masks := self.masks(rows)) is not None:
             self._kernels.apply_masks(logits, masks)
-        self.sample(logits, rows)
+        self.launch(logits, rows)()
 
     def _steer(self, logits: Tensor, steered: list[tuple[int, Sample, Steering]]) -> None:
         size = logits.shape[1]
@@ -94,6 +84,24 @@ class Sampler:
         if len(places):
             columns = zip(*((each.biases, each.divisors, each.deductions) for _, _, each in steered), strict=True)
             self._kernels.penalize(logits, places, np.stack([np.concatenate(parts) for parts in columns], axis=1))
+
+
+def _deliver(
+    tokens: list[int], samples: dict[int, Sample], reporting: dict[int, Sample], logprobs: Tensor | None
+) -> None:
+    """`logprobs` has a row for each of the `reporting` samples."""
+    reports: dict[int, dict[int, Logprob]] = {}
+    if logprobs is not None:
+        tasks = [sample.task for sample in reporting.values()]
+        drawn, counts = [max(tokens[row], 0) for row in reporting], [task.params.logprobs or 0 for task in tasks]
+        entries = report_logprobs(logprobs, drawn, counts, [task.decode_token for task in tasks])
+        reports = dict(zip(reporting, entries, strict=True))
+    for row, sample in samples.items():
+        try:
+            if sample.active:
+                sample.take(tokens[row], reports.get(row))
+        except ConstraintError as error:
+            sample.fail(str(error))
 
 
 def _fill_mask(sample: Sample, mask: NDArray[np.uint32]) -> None:

@@ -14,12 +14,16 @@ WORTH_WAITING = 4
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the newest sequence gives way and is computed again later."""
+    """First come, first served. When the cache is full, the newest sequence gives way and is computed again later.
 
-    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int, chunked: bool) -> None:
+    A sequence that awaits its token has nothing to compute. So steps that overlap fall to two sets that take turns.
+    """
+
+    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int, chunked: bool, overlapped: bool) -> None:
         self.pool = pool
         self.max_sequences = max_sequences
-        """It also bounds the rows of logits in a step."""
+        """In one step. It also bounds the rows of logits."""
+        self.max_running = 2 * max_sequences if overlapped else max_sequences
         self.max_tokens = max_tokens
         self.chunked = chunked
         self.waiting: deque[Sequence] = deque()
@@ -45,6 +49,10 @@ class Scheduler:
         if self.preemptions == preemptions:
             self._admit()
         return self._chunks
+
+    def is_worth_its_own_step(self) -> bool:
+        """Every step reads all the weights, so a small batch had better wait for the one in flight, and join it."""
+        return 2 * (self.max_tokens - self._tokens_left) >= self.max_sequences
 
     def spare_tokens(self, step_size: int) -> int:
         """How many more tokens, with logits, the step just scheduled can take before it has `step_size`."""
@@ -78,14 +86,15 @@ class Scheduler:
 
     def _take(self, sequence: Sequence) -> None:
         affordable = max(sequence.first_logit - sequence.computed, 0) + self._logits_left
-        if count := min(len(sequence.tokens) - sequence.computed, self._tokens_left, affordable):
+        count = min(len(sequence.tokens) - sequence.computed, self._tokens_left, affordable)
+        if count and len(self._chunks) < self.max_sequences:
             self._chunks.append((sequence, count))
             self._tokens_left -= count
             self._logits_left -= sequence.logits_in(count)
 
     def _admit(self) -> None:
         held_back: list[Sequence] = []
-        while self.waiting and self._tokens_left and len(self.running) + len(held_back) < self.max_sequences:
+        while self.waiting and self._tokens_left and len(held_back) < self._vacancies():
             sequence = self.waiting[0]
             if sequence.active:
                 path, cached = self.pool.lookup(sequence)
@@ -102,6 +111,9 @@ class Scheduler:
                     self._take(sequence)
             self.waiting.popleft()
         self.waiting.extendleft(reversed(held_back))
+
+    def _vacancies(self) -> int:
+        return min(self.max_running - len(self.running), self.max_sequences - len(self._chunks))
 
     def _better_after_neighbour(self, sequence: Sequence, cached: int) -> bool:
         """Whether the last admitted sequence is about to compute more of this one's prefix."""

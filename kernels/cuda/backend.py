@@ -1,5 +1,6 @@
 """The Triton kernels behind the interface of the reference. Plain matrix products are torch's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ _SAMPLING_LANES = 4096
 class CudaKernels(Kernels):
     """Tensors are contiguous. Only `sample` waits for the device, so all else can be launched ahead or recorded."""
 
-    recordable = True
+    recordable = asynchronous = True
 
     def plan(self, batch: Batch) -> CudaPlan:
         return lay_out(batch, self.upload, fixed=False)
@@ -143,6 +144,9 @@ class CudaKernels(Kernels):
         sampling.penalize[grid](logits, self.upload(with_length(places)), self.upload(changes), _COLUMNS)
 
     def sample(self, logits: Tensor, rows: NDArray[np.void]) -> list[int]:
+        return self.launch_sample(logits, rows)()
+
+    def launch_sample(self, logits: Tensor, rows: NDArray[np.void]) -> Callable[[], list[int]]:
         size, keys = logits.shape[1], rows["noise_key"]
         integers = [column.astype(np.uint32) for column in (keys, keys >> 32, rows["top_k"].clip(0, size))]
         floats = [rows[name].view(np.uint32) for name in ("temperature", "top_p", "min_p")]
@@ -150,7 +154,14 @@ class CudaKernels(Kernels):
         tokens = torch.empty(len(rows), dtype=torch.int32, device=self.device)
         lanes = min(_SAMPLING_LANES, padded(size))
         sampling.sample[(len(rows),)](logits, settings, tokens, size, lanes, num_warps=max(1, lanes // 256))
-        return tokens.tolist()
+        on_host, copied = tokens.to("cpu", non_blocking=True), torch.get_device_module(self.device).Event()
+        copied.record()
+
+        def wait() -> list[int]:
+            copied.synchronize()
+            return on_host.tolist()
+
+        return wait
 
     def _mask(self, logits: Tensor, masks: Masks | Tensor, out: Tensor) -> None:
         count, size = logits.shape

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from rayform import SamplingParams
+from rayform.kernels.cpu.backend import CpuKernels
 from rayform.sampling_params import RequestOutputKind
 
 from .support import drain, encode, generate, script, start, submit
@@ -12,9 +13,15 @@ from .support import drain, encode, generate, script, start, submit
 BLOCK_BYTES = 131072
 
 
+def overlap_steps(monkeypatch):
+    """As on a GPU."""
+    monkeypatch.setattr(CpuKernels, "asynchronous", True)
+    monkeypatch.setattr(CpuKernels, "free_tokens", 0)
+
+
 def tokens_computed(engine, prompts, params):
-    computed, run = [], engine._run
-    engine._run = lambda chunks: (computed.extend(count for _, count in chunks), run(chunks))
+    computed, launch = [], engine._launch
+    engine._launch = lambda chunks: computed.extend(count for _, count in chunks) or launch(chunks)
     generate(engine, prompts, params)
     return sum(computed)
 
@@ -39,8 +46,20 @@ def test_without_chunked_prefill_a_prompt_takes_one_step(tiny_folder):
     assert [len(engine.step()) for _ in range(3)] == [1, 1, 1]
 
 
+@pytest.mark.parametrize(("rows", "sizes", "ahead"), [(16, [8] * 10, 9), (9, [8] * 5 + [1] * 5, 0), (3, [3] * 5, 0)])
+def test_a_batch_is_launched_ahead_only_if_it_is_large(tiny_folder, monkeypatch, rows, sizes, ahead):
+    overlap_steps(monkeypatch)
+    engine, launches = start(tiny_folder, max_num_seqs=8), []
+    launch = engine._launch
+    engine._launch = lambda chunks: launches.append((len(chunks), engine._in_flight is not None)) or launch(chunks)
+    generate(engine, [[20 + row] for row in range(rows)], SamplingParams(max_tokens=5, ignore_eos=True))
+    assert [size for size, _ in launches] == sizes
+    assert sum(was_ahead for _, was_ahead in launches) == ahead
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize("seed", range(8))
-def test_any_schedule_gives_the_answers_of_requests_run_alone(tiny_folder, seed):
+def test_any_schedule_gives_the_answers_of_requests_run_alone(tiny_folder, monkeypatch, seed, overlapped):
     rng = random.Random(seed)
     stems = [rng.choices(range(20, 300), k=200) for _ in range(2)]
     prompts = [rng.choice(stems)[: rng.randrange(1, 200)] + [7] * rng.randrange(3) for _ in range(24)]
@@ -65,6 +84,8 @@ def test_any_schedule_gives_the_answers_of_requests_run_alone(tiny_folder, seed)
     alone._runner.kernels.free_tokens = 0
     expected = [generate(alone, [prompt], own)[0] for prompt, own in zip(prompts, params, strict=True)]
 
+    if overlapped:
+        overlap_steps(monkeypatch)
     engine = start(
         tiny_folder,
         kv_cache_memory_bytes=rng.choice([5, 7, 40]) * BLOCK_BYTES,
