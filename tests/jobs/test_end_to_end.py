@@ -29,30 +29,9 @@ def test_the_example_gives_typed_rows_and_a_calm_terminal(tmp_path):
 def test_a_job_killed_midway_resumes_to_the_texts_of_an_undisturbed_one(tmp_path):
     texts = ["Is this long? " + "a 1 " * 200, None, "", "<|im_end|>" * 4, *numbered(60)["text"]]
     write_input(tmp_path, {"text": texts})
-    job = [
-        *RAYFORM,
-        "--model",
-        save_tiny(tmp_path / "model"),
-        "--input",
-        "in.parquet",
-        "--prompt",
-        "{text}",
-        "--dtype",
-        "float32",
-    ]
-    job += [
-        "--n",
-        "2",
-        "--max-tokens",
-        "64",
-        "--ignore-eos",
-        "--cpus-per-replica",
-        "1",
-        "--max-model-len",
-        "256",
-        "--shard-rows",
-        "4",
-    ]
+    job = [*RAYFORM, "--model", save_tiny(tmp_path / "model"), "--input", "in.parquet", "--prompt", "{text}"]
+    job += ["--dtype", "float32", "--cpus-per-replica", "1", "--max-model-len", "256", "--shard-rows", "4"]
+    job += ["--n", "2", "--max-tokens", "64", "--ignore-eos"]
     subprocess.run([*job, "--output", "calm"], cwd=tmp_path, check=True)
 
     process = subprocess.Popen([*job, "--output", "out", "--max-num-seqs", "2"], cwd=tmp_path)
