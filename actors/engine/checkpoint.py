@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from ...params.config import EngineConfig
 from ...params.sampling import SamplingParams
 
+FAMILY = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
+"""The model types whose layers are fused, and can be split across ranks."""
 DEFAULT_CONTEXT = 2048
 _GENERATION_DEFAULTS = {
     "presence_penalty": "presence_penalty",
@@ -35,6 +37,8 @@ class Checkpoint:
             raise ValueError(f"cannot load the model {self.name}: {_cause(self.name, error)}") from error
         self.text_config = self.model_config.get_text_config()
         self._refuse_misfit()
+        if config.tensor_parallel_size > 1:
+            self._refuse_bad_split(config.tensor_parallel_size)
         self.tokenizer = self._load_tokenizer(config)
         self.vocab_size: int = self.text_config.vocab_size
         self.max_model_len = self._context(config.max_model_len)
@@ -79,6 +83,27 @@ class Checkpoint:
         for reason, applies in reasons.items():
             if applies:
                 raise ValueError(f"{self.name} ({config.model_type}) is not supported: it has {reason}")
+
+    def _refuse_bad_split(self, ranks: int) -> None:
+        config = self.model_config
+        if config.model_type not in FAMILY:
+            raise ValueError(
+                f"{self.name} ({config.model_type}) cannot be split, so tensor_parallel_size must be 1; "
+                f"the types that can are {', '.join(FAMILY)}"
+            )
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        experts = getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
+        fitting = [
+            size
+            for size in range(1, min(heads, experts or heads) + 1)
+            if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+        ]
+        if ranks not in fitting:
+            raise ValueError(
+                f"tensor_parallel_size {ranks} does not divide the model's {heads} attention heads and "
+                f"{kv_heads} KV heads{f', or exceeds its {experts} experts' if 0 < experts < ranks else ''}; "
+                f"set it to one of {', '.join(map(str, fitting))}"
+            )
 
     def _context(self, wanted: int | None) -> int:
         longest: int | None = getattr(self.text_config, "max_position_embeddings", None)

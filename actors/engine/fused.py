@@ -8,10 +8,9 @@ from torch import Tensor
 
 from ...kernels.batch import Masks
 from ...kernels.reference import Attention, Kernels, Norm, Plan, Rotary, Weight
+from .checkpoint import FAMILY
 from .model import Model
 from .parallel import Ranks
-
-FAMILY = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
 
 
 def can_fuse(model: Any) -> bool:

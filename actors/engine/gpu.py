@@ -9,8 +9,7 @@ import torch
 
 from ...kernels.reference import Attention, Kernels
 from ...params.config import EngineConfig
-from .checkpoint import first_line
-from .fused import FAMILY
+from .checkpoint import FAMILY, first_line
 from .parallel import Ranks
 
 logger = logging.getLogger("rayform")

@@ -16,7 +16,7 @@ from ...kernels.reference import Kernels
 from ...params.config import EngineConfig
 from .checkpoint import Checkpoint, first_line
 from .device import require_room
-from .fused import FAMILY, FusedModel, can_fuse
+from .fused import FusedModel, can_fuse
 from .model import Model, StockModel
 from .parallel import Ranks
 from .shards import Shard
@@ -58,10 +58,7 @@ def _load_weights(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels
         skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.model_config), **options)
     shard = Shard(skeleton, ranks) if can_fuse(skeleton) else None
     if shard is None and ranks.size > 1:
-        raise ValueError(
-            f"{config.model} ({checkpoint.text_config.model_type}) cannot be split, so tensor_parallel_size must be 1; "
-            f"the types that can are {', '.join(FAMILY)}"
-        )
+        raise ValueError(f"{config.model} has its own code or activation, so tensor_parallel_size must be 1")
     require_room(config, kernels, shard.parameter_count if shard else skeleton.num_parameters())
     with _reading(config):
         if shard and config.load_format == "dummy":

@@ -21,17 +21,6 @@ class Shard:
         config = skeleton.config
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         experts = next((len(values) for name, values in skeleton.named_parameters() if ".experts." in name), 0)
-        fitting = [
-            size
-            for size in range(1, min(heads, experts or heads) + 1)
-            if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
-        ]
-        if ranks.size not in fitting:
-            raise ValueError(
-                f"tensor_parallel_size {ranks.size} does not divide the model's {heads} attention heads and "
-                f"{kv_heads} KV heads{f', or exceeds its {experts} experts' if 0 < experts < ranks.size else ''}; "
-                f"set it to one of {', '.join(map(str, fitting))}"
-            )
         size = skeleton.model.layers[0].self_attn.head_dim
         queries, keys, inner = (heads, size), (kv_heads, size), (config.intermediate_size, 1)
         # The axis that is split, and the (things, values in each) that lie end to end along it.

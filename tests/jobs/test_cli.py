@@ -59,6 +59,7 @@ def test_help_has_an_example_and_loads_nothing_slow():
         ("--temperature hot", "--temperature"),
         ("--top-p 2", "top_p must be"),
         ("--replicas 3:1", "maximum of replicas"),
+        ("--tensor-parallel-size 2", "does not divide the model's 9 attention heads"),
         ("--shard-rows 0", "shard_rows must be"),
         ("--json-schema lost.json", "cannot read the schema lost.json"),
         ("--json-schema in.parquet", "the schema in.parquet is not"),
