@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import pyarrow as pa
@@ -77,7 +78,7 @@ class OutputColumns:
         parsed, error = None, None if sample.valid else sample.error or "the answer is not valid"
         if sample.valid and (constraint := params.structured_outputs) is not None:
             try:
-                parsed = self._parsed.from_text(sample.text) if constraint.is_json else sample.text
+                parsed = self._parsed.from_text(_json_text(params, sample)) if constraint.is_json else sample.parsed
             except (Misfit, json.JSONDecodeError, RecursionError) as misfit:
                 error = str(misfit)
         return {
@@ -94,6 +95,17 @@ class OutputColumns:
             "logprobs": _logprobs(sample.token_ids, sample.logprobs, params.logprobs),
             "prompt_logprobs": _logprobs(output.prompt_token_ids, output.prompt_logprobs, params.prompt_logprobs),
         }
+
+
+def _json_text(params: SamplingParams, sample: CompletionOutput) -> str:
+    """The spelling of `sample.parsed`, of which a stop string such as `}` may be a part."""
+    if not isinstance(stop := sample.stop_reason, str):
+        return sample.text
+    bare = sample.text.removesuffix(stop) if params.include_stop_str_in_output else sample.text
+    with suppress(ValueError):
+        if json.loads(bare) == sample.parsed:
+            return bare
+    return bare + stop
 
 
 def _per_row_fields(task: Task, input_schema: pa.Schema | None) -> set[str]:
