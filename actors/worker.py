@@ -6,6 +6,7 @@ import os
 import pickle
 import socket
 import threading
+import time
 import traceback
 from collections import OrderedDict
 from collections.abc import Callable
@@ -48,6 +49,7 @@ class Worker:
         self._outputs: list[tuple[int, bool, bytes]] = []
         self._notices: list[wire.Notice] = []
         self._running = False
+        self._step_started = 0.0
         self._urgent = False
         self._failure: str | None = None
         self._set_up_process(log_level)
@@ -90,11 +92,13 @@ class Worker:
         self._has_work.set()  # Only now, so that an idle engine starts on the whole batch.
         return [key for key in grammars if key not in self._constraints] + self._constraints.trim()
 
-    def report(self) -> bytes:
-        """Waits for news, and returns them as a `wire.Report`. Raises if the engine is broken."""
+    def report(self, patience: float) -> bytes:
+        """A `wire.Report`, once there is news and well within `patience` seconds. Raises if the engine is broken."""
         with self._changed:
-            self._changed.wait_for(lambda: self._running or self._urgent or self._failure)
+            self._changed.wait_for(lambda: self._running or self._urgent or self._failure, patience / 4)
             self._changed.wait_for(lambda: self._urgent or self._failure, REPORT_SECONDS)
+            if self._running and not self._failure and time.monotonic() - self._step_started > patience:
+                self._failure = f"a step has not ended in {patience:g} seconds"
             if self._failure and not self._outputs:
                 raise RuntimeError(self._failure)
             counts = self._engine.counts if self._rank == 0 else TokenCounts()
@@ -139,13 +143,14 @@ class Worker:
             self._has_work.wait()
             self._has_work.clear()
             with self._changed:
-                self._running = True
+                self._running, self._step_started = True, time.monotonic()
                 self._changed.notify()
             outputs: list[RequestOutput] = []
             while self._engine.busy:
                 if outputs:
                     self._publish(outputs, urgent=not all(output.finished for output in outputs))
                 outputs = self._engine.step()
+                self._step_started = time.monotonic()
             self._running = False
             self._publish(outputs, urgent=True)
 

@@ -17,6 +17,8 @@ class Policy:
     """A replica goes once the backlog has not needed it for this long."""
     straggler_seconds: float = 3
     """The least time after which an idle replica runs a copy of another's request."""
+    hang_seconds: float = 900
+    """A replica counts as dead once it has been silent, or in one step, for this long."""
     placement_seconds: float = 30
     """After this long without room for a replica, the user is told."""
     slow_compile_seconds: float = 1

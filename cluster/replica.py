@@ -64,9 +64,9 @@ class Replica:
     async def vocabulary(self) -> bytes:
         return bytes(await self._workers[0].vocabulary.remote())
 
-    async def serve(self, receive: Callable[["Replica", wire.Report], None]) -> None:
-        """Sends work and receives reports, until the first failure of any rank."""
-        loops = [self._send(), *(self._listen(worker, receive) for worker in self._workers)]
+    async def serve(self, receive: Callable[["Replica", wire.Report], None], patience: float) -> None:
+        """Sends work and receives reports, until the first failure of any rank. Silence is a TimeoutError."""
+        loops = [self._send(), *(self._listen(worker, receive, patience) for worker in self._workers)]
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             await asyncio.gather(*tasks)
@@ -121,9 +121,10 @@ class Replica:
         self._unsent, self._aborts = {}, []
         return work, grammars
 
-    async def _listen(self, worker: Any, receive: Callable[["Replica", wire.Report], None]) -> None:
+    async def _listen(self, worker: Any, receive: Callable[["Replica", wire.Report], None], patience: float) -> None:
         while True:
-            report = msgspec.msgpack.decode(await worker.report.remote(), type=wire.Report)
+            async with asyncio.timeout(patience):
+                report = msgspec.msgpack.decode(await worker.report.remote(patience), type=wire.Report)
             if worker is self._workers[0]:
                 self.counts = report.counts
             receive(self, report)

@@ -109,12 +109,18 @@ class ReplicaPool:
         self._failed_starts = 0
         self._most_ready = max(self._most_ready, len(self.ready))
         self._owner.on_ready(self._vocabulary)
+        patience = self._policy.hang_seconds
         try:
-            await replica.serve(self._owner.on_report)
+            await replica.serve(self._owner.on_report, patience)
         except RayError as error:
-            self._remove(replica)
-            self.allow_starts()
-            self._owner.on_death(replica, runtime.cause_of(error), getattr(error, "preempted", False))
+            self._on_death(replica, runtime.cause_of(error), getattr(error, "preempted", False))
+        except TimeoutError:
+            self._on_death(replica, f"its process has not answered in {patience:g} seconds", preempted=False)
+
+    def _on_death(self, replica: Replica, cause: str, preempted: bool) -> None:
+        self._remove(replica)
+        self.allow_starts()
+        self._owner.on_death(replica, cause, preempted)
 
     async def _place(self, replica: Replica) -> str | None:
         """Waits for room, or says why there will be none."""

@@ -54,6 +54,26 @@ def test_a_row_that_keeps_killing_its_worker_fails_alone(poison, cause, replicas
     assert [sample.text for sample in samples] == prompts(requests[:37] + requests[38:])
 
 
+def test_a_row_that_stalls_its_worker_fails_alone():
+    with deploy(policy={"hang_seconds": 3}) as deployment:
+        stalled, neighbour = answers(deployment, [ask("!stall"), ask("fine")])
+    assert "a step has not ended in 3 seconds" in stalled.error
+    assert neighbour.text == "fine"
+
+
+def test_a_frozen_worker_is_replaced_and_an_idle_one_is_not():
+    with deploy(policy={"hang_seconds": 3}, replicas=2, cpus_per_replica=1) as deployment:
+        frozen, idle = (replica.pid for replica in deployment.stats().replicas)
+        os.kill(frozen, signal.SIGSTOP)
+        try:
+            wait_for(lambda: {replica.pid for replica in deployment.stats().replicas} - {frozen, idle})
+            assert idle in {replica.pid for replica in deployment.stats().replicas}
+            assert texts(deployment, rows(8)) == prompts(rows(8))
+        finally:
+            if is_running(frozen):
+                os.kill(frozen, signal.SIGKILL)
+
+
 def test_an_engine_that_breaks_on_every_row_ends_the_run():
     with deploy() as deployment, pytest.raises(RuntimeError, match="fails on every request: MemoryError"):
         list(deployment.client.run([ask("!raise")] * 8))

@@ -1,7 +1,8 @@
 """An engine with no model, which starts at once and misbehaves on request.
 
 `Deployment(config, Stub(seconds=0.1))` runs it. Besides what `Stub` sets up, it obeys these words in a prompt:
-`!kill` ends the process, `!raise` breaks the engine, `!fail` fails the request, and `!hang` never finishes.
+`!kill` ends the process, `!raise` breaks the engine, `!stall` never ends its step, `!fail` fails the request, and
+`!hang` never finishes.
 """
 
 import contextlib
@@ -99,6 +100,8 @@ class StubEngine:
     def _misbehave(self, prompt):
         if "!kill" in prompt:
             os._exit(1)
+        if "!stall" in prompt:
+            time.sleep(3600)
         if "!raise" in prompt:
             raise MemoryError("the prompt asked to raise")
         if self.stub.kill_once and self.stub.kill_once[0] in prompt:
