@@ -20,6 +20,7 @@ from .plan import Plan
 from .quiet import quiet
 from .settings import Settings
 from .source import MissingInput
+from .submitted import SETTINGS_FILE
 
 logger = logging.getLogger("rayform")
 
@@ -87,12 +88,14 @@ def submit(settings: Settings, address: str) -> SubmittedJob:
         tempfile.TemporaryDirectory() as folder,
     ):
         client = _connect(address)
-        _copy_package(Path(folder, "rayform"))
-        Path(folder, "job.json").write_text(json.dumps(settings.as_arguments()))
+        package = Path(folder, "rayform")
+        _copy_package(package)
+        (package / "jobs" / SETTINGS_FILE).write_text(json.dumps(settings.as_arguments()))
         client.submit_job(
             submission_id=job_id,
-            entrypoint=f"python -m rayform run job.json{verbose}",
-            runtime_env={"working_dir": folder},
+            entrypoint=f"python -P -m rayform.jobs.submitted{verbose}",
+            # Not a working_dir: a new node unpacks that anew, under the workers of any node that shares its disk.
+            runtime_env={"py_modules": [str(package)]},
         )
     return SubmittedJob(client, address, job_id)
 

@@ -10,6 +10,7 @@ import pytest
 import ray
 from moto.server import ThreadedMotoServer
 from pyarrow import fs
+from ray.job_submission import JobSubmissionClient
 
 from rayform import BatchJob
 from tests.engine.support import save_tiny
@@ -54,7 +55,6 @@ def test_a_job_on_s3_resumes_on_a_cluster_whose_cpus_its_replicas_take(s3, tmp_p
 def cluster():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONPATH")
-        patch.setenv("RAY_worker_niceness", "0")  # On a busy machine, nice workers would hardly start.
         with autoscaling_cluster(max_workers=2) as addresses:
             yield addresses
 
@@ -69,11 +69,17 @@ def test_a_submitted_job_takes_a_cluster_from_no_workers_to_two_and_back(cluster
     command = [sys.executable, "-m", "rayform", "submit", "--address", cluster["RAY_API_SERVER_ADDRESS"]]
     command += ["--model", "model", "--input", "in.parquet", "--output", "out", "--prompt", prompt]
     command += ["--choice", "yes", "--choice", "no", "--replicas", "0:2", "--max-num-seqs", "4"]
+    command += ["--dtype", "float16"]  # It runs on plain torch, so the uploaded copy need not compile its kernels.
     ray.init(address=cluster["RAY_ADDRESS"])
     assert workers() == 0
-    subprocess.run([*command, "--no-wait"], cwd=tmp_path, check=True)
-    wait_for(lambda: workers() == 2, seconds=300)
-    wait_for((tmp_path / "out" / "_SUCCESS").exists, seconds=300)
+    job_id = subprocess.check_output([*command, "--no-wait"], cwd=tmp_path, text=True).strip()
+    jobs = JobSubmissionClient(cluster["RAY_API_SERVER_ADDRESS"])
+    try:
+        wait_for(lambda: workers() == 2, seconds=300)
+        wait_for(lambda: jobs.get_job_status(job_id).is_terminal(), seconds=300)
+    finally:
+        print(jobs.get_job_logs(job_id))  # pytest shows it if the test fails.
+    assert (tmp_path / "out" / "_SUCCESS").exists()
     wait_for(lambda: workers() == 0)
     assert output(tmp_path)["row_index"].to_pylist() == list(range(48))
     assert set(output(tmp_path)["parsed"].to_pylist()) <= {"yes", "no"}
@@ -82,6 +88,7 @@ def test_a_submitted_job_takes_a_cluster_from_no_workers_to_two_and_back(cluster
     same = {
         "model": model,
         "prompt": prompt,
+        "engine": {"dtype": "float16"},
         "sampling_params": {"structured_outputs": YES_OR_NO["structured_outputs"]},
     }
     assert plan(tmp_path, **same).folder.finished_shards() == {0}
