@@ -283,6 +283,8 @@ class Sample(Sequence):
             error = f"cut off by the stop string {stop!r}: {error}"
         elif reason == "length":
             error = f"cut off at {len(self.output)} tokens: {error}"
+            if constraint.unenforced:  # They may be why nothing made the model stop.
+                error += f"; masks cannot enforce {', '.join(map(str, constraint.unenforced[:3]))}"
         return {"error": error}
 
     def _report(self, text: str, **verdict: Any) -> CompletionOutput:

@@ -174,6 +174,16 @@ def test_an_answer_that_fails_an_unenforced_keyword_is_sampled_again(tiny):
     assert (attempts.count(2), attempts.count(99)) == (3, 1 + RETRIES)
 
 
+def test_a_cut_off_answer_names_the_keywords_that_did_not_hold_it_back(tiny):
+    schema = {
+        "type": "object",
+        "properties": {"pair": {"type": "string", "pattern": r"^(a+) \1$"}},
+        "required": ["pair"],
+    }
+    cut = complete(tiny, "yes", max_tokens=2, structured_outputs={"json": schema})
+    assert cut.error.endswith("; masks cannot enforce pattern at #/properties/pair")
+
+
 @TIERS
 def test_an_answer_finishes_within_any_budget_that_has_room_for_one(tiny, uses):
     constraint = {"json": REPORT, "finish_within_max_tokens": True}
