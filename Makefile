@@ -12,7 +12,7 @@ demo: .venv/ready
 	$(BIN)/rayform run examples/venues/job.yaml --output out/demo --overwrite
 
 test: .venv/ready
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/ready
 	$(BIN)/ruff check .

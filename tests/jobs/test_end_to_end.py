@@ -38,10 +38,12 @@ def test_a_job_killed_midway_resumes_to_the_texts_of_an_undisturbed_one(tmp_path
     try:
         wait_for(lambda: process.poll() is not None or len(shard_files(tmp_path)) >= 2, seconds=300)
         children = psutil.Process(process.pid).children(recursive=True)
+        actors = [child.pid for child in children if "Worker" in child.name()]
+        assert len(actors) == 2  # The engine's and the stage's.
     finally:
         process.kill()
         process.wait()
-    wait_for(lambda: not any(is_running(child.pid) for child in children))
+    wait_for(lambda: not any(map(is_running, actors)))
     committed = {path: path.stat().st_mtime_ns for path in shard_files(tmp_path)}
     assert 2 <= len(committed) < 16
 

@@ -1,8 +1,10 @@
 """Real Ray clusters on this machine. Their nodes are processes, and their CPUs and GPUs only numbers."""
 
 import contextlib
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -135,9 +137,14 @@ def _autoscaler_config(address, worker, max_workers, idle_seconds):
 
 
 def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [server.getsockname()[1] for server in servers]
+    """Below the range from which the system hands out ports, or one of Ray's own processes might get them first."""
+
+    def is_free(port):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return True
+        return False
+
+    return list(itertools.islice(filter(is_free, random.SystemRandom().sample(range(20_000, 32_000), 100)), count))
 
 
 def _stop(head):

@@ -28,6 +28,7 @@ def make_ray_quiet():
         RAY_AUTH_MODE="token",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_ENABLE_UV_RUN_RUNTIME_ENV="0",
+        RAY_worker_niceness="0",  # On a busy machine, nice workers would hardly start.
         GLOO_SOCKET_IFNAME="lo",
         # Workers import the stub engine, and a job's entry point finds this `python`.
         PYTHONPATH=str(ROOT),
