@@ -1,6 +1,7 @@
 """The actor that owns one device and runs one engine, or one rank of it, on a thread of its own."""
 
 import functools
+import gc
 import logging
 import os
 import pickle
@@ -31,8 +32,11 @@ REPORT_SECONDS = 0.5
 
 
 def real_engine(config: EngineConfig) -> "Engine":
+    gc.disable()  # torch and transformers make many objects that last, and collections would keep walking them.
     from .engine.engine import Engine
 
+    gc.freeze()
+    gc.enable()
     return Engine(config)
 
 

@@ -34,5 +34,6 @@ def make_ray_quiet():
         PYTHONPATH=str(ROOT),
         PATH=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
     )
-    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+    # Without bytecode files, each of hundreds of processes would compile rayform again.
+    for name in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS", "PYTHONDONTWRITEBYTECODE"):
         os.environ.pop(name, None)
