@@ -38,12 +38,13 @@ def test_a_job_killed_midway_resumes_to_the_texts_of_an_undisturbed_one(tmp_path
     try:
         wait_for(lambda: process.poll() is not None or len(shard_files(tmp_path)) >= 2, seconds=300)
         children = psutil.Process(process.pid).children(recursive=True)
-        actors = [child.pid for child in children if "Worker" in child.name()]
-        assert len(actors) == 2  # The engine's and the stage's.
+        names = {child.pid: child.name() for child in children if is_running(child.pid)}
+        assert sum("Worker" in name for name in names.values()) == 2  # The engine's and the stage's.
     finally:
         process.kill()
         process.wait()
-    wait_for(lambda: not any(map(is_running, actors)))
+    # Ray's agents spend a minute trying to report the death. test_runtime.py waits for them.
+    wait_for(lambda: not any(is_running(pid) for pid, name in names.items() if "Agent" not in name))
     committed = {path: path.stat().st_mtime_ns for path in shard_files(tmp_path)}
     assert 2 <= len(committed) < 16
 
