@@ -29,6 +29,9 @@ EngineFactory = Callable[[EngineConfig], Any]
 
 # Each report costs a few milliseconds in three processes, so outputs that nobody is waiting for go together.
 REPORT_SECONDS = 0.5
+# Enough for a thread to stay awake from one kernel to the next. With OpenMP's own 300,000, a waiting thread keeps
+# the core from the one that it waits for, and one busy process beside the engine makes a step 20 times as slow.
+OPENMP_SPINS = 10_000
 
 
 def real_engine(config: EngineConfig) -> "Engine":
@@ -114,6 +117,7 @@ class Worker:
         # Ray derives this from the CPUs that the actor itself holds, and here its placement group holds them.
         threads = (self._config.cpus_per_replica or 1) // self._config.tensor_parallel_size
         os.environ["OMP_NUM_THREADS"] = str(max(threads, 1))
+        os.environ.setdefault("GOMP_SPINCOUNT", str(OPENMP_SPINS))  # It is read when torch or numba loads.
         if log_level > logging.DEBUG:
             os.environ.update(TRANSFORMERS_VERBOSITY="error", HF_HUB_DISABLE_PROGRESS_BARS="1")
         logger = logging.getLogger("rayform")

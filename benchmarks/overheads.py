@@ -1,4 +1,4 @@
-"""What Ray, masks and more rows cost. Each figure is a ratio of two runs, which take turns.
+"""What Ray, masks, more rows and a busy machine cost. Each figure is a ratio of two runs, which take turns.
 
 python benchmarks/overheads.py [--workloads FOLDER] [WORKLOAD...]
 """
@@ -6,6 +6,8 @@ python benchmarks/overheads.py [--workloads FOLDER] [WORKLOAD...]
 import argparse
 import random
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import bare
@@ -73,6 +75,23 @@ def cost_of_rows(llm: LLM) -> None:
     print(f"ten times the rows take {figures[1] / figures[0]:.1f} times as long", flush=True)
 
 
+def cost_of_a_neighbour(llm: LLM) -> None:
+    def beside_a_busy_process(rows: list[workloads.Row]) -> float:
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as neighbour:
+            try:
+                return seconds(chat, llm, rows)
+            finally:
+                neighbour.kill()
+
+    for count in (1, 32):
+        rows = list(workloads.freeform(random.Random(2), count))
+        ratios = [
+            beside_a_busy_process(uncached(rows, f"busy {number}")) / seconds(chat, llm, uncached(rows, number))
+            for number in range(ROUNDS)
+        ]
+        print(f"{count} row(s) beside a busy process take {statistics.median(ratios):.1f} times as long", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     workloads.add_arguments(parser)
@@ -82,6 +101,7 @@ def main() -> None:
     with LLM(workloads.MODEL, **workloads.ENGINE) as llm:
         chat(llm, workloads.warm_up())
         cost_of_rows(llm)
+        cost_of_a_neighbour(llm)
         cost_of_ray(llm, engine, loads)
 
 

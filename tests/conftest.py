@@ -1,3 +1,4 @@
+import os
 import sys
 
 import pytest
@@ -5,6 +6,7 @@ import pytest
 from tests.support.quiet import make_ray_quiet
 
 make_ray_quiet()
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # Two tests share the cores, so a waiting thread should give way.
 
 
 @pytest.fixture(scope="module")

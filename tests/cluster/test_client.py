@@ -148,6 +148,7 @@ def test_stats_count_tokens_and_requests(deployment):
 
 def test_ray_neither_limits_nor_starves_the_engine(deployment):
     assert inspect(deployment, "__import__('os').environ['OMP_NUM_THREADS']") == "3"
+    assert inspect(deployment, "__import__('os').environ['GOMP_SPINCOUNT']") == os.environ["GOMP_SPINCOUNT"]
     assert inspect(deployment, "__import__('os').nice(0)") == str(os.nice(0))
     assert inspect(deployment, "engine.config.device") == "cpu"
 

@@ -152,6 +152,20 @@ def test_it_works_in_a_child_process_and_in_an_event_loop_and_refuses_a_late_for
     assert errors.endswith("use the 'spawn' start method\n")
 
 
+def test_a_workers_threads_give_way_soon_when_they_wait(start, tmp_path):
+    told = tmp_path / "told"
+    program = start(f"""
+        def make_openmp_tell(config):
+            os.environ["OMP_DISPLAY_ENV"] = "verbose"
+            os.dup2(os.open({str(told)!r}, os.O_WRONLY | os.O_CREAT), 2)
+            import torch
+            return Stub()(config)
+        deploy(make_openmp_tell)
+    """)
+    assert program.communicate() == ("", "")
+    assert "GOMP_SPINCOUNT = '10000'" in told.read_text()
+
+
 def test_a_url_is_no_address_to_join(start):
     _, errors = start("deploy()", RAY_ADDRESS="ray://127.0.0.1:1").communicate()
     assert errors.endswith("RAY_ADDRESS must be auto or host:port, got ray://127.0.0.1:1; from afar, submit a job\n")
