@@ -11,8 +11,9 @@ BIN := $(CURDIR)/.venv/bin
 demo: .venv/ready
 	$(BIN)/rayform run examples/venues/job.yaml --output out/demo --overwrite
 
+# Three processes keep two cores busy, since many tests wait for Ray. tests/conftest.py sets the order.
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/ready
 	$(BIN)/ruff check .
