@@ -9,6 +9,7 @@ from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
+import msgspec
 import pyarrow as pa
 import ray.data
 from ray.exceptions import RayError
@@ -17,6 +18,7 @@ from ..actors.worker import EngineFactory
 from ..cluster.client import Client
 from ..cluster.deployment import Deployment
 from ..cluster.runtime import cause_of
+from ..params.config import EngineConfig
 from .plan import Plan
 from .progress import Progress
 from .quiet import quiet, without_false_alarm
@@ -40,14 +42,20 @@ def run(plan: Plan, *, use_tqdm: bool, engine_factory: EngineFactory | None = No
     if missing and plan.rows and engine_factory is None:
         _require_model(plan)
     summary = _summary_of(plan, sorted(finished))
-    folder.begin(plan.manifest, overwrite=overwrite)
+    # Earlier answers are deleted only once an engine runs, so that a mistake in its settings loses none.
+    replaces_answers = overwrite and plan.rows and folder.finished_shards()
+    if not replaces_answers:
+        folder.begin(plan.manifest, overwrite=overwrite)
     if not plan.rows:
         folder.write_shard(0, plan.columns.append(plan.source.schema.empty_table(), []))
     elif missing:
         if finished:
             logger.info("resuming: %d of %d shards are finished", len(finished), len(plan.shards))
         logger.info("starting %s for %s rows", plan.settings.engine.model, f"{plan.rows - summary.rows:,}")
-        with Deployment(plan.settings.engine, engine_factory) as deployment:
+        engine = _with_a_replica(plan.settings.engine) if replaces_answers else plan.settings.engine
+        with Deployment(engine, engine_factory) as deployment:
+            if replaces_answers:
+                folder.begin(plan.manifest, overwrite=True)
             _run_shards(deployment.client, plan, missing, summary, use_tqdm)
     if summary.samples and summary.failed == summary.samples:
         raise RuntimeError(f"every row failed, most often with: {next(iter(summary.causes))}")
@@ -57,11 +65,17 @@ def run(plan: Plan, *, use_tqdm: bool, engine_factory: EngineFactory | None = No
 
 
 def _require_model(plan: Plan) -> None:
-    """Before Ray starts, and before anything is overwritten. On a cluster, only the workers may have the model."""
+    """So that a misspelt name need not wait for Ray. On a cluster, only the workers may have the model."""
     if not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local"):
         from ..actors.engine.checkpoint import Checkpoint
 
         Checkpoint(plan.settings.engine)
+
+
+def _with_a_replica(engine: EngineConfig) -> EngineConfig:
+    """A deployment waits only for its minimum of replicas, which may be none."""
+    least, most = engine.replica_range
+    return msgspec.structs.replace(engine, replicas=(max(least, 1), most))
 
 
 def _summary_of(plan: Plan, shards: list[int]) -> Summary:

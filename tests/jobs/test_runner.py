@@ -14,8 +14,8 @@ import ray
 from rayform.cluster.deployment import Deployment
 from rayform.jobs.dataset import map_dataset
 from rayform.params.config import EngineConfig
-from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, run, shard_files, write_input
-from tests.jobs.test_output import awkward_table
+from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, run, shard_files, write_input
+from tests.jobs.test_output import awkward_table, write_all
 from tests.support.clusters import is_running, live_actors, wait_for
 from tests.support.stub import Stub
 
@@ -28,6 +28,10 @@ def noise(request, seed, sample):
 
 def process_id(request, seed, sample):
     return str(os.getpid())
+
+
+def no_room(engine):
+    raise MemoryError("no room for the cache")
 
 
 def test_bad_rows_fail_alone_and_rows_bring_their_own_schemas(tmp_path):
@@ -144,13 +148,27 @@ def test_a_corrupt_file_is_named_and_the_shards_before_it_stay(tmp_path):
 
 
 def test_an_engine_that_cannot_start_fails_the_job_with_its_cause(tmp_path):
-    def no_room(engine):
-        raise MemoryError("no room for the cache")
-
     write_input(tmp_path, numbered(8))
     with pytest.raises((RuntimeError, MemoryError), match="no room for the cache"):
         run(tmp_path, Stub(on_start=no_room), engine={"replicas": (0, 1)})
     assert not shard_files(tmp_path)
+
+
+def test_overwrite_keeps_the_earlier_answers_until_an_engine_runs(tmp_path):
+    def contents():
+        return {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir()}
+
+    write_input(tmp_path, numbered(8))
+    write_all(plan(tmp_path, shard_rows=2))
+    earlier = contents()
+    for replicas in (1, (0, 1)):
+        with pytest.raises(RuntimeError, match="no room for the cache"):
+            run(tmp_path, Stub(on_start=no_room), prompt="#{id}", engine={"replicas": replicas}, overwrite=True)
+        assert contents() == earlier
+
+    run(tmp_path, prompt="#{id}", engine={"replicas": (0, 1)}, overwrite=True)
+    assert output(tmp_path)["generated_text"].to_pylist() == [f"#{row}" for row in range(8)]
+    assert run(tmp_path, prompt="#{id}").resumed_rows == 8
 
 
 @pytest.fixture(scope="module")
