@@ -1,14 +1,23 @@
 PYTHON ?= python3
-BIN := $(CURDIR)/.venv/bin
+BIN := .venv/bin
 
 .PHONY: demo test lint types
 
-.venv/ready: pyproject.toml constraints.txt
+# pip would compile on one core, and the packages' own tests too. Files that are meant for a later Python fail.
+define install
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '$(1)'
+	$(BIN)/python -m compileall -qq -j0 -x /tests/ .venv/lib || true
 	touch $@
+endef
 
-demo: .venv/ready
+$(BIN)/rayform: pyproject.toml constraints.txt
+	$(call install,.)
+
+.venv/ready: pyproject.toml constraints.txt
+	$(call install,.[dev])
+
+demo: $(BIN)/rayform
 	$(BIN)/rayform run examples/venues/job.yaml --output out/demo --overwrite
 
 # Three processes keep two cores busy, since many tests wait for Ray. tests/conftest.py sets the order.
@@ -23,4 +32,4 @@ lint: .venv/ready
 types: .venv/ready
 	@layout=$$(mktemp -d) && trap 'rm -rf "$$layout"' EXIT && \
 	cp -r rayform "$$layout" && cp -r actors cluster jobs kernels params "$$layout/rayform" && cd "$$layout" && \
-	$(BIN)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache -p rayform
+	"$$OLDPWD/$(BIN)/mypy" --config-file "$$OLDPWD/pyproject.toml" --cache-dir "$$OLDPWD/.mypy_cache" -p rayform

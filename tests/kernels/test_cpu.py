@@ -1,7 +1,6 @@
 """The tuned CPU kernels against the torch reference."""
 
 import os
-import platform
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ import torch
 
 from rayform.kernels.batch import BLOCK_SIZE, NO_TOKEN, SAMPLING_ROW, Batch, mask_words
 from rayform.kernels.cpu.backend import CpuKernels
+from rayform.kernels.cpu.jit import HAS_AVX512
 from rayform.kernels.cpu.matrix_unit import MatrixUnitKernels
 from rayform.kernels.reference import Attention, Kernels, Norm, Rotary
 
@@ -176,7 +176,7 @@ def test_draws_are_those_of_the_reference(size):
     assert (expected[7], expected[9]) == (2, NO_TOKEN)
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64" or "NUMBA_CPU_NAME" in os.environ, reason="needs an x86 host")
+@pytest.mark.skipif(not HAS_AVX512, reason="the other tests here already run on such a CPU")
 def test_kernels_for_a_cpu_without_avx512_or_bfloat16():
     environment = os.environ | {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma"}
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", __file__, "-k", "not float32"]
