@@ -21,8 +21,9 @@ demo: $(BIN)/rayform
 	$(BIN)/rayform run examples/venues/job.yaml --output out/demo --overwrite
 
 # Three processes keep two cores busy, since many tests wait for Ray. tests/conftest.py sets the order.
+# A process that replaced a crashed one would be given the same test again.
 test: .venv/ready
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 
 lint: .venv/ready
 	$(BIN)/ruff check .

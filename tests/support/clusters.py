@@ -93,7 +93,7 @@ def autoscaling_cluster(max_workers=2, cpus=1, gpus=0, idle_seconds=5):
         config, log = Path(folder, "cluster.json"), Path(folder, "head.log")
         config.write_text(json.dumps(_autoscaler_config(address, worker, max_workers, idle_seconds)))
         command = [
-            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"),
+            *(_linked_python(Path(folder)), "-m", "ray.scripts.scripts", "start", "--head", "--block"),
             *("--num-cpus=0", "--num-gpus=0", f"--object-store-memory={OBJECT_STORE_BYTES}"),
             *(f"--autoscaling-config={config}", f"--port={gcs_port}", f"--ray-client-server-port={client_port}"),
             *("--include-dashboard=true", f"--dashboard-port={dashboard_port}", "--dashboard-agent-listen-port=0"),
@@ -110,6 +110,12 @@ def autoscaling_cluster(max_workers=2, cpus=1, gpus=0, idle_seconds=5):
         finally:
             ray.shutdown()
             _stop(head)
+
+
+def _linked_python(folder):
+    """This interpreter by another path. Ray hands that to a shell unquoted, and a checkout's may have a space."""
+    (folder / "python").symlink_to(sys.prefix)
+    return folder / "python" / Path(sys.executable).relative_to(sys.prefix)
 
 
 def _autoscaler_config(address, worker, max_workers, idle_seconds):
