@@ -3,11 +3,13 @@ BIN := .venv/bin
 
 .PHONY: demo test lint types
 
-# pip would compile on one core, and the packages' own tests too. Files that are meant for a later Python fail.
+# Most installed files are never imported, so Python compiles each at its first use, and must keep the result.
+unexport PYTHONDONTWRITEBYTECODE
+
+# A current pip installs in little over half the time of the one that comes with Python 3.11.
 define install
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '$(1)'
-	$(BIN)/python -m compileall -qq -j0 -x /tests/ .venv/lib || true
+	$(PYTHON) -m venv --upgrade-deps .venv > /dev/null
+	$(BIN)/pip install -qq --no-compile --constraint constraints.txt --editable '$(1)'
 	touch $@
 endef
 

@@ -31,7 +31,8 @@ TINY = {
 
 
 def start(model, **arguments):
-    defaults = {"dtype": "float32", "device": "cpu", "cpus_per_replica": 1, "kv_cache_memory_bytes": 2**28}
+    cache = 2**28 if model in (SMOL, GPT2) else 2**24  # Claiming memory is much of a tiny model's start.
+    defaults = {"dtype": "float32", "device": "cpu", "cpus_per_replica": 1, "kv_cache_memory_bytes": cache}
     return Engine(EngineConfig.from_arguments(model, **defaults | arguments))
 
 
