@@ -1,1 +1,4 @@
-"""Thin Ray actors around two ordinary libraries: the engine and the grammar compiler."""
+"""Thin Ray actors, the worker and the compiler, around two ordinary libraries: `engine` and `grammar`.
+
+May import: actors.engine, actors.grammar, params.
+"""

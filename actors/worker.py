@@ -128,7 +128,7 @@ class Worker:
     def _run(self, pickled_factory: bytes, rendezvous_port: int | None, built: Future[None]) -> None:
         try:
             if rendezvous_port is not None:
-                from .ranks import join_ranks
+                from .engine.execution.rendezvous import join_ranks
 
                 join_ranks(self._config, self._rank, rendezvous_port, self._listener)
             self._engine: Engine = pickle.loads(pickled_factory)(self._config)

@@ -15,7 +15,8 @@ from unittest.mock import patch
 import bare
 import workloads
 
-from rayform.actors.engine import loading, prompts
+from rayform.actors.engine.models import loader
+from rayform.actors.engine.requests import tokenization
 from rayform.actors.grammar import compiler
 from rayform.actors.grammar.matcher import MatcherCursor
 from rayform.actors.grammar.table import TableCursor
@@ -28,12 +29,12 @@ LEVERS: dict[str, tuple[dict[str, Any], list[tuple[Any, str, Any]]]] = {
     "forced tokens": ({}, [(cursor, "forced_tokens", lambda self: []) for cursor in (TableCursor, MatcherCursor)]),
     "prefix cache": ({"enable_prefix_caching": False}, []),
     "shared visits in attention": ({}, [(attention, "RUN", 1)]),
-    "fused, prepacked layers": ({}, [(loading, "can_fuse", lambda model: False)]),
+    "fused, prepacked layers": ({}, [(loader, "can_fuse", lambda model: False)]),
     "logits only where allowed": ({}, [(CpuKernels, "masked_linear", Kernels.masked_linear)]),
     "sampling without a sort": ({}, [(CpuKernels, "sample", Kernels.sample)]),
     "guesses in small steps": ({}, [(CpuKernels, "free_tokens", 0)]),
     "mask tables": ({}, [(compiler, "_MAX_TABLE_STATES", 0)]),
-    "tokenizing a turn once": ({}, [(prompts, "CACHED_TURNS", 0)]),
+    "tokenizing a turn once": ({}, [(tokenization, "CACHED_TURNS", 0)]),
 }
 
 

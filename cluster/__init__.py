@@ -1,1 +1,5 @@
-"""The driver and its pools of workers and compilers, on a private or an existing Ray cluster."""
+"""A running model as its callers see it: the deployment that starts it, and the client that sends it requests.
+
+May import: cluster.*, actors, params.
+Never imports: torch.
+"""

@@ -13,7 +13,7 @@ from ..params import wire
 from ..params.config import EngineConfig
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Request
-from .driver import SHUT_DOWN
+from .driver.actor import SHUT_DOWN
 from .packing import pack
 
 SUBMISSION_SIZE = 512

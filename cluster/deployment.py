@@ -18,10 +18,10 @@ from ..actors.worker import EngineFactory, real_engine
 from ..params import wire
 from ..params.config import EngineConfig
 from ..params.outputs import Stats
-from . import placement, runtime
 from .client import Client, result
-from .driver import Driver
-from .policy import Policy
+from .driver.actor import Driver
+from .driver.policy import Policy
+from .runtime import connection, placement
 
 logger = logging.getLogger("rayform")
 
@@ -35,9 +35,9 @@ class Deployment:
         self, config: EngineConfig, engine_factory: EngineFactory | None = None, policy: Policy | None = None
     ) -> None:
         """Returns when the minimum of replicas is ready. `engine_factory` and `policy` are for tests."""
-        runtime.connect()
+        connection.connect()
         self.config = placement.resolve(_with_absolute_paths(config), placement.Capacity.of_cluster())
-        actor = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **runtime.driver_options())
+        actor = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **connection.driver_options())
         factory = cloudpickle.dumps(engine_factory or real_engine)
         driver = actor.remote(self.config, policy or Policy(), factory, logger.getEffectiveLevel())
         self.client = Client(driver, self.config)

@@ -1,1 +1,5 @@
-"""What users call: `LLM`, the Ray Data stage, the Parquet job and the command line."""
+"""What users call: `LLM` and `BatchJob`.
+
+May import: jobs.execution, jobs.outputs, jobs.spec, cluster, actors.engine.models.checkpoint, params.
+Never imports: torch.
+"""

@@ -4,12 +4,12 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from .plan import Plan
-from .settings import DEFAULT_SHARD_ROWS, Settings
-from .summary import Summary
+from .execution.plan import Plan
+from .outputs.summary import Summary
+from .spec.settings import DEFAULT_SHARD_ROWS, Settings
 
 if TYPE_CHECKING:
-    from .submit import SubmittedJob
+    from .execution.submit import SubmittedJob
 
 
 class BatchJob:
@@ -45,12 +45,12 @@ class BatchJob:
         Bad arguments or input are a ValueError. A job that fails is a RuntimeError or an OSError, and can be resumed.
         """
         plan = Plan(self._settings)
-        from .runner import run  # Ray takes seconds to load, and a mistake need not wait for that.
+        from .execution.runner import run  # Ray takes seconds to load, and a mistake need not wait for that.
 
         return run(plan, use_tqdm=use_tqdm)
 
     def submit(self, address: str) -> "SubmittedJob":
         """Hands the job to the cluster whose dashboard is at `address`. It goes on without this process."""
-        from .submit import submit
+        from .execution.submit import submit
 
         return submit(self._settings, address)

@@ -19,7 +19,7 @@ from ..params.requests import Prompt, Request
 from ..params.sampling import SamplingParams
 from ..params.structured import ConstraintError
 from ..params.wire import BAD_CONSTRAINT
-from .prompts import (
+from .llm_arguments import (
     Conversation,
     ParamsForm,
     PromptForm,
@@ -44,7 +44,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
         config = EngineConfig.from_arguments(model, **engine_arguments)
-        from ..actors.engine.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
+        from ..actors.engine.models.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
 
         self._checkpoint = Checkpoint(config)
         self._deployment = Deployment(config)
@@ -115,7 +115,7 @@ class LLM:
 
     def map_dataset(self, dataset: "Dataset", **task: Any) -> "Dataset":
         """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
-        from .dataset import map_dataset  # Imports Ray Data, which most scripts never need.
+        from .execution.dataset import map_dataset  # Imports Ray Data, which most scripts never need.
 
         return map_dataset(self._deployment.client, self._deployment.config, dataset, **task)
 

@@ -1,1 +1,5 @@
-"""The types that the other packages exchange. Nothing here imports Ray or torch."""
+"""The types that the other packages exchange: settings, requests, outputs and their bytes.
+
+May import: nothing else of rayform.
+Never imports: ray, torch.
+"""

@@ -1,1 +1,5 @@
-"""The sampling engine: scheduler, KV cache, model and sampler. It needs no Ray."""
+"""The sampling engine. `engine.py` is its loop: schedule, run the model, sample, report.
+
+May import: actors.engine.*, actors.grammar, kernels, params.
+Never imports: ray.
+"""

@@ -11,17 +11,17 @@ from ...params.config import EngineConfig
 from ...params.outputs import RequestOutput, TokenCounts
 from ...params.requests import Request
 from ..grammar.constraint import Constraint
-from .blocks import BlockPool
-from .checkpoint import Checkpoint, first_line
-from .generation import Generation
-from .guessing import Guess, confirm, propose
-from .reading import Reading
-from .runner import Runner, pack
-from .sample import Sample
-from .sampler import Rows, Sampler
-from .scheduler import Chunk, Scheduler
-from .sequence import Sequence
-from .task import TaskBuilder
+from .execution.model_runner import Runner, pack
+from .models.checkpoint import Checkpoint, first_line
+from .requests.request import TaskBuilder
+from .requests.sample import Sample
+from .requests.scoring import Reading
+from .requests.sequence_group import Generation
+from .sampling.sampler import Rows, Sampler
+from .scheduling.block_pool import BlockPool
+from .scheduling.scheduler import Chunk, Scheduler
+from .scheduling.sequence import Sequence
+from .scheduling.speculation import Guess, confirm, propose
 
 
 class Step(NamedTuple):

@@ -1,1 +1,5 @@
-"""Constraints as token masks, and the check of a finished answer. It needs no Ray and no model."""
+"""The grammar compiler: from a constraint to token masks, forced tokens and a validator.
+
+May import: actors.grammar.*, params.
+Never imports: ray, torch, transformers.
+"""

@@ -1,1 +1,5 @@
-"""Kernels for CPUs: numba compiles them for the host's vector instructions, once, and caches them on disk."""
+"""The kernels for CPUs, which numba compiles for the host.
+
+May import: kernels.
+Never imports: ray, transformers.
+"""

@@ -2,7 +2,7 @@ import dataclasses
 
 from rayform import SamplingParams, StructuredOutputsParams
 from rayform.cluster.deployment import Deployment
-from rayform.cluster.policy import Policy
+from rayform.cluster.driver.policy import Policy
 from rayform.params.config import EngineConfig
 from rayform.params.requests import Request, TextPrompt
 from tests.support.stub import Stub

@@ -3,9 +3,9 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rayform.jobs import runner
-from rayform.jobs.plan import Plan
-from rayform.jobs.settings import Settings
+from rayform.jobs.execution import runner
+from rayform.jobs.execution.plan import Plan
+from rayform.jobs.spec.settings import Settings
 from tests.support.stub import Stub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

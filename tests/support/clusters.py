@@ -17,7 +17,7 @@ import ray
 from ray.autoscaler._private.fake_multi_node import node_provider as fake
 from ray.cluster_utils import Cluster
 
-from rayform.cluster import runtime
+from rayform.cluster.runtime import connection
 
 import psutil  # isort: skip  # Ray bundles it, and adds it to sys.path.
 
@@ -49,7 +49,7 @@ def live_actors(class_name):
 @contextlib.contextmanager
 def private_cluster():
     ray.shutdown()
-    runtime.connect()
+    connection.connect()
     try:
         yield
     finally:

@@ -1,1 +1,5 @@
-"""Sets of texts as expressions: read from regexes and GBNF, and written for llguidance and outlines-core."""
+"""The expression language that every constraint becomes, with its readers for regexes, GBNF and Lark.
+
+May import: actors.grammar.limits, params.
+Never imports: ray, torch, transformers.
+"""

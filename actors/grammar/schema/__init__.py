@@ -1,1 +1,5 @@
-"""JSON Schema as an expression: the document becomes nodes, nodes become branches, and branches become text."""
+"""JSON Schema: the one reading of it, its translation into the expression language, and its validator.
+
+May import: actors.grammar.language, actors.grammar.limits, params.
+Never imports: ray, torch, transformers.
+"""

@@ -1,0 +1,133 @@
+"""All that is known of a model without its weights."""
+
+import contextlib
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from ....params.config import EngineConfig
+from ....params.sampling import SamplingParams
+
+FAMILY = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
+"""The model types whose layers are fused, and can be split across ranks."""
+DEFAULT_CONTEXT = 2048
+_GENERATION_DEFAULTS = {
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "repetition_penalty": "repetition_penalty",
+    "temperature": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "skip_special_tokens": "skip_special_tokens",
+    "max_new_tokens": "max_tokens",
+}
+
+
+class Checkpoint:
+    """A model's configuration and tokenizer. One that is missing or cannot run is a one-line ValueError."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self.name = config.model
+        self.source: dict[str, Any] = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+        try:
+            self.model_config: Any = AutoConfig.from_pretrained(self.name, **self.source)
+        except (OSError, ValueError) as error:
+            raise ValueError(f"cannot load the model {self.name}: {_cause(self.name, error)}") from error
+        self.text_config = self.model_config.get_text_config()
+        self._refuse_misfit()
+        if config.tensor_parallel_size > 1:
+            self._refuse_bad_split(config.tensor_parallel_size)
+        self.tokenizer = self._load_tokenizer(config)
+        self.vocab_size: int = self.text_config.vocab_size
+        self.max_model_len = self._context(config.max_model_len)
+
+        generation = GenerationConfig.from_model_config(self.model_config)
+        with contextlib.suppress(OSError):  # The file is optional.
+            generation = GenerationConfig.from_pretrained(self.name, revision=config.revision or "main")
+        listed = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        ends = dict.fromkeys([self.tokenizer.eos_token_id, *listed])
+        self.end_tokens: list[int] = [token for token in ends if token is not None and token < self.vocab_size]
+        """The tokenizer's own comes first."""
+        self._generation = generation.to_diff_dict() if config.generation_config == "auto" else {}
+
+    def default_params(self) -> SamplingParams:
+        """The params of a request that has none."""
+        return SamplingParams.from_optional(
+            **{field: self._generation[key] for key, field in _GENERATION_DEFAULTS.items() if key in self._generation}
+        )
+
+    def _load_tokenizer(self, config: EngineConfig) -> Any:
+        name = config.tokenizer or self.name
+        source = self.source if name == self.name else self.source | {"revision": None}
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(name, **source)
+        except (OSError, ValueError, TypeError) as error:
+            raise ValueError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
+        if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ValueError(f"{name} has no tokenizer.json; name a model that has its tokenizer with `tokenizer`")
+        return tokenizer
+
+    def _refuse_misfit(self) -> None:
+        """Refuse what the config shows to be out of reach. A probe after loading catches the rest."""
+        config = self.text_config
+        layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        reasons = {
+            "quantised weights": getattr(self.model_config, "quantization_config", None),
+            "an encoder": self.model_config.is_encoder_decoder,
+            "bidirectional attention": getattr(config, "use_bidirectional_attention", None) in (True, "all"),
+            "chunked attention": getattr(config, "attention_chunk_size", None),
+            f"layers of type {', '.join(sorted(layer_types))}": layer_types,
+        }
+        for reason, applies in reasons.items():
+            if applies:
+                raise ValueError(f"{self.name} ({config.model_type}) is not supported: it has {reason}")
+
+    def _refuse_bad_split(self, ranks: int) -> None:
+        config = self.model_config
+        if config.model_type not in FAMILY:
+            raise ValueError(
+                f"{self.name} ({config.model_type}) cannot be split, so tensor_parallel_size must be 1; "
+                f"the types that can are {', '.join(FAMILY)}"
+            )
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        experts = getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
+        fitting = [
+            size
+            for size in range(1, min(heads, experts or heads) + 1)
+            if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
+        ]
+        if ranks not in fitting:
+            raise ValueError(
+                f"tensor_parallel_size {ranks} does not divide the model's {heads} attention heads and "
+                f"{kv_heads} KV heads{f', or exceeds its {experts} experts' if 0 < experts < ranks else ''}; "
+                f"set it to one of {', '.join(map(str, fitting))}"
+            )
+
+    def _context(self, wanted: int | None) -> int:
+        longest: int | None = getattr(self.text_config, "max_position_embeddings", None)
+        rope = getattr(self.text_config, "rope_parameters", None) or {}
+        reason = "the model's context"
+        if rope.get("rope_type") == "yarn":
+            longest = max(longest or 0, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
+        elif rope.get("rope_type") == "longrope":
+            longest = rope["original_max_position_embeddings"]
+            reason = "the context in which longrope scaling does not depend on the rest of the batch"
+        if wanted is not None and longest is not None and wanted > longest:
+            raise ValueError(f"max_model_len is {wanted}, but {reason} is {longest} tokens")
+        return wanted or longest or DEFAULT_CONTEXT
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def _cause(name: str, error: Exception) -> str:
+    if "trust_remote_code" in str(error):
+        return "it comes with its own code, which runs only with trust_remote_code=True"
+    if Path(name).is_dir() and not (Path(name) / "config.json").exists():
+        return "the folder has no config.json"
+    if isinstance(error, OSError) and not Path(name).exists():
+        return f"it is no folder, and the Hugging Face Hub did not provide it ({first_line(error)})"
+    return first_line(error)

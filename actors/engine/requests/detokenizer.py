@@ -1,0 +1,71 @@
+"""From tokens to text, and the stop strings in it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..scheduling.block_pool import common_length
+
+Decode = Callable[[list[int]], str]
+
+CONTEXT_TOKENS = 4
+"""Some decoders treat the start of a text specially, so new tokens are decoded behind this many old ones."""
+LONGEST_WAIT = 16
+"""Tokens to wait for a character's last byte, before its first ones count as garbage."""
+
+
+class Text:
+    """The text of a growing list of tokens. Reading it costs only the tokens that are new since the last read."""
+
+    def __init__(self, decode: Decode, context: list[int], *, skip_newlines: bool = False) -> None:
+        self._decode = decode
+        self._context = context[-CONTEXT_TOKENS:]
+        while self._context and decode(self._context).startswith("\ufffd"):  # It starts inside a character.
+            del self._context[0]
+        self._skip_newlines = skip_newlines
+        self._pending: list[int] = []
+        self._text = ""
+        self.append = self._pending.append
+
+    def read(self, *, final: bool = False) -> str:
+        """Unless `final`, a last character that is not complete yet is left for later."""
+        if self._pending:
+            before, after = self._decode(self._context), self._decode(self._context + self._pending)
+            new = after[common_length(before, after) :]
+            if new.endswith("\ufffd") and not final and len(self._pending) < LONGEST_WAIT:
+                return self._extended(new.rstrip("\ufffd"))
+            self._text = self._extended(new)
+            if new:
+                self._context = self._pending[:]
+            self._pending.clear()
+        return self._text
+
+    def _extended(self, new: str) -> str:
+        return new.lstrip("\n") if self._skip_newlines and not self._text else self._text + new
+
+
+class StopStrings:
+    def __init__(self, strings: list[str]) -> None:
+        self._strings = strings
+        self._searched = 0
+        self.undecided = max(map(len, strings)) - 1
+        """So many characters at the end of a text may turn out to start a stop string."""
+
+    def find(self, text: str) -> tuple[int, str] | None:
+        """The place and the string of the match that ends first in what is new of `text`."""
+        searched, self._searched = self._searched, len(text)
+        matches = [(text.find(string, max(0, searched - len(string) + 1)), string) for string in self._strings]
+        return min((match for match in matches if match[0] >= 0), key=lambda m: m[0] + len(m[1]), default=None)
+
+
+def decoder(tokenizer: Any, skip_special_tokens: bool, spaces_between_special_tokens: bool) -> Decode:
+    backend = tokenizer.backend_tokenizer
+    if skip_special_tokens or spaces_between_special_tokens:
+        return lambda tokens: str(backend.decode(tokens, skip_special_tokens))
+    added = backend.get_added_tokens_decoder()
+
+    def decode_without_spaces(tokens: list[int]) -> str:
+        cuts = [index for index in range(1, len(tokens)) if tokens[index - 1] in added and tokens[index] in added]
+        spans = zip([0, *cuts], [*cuts, len(tokens)], strict=True)
+        return "".join(backend.decode(tokens[start:end], False) for start, end in spans)
+
+    return decode_without_spaces

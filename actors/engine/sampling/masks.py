@@ -1,0 +1,68 @@
+"""Masks that stay on the GPU, so that a step sends only the number of each sample's row."""
+
+from collections.abc import Callable, Hashable
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ....kernels.batch import mask_words
+from ....kernels.reference import Kernels
+from ....params.structured import ConstraintError
+from ...grammar.constraint import Constraint
+from ...grammar.table import TableCursor
+from ..requests.reasoning import Phase
+from ..requests.sample import Sample
+
+KEPT_MASKS = 4096
+_ALL_TOKENS = 0
+"""The row of a sample that has no constraint."""
+
+
+class DeviceMasks:
+    """A table's mask is sent when a sample first needs it. A matcher's is new each time, and takes a scratch row."""
+
+    def __init__(self, kernels: Kernels, vocab_size: int, max_rows: int) -> None:
+        self._kernels = kernels
+        self._new_masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
+        self._first_kept = self._next_kept = 1 + max_rows
+        shape = self._first_kept + max_rows + KEPT_MASKS, mask_words(vocab_size)
+        self._store = torch.full(shape, -1, dtype=torch.int32, device=kernels.device)
+        self._places: WeakKeyDictionary[Constraint, dict[Hashable, int]] = WeakKeyDictionary()
+
+    def gather(self, rows: list[Sample | None], fill: Callable[[Sample, NDArray[np.uint32]], None]) -> Tensor:
+        if self._next_kept + len(rows) > len(self._store):  # Those still in use come back at the cost of one copy.
+            self._next_kept = self._first_kept
+            self._places.clear()
+        places, targets = np.full(len(rows), _ALL_TOKENS), list[int]()
+        for row, sample in enumerate(rows):
+            if not (sample and sample.constrained and sample.task.constraint):
+                continue
+            key, known = _key(sample), self._places.setdefault(sample.task.constraint, {})
+            if key in known:
+                places[row] = known[key]
+                continue
+            fill(sample, self._new_masks[len(targets)])
+            if key is None or not sample.active:
+                targets.append(1 + row)
+            else:
+                targets.append(known.setdefault(key, self._next_kept))
+                self._next_kept += 1
+            places[row] = targets[-1]
+        if targets:
+            new_masks = self._kernels.upload(self._new_masks[: len(targets)].view(np.int32))
+            self._store.index_copy_(0, self._kernels.upload(np.array(targets)), new_masks)
+        return self._store.index_select(0, self._kernels.upload(places))
+
+
+def _key(sample: Sample) -> Hashable:
+    """All that its mask depends on besides its constraint, or None for a mask that is not worth keeping."""
+    cursor = sample.cursor
+    if not isinstance(cursor, TableCursor) or sample.phase is not Phase.ANSWERING:
+        return None
+    try:
+        return cursor.mask_row, sample.task.ends if cursor.can_end() else None
+    except ConstraintError:  # Filling the mask raises it again, and that fails the sample.
+        return None

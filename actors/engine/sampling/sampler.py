@@ -1,0 +1,111 @@
+"""From a step's logits to a token for each sample, in vLLM's order of operations."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ....kernels.batch import SAMPLING_ROW, Masks, mask_words
+from ....kernels.reference import Kernels
+from ....params.outputs import Logprob
+from ....params.structured import ConstraintError
+from ..models.checkpoint import first_line
+from ..requests.sample import Sample
+from .logprobs import report_logprobs
+from .masks import DeviceMasks
+from .processors import Steering
+
+Rows = list[Sample | None]
+"""The sample that draws from each row of logits. Other rows are only read."""
+
+_ALL_TOKENS = np.uint32(0xFFFFFFFF)
+_GREEDY = 0, 0, 0.0, 1.0, 0.0
+
+
+class Sampler:
+    """A fault in one sample's grammar or processors fails that sample alone."""
+
+    def __init__(self, kernels: Kernels, vocab_size: int, max_rows: int) -> None:
+        self._kernels = kernels
+        self._masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
+        # Only the GPU's kernels take masks that are already on the device.
+        self._device_masks = DeviceMasks(kernels, vocab_size, max_rows) if kernels.recordable else None
+        # Kernels compile on first use, which belongs to start-up and not to the first request.
+        logits = torch.zeros(1, vocab_size, device=kernels.device)
+        kernels.apply_masks(logits, self._masks[:1])
+        kernels.sample(logits, np.array([_GREEDY], SAMPLING_ROW))
+
+    def masks(self, rows: Rows) -> Masks | Tensor | None:
+        if not any(sample and sample.constrained for sample in rows):
+            return None
+        if self._device_masks:
+            return self._device_masks.gather(rows, _fill_mask)
+        for mask, sample in zip(self._masks, rows, strict=False):
+            if sample and sample.constrained:
+                _fill_mask(sample, mask)
+            else:
+                mask.fill(_ALL_TOKENS)
+        return self._masks[: len(rows)]
+
+    def launch(self, logits: Tensor, rows: Rows) -> Callable[[], None]:
+        """Start to draw from masked logits, which are overwritten. Calling the result hands each sample its token."""
+        samples = {row: sample for row, sample in enumerate(rows) if sample and sample.active}
+        reporting = {row: sample for row, sample in samples.items() if sample.logprobs is not None}
+        # Logprobs are those of the model under the mask, before anything else changes the logits.
+        logprobs = logits[list(reporting)].log_softmax(-1) if reporting else None
+        if steered := [(row, sample, sample.steering) for row, sample in samples.items() if sample.steering]:
+            self._steer(logits, steered)
+        settings = np.array([sample.sampling_row() if sample else _GREEDY for sample in rows], SAMPLING_ROW)
+        wait = self._kernels.launch_sample(logits, settings)
+        return lambda: _deliver(wait(), samples, reporting, logprobs)
+
+    def sample_unmasked(self, logits: Tensor, rows: Rows) -> None:
+        if (masks := self.masks(rows)) is not None:
+            self._kernels.apply_masks(logits, masks)
+        self.launch(logits, rows)()
+
+    def _steer(self, logits: Tensor, steered: list[tuple[int, Sample, Steering]]) -> None:
+        size = logits.shape[1]
+        banned: list[int] = []
+        for row, sample, steering in steered:
+            try:
+                steering.process(logits[row])
+            except Exception as error:  # The user's own code.
+                sample.fail(f"a logits processor failed: {type(error).__name__}: {first_line(error)}")
+            complete = sample.constrained and sample.cursor is not None and sample.cursor.can_end()
+            if (allowed := steering.allowed(complete)) is not None:
+                self._kernels.apply_masks(logits[row : row + 1], allowed[None])
+            banned += [row * size + token for token in steering.banned(complete or not sample.constrained)]
+        if banned:
+            logits.view(-1).index_fill_(0, self._kernels.upload(np.array(banned)), -torch.inf)
+        places = np.concatenate([np.asarray(steering.tokens) + row * size for row, _, steering in steered])
+        if len(places):
+            columns = zip(*((each.biases, each.divisors, each.deductions) for _, _, each in steered), strict=True)
+            self._kernels.penalize(logits, places, np.stack([np.concatenate(parts) for parts in columns], axis=1))
+
+
+def _deliver(
+    tokens: list[int], samples: dict[int, Sample], reporting: dict[int, Sample], logprobs: Tensor | None
+) -> None:
+    """`logprobs` has a row for each of the `reporting` samples."""
+    reports: dict[int, dict[int, Logprob]] = {}
+    if logprobs is not None:
+        tasks = [sample.task for sample in reporting.values()]
+        drawn, counts = [max(tokens[row], 0) for row in reporting], [task.params.logprobs or 0 for task in tasks]
+        entries = report_logprobs(logprobs, drawn, counts, [task.decode_token for task in tasks])
+        reports = dict(zip(reporting, entries, strict=True))
+    for row, sample in samples.items():
+        try:
+            if sample.active:
+                sample.take(tokens[row], reports.get(row))
+        except ConstraintError as error:
+            sample.fail(str(error))
+
+
+def _fill_mask(sample: Sample, mask: NDArray[np.uint32]) -> None:
+    try:
+        sample.fill_mask(mask)
+    except ConstraintError as error:
+        sample.fail(str(error))

@@ -1,0 +1,5 @@
+"""The driver actor: its queue, routing, mask cache, retries and scaling, and its pools of replicas and compilers.
+
+May import: cluster.runtime, actors, params.
+Never imports: torch.
+"""

@@ -1,0 +1,156 @@
+"""The pool of compiler actors, which start on demand and stop when idle."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+import cloudpickle
+import ray
+from ray.exceptions import RayError
+
+from ...actors.compiler import Compiler
+from ...params import wire
+from ..runtime import connection
+from .policy import Policy
+
+MAX_COMPILERS = min(max((os.cpu_count() or 1) // 2, 4), 16)
+MAX_BATCH = 64
+MAX_DEATHS = 3
+
+
+@dataclass(slots=True)
+class Order:
+    key: str
+    constraint: bytes
+    uses: int
+    placed_at: float = field(default_factory=time.monotonic)
+    deaths: int = 0
+
+
+class CompilerPool:
+    """One compiler takes the constraints in batches. Another starts whenever a constraint has waited too long."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        spawn: Callable[[Coroutine[Any, Any, None]], object],
+        is_abandoned: Callable[[str], bool],
+        deliver: Callable[[dict[str, wire.Compiled]], None],
+    ) -> None:
+        self._policy = policy
+        self._spawn = spawn
+        self._is_abandoned = is_abandoned
+        self._deliver = deliver
+        self._orders: deque[Order] = deque()
+        self._has_orders = asyncio.Event()
+        self._starting = False
+        self._failed_starts = 0
+        self.size = 0
+        self.vocabulary: bytes | None = None
+        """Pickled. Nothing compiles until a worker has supplied it."""
+
+    def order(self, key: str, constraint: bytes, uses: int) -> None:
+        self._orders.append(Order(key, constraint, uses))
+        self._has_orders.set()
+
+    def rescale(self) -> None:
+        if not self._orders or self.vocabulary is None or self._starting or self.size >= MAX_COMPILERS:
+            return
+        if not self.size or time.monotonic() - self._orders[0].placed_at >= self._policy.slow_compile_seconds:
+            self.size += 1
+            self._starting = True
+            self._spawn(self._run_compiler())
+
+    async def _run_compiler(self) -> None:
+        compiler: Any = ray.remote(Compiler).options(**connection.driver_options()).remote()
+        try:
+            if await self._start(compiler):
+                while batch := await self._next_batch():
+                    if not await self._compile(compiler, batch):
+                        break
+        finally:
+            ray.kill(compiler)
+            self.size -= 1
+        self.rescale()
+
+    async def _start(self, compiler: Any) -> bool:
+        try:
+            await compiler.start.remote(cloudpickle.dumps(self._policy.compile_function), self.vocabulary)
+        except RayError as error:
+            self._failed_starts += 1
+            if self._failed_starts >= MAX_DEATHS:
+                raise RuntimeError(f"a compiler cannot start: {connection.cause_of(error)}") from None
+            return False
+        finally:
+            self._starting = False
+        self._failed_starts = 0
+        return True
+
+    async def _next_batch(self) -> deque[Order]:
+        """Empty once this compiler has been idle for long enough."""
+        batch: deque[Order] = deque()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._policy.compiler_idle_seconds):
+                while not batch:
+                    await self._has_orders.wait()
+                    self._take_orders(batch)
+        return batch
+
+    def _take_orders(self, batch: deque[Order]) -> None:
+        while self._orders and len(batch) < MAX_BATCH:
+            # A suspect goes alone: a dying compiler loses its last results, so the blame may be misplaced.
+            if batch and (batch[0].deaths or self._orders[0].deaths):
+                break
+            order = self._orders.popleft()
+            if not self._is_abandoned(order.key):
+                batch.append(order)
+        if not self._orders:
+            self._has_orders.clear()
+
+    async def _compile(self, compiler: Any, batch: deque[Order]) -> bool:
+        """Returns whether the compiler is fit for more."""
+        slow, deadline = self._policy.slow_compile_seconds, self._policy.compile_deadline_seconds
+        stream = compiler.compile.remote([(order.constraint, order.uses) for order in batch], slow / 2)
+        # Results are delivered together, so that their requests reach an engine together.
+        results: dict[str, wire.Compiled] = {}
+        try:
+            while batch:
+                following = asyncio.ensure_future(_next_result(stream))
+                await asyncio.wait([following], timeout=slow)
+                if not following.done():
+                    self._deliver(results)
+                    results = {}
+                    self._put_back(batch, keep=1)
+                if (compiled := await asyncio.wait_for(following, deadline - slow)) is None:
+                    break
+                results[batch.popleft().key] = compiled
+        except TimeoutError:
+            error = f"it did not compile within {deadline:g} seconds"
+            results[batch.popleft().key] = wire.Compiled(error=error)
+            return False
+        except RayError:
+            batch[0].deaths += 1
+            if batch[0].deaths >= MAX_DEATHS:
+                results[batch.popleft().key] = wire.Compiled(error=f"it killed {MAX_DEATHS} compilers")
+            return False
+        finally:
+            self._deliver(results)
+            self._put_back(batch, keep=0)
+        return True
+
+    def _put_back(self, batch: deque[Order], keep: int) -> None:
+        while len(batch) > keep:
+            self._orders.appendleft(batch.pop())
+            self._has_orders.set()
+        if keep:
+            self.rescale()
+
+
+async def _next_result(stream: Any) -> wire.Compiled | None:
+    reference = await anext(stream, None)
+    return None if reference is None else await reference

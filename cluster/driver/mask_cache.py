@@ -1,0 +1,88 @@
+"""The cache of compiled grammars: each is compiled once, and lies in the object store for the workers to fetch."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import ray
+
+from ...params import wire
+from .requests import Ticket
+
+ENTRY_BYTES = 1024  # Bookkeeping, here and in Ray, so that tiny grammars and errors count too.
+INLINE_BYTES = 16 * 1024  # For a smaller grammar, the object store costs more than a copy in the message.
+
+
+@dataclass(slots=True, eq=False)
+class Mask:
+    key: str
+    grammar: "bytes | ray.ObjectRef[bytes] | None" = None
+    error: str | None = None
+    nbytes: int = 0
+    users: int = 0
+    waiting: list[Ticket] = field(default_factory=list)
+
+    @property
+    def is_compiling(self) -> bool:
+        return self.grammar is None and self.error is None
+
+
+class MaskCache:
+    """It holds the grammars of open requests, and within its limit those that were used last."""
+
+    def __init__(self, limit: int, notify: Callable[[wire.Notice], None]) -> None:
+        self._limit = limit
+        self._notify = notify
+        self._masks: dict[str, Mask] = {}
+        self._unused: OrderedDict[str, Mask] = OrderedDict()
+        self.nbytes = 0
+        self.compiled = 0
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._masks
+
+    def __len__(self) -> int:
+        return len(self._masks)
+
+    def acquire(self, key: str) -> Mask:
+        mask = self._masks.get(key) or self._masks.setdefault(key, Mask(key))
+        mask.users += 1
+        self._unused.pop(key, None)
+        return mask
+
+    def release(self, mask: Mask) -> None:
+        mask.users -= 1
+        self._retire_if_unused(mask)
+
+    def forget_if_unused(self, key: str) -> bool:
+        """Gives up a compilation that has not started, if all its requests have gone."""
+        if self._masks[key].users:
+            return False
+        del self._masks[key]
+        return True
+
+    def store(self, key: str, compiled: wire.Compiled) -> list[Ticket]:
+        """Returns the requests that were waiting for it."""
+        mask = self._masks[key]
+        mask.error = compiled.error
+        if compiled.error is None:
+            # The driver owns it, so that it outlives its compiler.
+            mask.grammar = compiled.grammar if len(compiled.grammar) < INLINE_BYTES else ray.put(compiled.grammar)
+            self.compiled += 1
+        if compiled.unenforced:
+            message = f"masks cannot enforce {compiled.unenforced}; finished answers are checked instead"
+            self._notify((logging.WARNING, message))
+        mask.nbytes = ENTRY_BYTES + len(compiled.grammar) + len(compiled.error or "")
+        self.nbytes += mask.nbytes
+        waiting, mask.waiting = mask.waiting, []
+        self._retire_if_unused(mask)
+        return [ticket for ticket in waiting if not ticket.done]
+
+    def _retire_if_unused(self, mask: Mask) -> None:
+        if not mask.users and not mask.is_compiling:
+            self._unused[mask.key] = mask
+        while self.nbytes > self._limit and self._unused:
+            key, oldest = self._unused.popitem(last=False)
+            del self._masks[key]
+            self.nbytes -= oldest.nbytes

@@ -1,0 +1,30 @@
+"""The driver's limits and patience."""
+
+from dataclasses import dataclass
+
+from ...actors.compiler import CompileFunction, real_compile
+
+
+@dataclass(frozen=True)
+class Policy:
+    """Users do not set these. Tests do, so as not to wait."""
+
+    tick_seconds: float = 1
+    """How often the driver looks at what depends on time alone."""
+    grow_seconds: float = 5
+    """A request that takes longer asks for more replicas."""
+    shrink_seconds: float = 30
+    """A replica goes once the backlog has not needed it for this long."""
+    straggler_seconds: float = 3
+    """The least time after which an idle replica runs a copy of another's request."""
+    hang_seconds: float = 900
+    """A replica counts as dead once it has been silent, or in one step, for this long."""
+    placement_seconds: float = 30
+    """After this long without room for a replica, the user is told."""
+    slow_compile_seconds: float = 1
+    """A constraint waits this long behind others before another compiler takes it."""
+    compile_deadline_seconds: float = 60
+    compiler_idle_seconds: float = 120
+    driver_mask_bytes: int = 512 * 2**20
+    worker_mask_bytes: int = 256 * 2**20
+    compile_function: CompileFunction = real_compile

@@ -1,0 +1,48 @@
+"""The driver's record of each request, and of the run that it belongs to."""
+
+import asyncio
+import sys
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from ...params.wire import PackedParams
+
+if TYPE_CHECKING:
+    from .mask_cache import Mask
+    from .replica import Replica
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    """One call of `Client.run`."""
+
+    tickets: dict[int, "Ticket"] = field(default_factory=dict)
+    outputs: list[tuple[int, bytes]] = field(default_factory=list)
+    """Positions and encoded outputs that the client has yet to collect."""
+    is_over: bool = False
+    error: Exception | None = None
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A request, from its arrival until its last output."""
+
+    id: int
+    run: Run
+    position: int
+    body: bytes
+    params: PackedParams
+    prefixes: list[int]
+    seed: int
+    arrived_at: float
+    mask: "Mask | None" = None
+    holders: list["Replica"] = field(default_factory=list)
+    """The replica that runs it, and a second one if the first is slow."""
+    assigned_at: float = 0
+    has_streamed: bool = False
+    deaths: int = 0
+    """How many workers have died while they held it."""
+    company: int = sys.maxsize
+    """The most requests that may share a worker with it, itself included."""
+    done: bool = False

@@ -1,0 +1,31 @@
+"""How many replicas the backlog calls for."""
+
+import math
+
+from ...params.config import EngineConfig
+from .policy import Policy
+
+# However slow they are, fewer requests than this finish no sooner on a replica of their own.
+WORTH_A_REPLICA = 8
+
+
+class Scaler:
+    """It grows at once, and shrinks only to the most that it has wanted lately."""
+
+    def __init__(self, config: EngineConfig, policy: Policy) -> None:
+        self._least, self._most = config.replica_range
+        self._batch = config.max_num_seqs
+        self._policy = policy
+        self._wanted_at: dict[int, float] = {}
+        self._settled_at = 0.0
+
+    def target(self, now: float, backlog: int, oldest_arrival: float, replicas: int, ready: int) -> int:
+        if ready < replicas:
+            self._settled_at = now
+        wanted = math.ceil(backlog / self._batch)
+        if now - oldest_arrival > self._policy.grow_seconds:
+            # The requests are slow rather than many. The newest replicas get their chance before more are added.
+            factor = 2 if now - self._settled_at > self._policy.grow_seconds else 1
+            wanted = max(wanted, min(factor * replicas, math.ceil(backlog / WORTH_A_REPLICA)))
+        self._wanted_at[min(max(wanted, self._least), self._most)] = now
+        return max(count for count, at in self._wanted_at.items() if now - at <= self._policy.shrink_seconds)

@@ -1,0 +1,123 @@
+"""Which device the replicas use, what each reserves of the cluster, and whether they can ever fit."""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import msgspec
+import ray
+from ray.core.generated import autoscaler_pb2
+from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+from ...params.config import EngineConfig
+from . import connection
+
+UNLIMITED = 10**6
+
+
+class Size(NamedTuple):
+    """Of a node or a replica."""
+
+    cpus: int
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The nodes that are there now. Ray does not tell which others an autoscaler may add."""
+
+    nodes: list[Size]
+    may_grow: bool = False
+    private: bool = False
+
+    @classmethod
+    def of_cluster(cls) -> Self:
+        resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        nodes = [Size(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources]
+        if connection.is_private():
+            # Ray counts the machine's CPUs, also those that this process may not run on.
+            usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else UNLIMITED
+            return cls([Size(min(nodes[0].cpus, usable), nodes[0].gpus)], private=True)
+        # Only `ray up` and KubeRay give nodes an instance id.
+        return cls(nodes, may_grow=any(node.instance_id for node in _status().cluster_resource_state.node_states))
+
+    @property
+    def cpus(self) -> int:
+        return sum(node.cpus for node in self.nodes)
+
+    @property
+    def gpus(self) -> int:
+        return sum(node.gpus for node in self.nodes)
+
+    def room(self, replica: Size) -> int:
+        """For how many replicas, each of which lies on one node. A private Ray never runs out of CPUs."""
+        by_cpus = [UNLIMITED if self.private else node.cpus // replica.cpus for node in self.nodes]
+        by_gpus = [node.gpus // replica.gpus if replica.gpus else UNLIMITED for node in self.nodes]
+        return sum(map(min, by_cpus, by_gpus))
+
+
+def resolve(config: EngineConfig, capacity: Capacity) -> EngineConfig:
+    """The config with its device and CPUs decided. A ValueError if the cluster can never hold its replicas."""
+    device = config.device if config.device != "auto" else "cuda" if capacity.gpus else "cpu"
+    default_cpus = config.tensor_parallel_size if device == "cuda" else _even_share(config, capacity)
+    config = msgspec.structs.replace(config, device=device, cpus_per_replica=config.cpus_per_replica or default_cpus)
+    if not capacity.may_grow and (problem := shortage(config, capacity)):
+        raise ValueError(problem)
+    return config
+
+
+def shortage(config: EngineConfig, capacity: Capacity) -> str | None:
+    """Why the nodes that are there cannot hold the minimum of replicas."""
+    size, replicas = _size(config), max(config.replica_range[0], 1)
+    if capacity.room(size) >= replicas:
+        return None
+    if size.gpus and sum(node.gpus // size.gpus for node in capacity.nodes) < replicas:
+        unit, each, counts = "GPU", size.gpus, [node.gpus for node in capacity.nodes]
+        advice = "lower replicas or tensor_parallel_size" if capacity.gpus else "set device='cpu'"
+    else:
+        unit, each, counts = "CPU", size.cpus, [node.cpus for node in capacity.nodes]
+        advice = "lower replicas or cpus_per_replica"
+    return (
+        f"{replicas} replica(s) of {each} {unit}(s) each do not fit: "
+        f"the cluster has {sum(counts)} {unit}(s), at most {max(counts)} on one node; {advice}, or add nodes"
+    )
+
+
+def reservation(config: EngineConfig, capacity: Capacity, replicas: int, taken_cpus: float) -> dict[str, float] | None:
+    """The bundle of a replica that joins `replicas` others, or None if it has to wait for a node to join."""
+    cpus, gpus = size = _size(config)
+    if capacity.private:
+        cpus = 0  # There is nobody to keep out, and Ray Data and other LLMs must run beside it.
+    elif replicas < capacity.room(size):
+        # The cluster's last CPU stays free, or the tasks that feed the replicas would wait for ever.
+        # Among several nodes a replica must reserve something, since that is what spreads them.
+        least = 0 if gpus or (len(capacity.nodes) == 1 and not capacity.may_grow) else 1
+        cpus = max(least, min(cpus, math.floor(capacity.cpus - taken_cpus) - 1))
+    elif replicas and not gpus and not capacity.may_grow:
+        return None  # It might get that last CPU.
+    bundle: dict[str, float] = {name: count for name, count in (("CPU", cpus), ("GPU", gpus)) if count}
+    return bundle or {"memory": 1}  # Ray refuses an empty bundle.
+
+
+def is_refused_by_autoscaler(group_id: str) -> bool:
+    """Whether it has no node to offer for this placement group, for want of a node type or within its limits."""
+    refused = _status().autoscaling_state.infeasible_gang_resource_requests
+    return any(request.details.startswith(group_id) for request in refused)
+
+
+def _status() -> Any:
+    reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=60)
+    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
+
+
+def _size(config: EngineConfig) -> Size:
+    return Size(config.cpus_per_replica or 1, config.tensor_parallel_size if config.device == "cuda" else 0)
+
+
+def _even_share(config: EngineConfig, capacity: Capacity) -> int:
+    """The most CPUs each with which the maximum of replicas fits."""
+    for cpus in range(max(node.cpus for node in capacity.nodes), 1, -1):
+        if sum(node.cpus // cpus for node in capacity.nodes) >= config.replica_range[1]:
+            return cpus
+    return 1

@@ -1,0 +1,67 @@
+"""The model as a lazy stage of any Ray Data pipeline."""
+
+import asyncio
+import hashlib
+import json
+import logging
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+
+from ...cluster.client import Client
+from ...params.config import EngineConfig
+from ...params.requests import ChatPrompt, Request
+from ..outputs.columns import OutputColumns
+from ..spec.rows import BadRow, RowReader
+from ..spec.task import Task
+from .answering import answer
+from .stage_actor import StageActor, map_here
+
+logger = logging.getLogger("rayform")
+
+BLOCKS_AT_ONCE = 4
+
+
+def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset, **task: Any) -> ray.data.Dataset:
+    """The dataset's rows with their answers. Nothing runs until the result is consumed."""
+    checked = Task.from_arguments(task, config.seed)
+    known = dataset.schema(fetch_if_missing=False)
+    schema = known.base_schema if known is not None and isinstance(known.base_schema, pa.Schema) else None
+    if schema is not None:
+        for warning in RowReader(checked, schema).warnings(schema):
+            logger.warning("%s", warning)
+    columns = OutputColumns(checked, schema, with_row_index=False)
+    if schema is not None:
+        columns.refuse_clashes(schema)
+    rows_at_once = config.max_num_seqs * config.replica_range[1]
+    return map_here(
+        dataset, AnswerRows, (client, checked, columns), calls_at_once=BLOCKS_AT_ONCE, batch_size=rows_at_once
+    )
+
+
+class AnswerRows(StageActor):
+    """Async, because Ray Data then overlaps the batches of one large block too, and the engines never drain."""
+
+    def __init__(self, client: Client, task: Task, columns: OutputColumns) -> None:
+        super().__init__()
+        self._client, self._task, self._columns = client, task, columns
+
+    async def __call__(self, rows: pa.Table) -> AsyncIterator[pa.Table]:
+        yield await asyncio.to_thread(self._answer, rows)
+
+    def _answer(self, rows: pa.Table) -> pa.Table:
+        self._columns.refuse_clashes(rows.schema)
+        requests = RowReader(self._task, rows.schema).requests(rows)
+        return self._columns.append(rows, answer(self._client, _salted_by_prompt(requests)))
+
+
+def _salted_by_prompt(rows: Iterator[Request | BadRow]) -> Iterator[Request | BadRow]:
+    """A dataset's rows have no position that lasts, so their noise comes from what they ask."""
+    for row in rows:
+        if isinstance(row, Request):
+            assert isinstance(row.prompt, ChatPrompt)
+            conversation = json.dumps(row.prompt.messages, sort_keys=True, default=str)
+            row.salt = int.from_bytes(hashlib.sha256(conversation.encode()).digest()[:7])
+        yield row

@@ -1,0 +1,41 @@
+"""A job held against its input and output: everything that can be settled without a model or a cluster."""
+
+import logging
+
+from ...actors.grammar.compiler import check_constraint
+from ..inputs.source import Source
+from ..outputs.columns import OutputColumns
+from ..outputs.folder import OutputFolder
+from ..spec.manifest import manifest_of
+from ..spec.rows import RowReader
+from ..spec.settings import Settings
+
+logger = logging.getLogger("rayform")
+
+
+class Plan:
+    """Making a plan changes nothing. A bad constraint, input or output is a ValueError."""
+
+    def __init__(self, settings: Settings) -> None:
+        task, constraint = settings.task, settings.task.sampling_params.structured_outputs
+        self.settings = settings
+        self.unenforced = [] if constraint is None else check_constraint(constraint)
+        text_columns = [] if task.params_column is None else [task.params_column]  # A struct would merge schemas.
+        self.source = Source(settings.input, output=settings.output, text_columns=text_columns)
+        self.rows = self.source.rows if settings.limit is None else min(settings.limit, self.source.rows)
+        self.shards = range(max(1, -(-self.rows // settings.shard_rows)))  # No rows still make a file, with columns.
+        schema = self.source.schema
+        for warning in RowReader(task, schema).warnings(schema):
+            logger.warning("%s", warning)
+        self.columns = OutputColumns(task, schema, with_row_index=True)
+        self.columns.refuse_clashes(schema)
+        self.manifest = manifest_of(settings, self.source.files)
+        self.folder = OutputFolder(settings.output)
+        if any(self.folder.owns(self.source.path_of(file.name)) for file in self.source.files):
+            raise ValueError(f"the input is in the output {self.folder.name}; choose another output")
+        self.folder.require_usable(self.manifest, overwrite=settings.overwrite)
+
+    def span(self, shard: int) -> range:
+        """The shard's rows of the input."""
+        start = shard * self.settings.shard_rows
+        return range(start, min(start + self.settings.shard_rows, self.rows))

@@ -1,0 +1,86 @@
+"""Finds the data files that a path, a URI or a glob stands for."""
+
+import fnmatch
+import logging
+import re
+from collections.abc import Iterator
+from pathlib import PurePosixPath
+
+from pyarrow import fs
+
+from ..storage.paths import absolute, is_uri
+
+logger = logging.getLogger("rayform")
+
+_PARQUET = re.compile(r"[^.]*|.*\.(parquet|parq|pq)(\.\w+)?", re.IGNORECASE)  # Hive and Athena write no suffix.
+_JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.(gz|bz2|zst|lz4))?", re.IGNORECASE)
+_MARKER = re.compile(r"[._][^=]*|\..*|.*(\.crc|\.md5|\.sha\d+|_\$folder\$)")
+
+
+def locate(location: str) -> tuple[fs.FileSystem, str]:
+    if not is_uri(location):
+        return fs.LocalFileSystem(), absolute(location)
+    filesystem, path = fs.FileSystem.from_uri(location)
+    return filesystem, path.rstrip("/")
+
+
+def is_json_lines(path: str) -> bool:
+    return _JSON_LINES.fullmatch(path) is not None
+
+
+def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | None) -> tuple[str, list[fs.FileInfo]]:
+    """The folder that a file, folder or glob starts from, and its data files, sorted by path."""
+    root = PurePosixPath(pattern)
+    while (info := filesystem.get_file_info(str(root))).type == fs.FileType.NotFound and root != root.parent:
+        root = root.parent
+    wildcards = PurePosixPath(pattern).relative_to(root).parts  # What exists is taken as it is, even `a[1].parquet`.
+    if info.is_file:
+        return str(root.parent), [] if wildcards else [info]
+    if skipped_folder is not None and root not in PurePosixPath(skipped_folder).parents:
+        skipped_folder = None  # Only a folder inside the input is left out of it.
+    files = {
+        file.path: file
+        for match in _matches(filesystem, info, wildcards)
+        for file in ([match] if match.is_file else _files_in(filesystem, match.path, skipped_folder))
+        if skipped_folder is None or not file.path.startswith(f"{skipped_folder}/")
+    }
+    return str(root), _data_among([files[path] for path in sorted(files)])
+
+
+def _children(filesystem: fs.FileSystem, folder: str) -> list[fs.FileInfo]:
+    children = filesystem.get_file_info(fs.FileSelector(folder))
+    if any(child.base_name == "_delta_log" for child in children):
+        raise ValueError(f"{folder} is a Delta table, whose folder also holds deleted rows; export it to Parquet")
+    return [child for child in children if not _MARKER.fullmatch(child.base_name)]
+
+
+def _matches(filesystem: fs.FileSystem, start: fs.FileInfo, wildcards: tuple[str, ...]) -> Iterator[fs.FileInfo]:
+    if not wildcards:
+        yield start
+    elif start.type == fs.FileType.Directory and re.search(r"[*?[]", "".join(wildcards)):
+        if wildcards[0] == "**":
+            yield from _matches(filesystem, start, wildcards[1:])
+        for child in _children(filesystem, start.path):
+            if wildcards[0] == "**":
+                yield from _matches(filesystem, child, wildcards)
+            elif fnmatch.fnmatchcase(child.base_name, wildcards[0]):
+                yield from _matches(filesystem, child, wildcards[1:])
+    elif (named := filesystem.get_file_info("/".join([start.path, *wildcards]))).type != fs.FileType.NotFound:
+        yield named
+
+
+def _files_in(filesystem: fs.FileSystem, folder: str, skipped_folder: str | None) -> Iterator[fs.FileInfo]:
+    if folder != skipped_folder:
+        for child in _children(filesystem, folder):
+            yield from [child] if child.is_file else _files_in(filesystem, child.path, skipped_folder)
+
+
+def _data_among(files: list[fs.FileInfo]) -> list[fs.FileInfo]:
+    lines = [file for file in files if is_json_lines(file.path)]
+    parquet = [file for file in files if _PARQUET.fullmatch(file.base_name) and not is_json_lines(file.path)]
+    if parquet and (mixed := [file for file in lines if file.extension != "json"]):
+        raise ValueError(f"the input has both {parquet[0].path} and {mixed[0].path}; choose one format with a glob")
+    data = parquet or lines
+    if data and (others := sorted({file.path for file in files} - {file.path for file in data})):
+        logger.warning("skipping %d of the input's files, which are not data, such as %s", len(others), others[0])
+    return data

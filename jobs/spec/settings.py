@@ -1,0 +1,86 @@
+"""All of a job's arguments, checked."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+
+from ...params import checks
+from ...params.config import EngineConfig
+from ...params.sampling import SamplingParams
+from ...params.structured import StructuredOutputsParams
+from ..storage.paths import absolute, model_location
+from .spelling import require_known
+from .task import Task
+
+DEFAULT_SHARD_ROWS = 2000
+SUBMITTED_FILE = "job.json"
+"""The settings of a submitted job travel in this file, inside the uploaded package."""
+
+_SECTIONS: dict[str, type[msgspec.Struct]] = {
+    "engine": EngineConfig,
+    "sampling_params": SamplingParams,
+    "sampling_params.structured_outputs": StructuredOutputsParams,
+}
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    engine: EngineConfig
+    task: Task
+    input: str
+    """Parquet or JSON Lines: a file, a folder or a glob, here or at a URI such as s3://bucket/key."""
+    output: str
+    """The folder for the Parquet files. Running the job again resumes it."""
+    shard_rows: int = DEFAULT_SHARD_ROWS
+    """How many rows of the input go into each file."""
+    limit: int | None = None
+    """Run only this many of the first rows."""
+    overwrite: bool = False
+    """Delete an earlier job's files from the output, and start over."""
+
+    def __post_init__(self) -> None:
+        self.input, self.output = _location("input", self.input), _location("output", self.output)
+        self.shard_rows = checks.integer("shard_rows", self.shard_rows, 1)
+        self.limit = checks.optional_integer("limit", self.limit, 0)
+        self.overwrite = checks.flag("overwrite", self.overwrite)
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the arguments of `BatchJob`, which are the keys of a job file too."""
+        own = [name for name in cls.__struct_fields__ if name not in ("engine", "task")]
+        _require_top_level(arguments, ["model", "engine", *own, *Task.__struct_fields__])
+        given = {name: value for name, value in arguments.items() if value is not None}
+        for name in ("model", "input", "output"):
+            if name not in given:
+                raise ValueError(f"the job has no {name}; set it with --{name} or in the job file")
+        engine = given.get("engine", {})
+        if not isinstance(engine, Mapping) or "model" in engine:
+            checks.refuse("engine", "a dict of the arguments of LLM, without model", engine)
+        config = EngineConfig.from_arguments(given["model"], **engine)
+        config.model = model_location(config.model)
+        config.tokenizer = config.tokenizer and model_location(config.tokenizer)
+        task = Task.from_arguments({name: given.get(name) for name in Task.__struct_fields__}, config.seed)
+        return cls(engine=config, task=task, **{name: given[name] for name in own if name in given})
+
+    def as_arguments(self) -> dict[str, Any]:
+        """The way back, as JSON values."""
+        fields = msgspec.structs.asdict(self)
+        engine, task = msgspec.to_builtins(fields.pop("engine")), fields.pop("task").as_data()
+        return {"model": engine.pop("model"), "engine": engine, **fields, **task}
+
+
+def _require_top_level(arguments: Mapping[str, Any], known: list[str]) -> None:
+    for name in arguments.keys() - known:
+        for section, kind in _SECTIONS.items():
+            if name in kind.__struct_fields__:
+                raise ValueError(f"{name} belongs under {section}")
+        if name == "json_schema":
+            raise ValueError("json_schema belongs under sampling_params.structured_outputs, as json")
+    require_known("argument", arguments, known)
+
+
+def _location(field: str, value: object) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        checks.refuse(field, "a path or a URI", value)
+    return absolute(os.fspath(value))

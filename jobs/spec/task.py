@@ -1,0 +1,89 @@
+"""What is asked about each row: the arguments that `BatchJob` and `map_dataset` share."""
+
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+
+from ...params import checks
+from ...params.sampling import SamplingParams
+from ...params.structured import GuidedDecodingParams, StructuredOutputsParams
+from .spelling import require_known
+
+DEFAULT_MAX_TOKENS = 1024
+CONSTRAINT_FIELDS = {"structured_outputs": StructuredOutputsParams, "guided_decoding": GuidedDecodingParams}
+
+
+class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
+    prompt: str | None = None
+    """The user's message, in which {column} stands for a row's cell."""
+    system: str | None = None
+    """The system message, as plain text."""
+    messages_column: str | None = None
+    """A column of whole conversations, instead of prompt and system."""
+    sampling_params: SamplingParams
+    params_column: str | None = None
+    """A column of each row's own sampling params, as a struct or JSON text."""
+    chat_template_kwargs: dict[str, Any] = {}
+    show_schema: bool = False
+    """Add the constraint to the system message, since a mask tells the model nothing."""
+    output_prefix: str = ""
+    """Put before the name of every column that rayform adds."""
+
+    def __post_init__(self) -> None:
+        for field in ("prompt", "system", "messages_column", "params_column", "output_prefix"):
+            if not isinstance(getattr(self, field), str | None):
+                checks.refuse(field, "text", getattr(self, field))
+        if (self.prompt is None) == (self.messages_column is None):
+            raise ValueError("set exactly one of prompt and messages_column")
+        if self.system is not None and self.messages_column is not None:
+            raise ValueError("system goes with prompt; with messages_column, each conversation has its own")
+        if not isinstance(self.chat_template_kwargs, dict):
+            checks.refuse("chat_template_kwargs", "a dict", self.chat_template_kwargs)
+        self.show_schema = checks.flag("show_schema", self.show_schema)
+        if self.show_schema and self.sampling_params.structured_outputs is None and self.params_column is None:
+            raise ValueError("show_schema is set, but there is no schema or other constraint to show")
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any], default_seed: int | None) -> Self:
+        """The seed is fixed here, so that a row draws the same noise when it is run again."""
+        require_known("argument", arguments, cls.__struct_fields__)
+        given = {name: value for name, value in arguments.items() if value is not None}
+        params = given.pop("sampling_params", {})
+        if isinstance(params, SamplingParams):
+            params = msgspec.structs.asdict(params)
+        elif not isinstance(params, Mapping):
+            checks.refuse("sampling_params", "a SamplingParams or a dict", params)
+        fields = {"max_tokens": DEFAULT_MAX_TOKENS, **params}
+        if fields.get("seed") is None:
+            fields["seed"] = default_seed
+        return cls(sampling_params=sampling_params_from(fields), **given)
+
+    def as_data(self) -> dict[str, Any]:
+        """What differs from the defaults, as JSON values. A logits processor is only named."""
+        data: dict[str, Any] = msgspec.to_builtins(self, str_keys=True, enc_hook=_qualified_name)
+        data["sampling_params"]["max_tokens"] = self.sampling_params.max_tokens  # It has two defaults.
+        constraint = self.sampling_params.structured_outputs
+        if constraint is not None and constraint.kind == "json":
+            data["sampling_params"]["structured_outputs"]["json"] = constraint.schema()
+        return data
+
+
+def sampling_params_from(fields: Mapping[str, Any]) -> SamplingParams:
+    """Like the constructor, but a misspelt field gets the nearest name."""
+    require_known("sampling parameter", fields, SamplingParams.__struct_fields__)
+    constraints = {}
+    for name, kind in CONSTRAINT_FIELDS.items():
+        if isinstance(options := fields.get(name), Mapping):
+            require_known(f"field of {name}", options, kind.__struct_fields__)
+            constraints[name] = kind(**options)
+    params = SamplingParams(**{**fields, **constraints})
+    if not params.detokenize:
+        checks.refuse("detokenize", "True, since the output columns hold text", False)
+    return params
+
+
+def _qualified_name(value: Any) -> str:
+    if not callable(value):
+        raise ValueError(f"{value!r:.80} is not a JSON value")
+    return str(getattr(value, "__qualname__", type(value).__qualname__))

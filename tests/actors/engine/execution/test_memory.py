@@ -1,0 +1,81 @@
+"""How a GPU's memory is shared out, with made-up readings of it."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig
+
+from rayform.actors.engine.execution import device, gpu, model_runner
+from rayform.kernels.reference import Attention, Kernels
+from rayform.params.config import EngineConfig
+from tests.actors.engine.support import save_tiny, start
+
+GIB = 2**30
+ON_GPU = Kernels(torch.device("cuda"), torch.bfloat16)
+LAYERS = [Attention(32, 8, 128, 1.0)] * 32  # A block takes 8 MiB.
+
+
+@pytest.fixture
+def memory(monkeypatch):
+    """A GPU of 80 GiB, with 20 in use."""
+    memory = SimpleNamespace(peak=70 * GIB)
+    for name, reading in {
+        "empty_cache": lambda: None,
+        "mem_get_info": lambda: (60 * GIB, 80 * GIB),
+        "memory_allocated": lambda: 20 * GIB,
+        "max_memory_allocated": lambda: memory.peak,
+        "reset_peak_memory_stats": lambda: setattr(memory, "peak", 20 * GIB),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, reading)
+    return memory
+
+
+def blocks_with(memory, **arguments):
+    def largest_step():
+        memory.peak = max(memory.peak, 23 * GIB)
+
+    return device.cache_blocks(EngineConfig(model="m", **arguments), ON_GPU, LAYERS, 32768, largest_step)
+
+
+def test_the_cache_gets_what_the_largest_step_leaves(memory):
+    assert blocks_with(memory, gpu_memory_utilization=0.75) == ((60 - 20 - 3) * GIB - gpu.RESERVE_BYTES) // 2**23
+    assert blocks_with(memory, kv_cache_memory_bytes=GIB) == 128
+
+
+def test_a_cache_too_small_for_max_model_len(memory):
+    with pytest.raises(ValueError, match=r"room for 8192 tokens, and max_model_len is 32768.*gpu_memory_utilization"):
+        blocks_with(memory, gpu_memory_utilization=25 / 80, max_model_len=32768)
+
+
+def test_weights_too_large_for_the_gpu(memory):
+    device.require_room(EngineConfig(model="m"), ON_GPU, 25 * GIB)
+    with pytest.raises(ValueError, match=r"needs 60\.0 GiB .*=0\.9 leaves 52\.0 GiB; raise tensor_parallel_size"):
+        device.require_room(EngineConfig(model="m"), ON_GPU, 30 * GIB)
+
+
+def test_weights_too_large_for_the_machine_are_refused_unread(tmp_path):
+    model = save_tiny(tmp_path)
+    AutoConfig.from_pretrained(model, intermediate_size=2**36).save_pretrained(model)
+    with pytest.raises(ValueError, match=r"does not fit.*needs 98304\.0 GiB.*set dtype to bfloat16"):
+        start(model)
+
+
+def test_running_out_of_memory_at_the_start_names_the_settings(tmp_path, monkeypatch):
+    def allocate(self, blocks):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(model_runner.Runner, "_new_caches", allocate)
+    with pytest.raises(ValueError, match=r"lower max_num_batched_tokens \(1024\).*2\.00 GiB"):
+        start(save_tiny(tmp_path))
+
+
+@pytest.mark.parametrize(("context", "tokens"), [(40, 100), (300, 100), (300, 3)])
+def test_the_largest_step_has_the_most_tokens_at_the_end_of_the_context(tmp_path, monkeypatch, context, tokens):
+    own = start(save_tiny(tmp_path), max_model_len=context, max_num_batched_tokens=tokens, max_num_seqs=8)._runner
+    batches, plan = [], own.kernels.plan
+    monkeypatch.setattr(own.kernels, "plan", lambda batch: batches.append(batch) or plan(batch))
+    with torch.inference_mode():
+        own._largest_step()
+    [batch] = batches
+    assert (len(batch.tokens), batch.positions.max(), len(batch.logit_rows)) == (tokens, context - 1, min(tokens, 8))

@@ -1,0 +1,117 @@
+"""The command line, as far as it goes without Ray."""
+
+import json
+import logging
+import os
+import shlex
+import socket
+import subprocess
+import sys
+from unittest import mock
+
+import pytest
+import ray
+
+from rayform.jobs.cli.main import main
+from tests.jobs.support import MODEL, numbered, write_input
+
+JOB = f"--model {MODEL} --input in.parquet --output out --prompt '{{text}}'"
+
+
+@pytest.fixture
+def rayform(tmp_path, monkeypatch, capsys):
+    """Runs a command line in a folder with a small input, and returns its exit status, stdout and stderr."""
+    monkeypatch.chdir(tmp_path)
+    write_input(tmp_path, numbered(3) | {"Valid": [True] * 3})
+    logger = logging.getLogger("rayform")
+    monkeypatch.setattr(logger, "handlers", [])
+    level = logger.level
+
+    def command(line):
+        try:
+            main(shlex.split(line))
+        except SystemExit as stopped:
+            return stopped.code, *capsys.readouterr()
+        return 0, *capsys.readouterr()
+
+    with mock.patch.dict(os.environ):
+        yield command
+    logger.setLevel(level)
+
+
+def test_help_has_an_example_and_loads_nothing_slow():
+    script = "import sys; from rayform.jobs.cli.main import main; main(['run', '--help']); print(sorted(sys.modules))"
+    shown = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    for text in ("Example:", "--shard-rows", "--dtype", "--max-num-seqs", "--top-p", "--json-schema FILE"):
+        assert text in shown
+    for module in ("ray", "torch", "transformers", "pyarrow", "numpy"):
+        assert f"'{module}'" not in shown
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--input lost.parquet", "lost.parquet"),
+        ("--prompt '{txet}'", "did you mean 'text'"),
+        ("--params-column id", "must hold a struct"),
+        ("--messages-column text", "exactly one of prompt and messages_column"),
+        ("--temprature 0", "--temperature"),
+        ("--temperature hot", "--temperature"),
+        ("--top-p 2", "top_p must be"),
+        ("--replicas 3:1", "maximum of replicas"),
+        ("--tensor-parallel-size 2", "does not divide the model's 9 attention heads"),
+        ("--shard-rows 0", "shard_rows must be"),
+        ("--json-schema lost.json", "cannot read the schema lost.json"),
+        ("--json-schema in.parquet", "the schema in.parquet is not"),
+        ("--regex '('", "regex"),
+        ("--regex a --choice a", "exactly one of"),
+        ("--show-schema", "no schema"),
+        ("--output-prefix ''", "already has 'Valid'"),
+        ("--output in.parquet", "must be a folder"),
+        ("--output in.parquet/out", "in.parquet/out"),
+        ("--model ./lost/model", "cannot load the model ./lost/model"),
+        ("lost.yaml", "cannot read the job file lost.yaml"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_ray_starts(rayform, tmp_path, flags, message):
+    status, out, err = rayform(f"run {JOB} --output-prefix a_ {flags}")
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert err.startswith("error: ")
+    assert message in err
+    assert not ray.is_initialized()
+    assert not (tmp_path / "out").exists()
+
+
+def test_check_shows_the_job_and_what_will_go_wrong(rayform, tmp_path):
+    write_input(tmp_path, {"text": [None, "<|im_end|> café", "word " * 300]})
+    tags = {"type": "array", "items": {"type": "string"}, "uniqueItems": True}
+    schema = {"type": "object", "properties": {"some_tags": tags}, "required": ["some_tags"]}
+    (tmp_path / "s.json").write_text(json.dumps(schema))
+    status, out, err = rayform(f"check {JOB} --json-schema s.json --show-schema --max-tokens 2 --max-model-len 200")
+    assert status == 0
+    for text in ("3 rows in 1 file", "Row 1", "| <|im_end|> café", json.dumps(schema), "the context is 200"):
+        assert text in out
+    assert "some_tags: list of string" in out
+    assert "Unenforced keywords: uniqueItems" in out
+    assert "warning: 2 of all 3 rows would fail, such as row 0: column 'text' is null" in err
+    assert "warning: max_tokens is 2, but the shortest valid answer has" in err
+    assert not (tmp_path / "out").exists()
+
+
+def test_check_warns_of_braces_that_do_nothing(rayform):
+    _, _, err = rayform(
+        f"check --model {MODEL} --input in.parquet --output-prefix a_ --prompt {{{{id}}}} --system {{id}}"
+    )
+    assert "every row gets the same one" in err
+    assert "{id} in the system message stays as it is" in err
+
+
+def test_an_unreachable_address_is_named_whatever_ray_address_says(rayform, monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{closed.getsockname()[1]}"
+        monkeypatch.setenv("RAY_API_SERVER_ADDRESS", f"http://{address}/other")
+        status, _, err = rayform(f"submit {JOB} --output-prefix a_ --address {address}")
+    assert (status, len(err.splitlines())) == (1, 1)
+    assert f"cannot reach a Ray dashboard at http://{address}" in err
+    assert "/other" not in err
