@@ -32,7 +32,7 @@ LEVERS: dict[str, tuple[dict[str, Any], list[tuple[Any, str, Any]]]] = {
     "fused, prepacked layers": ({}, [(loader, "can_fuse", lambda model: False)]),
     "logits only where allowed": ({}, [(CpuKernels, "masked_linear", Kernels.masked_linear)]),
     "sampling without a sort": ({}, [(CpuKernels, "sample", Kernels.sample)]),
-    "guesses in small steps": ({}, [(CpuKernels, "free_tokens", 0)]),
+    "speculation in small steps": ({}, [(CpuKernels, "free_tokens", 0)]),
     "mask tables": ({}, [(compiler, "_MAX_TABLE_STATES", 0)]),
     "tokenizing a turn once": ({}, [(tokenization, "CACHED_TURNS", 0)]),
 }

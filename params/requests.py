@@ -24,6 +24,8 @@ class ChatPrompt(msgspec.Struct, tag=2, array_like=True):
     messages: list[dict[str, Any]]
     template_arguments: dict[str, Any] = {}
     """Passed to `apply_chat_template`: `chat_template`, `tools`, `continue_final_message`, `enable_thinking`..."""
+    now: str | None = None
+    """The time that the template sees, in ISO format, so that all rows of a job get one date. None is the clock's."""
 
 
 Prompt = TextPrompt | TokensPrompt | ChatPrompt

@@ -8,27 +8,29 @@ import torch
 
 from ...kernels.batch import BLOCK_SIZE
 from ...params.config import EngineConfig
+from ...params.errors import first_line
 from ...params.outputs import RequestOutput, TokenCounts
 from ...params.requests import Request
 from ..grammar.constraint import Constraint
-from .execution.model_runner import Runner, pack
-from .models.checkpoint import Checkpoint, first_line
-from .requests.request import TaskBuilder
+from .execution.model_runner import ModelRunner, pack
+from .models.checkpoint import Checkpoint
+from .requests.input_processor import InputProcessor
 from .requests.sample import Sample
-from .requests.scoring import Reading
-from .requests.sequence_group import Generation
+from .requests.scoring import ScoredSequence
+from .requests.sequence_group import SequenceGroup
+from .sampling.logprobs import score
 from .sampling.sampler import Rows, Sampler
 from .scheduling.block_pool import BlockPool
 from .scheduling.scheduler import Chunk, Scheduler
 from .scheduling.sequence import Sequence
-from .scheduling.speculation import Guess, confirm, propose
+from .scheduling.speculation import Draft, propose, verify
 
 
 class Step(NamedTuple):
     """A batch that the device has been given."""
 
     chunks: list[Chunk]
-    guesses: list[Guess]
+    drafts: list[Draft[Sample]]
     deliver_tokens: Callable[[], None]
 
 
@@ -38,9 +40,9 @@ class Engine:
     @torch.inference_mode()
     def __init__(self, config: EngineConfig) -> None:
         checkpoint = Checkpoint(config)
-        self._tasks = TaskBuilder(config, checkpoint)
-        self._runner = runner = Runner(config, checkpoint)
-        self._tasks.context = min(checkpoint.max_model_len, runner.blocks * BLOCK_SIZE)
+        self._inputs = InputProcessor(config, checkpoint)
+        self._runner = runner = ModelRunner(config, checkpoint)
+        self._inputs.context = min(checkpoint.max_model_len, runner.blocks * BLOCK_SIZE)
         self._sampler = Sampler(runner.kernels, checkpoint.vocab_size, config.max_num_seqs)
         pool = BlockPool(runner.blocks)
         self._overlapped = runner.kernels.asynchronous
@@ -48,21 +50,21 @@ class Engine:
             pool, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped
         )
         self._in_flight: Step | None = None
-        self.vocabulary = self._tasks.vocabulary
+        self.vocabulary = self._inputs.vocabulary
         self.counts = TokenCounts()
-        self._generations: dict[int, Generation] = {}
-        self._inbox: deque[Generation | RequestOutput | int] = deque()
+        self._groups: dict[int, SequenceGroup] = {}
+        self._inbox: deque[SequenceGroup | RequestOutput | int] = deque()
         """From other threads: requests to start, failures to report, and the ids of requests to abort."""
 
     @property
     def busy(self) -> bool:
-        return bool(self._generations or self._inbox or self._in_flight)
+        return bool(self._groups or self._inbox or self._in_flight)
 
     def add(self, request_id: int, request: Request, seed: int = 0, constraint: Constraint | None = None) -> None:
         """Tokenize a request and queue it. One that cannot run comes back from `step` as a failed output."""
         try:
-            task = self._tasks.build(request_id, request, seed, constraint)
-            self._inbox.append(Generation(task, self._runner.kernels, self.counts))
+            prepared = self._inputs.build(request_id, request, seed, constraint)
+            self._inbox.append(SequenceGroup(prepared, self._runner.kernels, self.counts))
         except Exception as error:  # Whatever is wrong with one request must cost the others nothing.
             samples = request.params.n if request.params else 1
             self._inbox.append(RequestOutput.failed(request_id, first_line(error), samples))
@@ -94,28 +96,28 @@ class Engine:
         arrived: list[Sequence] = []
         for _ in range(len(self._inbox)):
             match self._inbox.popleft():
-                case Generation() as generation:
-                    self._generations[generation.task.id] = generation
-                    arrived += generation.start()
-                    outputs += self._report(generation)
+                case SequenceGroup() as group:
+                    self._groups[group.request.id] = group
+                    arrived += group.start()
+                    outputs += self._report(group)
                 case RequestOutput() as failure:
                     outputs.append(failure)
-                case request_id if request_id in self._generations:
-                    self._generations.pop(request_id).abort()
+                case request_id if request_id in self._groups:
+                    self._groups.pop(request_id).abort()
                     self.scheduler.retire()
         self.scheduler.add(arrived)
         return outputs
 
     def _launch(self, chunks: list[Chunk]) -> Step:
-        guessed = propose(chunks, self.scheduler.spare_tokens(self._runner.kernels.free_tokens))
-        states = self._runner.forward(pack(chunks, guessed, self.scheduler.pool.take_copies()))
+        drafted = propose(chunks, self.scheduler.spare_tokens(self._runner.kernels.free_tokens))
+        states = self._runner.forward(pack(chunks, drafted, self.scheduler.pool.take_copies()))
         rows: Rows = []
         unsampled: list[tuple[Sequence, slice]] = []
         for sequence, count in chunks:
             wanted = sequence.logits_in(count)
             if wanted and isinstance(sequence, Sample):
                 rows.append(sequence)
-                wanted = len(guessed.get(sequence, ()))
+                wanted = len(drafted.get(sequence, ()))
             if wanted:
                 unsampled.append((sequence, slice(len(rows), len(rows) + wanted)))
                 rows += [None] * wanted
@@ -123,33 +125,33 @@ class Engine:
         if not rows:
             return Step(chunks, [], lambda: None)
         logits = self._runner.model.logits(states, self._sampler.masks(rows))
-        guesses = []
+        drafts = []
         for sequence, span in unsampled:
-            if isinstance(sequence, Reading):
-                sequence.read(logits[span])
+            if isinstance(sequence, ScoredSequence):
+                score(sequence, logits[span])
             elif isinstance(sequence, Sample):
-                guesses.append(Guess(sequence, len(sequence.tokens), guessed[sequence], logits[span].clone()))
-        return Step(chunks, guesses, self._sampler.launch(logits, rows))
+                drafts.append(Draft(sequence, len(sequence.tokens), drafted[sequence], logits[span].clone()))
+        return Step(chunks, drafts, self._sampler.launch(logits, rows))
 
     def _finish(self, step: Step) -> list[RequestOutput]:
         step.deliver_tokens()
-        confirm(step.guesses, self._sampler)
-        changed: dict[int, Generation] = {}
+        verify(step.drafts, self._sampler.sample_unmasked)
+        changed: dict[int, SequenceGroup] = {}
         for sequence, _ in step.chunks:
-            assert isinstance(sequence, Sample | Reading)
-            if generation := self._generations.get(sequence.task.id):  # It may have ended while the step ran.
-                generation.note_reuse(sequence)
-                if not sequence.active or sequence.task.streamed:
-                    changed[sequence.task.id] = generation
+            assert isinstance(sequence, Sample | ScoredSequence)
+            if group := self._groups.get(sequence.request.id):  # It may have ended while the step ran.
+                group.note_reuse(sequence)
+                if not sequence.active or sequence.request.streamed:
+                    changed[sequence.request.id] = group
         self.scheduler.retire()
         outputs = []
-        for generation in changed.values():
-            self.scheduler.add(generation.settle(), urgent=True)
-            outputs += self._report(generation)
+        for group in changed.values():
+            self.scheduler.add(group.settle(), urgent=True)
+            outputs += self._report(group)
         return outputs
 
-    def _report(self, generation: Generation) -> list[RequestOutput]:
-        if generation.finished:
-            del self._generations[generation.task.id]
-        output = generation.output()
+    def _report(self, group: SequenceGroup) -> list[RequestOutput]:
+        if group.finished:
+            del self._groups[group.request.id]
+        output = group.output()
         return [output] if output else []

@@ -16,7 +16,7 @@ from torch import Tensor
 from ....kernels.batch import Batch
 from ....kernels.cuda.backend import CudaKernels
 from ....kernels.cuda.plan import fixed_size
-from ..models.checkpoint import first_line
+from ....params.errors import first_line
 from ..models.model import Model
 from .ranks import Ranks
 
@@ -44,7 +44,7 @@ class Recorder:
         return graph.replay
 
 
-class Graphs:
+class CudaGraphs:
     """For a model that returns its states in a buffer of its own. The caches' last block takes the padding."""
 
     def __init__(

@@ -9,7 +9,8 @@ import torch
 
 from ....kernels.reference import Attention, Kernels
 from ....params.config import EngineConfig
-from ..models.checkpoint import FAMILY, first_line
+from ....params.errors import first_line
+from ..models.checkpoint import FAMILY
 from .ranks import Ranks
 
 logger = logging.getLogger("rayform")

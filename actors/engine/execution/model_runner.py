@@ -1,5 +1,6 @@
 """One shard of the model and its KV cache, on one device."""
 
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 import numpy as np
@@ -14,21 +15,23 @@ from ..models.loader import load_model
 from ..scheduling.block_pool import blocks_for
 from ..scheduling.scheduler import Chunk
 from ..scheduling.sequence import Sequence
-from .device import cache_blocks, choose_kernels, step_tokens
+from .device import cache_blocks, choose_kernels, require_room, step_tokens
 from .ranks import Ranks
 
 if TYPE_CHECKING:
-    from .cuda_graphs import Graphs
+    pass
 
 
-class Runner:
+class ModelRunner:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self._config, self._checkpoint = config, checkpoint
         self._ranks = ranks = Ranks(config.tensor_parallel_size)
         self.kernels = kernels = choose_kernels(config, checkpoint.model_config, ranks)
         self.max_tokens = step_tokens(config, kernels, checkpoint.max_model_len)
         try:
-            self.model = load_model(config, checkpoint, kernels, ranks, self.max_tokens)
+            self.model = load_model(
+                config, checkpoint, kernels, ranks, self.max_tokens, partial(require_room, config, kernels)
+            )
             blocks = cache_blocks(config, kernels, self.model.layers, checkpoint.max_model_len, self._largest_step)
             self.blocks = ranks.least(blocks)
             graphed = kernels.recordable and isinstance(self.model, FusedModel) and not config.enforce_eager
@@ -74,29 +77,29 @@ class Runner:
         logprobs = logits.clone().log_softmax(-1)
         self.kernels.sample(logprobs, np.ones(len(rows), SAMPLING_ROW))
 
-    def _record_graphs(self) -> "Graphs":
+    def _record_graphs(self) -> "CudaGraphs":
         from ....kernels.cuda.backend import CudaKernels
-        from .cuda_graphs import Graphs
+        from .cuda_graphs import CudaGraphs
 
         assert isinstance(self.kernels, CudaKernels)
         max_blocks = blocks_for(self._checkpoint.max_model_len)
-        graphs = Graphs(self.model, self.kernels, self._caches, self._config.max_num_seqs, max_blocks)
+        graphs = CudaGraphs(self.model, self.kernels, self._caches, self._config.max_num_seqs, max_blocks)
         graphs.record(self.max_tokens, self._ranks)
         return graphs
 
 
-def pack(chunks: list[Chunk], guesses: dict[Sequence, list[int]], copies: list[tuple[int, int]]) -> Batch:
-    """Lay the chunks end to end, each with its guess. Their rows of logits come in the same order."""
+def pack(chunks: list[Chunk], drafts: dict[Sequence, list[int]], copies: list[tuple[int, int]]) -> Batch:
+    """Lay the chunks end to end, each with its draft. Their rows of logits come in the same order."""
     tokens: list[int] = []
     positions: list[int] = []
     logit_rows: list[int] = []
     starts = [0]
     tables = np.zeros((len(chunks), max(len(sequence.blocks) for sequence, _ in chunks)), np.int32)
     for index, (sequence, count) in enumerate(chunks):
-        first, guess = sequence.computed, guesses.get(sequence, [])
-        tokens += sequence.tokens[first : first + count] + guess
-        positions += range(first, first + count + len(guess))
-        logit_rows += range(len(tokens) - sequence.logits_in(count) - len(guess), len(tokens))
+        first, draft = sequence.computed, drafts.get(sequence, [])
+        tokens += sequence.tokens[first : first + count] + draft
+        positions += range(first, first + count + len(draft))
+        logit_rows += range(len(tokens) - sequence.logits_in(count) - len(draft), len(tokens))
         starts.append(len(tokens))
         tables[index, : len(sequence.blocks)] = sequence.block_table
     arrays = np.array(tokens, np.int64), np.array(positions, np.int64), np.array(starts, np.int64)

@@ -1,47 +1,29 @@
 """The ranks that share one copy of a model, and all that passes between them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from ....kernels.batch import Batch
+from ..models.tensor_parallel import TensorParallel
 
 NEVER = timedelta(days=3650)
 """How long an idle rank waits for a batch. A dead leader closes its sockets, which ends the wait with an error."""
 
 
-class Ranks:
+class Ranks(TensorParallel):
     """The members of torch.distributed's default group. Rank 0 leads, and all make the same calls in the same order."""
 
     def __init__(self, size: int = 1) -> None:
-        self.size, self.rank = size, 0
+        super().__init__(size)
         if size > 1:
             if (joined := dist.get_world_size() if dist.is_initialized() else 1) != size:
                 raise ValueError(f"tensor_parallel_size is {size}, but torch.distributed has {joined} process(es)")
             self.rank = dist.get_rank()
             # Waiting in NCCL would keep a GPU spinning, and make the host wait for its device to read a batch.
             self._hosts = dist.new_group(backend="gloo", timeout=NEVER)
-
-    def share(self, count: int) -> range:
-        """This rank's part of so many things. Fewer things than ranks, as KV heads may be, go to several each."""
-        start = count * self.rank // self.size
-        return range(start, max(count * (self.rank + 1) // self.size, start + 1))
-
-    @contextmanager
-    def adding_to(self, total: Tensor) -> Iterator[Tensor]:
-        """What the ranks add to the yielded tensor is added to the `total` of each."""
-        if self.size == 1:
-            yield total
-        else:
-            own = torch.zeros_like(total)
-            yield own
-            dist.all_reduce(own)
-            total += own
 
     def least(self, value: int) -> int:
         if self.size == 1:

@@ -7,6 +7,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from ....params.config import EngineConfig
+from ....params.errors import first_line
 from ....params.sampling import SamplingParams
 
 FAMILY = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
@@ -117,10 +118,6 @@ class Checkpoint:
         if wanted is not None and longest is not None and wanted > longest:
             raise ValueError(f"max_model_len is {wanted}, but {reason} is {longest} tokens")
         return wanted or longest or DEFAULT_CONTEXT
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
 def _cause(name: str, error: Exception) -> str:

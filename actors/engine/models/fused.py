@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ....kernels.batch import Masks
 from ....kernels.reference import Attention, Kernels, Norm, Plan, Rotary, Weight
-from ..execution.ranks import Ranks
 from .checkpoint import FAMILY
 from .model import Model
+from .tensor_parallel import TensorParallel
 
 
 def can_fuse(model: Any) -> bool:
@@ -47,7 +47,7 @@ class DenseFeedForward:
 class ExpertFeedForward:
     inner_size = 0
 
-    def __init__(self, mlp: Any, kernels: Kernels, ranks: Ranks) -> None:
+    def __init__(self, mlp: Any, kernels: Kernels, ranks: TensorParallel) -> None:
         self._kernels = kernels
         self._router = kernels.pack(mlp.gate.weight)
         self._first_expert = ranks.share(self._router.outputs).start
@@ -67,7 +67,7 @@ class ExpertFeedForward:
 
 
 class FusedLayer:
-    def __init__(self, layer: Any, rotary_table: Tensor, kernels: Kernels, ranks: Ranks) -> None:
+    def __init__(self, layer: Any, rotary_table: Tensor, kernels: Kernels, ranks: TensorParallel) -> None:
         self._kernels, self._ranks = kernels, ranks
         attention = layer.self_attn
         self._input_norm = _norm(layer.input_layernorm)
@@ -102,7 +102,7 @@ class FusedModel(Model):
     """It takes the model apart layer by layer, so that the weights are never in memory twice."""
 
     def __init__(
-        self, model: Any, kernels: Kernels, ranks: Ranks, max_model_len: int, max_tokens: int, max_logits: int
+        self, model: Any, kernels: Kernels, ranks: TensorParallel, max_model_len: int, max_tokens: int, max_logits: int
     ) -> None:
         self._kernels = kernels
         decoder = model.model

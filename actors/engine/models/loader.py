@@ -1,7 +1,7 @@
 """From a checkpoint to a model that is known to run correctly on our KV cache."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,19 +14,26 @@ from transformers import AutoModelForCausalLM
 from ....kernels.batch import Batch
 from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
-from ..execution.device import require_room
-from ..execution.ranks import Ranks
-from .checkpoint import Checkpoint, first_line
+from ....params.errors import first_line
+from .checkpoint import Checkpoint
 from .fused import FusedModel, can_fuse
 from .model import Model, StockModel
 from .shards import Shard
+from .tensor_parallel import TensorParallel
 from .weights import RandomWeights, StoredWeights
 
 PROBE_LENGTH = 12
 
 
-def load_model(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks, max_tokens: int) -> Model:
-    stock = _load_weights(config, checkpoint, kernels, ranks)
+def load_model(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    ranks: TensorParallel,
+    max_tokens: int,
+    require_room: Callable[[int], None],
+) -> Model:
+    stock = _load_weights(config, checkpoint, kernels, ranks, require_room)
     length = min(PROBE_LENGTH, checkpoint.max_model_len)
     sizes = checkpoint.max_model_len, max(max_tokens, 2 * length), max(config.max_num_seqs, 2)
     if can_fuse(stock) and (ranks.size > 1 or config.load_format == "dummy"):
@@ -52,14 +59,20 @@ def load_model(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, r
     return model
 
 
-def _load_weights(config: EngineConfig, checkpoint: Checkpoint, kernels: Kernels, ranks: Ranks) -> Any:
+def _load_weights(
+    config: EngineConfig,
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    ranks: TensorParallel,
+    require_room: Callable[[int], None],
+) -> Any:
     options = {"dtype": kernels.dtype, "attn_implementation": "eager", "trust_remote_code": config.trust_remote_code}
     with _reading(config), torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.model_config), **options)
     shard = Shard(skeleton, ranks) if can_fuse(skeleton) else None
     if shard is None and ranks.size > 1:
         raise ValueError(f"{config.model} has its own code or activation, so tensor_parallel_size must be 1")
-    require_room(config, kernels, shard.parameter_count if shard else skeleton.num_parameters())
+    require_room(shard.parameter_count if shard else skeleton.num_parameters())
     with _reading(config):
         if shard and config.load_format == "dummy":
             return shard.load(RandomWeights(skeleton.config.initializer_range, kernels.device), kernels.device)

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..execution.ranks import Ranks
+from .tensor_parallel import TensorParallel
 from .weights import Weights
 
 
 class Shard:
     """`skeleton` is the whole model on the meta device."""
 
-    def __init__(self, skeleton: Any, ranks: Ranks) -> None:
+    def __init__(self, skeleton: Any, ranks: TensorParallel) -> None:
         self._model, self._ranks = skeleton, ranks
         config = skeleton.config
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads

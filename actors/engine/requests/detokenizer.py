@@ -13,7 +13,7 @@ LONGEST_WAIT = 16
 """Tokens to wait for a character's last byte, before its first ones count as garbage."""
 
 
-class Text:
+class Detokenizer:
     """The text of a growing list of tokens. Reading it costs only the tokens that are new since the last read."""
 
     def __init__(self, decode: Decode, context: list[int], *, skip_newlines: bool = False) -> None:

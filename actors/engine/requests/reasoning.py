@@ -13,7 +13,7 @@ class Phase(Enum):
     ANSWERING = auto()
 
 
-class ThinkingMarkers:
+class ReasoningParser:
     """Qwen3 and DeepSeek-R1 use the same two tokens, and differ only in what their templates do with them."""
 
     def __init__(self, tokenizer: Any, parser: str) -> None:

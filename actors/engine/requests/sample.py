@@ -9,11 +9,10 @@ from ....kernels.batch import NO_TOKEN
 from ....kernels.noise import mix
 from ....params.outputs import CompletionOutput, FinishReason, Logprob
 from ....params.structured import ConstraintError
-from ..sampling.processors import Steering
 from ..scheduling.sequence import Sequence
-from .detokenizer import StopStrings, Text
+from .detokenizer import Detokenizer, StopStrings
 from .reasoning import Phase
-from .request import Task
+from .request import EngineRequest
 
 RETRY_TEMPERATURE = 1.0
 """For a greedy request, which would only repeat its invalid answer."""
@@ -22,27 +21,28 @@ RETRY_TEMPERATURE = 1.0
 class Sample(Sequence):
     """Call `start` once, then `take` with each sampled token, until it is no longer `active`."""
 
-    def __init__(self, task: Task, index: int, attempt: int = 0) -> None:
-        super().__init__(list(task.prompt), task.root)
-        params = task.params
-        self.task, self.index, self.attempt = task, index, attempt
+    def __init__(self, request: EngineRequest, index: int, attempt: int = 0) -> None:
+        super().__init__(list(request.prompt), request.root)
+        params = request.params
+        self.request, self.index, self.attempt = request, index, attempt
         self.output: list[int] = []
         self.forced = 0
-        self.phase = task.phase
-        self.cursor = task.constraint.start() if task.constraint else None
-        self.steering = Steering(task) if Steering.needed(task) else None
+        self.phase = request.phase
+        self.cursor = request.constraint.start() if request.constraint else None
         self.logprobs: list[dict[int, Logprob]] | None = None if params.logprobs is None else []
         self.probabilities: dict[str, float] | None = None
         self.result: CompletionOutput | None = None
 
-        self._noise_key = mix(mix(task.noise_key, index), attempt)
+        self._noise_key = mix(mix(request.noise_key, index), attempt)
         temperature = params.temperature or (RETRY_TEMPERATURE if attempt else 0.0)
         self._distribution = max(params.top_k, 0), temperature, params.top_p, params.min_p
-        self._must_close = task.constraint is not None and task.constraint.params.finish_within_max_tokens
-        self._scored = task.constraint is not None and task.constraint.params.score_choices
-        self._steered = False
+        self._must_close = request.constraint is not None and request.constraint.params.finish_within_max_tokens
+        self._scored = request.constraint is not None and request.constraint.params.score_choices
+        self._closed_early = False
+        # Its processors may rule out a token that the constraint forces, so then none is appended unseen.
+        self._may_force = not request.restrictions(of_text=True)
         self._stop_strings = StopStrings(list(params.stop)) if params.stop else None
-        self._thinking: Text | None = None
+        self._thinking: Detokenizer | None = None
         self._answer = self._new_answer(after_thinking=False)
         if self.phase is Phase.THINKING:
             self._start_thinking()
@@ -54,7 +54,11 @@ class Sample(Sequence):
     @property
     def room(self) -> int:
         """How many more tokens it may generate."""
-        return self.task.max_tokens - len(self.output)
+        return self.request.max_tokens - len(self.output)
+
+    @property
+    def max_draft_tokens(self) -> int:
+        return self.room - 1
 
     @property
     def constrained(self) -> bool:
@@ -70,7 +74,7 @@ class Sample(Sequence):
         """Whether it has finished, and neither a limit, a stop string nor a fault cut it off."""
         result = self.result
         stopped = result is not None and result.finish_reason == "stop" and not isinstance(result.stop_reason, str)
-        return stopped or self._steered
+        return stopped or self._closed_early
 
     def sampling_row(self) -> tuple[int, int, float, float, float]:
         return mix(self._noise_key, len(self.output)), *self._distribution
@@ -78,9 +82,9 @@ class Sample(Sequence):
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:
         assert self.cursor is not None
         self.cursor.fill_mask(mask)
-        extra = list(self.task.ends) if self.cursor.can_end() else []
-        if self.phase is Phase.UNDECIDED and self.task.markers and self.room > self._closing_length() + 2:
-            extra.append(self.task.markers.opening)
+        extra = list(self.request.ends) if self.cursor.can_end() else []
+        if self.phase is Phase.UNDECIDED and self.request.markers and self.room > self._closing_length() + 2:
+            extra.append(self.request.markers.opening)
         for token in extra:
             mask[token >> 5] |= 1 << (token & 31)
 
@@ -117,7 +121,7 @@ class Sample(Sequence):
         if self.result is not None:
             return self.result
         text = self._answer.read()
-        if self._stop_strings and not self.task.params.include_stop_str_in_output:
+        if self._stop_strings and not self.request.params.include_stop_str_in_output:
             text = text[: max(0, len(text) - self._stop_strings.undecided)]
         return self._report(text)
 
@@ -128,20 +132,20 @@ class Sample(Sequence):
         if self.constrained and self.cursor and self.cursor.can_end():
             self._end()  # Nothing keeps a complete answer from ending.
         else:
-            causes = [*(["the constraint"] if self.constrained else []), *Steering.restrictions(self.task)]
+            causes = [*(["the constraint"] if self.constrained else []), *self.request.restrictions()]
             cause = f"{' and '.join(causes)} ruled out every token" if causes else "the model's logits are not numbers"
             self.fail(f"no token is left to choose after {len(self.output)} tokens: {cause}")
 
     def _take_thought(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
-        markers = self.task.markers
+        markers = self.request.markers
         assert markers is not None
         if self.phase is Phase.UNDECIDED and token != markers.opening:
             self.phase = Phase.ANSWERING
             if not self._scored:
                 self._take_answer(token, logprobs)
-        elif token in self.task.model_ends and self.cursor:
+        elif token in self.request.model_ends and self.cursor:
             self._stop_thinking(None)  # The model is done, and still owes its answer.
-        elif token in self.task.model_ends and token in self.task.ends:
+        elif token in self.request.model_ends and token in self.request.ends:
             self._end_on(token, logprobs)
         elif token == markers.closing:
             self._stop_thinking(logprobs, sampled=True)
@@ -154,27 +158,27 @@ class Sample(Sequence):
 
     def _start_thinking(self) -> None:
         self.phase = Phase.THINKING
-        self._thinking = Text(self.task.decode, self.tokens, skip_newlines=True)
-        budget = self.task.params.thinking_token_budget
+        self._thinking = Detokenizer(self.request.decode, self.tokens, skip_newlines=True)
+        budget = self.request.params.thinking_token_budget
         self._thinking_room = 0 if budget is None else self.room - budget
         if self._must_close:
             self._thinking_room = max(self._thinking_room, self._closing_length() + 1)
 
     def _stop_thinking(self, logprobs: dict[int, Logprob] | None, *, sampled: bool = False) -> None:
-        assert self.task.markers is not None
-        self._record(self.task.markers.closing, logprobs)
+        assert self.request.markers is not None
+        self._record(self.request.markers.closing, logprobs)
         self.forced += not sampled
         self.phase = Phase.ANSWERING
         self._answer = self._new_answer(after_thinking=True)
 
-    def _new_answer(self, after_thinking: bool) -> Text:
+    def _new_answer(self, after_thinking: bool) -> Detokenizer:
         if self.cursor:  # It must be the very text that the masks saw.
-            return Text(self.task.vocabulary.decode, [])
-        return Text(self.task.decode, self.tokens, skip_newlines=after_thinking)
+            return Detokenizer(self.request.vocabulary.decode, [])
+        return Detokenizer(self.request.decode, self.tokens, skip_newlines=after_thinking)
 
     def _take_answer(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
         # A stop token that the constraint needs as text cannot cut the answer short.
-        if token in self.task.ends and (self.cursor is None or self.cursor.can_end()):
+        if token in self.request.ends and (self.cursor is None or self.cursor.can_end()):
             self._end_on(token, logprobs)
         elif self._advance([token]):
             self._write(token, logprobs)
@@ -188,13 +192,11 @@ class Sample(Sequence):
             elif not self.room:
                 self._finish("length")
             elif self.phase is Phase.THINKING and self.room <= self._thinking_room:
-                self._steered = self._must_close and self.room <= self._closing_length() + 1
+                self._closed_early = self._must_close and self.room <= self._closing_length() + 1
                 self._stop_thinking(None)
             elif cursor and self._scored:
                 self.active = False
-            elif (
-                cursor and not (self.steering and self.steering.sees_every_token) and (tokens := cursor.forced_tokens())
-            ):
+            elif cursor and self._may_force and (tokens := cursor.forced_tokens()):
                 if self._advance(tokens):
                     self._force(tokens)
             else:
@@ -207,7 +209,7 @@ class Sample(Sequence):
         if self._must_close and not self.cursor.can_close_after(tokens, self.room - len(tokens)):
             closing = self.cursor.closing_tokens()
             if closing is not None:
-                self._steered = True
+                self._closed_early = True
                 self._force(closing)
                 self._end()
                 return False
@@ -228,48 +230,46 @@ class Sample(Sequence):
         self._answer.append(token)
         if self._stop_strings:
             match = self._stop_strings.find(self._answer.read())
-            if match and len(self.output) > self.task.params.min_tokens:
+            if match and len(self.output) > self.request.params.min_tokens:
                 self._finish("stop", match[1], cut=(match[0], match[0] + len(match[1])))
 
     def _record(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
         self.tokens.append(token)
         self.output.append(token)
         if self.logprobs is not None:
-            self.logprobs.append(logprobs or {token: Logprob(0.0, 1, self.task.decode_token(token))})
-        if self.steering:
-            self.steering.note(token)
+            self.logprobs.append(logprobs or {token: Logprob(0.0, 1, self.request.decode_token(token))})
 
     def _end(self) -> None:
         """End a complete answer, with an end token if there is room for one."""
         if self.result is not None:
             return
-        if self.room and self.task.model_ends:
-            self._record(self.task.model_ends[0], None)
+        if self.room and self.request.model_ends:
+            self._record(self.request.model_ends[0], None)
             self.forced += 1
         self._finish("stop")
 
     def _end_on(self, token: int, logprobs: dict[int, Logprob] | None) -> None:
         self._record(token, logprobs)
         length = len(self._answer.read(final=True))
-        if self.task.params.include_stop_str_in_output:
+        if self.request.params.include_stop_str_in_output:
             self._answer.append(token)
-        reason = None if [token] == self.task.model_ends[:1] else token
+        reason = None if [token] == self.request.model_ends[:1] else token
         self._finish("stop", reason, cut=(length, len(self._answer.read(final=True))))
 
     def _finish(self, reason: FinishReason, stop: int | str | None = None, cut: tuple[int, int] | None = None) -> None:
         """`cut` is the span of the text that the stop string or token takes."""
         text = self._answer.read(final=True)
         answers = [text[:end] for end in cut] if cut else [text]
-        shown = answers[-1] if self.task.params.include_stop_str_in_output else answers[0]
+        shown = answers[-1] if self.request.params.include_stop_str_in_output else answers[0]
         verdict = self._verdict(answers, reason, stop)
         self.active = False
         self.result = self._report(
-            shown, finish_reason="length" if self._steered else reason, stop_reason=stop, **verdict
+            shown, finish_reason="length" if self._closed_early else reason, stop_reason=stop, **verdict
         )
 
     def _verdict(self, answers: list[str], reason: FinishReason, stop: int | str | None) -> dict[str, Any]:
         """An answer may meet its constraint with its stop string or without it."""
-        constraint = self.task.constraint
+        constraint = self.request.constraint
         if constraint is None:
             return {"valid": True}
         if self.phase is Phase.THINKING:
@@ -288,7 +288,7 @@ class Sample(Sequence):
         return {"error": error}
 
     def _report(self, text: str, **verdict: Any) -> CompletionOutput:
-        shown = self.task.params.detokenize
+        shown = self.request.params.detokenize
         output = CompletionOutput(self.index, text if shown else "", self.output[:], **verdict)
         output.probabilities = self.probabilities
         if self._thinking is not None and shown:

@@ -1,6 +1,5 @@
 """Sequences that sample nothing, and only read how likely the model finds their tokens."""
 
-from abc import abstractmethod
 from collections import defaultdict
 from itertools import pairwise
 
@@ -11,21 +10,20 @@ from torch import Tensor
 from ....kernels.batch import SAMPLING_ROW
 from ....kernels.reference import Kernels
 from ....params.outputs import Logprob
-from ..sampling.logprobs import report_logprobs
 from ..scheduling.block_pool import common_length
 from ..scheduling.sequence import Sequence
-from .request import Task
+from .request import EngineRequest
 from .sample import Sample
 
 Spelling = tuple[int, ...]
 
 
-class Reading(Sequence):
+class ScoredSequence(Sequence):
     """It needs the logits of all its tokens from some position on, which may take several steps."""
 
-    def __init__(self, task: Task, tokens: list[int], position: int) -> None:
-        super().__init__(tokens, task.root)
-        self.task = task
+    def __init__(self, request: EngineRequest, tokens: list[int], position: int) -> None:
+        super().__init__(tokens, request.root)
+        self.request = request
         self._position = position
         self.active = position < len(tokens)
 
@@ -33,29 +31,26 @@ class Reading(Sequence):
     def first_logit(self) -> int:
         return self._position
 
-    def read(self, logits: Tensor) -> None:
-        self._note(self._position, logits.log_softmax(-1))
-        self._position += len(logits)
+    def _advance(self, rows: int) -> None:
+        self._position += rows
         self.active = self._position < len(self.tokens)
 
-    @abstractmethod
-    def _note(self, position: int, logprobs: Tensor) -> None:
-        """Row i is the distribution of the token after the one at `position + i`."""
 
-
-class PromptReading(Reading):
-    def __init__(self, task: Task) -> None:
-        super().__init__(task, task.prompt[:-1], 0)
+class PromptLogprobsSequence(ScoredSequence):
+    def __init__(self, request: EngineRequest) -> None:
+        super().__init__(request, request.prompt[:-1], 0)
         self.logprobs: list[dict[int, Logprob] | None] = [None]
 
-    def _note(self, position: int, logprobs: Tensor) -> None:
-        task, rows = self.task, len(logprobs)
-        tokens = task.prompt[position + 1 : position + 1 + rows]
-        counts = [task.params.prompt_logprobs or 0] * rows
-        self.logprobs += report_logprobs(logprobs, tokens, counts, [task.decode_token] * rows)
+    def targets(self, rows: int) -> list[int]:
+        """The token that follows each of its next rows of logits."""
+        return self.request.prompt[self._position + 1 : self._position + 1 + rows]
+
+    def record(self, logprobs: list[dict[int, Logprob]]) -> None:
+        self.logprobs += logprobs
+        self._advance(len(logprobs))
 
 
-class Scoring:
+class ChoiceScorer:
     """The probability of each choice after a sample's tokens so far.
 
     The choices' spellings form a tree. Each reading follows one path, and reads only the forks that no earlier
@@ -64,10 +59,10 @@ class Scoring:
 
     def __init__(self, sample: Sample) -> None:
         self.sample = sample
-        task = sample.task
-        assert task.constraint is not None
-        labels = list(dict.fromkeys(task.constraint.params.choice or ()))
-        self._spellings = {label: _spell(task, label) for label in labels}
+        request = sample.request
+        assert request.constraint is not None
+        labels = list(dict.fromkeys(request.constraint.params.choice or ()))
+        self._spellings = {label: _spell(request, label) for label in labels}
         ordered = sorted(labels)
         # A label that starts another one is told from it only by its end.
         self._ended = {label for label, after in pairwise(ordered) if after.startswith(label)}
@@ -78,14 +73,14 @@ class Scoring:
             for depth, token in enumerate(spelling):
                 self.logprobs[spelling[:depth]][token] = 0.0
             if label in self._ended:
-                self.logprobs[spelling].update(dict.fromkeys(task.model_ends, 0.0))
+                self.logprobs[spelling].update(dict.fromkeys(request.model_ends, 0.0))
             paths.add(spelling if label in self._ended else spelling[:-1])
-        self.readings: list[Reading] = []
+        self.sequences: list[ScoredSequence] = []
         previous: list[int] | None = None
         for path in map(list, sorted(paths, reverse=True)):  # The longest first, so that it covers its prefixes.
             reached = -1 if previous is None else common_length(previous, path)
             if reached < len(path):
-                self.readings.append(_PathReading(self, path, reached + 1))
+                self.sequences.append(ChoiceSequence(self, path, reached + 1))
             previous = path
 
     def choose(self, kernels: Kernels) -> None:
@@ -100,25 +95,26 @@ class Scoring:
         spelling = self._spellings[label]
         score = sum(self.logprobs[spelling[:depth]][token] for depth, token in enumerate(spelling))
         if label in self._ended:
-            score += np.logaddexp.reduce([self.logprobs[spelling][token] for token in self.sample.task.model_ends])
+            score += np.logaddexp.reduce([self.logprobs[spelling][token] for token in self.sample.request.model_ends])
         return score
 
 
-class _PathReading(Reading):
-    def __init__(self, scoring: Scoring, path: list[int], depth: int) -> None:
-        self._forks, self._start = scoring.logprobs, len(scoring.sample.tokens)
-        super().__init__(scoring.sample.task, scoring.sample.tokens + path, self._start - 1 + depth)
+class ChoiceSequence(ScoredSequence):
+    def __init__(self, scorer: ChoiceScorer, path: list[int], depth: int) -> None:
+        self._forks, self._start = scorer.logprobs, len(scorer.sample.tokens)
+        super().__init__(scorer.sample.request, scorer.sample.tokens + path, self._start - 1 + depth)
 
-    def _note(self, position: int, logprobs: Tensor) -> None:
-        for end, row in enumerate(logprobs, start=position + 1):
+    def record(self, logprobs: Tensor) -> None:
+        for end, row in enumerate(logprobs, start=self._position + 1):
             fork = self._forks[tuple(self.tokens[self._start : end])]
             fork.update(zip(fork, row[list(fork)].tolist(), strict=True))
+        self._advance(len(logprobs))
 
 
-def _spell(task: Task, label: str) -> Spelling:
-    spelling = task.vocabulary.spell(label.encode())
+def _spell(request: EngineRequest, label: str) -> Spelling:
+    spelling = request.vocabulary.spell(label.encode())
     if spelling is None:
         raise ValueError(f"the model's tokens cannot spell the choice {label!r}")
-    if len(spelling) > task.max_tokens:
-        raise ValueError(f"the choice {label!r} has {len(spelling)} tokens, and max_tokens leaves {task.max_tokens}")
+    if len(spelling) > request.max_tokens:
+        raise ValueError(f"the choice {label!r} has {len(spelling)} tokens, and max_tokens leaves {request.max_tokens}")
     return tuple(spelling)

@@ -6,35 +6,35 @@ from ....kernels.reference import Kernels
 from ....params.outputs import CompletionOutput, RequestOutput, TokenCounts
 from ....params.sampling import RequestOutputKind
 from ..scheduling.sequence import Sequence
-from .request import Task
+from .request import EngineRequest
 from .sample import Sample
-from .scoring import PromptReading, Scoring
+from .scoring import ChoiceScorer, PromptLogprobsSequence
 
 RETRIES = 3
 """How often an answer that meets its masks, but not its whole schema, is sampled again."""
 
 
-class Generation:
-    def __init__(self, task: Task, kernels: Kernels, counts: TokenCounts) -> None:
-        self.task, self._kernels, self._counts = task, kernels, counts
-        self._prompt_reading = None if task.params.prompt_logprobs is None else PromptReading(task)
-        self._samples = [Sample(task, index) for index in range(task.params.n)]
-        self._unsettled = set(range(task.params.n))
-        self._scorings: dict[int, Scoring] = {}
+class SequenceGroup:
+    def __init__(self, request: EngineRequest, kernels: Kernels, counts: TokenCounts) -> None:
+        self.request, self._kernels, self._counts = request, kernels, counts
+        self._scored_prompt = None if request.params.prompt_logprobs is None else PromptLogprobsSequence(request)
+        self._samples = [Sample(request, index) for index in range(request.params.n)]
+        self._unsettled = set(range(request.params.n))
+        self._scorers: dict[int, ChoiceScorer] = {}
         self._cached_tokens: int | None = None
-        self._reported = [CompletionOutput(index, "", []) for index in range(task.params.n)]
+        self._reported = [CompletionOutput(index, "", []) for index in range(request.params.n)]
         self._prompt_reported = False
 
     @property
     def finished(self) -> bool:
-        return not self._unsettled and not (self._prompt_reading and self._prompt_reading.active)
+        return not self._unsettled and not (self._scored_prompt and self._scored_prompt.active)
 
     def start(self) -> list[Sequence]:
         """The sequences to run first."""
-        self._counts.prompt_tokens += len(self.task.prompt)
+        self._counts.prompt_tokens += len(self.request.prompt)
         for sample in self._samples:
             sample.start()
-        return [*filter(None, [self._prompt_reading]), *self._samples, *self.settle()]
+        return [*filter(None, [self._scored_prompt]), *self._samples, *self.settle()]
 
     def settle(self) -> list[Sequence]:
         """Deal with the samples that have stopped, and return the sequences that this adds."""
@@ -48,54 +48,54 @@ class Generation:
                 if not self._deserves_retry(sample, sample.result):
                     self._unsettled.remove(index)
                     break
-                sample = self._samples[index] = Sample(self.task, index, sample.attempt + 1)
+                sample = self._samples[index] = Sample(self.request, index, sample.attempt + 1)
                 sample.start()
                 added.append(sample)
         return added
 
     def abort(self) -> None:
-        readings = [reading for scoring in self._scorings.values() for reading in scoring.readings]
-        for sequence in filter(None, [self._prompt_reading, *self._samples, *readings]):
+        sequences = [sequence for scorer in self._scorers.values() for sequence in scorer.sequences]
+        for sequence in filter(None, [self._scored_prompt, *self._samples, *sequences]):
             sequence.active = False
 
     def note_reuse(self, sequence: Sequence) -> None:
         """The first of its sequences to run tells how much of the prompt the cache held."""
         if self._cached_tokens is None:
-            self._cached_tokens = min(sequence.reused or 0, len(self.task.prompt))
+            self._cached_tokens = min(sequence.reused or 0, len(self.request.prompt))
             self._counts.cached_prompt_tokens += self._cached_tokens
 
     def output(self) -> RequestOutput | None:
         """What there is to report now, if anything."""
-        task = self.task
-        if not self.finished and (not task.streamed or (self._prompt_reading and self._prompt_reading.active)):
+        request = self.request
+        if not self.finished and (not request.streamed or (self._scored_prompt and self._scored_prompt.active)):
             return None
         samples = [sample.progress() for sample in self._samples]
-        prompt_logprobs = self._prompt_reading.logprobs if self._prompt_reading else None
-        if task.streamed:
+        prompt_logprobs = self._scored_prompt.logprobs if self._scored_prompt else None
+        if request.streamed:
             pairs = zip(self._reported, samples, strict=True)
             deltas = [_difference(before, now) for before, now in pairs if _has_news(before, now)]
             if not deltas and not self.finished:
                 return None
             self._reported = samples
-            if task.params.output_kind is RequestOutputKind.DELTA:
+            if request.params.output_kind is RequestOutputKind.DELTA:
                 samples, prompt_logprobs = deltas, None if self._prompt_reported else prompt_logprobs
                 self._prompt_reported = True
         cached = self._cached_tokens or 0
         return RequestOutput(
-            str(task.id), task.prompt_text, task.prompt, samples, self.finished, prompt_logprobs, cached
+            str(request.id), request.prompt_text, request.prompt, samples, self.finished, prompt_logprobs, cached
         )
 
     def _score(self, sample: Sample) -> list[Sequence]:
-        scoring = self._scorings.get(sample.index)
-        if scoring is None:
+        scorer = self._scorers.get(sample.index)
+        if scorer is None:
             try:
-                scoring = self._scorings[sample.index] = Scoring(sample)
+                scorer = self._scorers[sample.index] = ChoiceScorer(sample)
             except ValueError as error:
                 sample.fail(str(error))
                 return []
-            return [*scoring.readings]
-        if not any(reading.active for reading in scoring.readings):
-            scoring.choose(self._kernels)
+            return [*scorer.sequences]
+        if not any(sequence.active for sequence in scorer.sequences):
+            scorer.choose(self._kernels)
         return []
 
     def _count(self, sample: Sample) -> None:
@@ -104,7 +104,7 @@ class Generation:
 
     def _deserves_retry(self, sample: Sample, result: CompletionOutput) -> bool:
         # What a stream has shown cannot be taken back, and an answer that was cut off would be cut off again.
-        return not result.valid and sample.ran_to_its_end and sample.attempt < RETRIES and not self.task.streamed
+        return not result.valid and sample.ran_to_its_end and sample.attempt < RETRIES and not self.request.streamed
 
 
 def _has_news(before: CompletionOutput, now: CompletionOutput) -> bool:

@@ -5,6 +5,7 @@ import json
 import re
 import secrets
 from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -62,7 +63,7 @@ class PromptEncoder:
         messages = [self._escape_message(index, message) for index, message in enumerate(prompt.messages)]
         templated = bool(prompt.template_arguments.get("chat_template") or self._tokenizer.chat_template)
         if templated:
-            text = self._render(messages, prompt.template_arguments)
+            text = self._render(messages, _clock(prompt) | prompt.template_arguments)
         else:
             text = "\n\n".join(message.get("content") or "" for message in messages)
         shown = self._unescape(text)
@@ -140,6 +141,11 @@ class PromptEncoder:
             return wrapped[:start] + tokens + wrapped[start + len(bare) :] if add_special_tokens else tokens
 
         return encode
+
+
+def _clock(prompt: ChatPrompt) -> dict[str, Any]:
+    """A template's variable hides the global of the same name, which reads the real time."""
+    return {} if prompt.now is None else {"strftime_now": datetime.fromisoformat(prompt.now).strftime}
 
 
 def _any_of(texts: set[str]) -> re.Pattern[str]:

@@ -6,6 +6,17 @@ import torch
 from torch import Tensor
 
 from ....params.outputs import Logprob
+from ..requests.scoring import ChoiceSequence, PromptLogprobsSequence, ScoredSequence
+
+
+def score(sequence: ScoredSequence, logits: Tensor) -> None:
+    """Hand a sequence that samples nothing the logprobs of its next rows."""
+    request, rows, logprobs = sequence.request, len(logits), logits.log_softmax(-1)
+    if isinstance(sequence, ChoiceSequence):
+        sequence.record(logprobs)
+    elif isinstance(sequence, PromptLogprobsSequence):
+        counts = [request.params.prompt_logprobs or 0] * rows
+        sequence.record(report_logprobs(logprobs, sequence.targets(rows), counts, [request.decode_token] * rows))
 
 
 def report_logprobs(

@@ -38,9 +38,9 @@ class DeviceMasks:
             self._places.clear()
         places, targets = np.full(len(rows), _ALL_TOKENS), list[int]()
         for row, sample in enumerate(rows):
-            if not (sample and sample.constrained and sample.task.constraint):
+            if not (sample and sample.constrained and sample.request.constraint):
                 continue
-            key, known = _key(sample), self._places.setdefault(sample.task.constraint, {})
+            key, known = _key(sample), self._places.setdefault(sample.request.constraint, {})
             if key in known:
                 places[row] = known[key]
                 continue
@@ -63,6 +63,6 @@ def _key(sample: Sample) -> Hashable:
     if not isinstance(cursor, TableCursor) or sample.phase is not Phase.ANSWERING:
         return None
     try:
-        return cursor.mask_row, sample.task.ends if cursor.can_end() else None
+        return cursor.mask_row, sample.request.ends if cursor.can_end() else None
     except ConstraintError:  # Filling the mask raises it again, and that fails the sample.
         return None

@@ -10,16 +10,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....kernels.batch import mask_words
-from ..requests.request import Task
+from ..requests.request import EngineRequest
 
 
-class Steering:
+class LogitsProcessors:
     """The state of one sample. A sample that uses none of these features has none, and pays nothing."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        params = task.params
-        self._penalized = _has_penalties(task)
+    def __init__(self, request: EngineRequest) -> None:
+        self._request = request
+        params = request.params
+        self._penalized = request.has_penalties
         self._output: list[int] = []
         # Every token whose logit changes has a place in these arrays, which grow as new tokens appear.
         self._places: dict[int, int] = {}
@@ -27,28 +27,21 @@ class Steering:
         for token, bias in (params.logit_bias or {}).items():
             self.biases[self._place(token)] = bias
         if params.repetition_penalty != 1:
-            for token in task.prompt:
+            for token in request.prompt:
                 self.divisors[self._place(token)] = params.repetition_penalty
         self._counted: set[int] = set()
         self._allowed = None if params.allowed_token_ids is None else np.array(params.allowed_token_ids)
         self._processors = [(processor, _takes_prompt(processor)) for processor in params.logits_processors or ()]
-        self.sees_every_token = bool(Steering.restrictions(task, of_text=True))
-        """Whether it may rule out a token that a constraint forces, so that none can be appended unseen."""
 
-    @staticmethod
-    def needed(task: Task) -> bool:
-        return _has_penalties(task) or bool(Steering.restrictions(task))
+    def update(self, output: list[int]) -> None:
+        """Count the tokens that are new in the sample's output."""
+        for token in output[len(self._output) :]:
+            self._note(token)
 
-    @staticmethod
-    def restrictions(task: Task, *, of_text: bool = False) -> list[str]:
-        """The names of the request's settings that can rule tokens out."""
-        fields = ["allowed_token_ids", "bad_words", "logit_bias", "logits_processors"]
-        return [field for field in (fields if of_text else [*fields, "min_tokens"]) if getattr(task.params, field)]
-
-    def note(self, token: int) -> None:
+    def _note(self, token: int) -> None:
         self._output.append(token)
         if self._penalized:
-            params, place = self._task.params, self._place(token)
+            params, place = self._request.params, self._place(token)
             self.divisors[place] = params.repetition_penalty
             self.deductions[place] += params.frequency_penalty
             if token not in self._counted:
@@ -61,7 +54,7 @@ class Steering:
             return
         masked, result = logits == -torch.inf, logits
         for processor, takes_prompt in self._processors:
-            arguments = [self._task.prompt[:]] if takes_prompt else []
+            arguments = [self._request.prompt[:]] if takes_prompt else []
             result = processor(*arguments, self._output[:], result)
             if not isinstance(result, Tensor) or result.shape != logits.shape:
                 raise ValueError(f"it must return a tensor of shape {tuple(logits.shape)}, got {result!r:.80}")
@@ -71,17 +64,17 @@ class Steering:
         """A mask of what `allowed_token_ids` leaves. It never keeps a `complete` answer from ending."""
         if self._allowed is None:
             return None
-        flags = np.zeros(mask_words(self._task.vocabulary.size) * 32, bool)
+        flags = np.zeros(mask_words(self._request.vocabulary.size) * 32, bool)
         flags[self._allowed] = True
-        flags[self._task.model_ends] |= complete
+        flags[self._request.model_ends] |= complete
         return np.packbits(flags, bitorder="little").view(np.uint32)
 
     def banned(self, may_end: bool) -> list[int]:
         """What `bad_words` and `min_tokens` rule out. Unless it `may_end` here, a stop token is only text."""
-        output, task = self._output, self._task
-        banned = [word[-1] for word in task.bad_words if len(word) == 1 or output[1 - len(word) :] == word[:-1]]
-        if may_end and len(output) < task.params.min_tokens:
-            banned += [*task.ends, *task.model_ends]
+        output, request = self._output, self._request
+        banned = [word[-1] for word in request.bad_words if len(word) == 1 or output[1 - len(word) :] == word[:-1]]
+        if may_end and len(output) < request.params.min_tokens:
+            banned += [*request.ends, *request.model_ends]
         return banned
 
     def _place(self, token: int) -> int:
@@ -92,11 +85,6 @@ class Steering:
             self.divisors.append(1.0)
             self.deductions.append(0.0)
         return self._places[token]
-
-
-def _has_penalties(task: Task) -> bool:
-    params = task.params
-    return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
 
 def _takes_prompt(processor: Any) -> bool:

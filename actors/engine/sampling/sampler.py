@@ -1,6 +1,7 @@
 """From a step's logits to a token for each sample, in vLLM's order of operations."""
 
 from collections.abc import Callable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -9,13 +10,13 @@ from torch import Tensor
 
 from ....kernels.batch import SAMPLING_ROW, Masks, mask_words
 from ....kernels.reference import Kernels
+from ....params.errors import first_line
 from ....params.outputs import Logprob
 from ....params.structured import ConstraintError
-from ..models.checkpoint import first_line
 from ..requests.sample import Sample
 from .logprobs import report_logprobs
 from .masks import DeviceMasks
-from .processors import Steering
+from .processors import LogitsProcessors
 
 Rows = list[Sample | None]
 """The sample that draws from each row of logits. Other rows are only read."""
@@ -32,6 +33,7 @@ class Sampler:
         self._masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
         # Only the GPU's kernels take masks that are already on the device.
         self._device_masks = DeviceMasks(kernels, vocab_size, max_rows) if kernels.recordable else None
+        self._processors: WeakKeyDictionary[Sample, LogitsProcessors] = WeakKeyDictionary()
         # Kernels compile on first use, which belongs to start-up and not to the first request.
         logits = torch.zeros(1, vocab_size, device=kernels.device)
         kernels.apply_masks(logits, self._masks[:1])
@@ -55,34 +57,43 @@ class Sampler:
         reporting = {row: sample for row, sample in samples.items() if sample.logprobs is not None}
         # Logprobs are those of the model under the mask, before anything else changes the logits.
         logprobs = logits[list(reporting)].log_softmax(-1) if reporting else None
-        if steered := [(row, sample, sample.steering) for row, sample in samples.items() if sample.steering]:
-            self._steer(logits, steered)
+        if processed := [
+            (row, each, self._processors_of(each)) for row, each in samples.items() if each.request.is_processed
+        ]:
+            self._process(logits, processed)
         settings = np.array([sample.sampling_row() if sample else _GREEDY for sample in rows], SAMPLING_ROW)
         wait = self._kernels.launch_sample(logits, settings)
         return lambda: _deliver(wait(), samples, reporting, logprobs)
 
-    def sample_unmasked(self, logits: Tensor, rows: Rows) -> None:
+    def sample_unmasked(self, logits: Tensor, samples: list[Sample]) -> None:
+        rows: Rows = [*samples]
         if (masks := self.masks(rows)) is not None:
             self._kernels.apply_masks(logits, masks)
         self.launch(logits, rows)()
 
-    def _steer(self, logits: Tensor, steered: list[tuple[int, Sample, Steering]]) -> None:
+    def _processors_of(self, sample: Sample) -> LogitsProcessors:
+        if sample not in self._processors:
+            self._processors[sample] = LogitsProcessors(sample.request)
+        self._processors[sample].update(sample.output)
+        return self._processors[sample]
+
+    def _process(self, logits: Tensor, processed: list[tuple[int, Sample, LogitsProcessors]]) -> None:
         size = logits.shape[1]
         banned: list[int] = []
-        for row, sample, steering in steered:
+        for row, sample, processors in processed:
             try:
-                steering.process(logits[row])
+                processors.process(logits[row])
             except Exception as error:  # The user's own code.
                 sample.fail(f"a logits processor failed: {type(error).__name__}: {first_line(error)}")
             complete = sample.constrained and sample.cursor is not None and sample.cursor.can_end()
-            if (allowed := steering.allowed(complete)) is not None:
+            if (allowed := processors.allowed(complete)) is not None:
                 self._kernels.apply_masks(logits[row : row + 1], allowed[None])
-            banned += [row * size + token for token in steering.banned(complete or not sample.constrained)]
+            banned += [row * size + token for token in processors.banned(complete or not sample.constrained)]
         if banned:
             logits.view(-1).index_fill_(0, self._kernels.upload(np.array(banned)), -torch.inf)
-        places = np.concatenate([np.asarray(steering.tokens) + row * size for row, _, steering in steered])
+        places = np.concatenate([np.asarray(processors.tokens) + row * size for row, _, processors in processed])
         if len(places):
-            columns = zip(*((each.biases, each.divisors, each.deductions) for _, _, each in steered), strict=True)
+            columns = zip(*((each.biases, each.divisors, each.deductions) for _, _, each in processed), strict=True)
             self._kernels.penalize(logits, places, np.stack([np.concatenate(parts) for parts in columns], axis=1))
 
 
@@ -92,9 +103,12 @@ def _deliver(
     """`logprobs` has a row for each of the `reporting` samples."""
     reports: dict[int, dict[int, Logprob]] = {}
     if logprobs is not None:
-        tasks = [sample.task for sample in reporting.values()]
-        drawn, counts = [max(tokens[row], 0) for row in reporting], [task.params.logprobs or 0 for task in tasks]
-        entries = report_logprobs(logprobs, drawn, counts, [task.decode_token for task in tasks])
+        requests = [sample.request for sample in reporting.values()]
+        drawn, counts = (
+            [max(tokens[row], 0) for row in reporting],
+            [request.params.logprobs or 0 for request in requests],
+        )
+        entries = report_logprobs(logprobs, drawn, counts, [request.decode_token for request in requests])
         reports = dict(zip(reporting, entries, strict=True))
     for row, sample in samples.items():
         try:

@@ -4,35 +4,15 @@ Blocks form a tree of prefixes. A sequence shares the full blocks that it starts
 in which it branches off, so that a prefix is reused to the token however large the blocks are.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, insort
 from collections import OrderedDict
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
 from ....kernels.batch import BLOCK_SIZE
-
-if TYPE_CHECKING:
-    from .sequence import Sequence
+from .block import Block
+from .sequence import Sequence
 
 _content = attrgetter("tokens")
-
-
-class Block:
-    __slots__ = ("children", "index", "siblings", "tokens", "users")
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.users = 0
-        self.tokens: list[int] = []
-        """What others may reuse of it."""
-        self.siblings: Branches | None = None
-        self.children: Branches = []
-
-
-Branches = list[Block]
-"""The blocks that continue one prefix, sorted by their tokens. The best match is thus found by bisection."""
 
 
 class BlockPool:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from array import array
 
-from .block_pool import Block, Branches
+from .block import Block, Branches
 
 
 class Sequence(ABC):
@@ -31,6 +31,11 @@ class Sequence(ABC):
     @abstractmethod
     def first_logit(self) -> int:
         """It needs the logits of every token from this position on."""
+
+    @property
+    def max_draft_tokens(self) -> int:
+        """How far past its known tokens speculation may look."""
+        return 0
 
     def logits_in(self, count: int) -> int:
         """How many of the next `count` tokens need logits."""

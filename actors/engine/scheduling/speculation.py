@@ -1,32 +1,34 @@
-"""Guesses that ride along in a small step, which waits for the weights to arrive and has arithmetic to spare.
+"""N-gram speculation: drafts ride along in a small step, which waits for the weights and has arithmetic to spare.
 
-Answers copy from their prompts and from themselves, so the guess is what followed the same words before. Each token
-is still drawn as it would have been, with its own mask and noise. A right guess only means that the logits for the
+Answers copy from their prompts and from themselves, so the draft is what followed the same words before. Each token
+is still drawn as it would have been, with its own mask and noise. A right draft only means that the logits for the
 next draw are there already.
 """
 
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import cycle, islice
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from ....kernels.batch import BLOCK_SIZE
-from ..requests.sample import Sample
-from ..sampling.sampler import Sampler
 from .block_pool import common_length
 from .scheduler import Chunk
 from .sequence import Sequence
 
+Sampled = TypeVar("Sampled", bound=Sequence)
+
 SEARCHED_TOKENS = 1024
 MATCH_LENGTHS = (8, 4, 2)
-"""A longer match is likelier to go on, so it earns a guess as long as itself."""
+"""A longer match is likelier to go on, so it earns a draft as long as itself."""
 
 
 @dataclass(slots=True)
-class Guess:
-    sample: Sample
+class Draft(Generic[Sampled]):
+    sample: Sampled
     start: int
     """The position of its first token."""
     tokens: list[int]
@@ -36,27 +38,27 @@ class Guess:
 
 def propose(chunks: list[Chunk], spare: int) -> dict[Sequence, list[int]]:
     """At most `spare` tokens in all, for the samples that draw in this step."""
-    guesses: dict[Sequence, list[int]] = {}
+    drafts: dict[Sequence, list[int]] = {}
     for waiting, (sample, count) in zip(range(len(chunks), 0, -1), chunks, strict=True):
-        if spare > 0 and isinstance(sample, Sample) and sample.logits_in(count):
-            room = min(len(sample.blocks) * BLOCK_SIZE - len(sample.tokens), sample.room - 1)
-            if guess := _continuation(sample.tokens[-SEARCHED_TOKENS:])[: min(room, -(-2 * spare // (waiting + 1)))]:
-                guesses[sample] = guess
-                spare -= len(guess)
-    return guesses
+        if spare > 0 and sample.max_draft_tokens and sample.logits_in(count):
+            room = min(len(sample.blocks) * BLOCK_SIZE - len(sample.tokens), sample.max_draft_tokens)
+            if draft := _continuation(sample.tokens[-SEARCHED_TOKENS:])[: min(room, -(-2 * spare // (waiting + 1)))]:
+                drafts[sample] = draft
+                spare -= len(draft)
+    return drafts
 
 
-def confirm(guesses: list[Guess], sampler: Sampler) -> None:
-    """Draw again for each sample whose new tokens are as guessed, until none is."""
-    while guesses := [guess for guess in guesses if _holds(guess)]:
-        logits = torch.stack([guess.logits[len(guess.sample.tokens) - guess.start - 1] for guess in guesses])
-        sampler.sample_unmasked(logits, [guess.sample for guess in guesses])
+def verify(drafts: list[Draft[Sampled]], draw: Callable[[Tensor, list[Sampled]], None]) -> None:
+    """Draw again for each sample whose new tokens are as drafted, until none is."""
+    while drafts := [draft for draft in drafts if _holds(draft)]:
+        logits = torch.stack([draft.logits[len(draft.sample.tokens) - draft.start - 1] for draft in drafts])
+        draw(logits, [draft.sample for draft in drafts])
 
 
-def _holds(guess: Guess) -> bool:
-    """Keep the part of the guess that was right, and tell whether that is all the sample has."""
-    sample = guess.sample
-    sample.computed = guess.start + common_length(sample.tokens[guess.start :], guess.tokens)
+def _holds(draft: Draft[Sampled]) -> bool:
+    """Keep the part of the draft that was right, and tell whether that is all the sample has."""
+    sample = draft.sample
+    sample.computed = draft.start + common_length(sample.tokens[draft.start :], draft.tokens)
     return sample.active and sample.computed == len(sample.tokens)
 
 

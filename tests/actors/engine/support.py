@@ -104,7 +104,7 @@ def complete(engine, prompt, uses=1, **fields):
 
 def encode(engine, text):
     """The text's tokens, where <think> and its like are tokens of their own."""
-    return engine._tasks._tokenizer.encode(text, add_special_tokens=False)
+    return engine._inputs._tokenizer.encode(text, add_special_tokens=False)
 
 
 def script(tokens):

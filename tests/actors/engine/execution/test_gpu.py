@@ -66,7 +66,7 @@ def test_a_mixed_load_through_graphs(dense, monkeypatch, caplog):
     ]
     prompts = [PREFIX, [*PREFIX[:67], 5, 6], "yes"]
     engine = on_gpu(dense)
-    plans, replays = spy(monkeypatch, CudaKernels, "plan"), spy(monkeypatch, cuda_graphs.Graphs, "replay")
+    plans, replays = spy(monkeypatch, CudaKernels, "plan"), spy(monkeypatch, cuda_graphs.CudaGraphs, "replay")
     assert tokens_of(engine, prompts, params) == tokens_of(start(dense), prompts, params)
     assert len(plans) == 1 and len(replays) >= 3  # Only the prompts are too long for a graph.
     assert not caplog.records
@@ -82,7 +82,7 @@ def test_a_mixed_load_through_graphs(dense, monkeypatch, caplog):
 )
 def test_other_models(tmp_path, monkeypatch, caplog, model_type, changes, arguments):
     model, prompts = save_tiny(tmp_path, model_type, **NARROW, **changes), [PREFIX[:20], [9]]
-    replays = spy(monkeypatch, cuda_graphs.Graphs, "replay")
+    replays = spy(monkeypatch, cuda_graphs.CudaGraphs, "replay")
     assert tokens_of(on_gpu(model, **arguments), prompts, GREEDY) == tokens_of(start(model), prompts, GREEDY)
     assert bool(replays) == (model_type == "qwen3_moe") and not caplog.records
 

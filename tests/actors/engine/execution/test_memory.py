@@ -20,14 +20,14 @@ LAYERS = [Attention(32, 8, 128, 1.0)] * 32  # A block takes 8 MiB.
 def memory(monkeypatch):
     """A GPU of 80 GiB, with 20 in use."""
     memory = SimpleNamespace(peak=70 * GIB)
-    for name, reading in {
+    for name, sequence in {
         "empty_cache": lambda: None,
         "mem_get_info": lambda: (60 * GIB, 80 * GIB),
         "memory_allocated": lambda: 20 * GIB,
         "max_memory_allocated": lambda: memory.peak,
         "reset_peak_memory_stats": lambda: setattr(memory, "peak", 20 * GIB),
     }.items():
-        monkeypatch.setattr(torch.cuda, name, reading)
+        monkeypatch.setattr(torch.cuda, name, sequence)
     return memory
 
 
@@ -65,7 +65,7 @@ def test_running_out_of_memory_at_the_start_names_the_settings(tmp_path, monkeyp
     def allocate(self, blocks):
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
 
-    monkeypatch.setattr(model_runner.Runner, "_new_caches", allocate)
+    monkeypatch.setattr(model_runner.ModelRunner, "_new_caches", allocate)
     with pytest.raises(ValueError, match=r"lower max_num_batched_tokens \(1024\).*2\.00 GiB"):
         start(save_tiny(tmp_path))
 

@@ -39,7 +39,7 @@ TIERS = pytest.mark.parametrize("uses", [1, 10_000], ids=["one-off", "shared"])
 
 def count_steps(engine, monkeypatch):
     steps, launch = [], engine._launch
-    monkeypatch.setattr(engine._runner.kernels, "free_tokens", 0)  # A right guess would save a step too.
+    monkeypatch.setattr(engine._runner.kernels, "free_tokens", 0)  # A right draft would save a step too.
     monkeypatch.setattr(engine, "_launch", lambda chunks: steps.append(sum(n for _, n in chunks)) or launch(chunks))
     return steps
 

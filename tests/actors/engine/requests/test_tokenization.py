@@ -6,7 +6,7 @@ import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from rayform.actors.engine.requests.detokenizer import Text, decoder
+from rayform.actors.engine.requests.detokenizer import Detokenizer, decoder
 from rayform.actors.engine.requests.tokenization import PromptEncoder
 from rayform.params.requests import ChatPrompt, TextPrompt
 from tests.actors.engine.support import GPT2, SMOL
@@ -89,7 +89,7 @@ def test_text_read_at_any_moments_is_what_the_tokenizer_decodes(tokenizer):
         split = len(tokenizer.encode(prompt, add_special_tokens=False))
         if tokenizer.decode(tokens[:split]) != prompt:
             continue
-        text = Text(decoder(tokenizer, True, True), tokens[:split])
+        text = Detokenizer(decoder(tokenizer, True, True), tokens[:split])
         for token in tokens[split:]:
             text.append(token)
             if rng.random() < 0.7:

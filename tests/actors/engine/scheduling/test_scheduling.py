@@ -108,7 +108,7 @@ def test_any_schedule_gives_the_answers_of_requests_run_alone(tiny_folder, monke
 
 
 @pytest.mark.parametrize("constraint", [None, {"regex": "( the answer is (yes|no)[.])+"}])
-def test_right_guesses_save_steps_and_change_nothing(tiny_folder, constraint):
+def test_right_drafts_save_steps_and_change_nothing(tiny_folder, constraint):
     def run(free_tokens):
         engine, steps = start(tiny_folder), 0
         engine._runner.kernels.free_tokens = free_tokens
@@ -120,9 +120,9 @@ def test_right_guesses_save_steps_and_change_nothing(tiny_folder, constraint):
             steps += 1
         return outputs[0].outputs, steps
 
-    (plain, plain_steps), (guessed, guessed_steps) = run(0), run(32)
-    assert guessed == plain
-    assert guessed_steps < 0.8 * plain_steps
+    (plain, plain_steps), (drafted, drafted_steps) = run(0), run(32)
+    assert drafted == plain
+    assert drafted_steps < 0.8 * plain_steps
 
 
 def test_a_prompt_that_the_cache_cannot_hold_fails_alone(tiny_folder):

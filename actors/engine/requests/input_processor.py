@@ -1,0 +1,117 @@
+"""Checks a request against the model, and makes it ready to run."""
+
+from ....kernels.noise import mix
+from ....params.config import EngineConfig
+from ....params.requests import Request
+from ....params.sampling import RequestOutputKind, SamplingParams
+from ...grammar.constraint import Constraint
+from ...grammar.vocabulary import Vocabulary
+from ..models.checkpoint import Checkpoint
+from ..scheduling.block import Branches
+from .detokenizer import decoder
+from .reasoning import Phase, ReasoningParser
+from .request import EngineRequest
+from .tokenization import PromptEncoder
+
+MAX_LOGPROBS = 2**24
+"""Entries in one request's output."""
+
+_NOT_FOR_SCORING = (
+    "presence_penalty",
+    "frequency_penalty",
+    "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
+    "logits_processors",
+    "min_tokens",
+)
+
+
+class InputProcessor:
+    """Several threads may share one."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._tokenizer = tokenizer = checkpoint.tokenizer
+        self._encoder = PromptEncoder(tokenizer)
+        self._markers = ReasoningParser(tokenizer, config.reasoning_parser) if config.reasoning_parser else None
+        self._shared_root: Branches | None = [] if config.enable_prefix_caching else None
+        self.vocabulary = Vocabulary.from_tokenizer(tokenizer, checkpoint.vocab_size)
+        self.context = checkpoint.max_model_len
+
+    def build(self, request_id: int, request: Request, seed: int, constraint: Constraint | None) -> EngineRequest:
+        """A request that cannot run is a ValueError."""
+        params = request.params or self._checkpoint.default_params()
+        text, prompt = self._encoder.encode(request.prompt, None if params.truncate_prompt_tokens else self.context)
+        prompt = self._fit(prompt, params.truncate_prompt_tokens)
+        max_tokens = min(params.max_tokens or self.context, self.context - len(prompt))
+        self._check(params, constraint, prompt, max_tokens)
+        model_ends = self._checkpoint.end_tokens
+        ignored = params.ignore_eos and constraint is None
+        return EngineRequest(
+            id=request_id,
+            params=params,
+            constraint=constraint,
+            prompt_text=text,
+            prompt=prompt,
+            noise_key=mix(mix(0, seed if params.seed is None else params.seed), request.salt),
+            max_tokens=max_tokens,
+            streamed=request.stream and params.output_kind is not RequestOutputKind.FINAL_ONLY,
+            # Without prefix caching, a request's samples still share its prompt.
+            root=[] if self._shared_root is None else self._shared_root,
+            phase=self._markers.phase_after(prompt) if self._markers else Phase.ANSWERING,
+            markers=self._markers,
+            model_ends=model_ends,
+            ends=frozenset([*(params.stop_token_ids or ()), *(() if ignored else model_ends)]),
+            bad_words=[spelling for word in params.bad_words or () for spelling in self._spellings(word)],
+            decode=decoder(self._tokenizer, params.skip_special_tokens, params.spaces_between_special_tokens),
+            decode_token=self._decode_token if params.detokenize else lambda token: None,
+            vocabulary=self.vocabulary,
+        )
+
+    def _decode_token(self, token: int) -> str:
+        return self.vocabulary.decode([token]) or self._tokenizer.backend_tokenizer.id_to_token(token) or ""
+
+    def _fit(self, prompt: list[int], truncation: int | None) -> list[int]:
+        if truncation is not None:
+            prompt = prompt[-(self.context - 1 if truncation == -1 else truncation) :]
+        if not prompt:
+            raise ValueError("the prompt is empty")
+        if len(prompt) >= self.context:
+            raise ValueError(
+                f"the prompt has {len(prompt)} tokens, which leaves no room for an answer: "
+                f"max_model_len is {self.context}"
+            )
+        return prompt
+
+    def _check(self, params: SamplingParams, constraint: Constraint | None, prompt: list[int], max_tokens: int) -> None:
+        size = self.vocabulary.size
+        for field, tokens in {
+            "the prompt": prompt,
+            "stop_token_ids": params.stop_token_ids,
+            "allowed_token_ids": params.allowed_token_ids,
+            "logit_bias": params.logit_bias,
+        }.items():
+            if tokens and not 0 <= min(tokens) <= max(tokens) < size:
+                stray = next(token for token in tokens if not 0 <= token < size)
+                raise ValueError(f"{field} has the token id {stray}, outside the vocabulary of {size} tokens")
+        for field, positions in {"logprobs": params.n * max_tokens, "prompt_logprobs": len(prompt)}.items():
+            count = getattr(params, field) or 0
+            if (entries := positions * (size if count == -1 else min(count, size))) > MAX_LOGPROBS:
+                raise ValueError(f"{field}={count} could give {entries} entries, and the limit is {MAX_LOGPROBS}")
+        if params.thinking_token_budget is not None and self._markers is None:
+            raise ValueError("thinking_token_budget needs an engine with a reasoning_parser")
+        if constraint is not None and constraint.params.score_choices:
+            for field in (*_NOT_FOR_SCORING, *(["repetition_penalty"] if params.repetition_penalty != 1 else [])):
+                if getattr(params, field):
+                    raise ValueError(f"{field} cannot be combined with score_choices, which samples no tokens")
+
+    def _spellings(self, word: str) -> list[list[int]]:
+        """A bad word is also banned after a space, where that only changes its first token."""
+        bare, spaced = (
+            self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
+            for text in (word.lstrip() or word, f" {word.lstrip()}")
+        )
+        if not bare:
+            raise ValueError(f"the bad word {word!r} has no tokens")
+        return [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]
