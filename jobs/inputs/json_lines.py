@@ -1,13 +1,16 @@
 """JSON Lines as Arrow tables. pyarrow's own reader turns text into timestamps and rounds large integers."""
 
 import io
+import itertools
 import json
 import logging
-from collections.abc import Collection, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar
 
 import pyarrow as pa
 from pyarrow import fs
+
+from .base import BATCH_ROWS, blaming
 
 logger = logging.getLogger("rayform")
 
@@ -15,7 +18,33 @@ MAX_STRUCT_FIELDS = 1024  # An object with more keys than this uses them as data
 MAX_DEPTH = 16
 
 
-def records(filesystem: fs.FileSystem, path: str) -> Iterator[dict[str, Any]]:
+class JsonLines:
+    """A scan reads every line, since any of them may change a column's type."""
+
+    name: ClassVar = "JSON Lines"
+    may_be_empty: ClassVar = True
+
+    def __init__(self, filesystem: fs.FileSystem) -> None:
+        self._filesystem = filesystem
+
+    def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
+        shape, counts = Shape(), []
+        for path in paths.values():
+            counts.append(0)
+            with blaming(path, self.name):
+                for record in _records(self._filesystem, path):
+                    shape.observe(record)
+                    counts[-1] += 1
+        self._schema = shape.schema(text_columns)
+        return counts, self._schema
+
+    def tables(self, path: str) -> Iterator[pa.Table]:
+        records = _records(self._filesystem, path)
+        while rows := list(itertools.islice(records, BATCH_ROWS)):
+            yield _table_of(rows, self._schema)
+
+
+def _records(filesystem: fs.FileSystem, path: str) -> Iterator[dict[str, Any]]:
     with io.TextIOWrapper(filesystem.open_input_stream(path), encoding="utf-8-sig") as lines:
         try:
             for number, line in enumerate(lines, 1):
@@ -108,7 +137,7 @@ _SCALARS: list[tuple[set[str], pa.DataType]] = [
 ]
 
 
-def table_of(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+def _table_of(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
     columns = [pa.array([_fitted(row.get(field.name), field.type) for row in rows], field.type) for field in schema]
     return pa.Table.from_arrays(columns, schema=schema)
 

@@ -8,7 +8,9 @@ from pathlib import PurePosixPath
 
 from pyarrow import fs
 
-from ..storage.paths import absolute, is_uri
+from .base import Format
+from .json_lines import JsonLines
+from .parquet import Parquet
 
 logger = logging.getLogger("rayform")
 
@@ -17,15 +19,8 @@ _JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.(gz|bz2|zst|lz4))?", re.IGN
 _MARKER = re.compile(r"[._][^=]*|\..*|.*(\.crc|\.md5|\.sha\d+|_\$folder\$)")
 
 
-def locate(location: str) -> tuple[fs.FileSystem, str]:
-    if not is_uri(location):
-        return fs.LocalFileSystem(), absolute(location)
-    filesystem, path = fs.FileSystem.from_uri(location)
-    return filesystem, path.rstrip("/")
-
-
-def is_json_lines(path: str) -> bool:
-    return _JSON_LINES.fullmatch(path) is not None
+def format_of(path: str) -> type[Format]:
+    return JsonLines if _JSON_LINES.fullmatch(path) else Parquet
 
 
 def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | None) -> tuple[str, list[fs.FileInfo]]:
@@ -76,8 +71,8 @@ def _files_in(filesystem: fs.FileSystem, folder: str, skipped_folder: str | None
 
 
 def _data_among(files: list[fs.FileInfo]) -> list[fs.FileInfo]:
-    lines = [file for file in files if is_json_lines(file.path)]
-    parquet = [file for file in files if _PARQUET.fullmatch(file.base_name) and not is_json_lines(file.path)]
+    lines = [file for file in files if format_of(file.path) is JsonLines]
+    parquet = [file for file in files if _PARQUET.fullmatch(file.base_name) and format_of(file.path) is Parquet]
     if parquet and (mixed := [file for file in lines if file.extension != "json"]):
         raise ValueError(f"the input has both {parquet[0].path} and {mixed[0].path}; choose one format with a glob")
     data = parquet or lines

@@ -2,27 +2,23 @@
 
 import hashlib
 import itertools
-import json
 import logging
 import re
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import PurePosixPath
 from urllib.parse import unquote
 
 import msgspec
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from ..storage.filesystems import locate
 from ..storage.paths import without_secrets
-from . import json_lines
-from .listing import data_files, is_json_lines, locate
+from .base import THREADS, blaming
+from .listing import data_files, format_of
 
 logger = logging.getLogger("rayform")
 
-BATCH_ROWS = 512
 TAIL_BYTES = 64 * 1024
 
 
@@ -56,18 +52,14 @@ class Source:
         sizes = {str(PurePosixPath(info.path).relative_to(self._root)): info.size for info in found if info.size}
         if not sizes:
             raise ValueError(f"the input {shown} is empty")
-        if empty := [info.path for info in found if not info.size and not is_json_lines(info.path)]:
+        if empty := [info.path for info in found if not info.size and not format_of(info.path).may_be_empty]:
             logger.warning("skipping %d of the input's files, which have no bytes, such as %s", len(empty), empty[0])
-        self._is_json_lines = is_json_lines(found[0].path)
-        with ThreadPoolExecutor(16) as threads:  # Each look at a remote file is a round trip.
+        self._format = format_of(found[0].path)(self._filesystem)
+        with ThreadPoolExecutor(THREADS) as threads:
             tails = list(threads.map(self._tail_hash, sizes, sizes.values()))
-            if self._is_json_lines:
-                counts, self._stored_schema = self._scan_json_lines(sizes, text_columns)
-            else:
-                counts, self._stored_schema = _merge_footers(sizes, threads.map(self._footer, sizes))
+        counts, self.schema = self._format.scan({name: self.path_of(name) for name in sizes}, text_columns)
         self.files = list(itertools.starmap(InputFile, zip(sizes, sizes.values(), counts, tails, strict=True)))
         self.rows = sum(counts)
-        self.schema = self._stored_schema
         for field in _partition_fields(sizes):
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
@@ -103,23 +95,13 @@ class Source:
             start += file.rows
 
     def _tables(self, file: InputFile) -> Iterator[pa.Table]:
-        with self._blaming(file.name) as path:
+        path = self.path_of(file.name)
+        with blaming(path, self._format.name):
             if self._filesystem.get_file_info(path).size != file.bytes:
                 raise ValueError("it has changed since the job started")
-            for table in self._json_tables(path) if self._is_json_lines else self._parquet_tables(path):
+            for table in self._format.tables(path):
                 yield self._conformed(table, _partition_values(file.name))
             raise ValueError(f"it ends before the {file.rows} rows that it had when the job started")
-
-    def _parquet_tables(self, path: str) -> Iterator[pa.Table]:
-        with self._open_parquet(path) as file:
-            for group in range(file.num_row_groups):  # Nested dictionaries cannot be read across groups.
-                for batch in file.iter_batches(BATCH_ROWS, row_groups=[group], use_threads=False):
-                    yield pa.Table.from_batches([batch])
-
-    def _json_tables(self, path: str) -> Iterator[pa.Table]:
-        records = json_lines.records(self._filesystem, path)
-        while rows := list(itertools.islice(records, BATCH_ROWS)):
-            yield json_lines.table_of(rows, self._stored_schema)
 
     def _conformed(self, table: pa.Table, partition: dict[str, str | None]) -> pa.Table:
         present = set(table.column_names)
@@ -133,95 +115,10 @@ class Source:
         ]
         return pa.Table.from_arrays(cast, schema=self.schema)
 
-    @contextmanager
-    def _open_parquet(self, path: str) -> Iterator[pq.ParquetFile]:
-        with self._filesystem.open_input_file(path) as stream:
-            yield pq.ParquetFile(
-                stream,
-                buffer_size=2**20,  # With this and no pre_buffer, a huge row group is read page by page.
-                pre_buffer=False,
-                coerce_int96_timestamp_unit="us",  # Spark's own unit. In nanoseconds, the year 9999 wraps around.
-                page_checksum_verification=True,
-            )
-
-    def _footer(self, name: str) -> tuple[int, pa.Schema]:
-        with self._blaming(name) as path, self._open_parquet(path) as file:
-            for column, count in Counter(file.schema_arrow.names).items():
-                if count > 1:
-                    raise ValueError(f"it has {count} columns named {column!r}")
-            return file.metadata.num_rows, file.schema_arrow
-
-    def _scan_json_lines(self, names: Iterable[str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
-        shape, counts = json_lines.Shape(), []
-        for name in names:
-            counts.append(0)
-            with self._blaming(name) as path:
-                for record in json_lines.records(self._filesystem, path):
-                    shape.observe(record)
-                    counts[-1] += 1
-        return counts, shape.schema(text_columns)
-
     def _tail_hash(self, name: str, size: int) -> str:
-        with self._blaming(name) as path, self._filesystem.open_input_file(path) as file:
-            return hashlib.sha256(file.read_at(min(size, TAIL_BYTES), max(0, size - TAIL_BYTES))).hexdigest()
-
-    @contextmanager
-    def _blaming(self, name: str) -> Iterator[str]:
         path = self.path_of(name)
-        try:
-            yield path
-        except (OSError, ValueError, pa.ArrowException) as error:
-            kind = "JSON Lines" if self._is_json_lines else "Parquet"
-            raise ValueError(f"cannot read {path} as {kind}: {error}") from None
-
-
-def _merge_footers(names: Iterable[str], footers: Iterable[tuple[int, pa.Schema]]) -> tuple[list[int], pa.Schema]:
-    counts: list[int] = []
-    first_with: dict[pa.Schema, str] = {}
-    for name, (rows, schema) in zip(names, footers, strict=True):
-        counts.append(rows)
-        if rows:  # Writers guess the types of a file that has no rows.
-            first_with.setdefault(schema, name)
-    schemas = first_with or {schema: name}
-    fields: dict[str, tuple[pa.Field, str]] = {}
-    for schema, name in schemas.items():
-        for field in schema:
-            known, known_from = fields.setdefault(field.name, (field, name))
-            try:
-                fields[field.name] = _merge_fields(known, field), known_from
-            except (pa.ArrowTypeError, pa.ArrowInvalid):
-                raise ValueError(
-                    f"the column {field.name!r} is {known.type} in {known_from}, but {field.type} in {name}"
-                ) from None
-    merged = [
-        field if all(name in schema.names for schema in schemas) else field.with_nullable(True)
-        for name, (field, _) in fields.items()
-    ]
-    return counts, pa.schema(merged, _lasting_metadata(next(iter(schemas))))
-
-
-def _merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
-    """The same values in another layout merge. Integers and floats do not, since that would round."""
-    if first.type != second.type and _is_text(first.type) and _is_text(second.type):
-        return first.with_type(pa.large_string()).with_nullable(True)
-    alike = str(first.type).replace("large_", "") == str(second.type).replace("large_", "")
-    pair = [pa.schema([first]), pa.schema([second])]
-    return pa.unify_schemas(pair, promote_options="permissive" if alike else "default").field(0)
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    values = kind.value_type if pa.types.is_dictionary(kind) else kind
-    return values in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def _lasting_metadata(schema: pa.Schema) -> dict[bytes, bytes]:
-    """What stays true of the output. Spark's metadata, for one, would hide the added columns from it."""
-    metadata = {key: value for key, value in (schema.metadata or {}).items() if key == b"geo"}
-    if pandas := schema.pandas_metadata:  # Without it, pandas reads integers with gaps as floats.
-        pandas["index_columns"] = [index for index in pandas.get("index_columns", ()) if isinstance(index, str)]
-        pandas["column_indexes"] = []
-        metadata[b"pandas"] = json.dumps(pandas).encode()
-    return metadata
+        with blaming(path, self._format.name), self._filesystem.open_input_file(path) as file:
+            return hashlib.sha256(file.read_at(min(size, TAIL_BYTES), max(0, size - TAIL_BYTES))).hexdigest()
 
 
 def _partition_values(name: str) -> dict[str, str | None]:

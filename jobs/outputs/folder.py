@@ -12,8 +12,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from ..inputs.listing import locate
 from ..spec.manifest import differences
+from ..storage.filesystems import locate
 from ..storage.paths import without_secrets
 
 MANIFEST = "_manifest.json"
