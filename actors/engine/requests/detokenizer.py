@@ -1,4 +1,4 @@
-"""From tokens to text, and the stop strings in it."""
+"""From tokens to text."""
 
 from collections.abc import Callable
 from typing import Any
@@ -41,20 +41,6 @@ class Detokenizer:
 
     def _extended(self, new: str) -> str:
         return new.lstrip("\n") if self._skip_newlines and not self._text else self._text + new
-
-
-class StopStrings:
-    def __init__(self, strings: list[str]) -> None:
-        self._strings = strings
-        self._searched = 0
-        self.undecided = max(map(len, strings)) - 1
-        """So many characters at the end of a text may turn out to start a stop string."""
-
-    def find(self, text: str) -> tuple[int, str] | None:
-        """The place and the string of the match that ends first in what is new of `text`."""
-        searched, self._searched = self._searched, len(text)
-        matches = [(text.find(string, max(0, searched - len(string) + 1)), string) for string in self._strings]
-        return min((match for match in matches if match[0] >= 0), key=lambda m: m[0] + len(m[1]), default=None)
 
 
 def decoder(tokenizer: Any, skip_special_tokens: bool, spaces_between_special_tokens: bool) -> Decode:

@@ -9,7 +9,7 @@ from ...grammar.vocabulary import Vocabulary
 from ..models.checkpoint import Checkpoint
 from ..scheduling.block import Branches
 from .detokenizer import decoder
-from .reasoning import Phase, ReasoningParser
+from .reasoning_parser import Phase, ReasoningParser
 from .request import EngineRequest
 from .tokenization import PromptEncoder
 
@@ -34,7 +34,8 @@ class InputProcessor:
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer = checkpoint.tokenizer
         self._encoder = PromptEncoder(tokenizer)
-        self._markers = ReasoningParser(tokenizer, config.reasoning_parser) if config.reasoning_parser else None
+        parser = config.reasoning_parser
+        self._reasoning_parser = ReasoningParser(tokenizer, parser) if parser else None
         self._shared_root: Branches | None = [] if config.enable_prefix_caching else None
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer, checkpoint.vocab_size)
         self.context = checkpoint.max_model_len
@@ -59,8 +60,8 @@ class InputProcessor:
             streamed=request.stream and params.output_kind is not RequestOutputKind.FINAL_ONLY,
             # Without prefix caching, a request's samples still share its prompt.
             root=[] if self._shared_root is None else self._shared_root,
-            phase=self._markers.phase_after(prompt) if self._markers else Phase.ANSWERING,
-            markers=self._markers,
+            phase=self._reasoning_parser.phase_after(prompt) if self._reasoning_parser else Phase.ANSWERING,
+            reasoning_parser=self._reasoning_parser,
             model_ends=model_ends,
             ends=frozenset([*(params.stop_token_ids or ()), *(() if ignored else model_ends)]),
             bad_words=[spelling for word in params.bad_words or () for spelling in self._spellings(word)],
@@ -99,7 +100,7 @@ class InputProcessor:
             count = getattr(params, field) or 0
             if (entries := positions * (size if count == -1 else min(count, size))) > MAX_LOGPROBS:
                 raise ValueError(f"{field}={count} could give {entries} entries, and the limit is {MAX_LOGPROBS}")
-        if params.thinking_token_budget is not None and self._markers is None:
+        if params.thinking_token_budget is not None and self._reasoning_parser is None:
             raise ValueError("thinking_token_budget needs an engine with a reasoning_parser")
         if constraint is not None and constraint.params.score_choices:
             for field in (*_NOT_FOR_SCORING, *(["repetition_penalty"] if params.repetition_penalty != 1 else [])):

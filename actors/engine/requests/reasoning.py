@@ -1,37 +1,17 @@
-"""Where a reasoning model's thinking starts and ends."""
+"""One sample's thinking: its text, and the budget that ends it."""
 
-from enum import Enum, auto
-from typing import Any
-
-OPENING, CLOSING = "<think>", "</think>"
+from .detokenizer import Detokenizer
+from .request import EngineRequest
 
 
-class Phase(Enum):
-    UNDECIDED = auto()
-    """The first token either opens the thinking or starts the answer."""
-    THINKING = auto()
-    ANSWERING = auto()
+class ReasoningState:
+    def __init__(self, request: EngineRequest, tokens: list[int], room: int, reserved: int) -> None:
+        """The thinking starts after `tokens`, with `room` tokens left, of which the answer needs `reserved`."""
+        self._text = Detokenizer(request.decode, tokens, skip_newlines=True)
+        self.append = self._text.append
+        budget = request.params.thinking_token_budget
+        self.least_room = max(0 if budget is None else room - budget, reserved)
+        """It is closed when no more tokens than this are left."""
 
-
-class ReasoningParser:
-    """Qwen3 and DeepSeek-R1 use the same two tokens, and differ only in what their templates do with them."""
-
-    def __init__(self, tokenizer: Any, parser: str) -> None:
-        opening, closing = (tokenizer.backend_tokenizer.token_to_id(marker) for marker in (OPENING, CLOSING))
-        if opening is None or closing is None:
-            raise ValueError(f"reasoning_parser={parser!r} needs a tokenizer with the tokens {OPENING} and {CLOSING}")
-        self.opening: int = opening
-        self.closing: int = closing
-        added = tokenizer.added_tokens_decoder.items()
-        self._turn_boundaries = {token for token, entry in added if entry.content.startswith("<") or entry.special}
-
-    def phase_after(self, prompt: list[int]) -> Phase:
-        """Only the prompt's last turn counts, since earlier ones may have thinking of their own."""
-        for token in reversed(prompt):
-            if token == self.opening:
-                return Phase.THINKING
-            if token == self.closing:
-                return Phase.ANSWERING
-            if token in self._turn_boundaries:
-                break
-        return Phase.UNDECIDED
+    def text(self, *, final: bool) -> str:
+        return self._text.read(final=final).rstrip("\n")

@@ -8,7 +8,7 @@ from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
 from ..scheduling.block import Branches
 from .detokenizer import Decode
-from .reasoning import Phase, ReasoningParser
+from .reasoning_parser import Phase, ReasoningParser
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class EngineRequest:
     """The tree of prefixes that it may reuse."""
     phase: Phase
     """That of its first token."""
-    markers: ReasoningParser | None
+    reasoning_parser: ReasoningParser | None
     model_ends: list[int]
     """All the model's end tokens, with the tokenizer's own first."""
     ends: frozenset[int]

@@ -53,8 +53,8 @@ class PromptLogprobsSequence(ScoredSequence):
 class ChoiceScorer:
     """The probability of each choice after a sample's tokens so far.
 
-    The choices' spellings form a tree. Each reading follows one path, and reads only the forks that no earlier
-    reading has reached. The prefix cache gives it the rest.
+    The choices' spellings form a tree. Each sequence follows one path, and scores only the forks that no earlier
+    one has reached. The prefix cache gives it the rest.
     """
 
     def __init__(self, sample: Sample) -> None:

@@ -7,11 +7,9 @@ from ....params.outputs import CompletionOutput, RequestOutput, TokenCounts
 from ....params.sampling import RequestOutputKind
 from ..scheduling.sequence import Sequence
 from .request import EngineRequest
+from .retries import deserves_retry
 from .sample import Sample
 from .scoring import ChoiceScorer, PromptLogprobsSequence
-
-RETRIES = 3
-"""How often an answer that meets its masks, but not its whole schema, is sampled again."""
 
 
 class SequenceGroup:
@@ -45,7 +43,7 @@ class SequenceGroup:
                 added += self._score(sample)
             while sample.result is not None:
                 self._count(sample)
-                if not self._deserves_retry(sample, sample.result):
+                if not deserves_retry(self.request, sample.result, sample.attempt, sample.closed_early):
                     self._unsettled.remove(index)
                     break
                 sample = self._samples[index] = Sample(self.request, index, sample.attempt + 1)
@@ -101,10 +99,6 @@ class SequenceGroup:
     def _count(self, sample: Sample) -> None:
         self._counts.generated_tokens += len(sample.output)
         self._counts.forced_tokens += sample.forced
-
-    def _deserves_retry(self, sample: Sample, result: CompletionOutput) -> bool:
-        # What a stream has shown cannot be taken back, and an answer that was cut off would be cut off again.
-        return not result.valid and sample.ran_to_its_end and sample.attempt < RETRIES and not self.request.streamed
 
 
 def _has_news(before: CompletionOutput, now: CompletionOutput) -> bool:

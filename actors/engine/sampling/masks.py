@@ -13,7 +13,7 @@ from ....kernels.reference import Kernels
 from ....params.structured import ConstraintError
 from ...grammar.constraint import Constraint
 from ...grammar.table import TableCursor
-from ..requests.reasoning import Phase
+from ..requests.reasoning_parser import Phase
 from ..requests.sample import Sample
 
 KEPT_MASKS = 4096
@@ -59,7 +59,7 @@ class DeviceMasks:
 
 def _key(sample: Sample) -> Hashable:
     """All that its mask depends on besides its constraint, or None for a mask that is not worth keeping."""
-    cursor = sample.cursor
+    cursor = sample.structured and sample.structured.cursor
     if not isinstance(cursor, TableCursor) or sample.phase is not Phase.ANSWERING:
         return None
     try:

@@ -85,7 +85,7 @@ class Sampler:
                 processors.process(logits[row])
             except Exception as error:  # The user's own code.
                 sample.fail(f"a logits processor failed: {type(error).__name__}: {first_line(error)}")
-            complete = sample.constrained and sample.cursor is not None and sample.cursor.can_end()
+            complete = sample.complete
             if (allowed := processors.allowed(complete)) is not None:
                 self._kernels.apply_masks(logits[row : row + 1], allowed[None])
             banned += [row * size + token for token in processors.banned(complete or not sample.constrained)]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from rayform import SamplingParams
-from rayform.actors.engine.requests.sequence_group import RETRIES
+from rayform.actors.engine.requests.retries import RETRIES
 from tests.actors.engine.support import (
     SMOL,
     complete,

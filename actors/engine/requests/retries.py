@@ -1,0 +1,26 @@
+"""When an invalid answer is sampled again, and with which noise and temperature."""
+
+from ....kernels.noise import mix
+from ....params.outputs import CompletionOutput
+from .request import EngineRequest
+
+RETRIES = 3
+"""How often an answer that meets its masks, but not its whole schema, is sampled again."""
+RETRY_TEMPERATURE = 1.0
+"""For a greedy request, which would only repeat its invalid answer."""
+
+
+def attempt_seed(request: EngineRequest, index: int, attempt: int) -> int:
+    """No two samples or attempts share their noise, and each draws the same wherever it runs."""
+    return mix(mix(request.noise_key, index), attempt)
+
+
+def attempt_temperature(request: EngineRequest, attempt: int) -> float:
+    return request.params.temperature or (RETRY_TEMPERATURE if attempt else 0.0)
+
+
+def deserves_retry(request: EngineRequest, result: CompletionOutput, attempt: int, closed_early: bool) -> bool:
+    """What a stream has shown cannot be taken back, and an answer that was cut off would be cut off again."""
+    if result.valid or attempt >= RETRIES or request.streamed:
+        return False
+    return closed_early or (result.finish_reason == "stop" and not isinstance(result.stop_reason, str))

@@ -1,0 +1,37 @@
+"""Where one sample stands in its constraint: its mask, the tokens that are forced on it, and closing in time."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...grammar.constraint import Constraint
+from .request import EngineRequest
+
+
+class StructuredOutputState:
+    def __init__(self, request: EngineRequest, constraint: Constraint) -> None:
+        self.constraint = constraint
+        self.cursor = constraint.start()
+        self.must_close = constraint.params.finish_within_max_tokens
+        self.scored = constraint.params.score_choices
+        self.may_force = not request.restrictions(of_text=True)
+        """Its processors may rule out a token that the constraint forces, so then none is appended unseen."""
+        self._ends = request.ends
+
+    def fill_mask(self, mask: NDArray[np.uint32]) -> None:
+        self.cursor.fill_mask(mask)
+        if self.cursor.can_end():
+            for token in self._ends:
+                mask[token >> 5] |= 1 << (token & 31)
+
+    def closing_length(self) -> int:
+        """The tokens that `finish_within_max_tokens` keeps free for completing the answer."""
+        return len(self.cursor.closing_tokens() or ()) if self.must_close else 0
+
+    def advance(self, tokens: list[int], room: int) -> list[int] | None:
+        """Move past `tokens`. If they leave too little room to close the answer, return what closes it instead."""
+        if self.must_close and not self.cursor.can_close_after(tokens, room - len(tokens)):
+            closing = self.cursor.closing_tokens()
+            if closing is not None:
+                return closing
+        self.cursor.advance(tokens)
+        return None
