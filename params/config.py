@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 from typing import Any, Self
 
 import msgspec
@@ -59,12 +60,17 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     """qwen3 or deepseek_r1: the model thinks first, and a constraint applies to what follows."""
     generation_config: str = "auto"
     """auto takes the defaults of a request without params from the model; vllm takes those of SamplingParams()."""
+    tokenizer_revision: str | None = None
+    """A branch, tag or commit of the tokenizer. By default the model's, if the tokenizer is the model's own."""
+    secrets: tuple[str, ...] = ()
+    """The names of environment variables, such as HF_TOKEN, whose values the cluster's workers get in private."""
 
     def __post_init__(self) -> None:
         self._check_model()
         self._check_pool()
         self._check_sizes()
         self._check_reasoning()
+        self._check_secrets()
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> Self:
@@ -80,7 +86,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         return (self.replicas, self.replicas) if isinstance(self.replicas, int) else self.replicas
 
     def _check_model(self) -> None:
-        for field in ("model", "tokenizer", "revision"):
+        for field in ("model", "tokenizer", "revision", "tokenizer_revision"):
             value = getattr(self, field)
             if isinstance(value, os.PathLike):
                 setattr(self, field, os.fspath(value))
@@ -120,3 +126,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
             checks.one_of("reasoning_parser", self.reasoning_parser, REASONING_PARSERS)
         if self.reasoning_parser is not None and self.enable_reasoning is False:
             raise ValueError("enable_reasoning=False contradicts reasoning_parser; leave one of them out")
+
+    def _check_secrets(self) -> None:
+        names = self.secrets if isinstance(self.secrets, tuple | list) else [self.secrets]
+        if not all(isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) for name in names):
+            # What was given may hold a value, so it is not shown.
+            raise ValueError("secrets must be names of environment variables, such as HF_TOKEN, without their values")
+        self.secrets = tuple(names)
