@@ -1,12 +1,24 @@
 """Prompt templates. `{column}` is the only substitution, and it evaluates nothing."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from .spelling import suggestion
 
 _BRACES = re.compile(r"\{\{(?P<escaped>[^{}]+)\}\}|\{(?P<name>[^{}]+)\}")
 _JSON_PUNCTUATION = re.compile(r"""["':]""")
+
+_PLACEHOLDER = re.compile(
+    r"""
+      (?<!\{) \{++ (?P<braced>[^{}]++) \}++   # Jinja, Mustache, str.format
+    | \$ \w+ | %\( [^()]+ \)\w                # the shell and string.Template; the % operator
+    | \uff5b [^\uff5b\uff5d]+ \uff5d          # the full-width braces of East Asian keyboards
+    | \{ \w++ (?!\s*:)                        # never closed
+    """,
+    re.VERBOSE,
+)
+# The start of an example of the answer, such as `{"text": "..."}` or `{text: string}`. `{text: .100}` is none.
+_EXAMPLE = re.compile(r"""\s*(("[^"]*"|'[^']*')\s*[:,]|\w+\s*:\s+(?![<>^.]\d))""")
 
 
 class Template:
@@ -33,7 +45,30 @@ class Template:
                     f"(two braces on each side make literal ones)"
                 )
         self._literals[-1] += text[position:]
+        unfilled = _BRACES.sub(lambda match: " " if match["name"] in self.columns else match[0], text)
+        self.warnings = [
+            f"{written} in the prompt is plain text, so the model never sees the column {column!r}; "
+            f"only {{{column}}} stands for its cell"
+            for written, column in placeholders(unfilled, columns)
+            if column not in self.columns
+        ]
 
     def fill(self, cells: Mapping[str, str]) -> str:
         filled = (cells[column] + literal for column, literal in zip(self.columns, self._literals[1:], strict=True))
         return self._literals[0] + "".join(filled)
+
+
+def placeholders(text: str, columns: Collection[str]) -> Iterator[tuple[str, str]]:
+    """What would stand for a column in some template language: as it was written, and that column."""
+    for written, braced in {match[0]: match["braced"] or "" for match in _PLACEHOLDER.finditer(text)}.items():
+        if braced in columns and braced:
+            yield written, braced
+        elif not _EXAMPLE.match(braced):
+            folded = written.casefold()
+            named = [column for column in columns if _has_word(folded, column.casefold())]
+            if named:  # Of `name` and `first name`, the longer; of `text` and `Text`, the one that was typed.
+                yield written, max(named, key=lambda column: (len(column), column in written))
+
+
+def _has_word(text: str, word: str) -> bool:
+    return word != "" and word in text and re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text) is not None

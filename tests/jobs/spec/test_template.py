@@ -41,3 +41,40 @@ def test_a_cell_is_never_expanded():
     for _ in range(500):
         a, b = ("".join(generator.choices(["{", "}", "a", "b", "{b}", "\\1", "%s"], k=6)) for _ in range(2))
         assert template.fill({"a": a, "b": b}) == f"<{a}|{b}>"
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        *("{{ text }}", "{{text}}", "{{{text}}}", "{{ Text }}", "{{ row.text }}", "{{- text -}}", "{{ text | upper }}"),
+        *("{{ text | truncate: 100 }}", "{text:.100}", "{text: .100}", "{text!r:>10}", "{text[:100]}", "{text:%Y}"),
+        *("{row['text']}", '{"text"}', "{text:-none}", "$text", "%(text)s", "\uff5btext\uff5d", "{text"),
+    ],
+)
+def test_another_languages_placeholder_is_warned_of(written):
+    [warning] = Template(f"{{first name}} wrote {written} and {written} to {{0}}", CELLS).warnings
+    assert warning.startswith(f"{written} in the prompt is plain text, so the model never sees the column 'text'")
+    assert "only {text} stands" in warning
+
+
+def test_the_warning_names_the_column_that_was_meant():
+    [warning] = Template('{"to": "{{ first name }}"}', ["name", "first name"]).warnings
+    assert "only {first name} stands" in warning
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Put {text} where {{text}} is",
+        'Answer like {"text": "...", "n": 1} or {text: string} about {0}',
+        "{0} costs $5, in <text>text</text> and {{other}} or {{context}}",
+        "{'text', 'image'}",
+        "{first name}",
+    ],
+)
+def test_braces_that_hide_no_cell_get_no_warning(text):
+    assert Template(text, [*CELLS, "name", ""]).warnings == []
+
+
+def test_a_dollar_before_the_braces_hides_nothing():
+    assert Template("${text}", CELLS).fill(CELLS) == "$T"
