@@ -5,6 +5,8 @@ from typing import Any, Self
 
 import msgspec
 
+from .class_schema import ClassSchema
+
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
@@ -16,7 +18,7 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown
     """A constraint on the answer: exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
 
     json: Any = None
-    """A JSON Schema, as a dict, JSON text or a Pydantic class."""
+    """A JSON Schema, as a dict, JSON text or a Pydantic class. A class also checks each answer itself."""
     regex: str | None = None
     """A regular expression that the whole answer matches."""
     choice: list[str] | None = None
@@ -39,8 +41,10 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown
     """Report each choice's probability in `probabilities`."""
 
     def __post_init__(self) -> None:
-        if hasattr(self.json, "model_json_schema"):
-            self.json = self.json.model_json_schema()
+        if hasattr(model := self.json, "model_json_schema"):
+            self.json = model.model_json_schema()
+            if hasattr(model, "model_validate_json") and isinstance(self.json, dict):
+                self.json = ClassSchema(self.json, model if isinstance(model, type) else type(model))
         if self.structural_tag is not None:
             raise ConstraintError("structural_tag is not supported")
         given = [kind for kind in KINDS if getattr(self, kind) is not None]

@@ -2,10 +2,13 @@
 
 import hashlib
 import json
+from collections.abc import Callable
+from functools import lru_cache
 
 import cloudpickle
 import msgspec
 
+from .class_schema import ClassSchema, pickle_class
 from .outputs import RequestOutput, TokenCounts
 from .requests import Prompt, Request
 from .sampling import RequestOutputKind, SamplingParams
@@ -64,6 +67,7 @@ class Compiled(msgspec.Struct):
     grammar: bytes = b""
     unenforced: str = ""
     error: str | None = None
+    warnings: list[str] = []
 
 
 def describe(error: BaseException) -> str:
@@ -74,14 +78,17 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {message}".removesuffix(": ")
 
 
-def pack_params(params: SamplingParams | None) -> tuple[PackedParams, bytes | None]:
-    """The params, and apart from them their constraint."""
+def pack_params(
+    params: SamplingParams | None, pickle_class: Callable[[type], bytes] = pickle_class
+) -> tuple[PackedParams, bytes | None]:
+    """The params, and apart from them their constraint. A caller with many passes a `pickle_class` that caches."""
     if params is None:
         return PackedParams(), None
     # A new object, because fields that were assigned after construction have not been checked.
     params = SamplingParams(**msgspec.structs.asdict(params))
-    constraint = None if params.structured_outputs is None else encode_constraint(params.structured_outputs)
-    key = None if constraint is None else hashlib.blake2b(constraint, digest_size=16).hexdigest()
+    key, constraint = None, None
+    if params.structured_outputs is not None:
+        key, constraint = _encode_constraint(params.structured_outputs, pickle_class)
     processors = cloudpickle.dumps(params.logits_processors) if params.logits_processors else None
     params.structured_outputs = params.logits_processors = None
     deltas = params.output_kind is RequestOutputKind.DELTA
@@ -97,15 +104,34 @@ def unpack_params(packed: PackedParams) -> SamplingParams | None:
     return params
 
 
-def encode_constraint(constraint: StructuredOutputsParams) -> bytes:
+def _encode_constraint(constraint: StructuredOutputsParams, pickle_class: Callable[[type], bytes]) -> tuple[str, bytes]:
+    """The key and the bytes: a line of JSON, then any Pydantic class, so that each class has a key of its own."""
     try:
-        return json.dumps(msgspec.structs.asdict(constraint)).encode()
+        fields = json.dumps(msgspec.structs.asdict(constraint)).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise ConstraintError(f"the constraint cannot be written as JSON: {error}") from None
+    if not isinstance(constraint.json, ClassSchema):
+        return _key(fields), fields
+    model = constraint.json.model
+    return _with_class(fields, model if isinstance(model, bytes) else pickle_class(model))
+
+
+@lru_cache(maxsize=8)  # A class may bring megabytes of data, and each of many requests may have params of its own.
+def _with_class(fields: bytes, pickled_class: bytes) -> tuple[str, bytes]:
+    data = b"\n".join([fields, pickled_class])
+    return _key(data), data
+
+
+def _key(data: bytes) -> str:
+    return hashlib.blake2b(data, digest_size=16).hexdigest()
 
 
 def decode_constraint(data: bytes) -> StructuredOutputsParams:
-    return StructuredOutputsParams(**json.loads(data))
+    line, _, pickled_class = data.partition(b"\n")
+    fields = json.loads(line)
+    if pickled_class:
+        fields["json"] = ClassSchema(fields["json"], pickled_class)
+    return StructuredOutputsParams(**fields)
 
 
 def encode_body(request: Request) -> bytes:

@@ -6,6 +6,7 @@ from typing import Any, Self
 import msgspec
 
 from ...params import checks
+from ...params.class_schema import ClassSchema
 from ...params.sampling import SamplingParams
 from ...params.structured import GuidedDecodingParams, StructuredOutputsParams
 from .spelling import require_known
@@ -57,7 +58,14 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
         fields = {"max_tokens": DEFAULT_MAX_TOKENS, **params}
         if fields.get("seed") is None:
             fields["seed"] = default_seed
-        return cls(sampling_params=sampling_params_from(fields), **given)
+        task = cls(sampling_params=sampling_params_from(fields), **given)
+        task.pickled_class()  # A class that cannot reach the workers is refused before anything starts.
+        return task
+
+    def pickled_class(self) -> bytes | None:
+        """The constraint's Pydantic class, which `as_data` leaves out. `restore_class` takes it back."""
+        constraint = self.sampling_params.structured_outputs
+        return constraint.json.pickled_class() if constraint and isinstance(constraint.json, ClassSchema) else None
 
     def as_data(self) -> dict[str, Any]:
         """What differs from the defaults, as JSON values. A logits processor is only named."""
@@ -67,6 +75,12 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
         if constraint is not None and constraint.kind == "json":
             data["sampling_params"]["structured_outputs"]["json"] = constraint.schema()
         return data
+
+
+def restore_class(arguments: dict[str, Any], pickled_class: bytes) -> None:
+    """Puts a Pydantic class back into the arguments that `Task.as_data` gave."""
+    constraint = arguments["sampling_params"]["structured_outputs"]
+    constraint["json"] = ClassSchema(constraint["json"], pickled_class)
 
 
 def sampling_params_from(fields: Mapping[str, Any]) -> SamplingParams:
