@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint types
+.PHONY: demo quick test lint types
 
 # Most installed files are never imported, so Python compiles each at its first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -22,6 +22,11 @@ $(BIN)/rayform: pyproject.toml constraints.txt
 demo: $(BIN)/rayform
 	$(BIN)/rayform run examples/venues/job.yaml --output out/demo --overwrite
 
+# No Ray and no kernel compilation: engines run on plain torch. tests/support/quick.py chooses the tests.
+quick: .venv/ready
+	$(BIN)/pytest --quick --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
+
+# PYTEST_ADDOPTS=--durations=30 shows where the time goes, by test and by file.
 # Three processes keep two cores busy, since many tests wait for Ray. tests/conftest.py sets the order.
 # A process that replaced a crashed one would be given the same test again.
 test: .venv/ready

@@ -1,33 +1,86 @@
+"""Which tests run, in what order, and the Ray that they share."""
+
+import gc
 import os
 import sys
 from collections import Counter
 
 import pytest
 
-from tests.support.quiet import make_ray_quiet
+from tests.support import quick
+from tests.support.quiet import ROOT, make_ray_quiet
 
 make_ray_quiet()
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")  # Tests share the cores, so a waiting thread should give way.
 
 
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """The files with the fewest tests are the slowest. They go first, or one would end the run alone."""
-    sizes = Counter(item.path for item in items)
-    items.sort(key=lambda item: (sizes[item.path], item.path))
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Only the tests that need no Ray and compile no kernel.")
+
+
+def pytest_collectstart(collector):
+    if collector.config.getoption("quick"):
+        quick.prepare()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
+    slow = list(filter(quick.is_slow, items))
+    for item in slow:
+        item.add_marker("slow")
+    if config.getoption("quick"):
+        config.hook.pytest_deselected(items=slow)
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    yield
+    files = {}
+    for item in items:
+        files.setdefault(item.path, []).append(item)
+    items[:] = [item for tests in sorted(files.values(), key=_turn) for item in tests]
+    gc.freeze()  # Or every full collection would walk the objects of torch, transformers and Ray.
+
+
+def _turn(tests):
+    """Where a file comes in the run. Long ones go early, or one would end the run alone."""
+    if tests[0].path.is_relative_to(ROOT / "tests/kernels"):
+        stage = 0  # They fill numba's cache, so that later processes do not all compile at once.
+    elif "private_ray" in tests[0].fixturenames:
+        stage = 2  # Side by side, so that each hands its Ray to the next.
+    elif 2 * sum(bool(test.get_closest_marker("slow")) for test in tests) > len(tests):
+        stage = 1
+    else:
+        stage = 3
+    return stage, len(tests), tests[0].path  # The files with the fewest tests are the slowest.
 
 
 @pytest.fixture(scope="module")
 def private_ray():
-    """The Ray that rayform starts by itself, shared by a module's tests."""
-    from tests.support.clusters import private_cluster
+    """The Ray that rayform starts by itself. A file finds it idle, though others may have used it."""
+    from tests.support.clusters import join_private_cluster
 
-    with private_cluster():
-        yield
+    join_private_cluster()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def _no_ray_outlives_its_module():
-    yield
-    if ray := sys.modules.get("ray"):
-        ray.shutdown()
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item, nextitem):
+    """Ray outlives a file only if the next one asks for it at once, and nothing is left running on it."""
+    try:
+        return (yield)
+    finally:
+        if (ray := sys.modules.get("ray")) and (nextitem is None or nextitem.path != item.path):
+            from tests.support.clusters import falls_idle
+
+            if not (nextitem and "private_ray" in nextitem.fixturenames and ray.is_initialized() and falls_idle()):
+                ray.shutdown()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """`--durations` shows files as well as tests."""
+    if config.getoption("durations") is not None:
+        seconds = Counter()
+        for reports in terminalreporter.stats.values():
+            for report in reports:
+                if isinstance(report, pytest.TestReport):
+                    seconds[report.fspath] += report.duration
+        terminalreporter.section("durations of files")
+        for path, total in seconds.most_common():
+            terminalreporter.line(f"{total:7.1f}s {path}")

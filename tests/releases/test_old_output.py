@@ -38,13 +38,6 @@ def returned(request, seed, sample):
     return json.dumps({"loan": int(re.search(r"Loan (\d+)", prompt_text(request))[1]), **ANSWER})
 
 
-def test_it_opens_and_is_known_as_its_own_jobs(folder):
-    assert output(folder)["row_index"].to_pylist() == [0, 0, 1, 1, 4, 4, 5, 5]
-    assert plan(folder).folder.finished_shards() == {0, 2}
-    with pytest.raises(ValueError, match="prompt was"):
-        plan(folder, prompt="{text}")
-
-
 def test_it_resumes_to_every_row_once_under_one_schema(folder, private_ray):
     old = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in shard_files(folder)}
     schema = pq.read_schema(next(iter(old)))
@@ -67,3 +60,10 @@ def test_it_resumes_to_every_row_once_under_one_schema(folder, private_ray):
         len(pd.read_parquet(folder / "out")) == len(pl.read_parquet(shards)) == len(duckdb.read_parquet(shards)) == 14
     )
     assert runner.run(plan(folder), use_tqdm=False).resumed_rows == 7
+
+
+def test_it_opens_and_is_known_as_its_own_jobs(folder):
+    assert output(folder)["row_index"].to_pylist() == [0, 0, 1, 1, 4, 4, 5, 5]
+    assert plan(folder).folder.finished_shards() == {0, 2}
+    with pytest.raises(ValueError, match="prompt was"):
+        plan(folder, prompt="{text}")

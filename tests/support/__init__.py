@@ -1,1 +1,1 @@
-"""What the tests share: a stub engine, and Ray clusters on this machine."""
+"""What the tests share: a stub engine, Ray clusters on this machine, and the choice of the quick tests."""

@@ -1,6 +1,7 @@
 """Real Ray clusters on this machine. Their nodes are processes, and their CPUs and GPUs only numbers."""
 
 import contextlib
+import gc
 import itertools
 import json
 import os
@@ -46,14 +47,27 @@ def live_actors(class_name):
     return [actor["Pid"] for actor in actors if actor["State"] == "ALIVE" and actor["ActorClassName"] == class_name]
 
 
-@contextlib.contextmanager
-def private_cluster():
-    ray.shutdown()
-    connection.connect()
-    try:
-        yield
-    finally:
+def join_private_cluster():
+    """Starts one, unless this process has one already."""
+    if ray.is_initialized() and not connection.is_private():
         ray.shutdown()
+    connection.connect()
+
+
+def falls_idle(seconds=5):
+    """Whether every actor and placement group soon ends. Ray Data's own actors, which have names, may stay."""
+
+    def is_idle():
+        actors, groups = ray._private.state.actors().values(), ray.util.placement_group_table().values()
+        return all(actor["State"] == "DEAD" or actor["Name"] for actor in actors) and all(
+            group["state"] == "REMOVED" for group in groups
+        )
+
+    gc.collect()  # A deployment lasts as long as its client.
+    try:
+        return wait_for(is_idle, seconds)
+    except AssertionError:
+        return False
 
 
 @contextlib.contextmanager

@@ -16,6 +16,7 @@ def make_ray_quiet():
     assert "ray" not in sys.modules
     cache = os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ.setdefault("HF_HOME", f"{cache}/huggingface")
+    os.environ.setdefault("TRITON_CACHE_DIR", f"{cache}/triton")  # Or it would go with the home.
     home = tempfile.mkdtemp(prefix="r.", dir="/tmp")  # Short, since Ray's socket paths must fit in 107 bytes.
     atexit.register(shutil.rmtree, home, ignore_errors=True)
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")  # Without it, a head asks cloud metadata services.
