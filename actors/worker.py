@@ -57,7 +57,7 @@ class Worker:
         self._notices: list[wire.Notice] = []
         self._running = False
         self._step_started = 0.0
-        self._urgent = False
+        self._should_flush = False
         self._failure: str | None = None
         self._set_up_process(log_level)
 
@@ -93,24 +93,24 @@ class Worker:
                 constraint = self._constraint(packed.constraint_key, pickled)
                 request = wire.decode_body(body, params)
             except Exception as error:
-                self._publish([RequestOutput.failed(request_id, wire.describe(error), packed.samples)], urgent=True)
+                self._publish([RequestOutput.failed(request_id, wire.describe(error), packed.samples)], flush=True)
             else:
                 self._engine.add(request_id, request, seed, constraint)
         self._has_work.set()  # Only now, so that an idle engine starts on the whole batch.
         return [key for key in grammars if key not in self._constraints] + self._constraints.trim()
 
-    def report(self, patience: float) -> bytes:
-        """A `wire.Report`, once there is news and well within `patience` seconds. Raises if the engine is broken."""
+    def report(self, timeout: float) -> bytes:
+        """A `wire.Report`, once there is news and well within `timeout` seconds. Raises if the engine is broken."""
         with self._changed:
-            self._changed.wait_for(lambda: self._running or self._urgent or self._failure, patience / 4)
-            self._changed.wait_for(lambda: self._urgent or self._failure, REPORT_SECONDS)
-            if self._running and not self._failure and time.monotonic() - self._step_started > patience:
-                self._failure = f"a step has not ended in {patience:g} seconds"
+            self._changed.wait_for(lambda: self._running or self._should_flush or self._failure, timeout / 4)
+            self._changed.wait_for(lambda: self._should_flush or self._failure, REPORT_SECONDS)
+            if self._running and not self._failure and time.monotonic() - self._step_started > timeout:
+                self._failure = f"a step has not ended in {timeout:g} seconds"
             if self._failure and not self._outputs:
                 raise RuntimeError(self._failure)
             counts = self._engine.counts if self._rank == 0 else TokenCounts()
             report = wire.Report(self._outputs, counts, self._notices)
-            self._outputs, self._notices, self._urgent = [], [], False
+            self._outputs, self._notices, self._should_flush = [], [], False
         return msgspec.msgpack.encode(report)
 
     def _set_up_process(self, log_level: int) -> None:
@@ -134,7 +134,7 @@ class Worker:
             self._engine: Engine = pickle.loads(pickled_factory)(self._config)
             built.set_result(None)
             if self._rank == 0:
-                self._lead()
+                self._run_engine_loop()
             self._engine.follow()
             raise RuntimeError(f"rank {self._rank} has stopped following")
         except BaseException as error:  # The actor outlives this thread, so nobody else would notice.
@@ -146,7 +146,7 @@ class Worker:
                 self._failure = wire.describe(error)
                 self._changed.notify()
 
-    def _lead(self) -> None:
+    def _run_engine_loop(self) -> None:
         while True:
             self._has_work.wait()
             self._has_work.clear()
@@ -156,11 +156,11 @@ class Worker:
             outputs: list[RequestOutput] = []
             while self._engine.busy:
                 if outputs:
-                    self._publish(outputs, urgent=not all(output.finished for output in outputs))
+                    self._publish(outputs, flush=not all(output.finished for output in outputs))
                 outputs = self._engine.step()
                 self._step_started = time.monotonic()
             self._running = False
-            self._publish(outputs, urgent=True)
+            self._publish(outputs, flush=True)
 
     def _constraint(self, key: str | None, pickled: dict[str, bytes]) -> "Constraint | None":
         if key is None:
@@ -171,19 +171,19 @@ class Worker:
             self._constraints.put(key, Constraint(pickle.loads(pickled[key]), self._engine.vocabulary))
         return self._constraints.get(key)
 
-    def _publish(self, outputs: list[RequestOutput], urgent: bool) -> None:
+    def _publish(self, outputs: list[RequestOutput], flush: bool) -> None:
         encoded = [_encode(output) for output in outputs]
         with self._changed:
             self._outputs += encoded
             # The driver must hear of free places before the engine runs out of waiting requests.
-            if urgent or 2 * len(self._outputs) >= self._config.max_num_seqs:
-                self._urgent = True
+            if flush or 2 * len(self._outputs) >= self._config.max_num_seqs:
+                self._should_flush = True
                 self._changed.notify()
 
     def _notify(self, notice: wire.Notice) -> None:
         with self._changed:
             self._notices.append(notice)
-            self._urgent = True
+            self._should_flush = True
             self._changed.notify()
 
 

@@ -41,10 +41,10 @@ class Deployment:
         factory = cloudpickle.dumps(engine_factory or real_engine)
         driver = actor.remote(self.config, policy or Policy(), factory, logger.getEffectiveLevel())
         self.client = Client(driver, self.config)
-        self._keeper = Keeper(driver, copy.copy(self.client))
-        weakref.finalize(self.client, self._keeper.ask_to_stop).atexit = False  # At exit, Ray ends the job's actors.
+        self._monitor = DriverMonitor(driver, copy.copy(self.client))
+        weakref.finalize(self.client, self._monitor.request_stop).atexit = False  # At exit, Ray ends the job's actors.
         try:
-            self._keeper.start()
+            self._monitor.start()
             result(self.client.call("start"))
         except BaseException:
             self.shutdown()
@@ -55,9 +55,9 @@ class Deployment:
 
     def shutdown(self) -> None:
         """Frees the replicas and compilers. Ray itself keeps running."""
-        self._keeper.ask_to_stop()
-        if self._keeper.is_alive():
-            self._keeper.join()
+        self._monitor.request_stop()
+        if self._monitor.is_alive():
+            self._monitor.join()
 
     def __enter__(self) -> Self:
         return self
@@ -66,16 +66,16 @@ class Deployment:
         self.shutdown()
 
 
-class Keeper(threading.Thread):
+class DriverMonitor(threading.Thread):
     """Logs the driver's notices in this process, and in the end shuts the driver down."""
 
     def __init__(self, driver: Any, client: Client) -> None:
-        super().__init__(name="rayform-keeper", daemon=True)
+        super().__init__(name="rayform-monitor", daemon=True)
         self._driver = driver
         self._client = client
         self._events: queue.SimpleQueue[Future[list[wire.Notice]] | None] = queue.SimpleQueue()
 
-    def ask_to_stop(self) -> None:
+    def request_stop(self) -> None:
         """Takes no lock, so the garbage collector may call it."""
         self._events.put(None)
 

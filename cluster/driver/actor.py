@@ -25,7 +25,7 @@ class Driver:
         self._notices: deque[wire.Notice] = deque(maxlen=MAX_UNREAD_NOTICES)
         self._has_notices = asyncio.Event()
         self._dispatcher = Dispatcher(config, policy, pickled_factory, log_level, self._notify)
-        gc.freeze()  # Tickets set off full collections, which need not walk all of Ray each time.
+        gc.freeze()  # Requests set off full collections, which need not walk all of Ray each time.
 
     async def start(self) -> None:
         await self._dispatcher.start()

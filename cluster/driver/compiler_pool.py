@@ -24,11 +24,11 @@ MAX_DEATHS = 3
 
 
 @dataclass(slots=True)
-class Order:
+class CompileTask:
     key: str
     constraint: bytes
     uses: int
-    placed_at: float = field(default_factory=time.monotonic)
+    queued_at: float = field(default_factory=time.monotonic)
     deaths: int = 0
 
 
@@ -46,22 +46,22 @@ class CompilerPool:
         self._spawn = spawn
         self._is_abandoned = is_abandoned
         self._deliver = deliver
-        self._orders: deque[Order] = deque()
-        self._has_orders = asyncio.Event()
+        self._queue: deque[CompileTask] = deque()
+        self._has_tasks = asyncio.Event()
         self._starting = False
         self._failed_starts = 0
         self.size = 0
         self.vocabulary: bytes | None = None
         """Pickled. Nothing compiles until a worker has supplied it."""
 
-    def order(self, key: str, constraint: bytes, uses: int) -> None:
-        self._orders.append(Order(key, constraint, uses))
-        self._has_orders.set()
+    def submit(self, key: str, constraint: bytes, uses: int) -> None:
+        self._queue.append(CompileTask(key, constraint, uses))
+        self._has_tasks.set()
 
     def rescale(self) -> None:
-        if not self._orders or self.vocabulary is None or self._starting or self.size >= MAX_COMPILERS:
+        if not self._queue or self.vocabulary is None or self._starting or self.size >= MAX_COMPILERS:
             return
-        if not self.size or time.monotonic() - self._orders[0].placed_at >= self._policy.slow_compile_seconds:
+        if not self.size or time.monotonic() - self._queue[0].queued_at >= self._policy.slow_compile_seconds:
             self.size += 1
             self._starting = True
             self._spawn(self._run_compiler())
@@ -91,31 +91,31 @@ class CompilerPool:
         self._failed_starts = 0
         return True
 
-    async def _next_batch(self) -> deque[Order]:
+    async def _next_batch(self) -> deque[CompileTask]:
         """Empty once this compiler has been idle for long enough."""
-        batch: deque[Order] = deque()
+        batch: deque[CompileTask] = deque()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._policy.compiler_idle_seconds):
                 while not batch:
-                    await self._has_orders.wait()
-                    self._take_orders(batch)
+                    await self._has_tasks.wait()
+                    self._take_tasks(batch)
         return batch
 
-    def _take_orders(self, batch: deque[Order]) -> None:
-        while self._orders and len(batch) < MAX_BATCH:
+    def _take_tasks(self, batch: deque[CompileTask]) -> None:
+        while self._queue and len(batch) < MAX_BATCH:
             # A suspect goes alone: a dying compiler loses its last results, so the blame may be misplaced.
-            if batch and (batch[0].deaths or self._orders[0].deaths):
+            if batch and (batch[0].deaths or self._queue[0].deaths):
                 break
-            order = self._orders.popleft()
-            if not self._is_abandoned(order.key):
-                batch.append(order)
-        if not self._orders:
-            self._has_orders.clear()
+            task = self._queue.popleft()
+            if not self._is_abandoned(task.key):
+                batch.append(task)
+        if not self._queue:
+            self._has_tasks.clear()
 
-    async def _compile(self, compiler: Any, batch: deque[Order]) -> bool:
+    async def _compile(self, compiler: Any, batch: deque[CompileTask]) -> bool:
         """Returns whether the compiler is fit for more."""
         slow, deadline = self._policy.slow_compile_seconds, self._policy.compile_deadline_seconds
-        stream = compiler.compile.remote([(order.constraint, order.uses) for order in batch], slow / 2)
+        stream = compiler.compile.remote([(task.constraint, task.uses) for task in batch], slow / 2)
         # Results are delivered together, so that their requests reach an engine together.
         results: dict[str, wire.Compiled] = {}
         try:
@@ -125,7 +125,7 @@ class CompilerPool:
                 if not following.done():
                     self._deliver(results)
                     results = {}
-                    self._put_back(batch, keep=1)
+                    self._requeue(batch, keep=1)
                 if (compiled := await asyncio.wait_for(following, deadline - slow)) is None:
                     break
                 results[batch.popleft().key] = compiled
@@ -140,13 +140,13 @@ class CompilerPool:
             return False
         finally:
             self._deliver(results)
-            self._put_back(batch, keep=0)
+            self._requeue(batch, keep=0)
         return True
 
-    def _put_back(self, batch: deque[Order], keep: int) -> None:
+    def _requeue(self, batch: deque[CompileTask], keep: int) -> None:
         while len(batch) > keep:
-            self._orders.appendleft(batch.pop())
-            self._has_orders.set()
+            self._queue.appendleft(batch.pop())
+            self._has_tasks.set()
         if keep:
             self.rescale()
 

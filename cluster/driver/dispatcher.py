@@ -19,7 +19,7 @@ from .metrics import Metrics
 from .policy import Policy
 from .replica import Replica
 from .replica_pool import ReplicaPool
-from .requests import Run, Ticket
+from .requests import PendingRequest, Run
 from .routing import Router
 from .scaling import Scaler
 
@@ -28,7 +28,7 @@ MAX_DEATHS = 3
 # Each death from the second on splits the suspects into this many groups.
 SUSPECT_GROUPS = 8
 # If this many requests fail that way before any has finished, the fault is the engine's.
-MAX_KILLERS = 4
+MAX_POISON_REQUESTS = 4
 
 
 class Dispatcher:
@@ -45,7 +45,8 @@ class Dispatcher:
         self.notify = notify
         self._config = config
         self._policy = policy
-        self._tickets: dict[int, Ticket] = {}
+        self._requests: dict[int, PendingRequest] = {}
+        self._awaiting_masks: dict[str, list[PendingRequest]] = {}
         self._ids = itertools.count()
         self._seeds = random.Random(config.seed)
         self._router = Router(config.max_num_seqs, policy.straggler_seconds)
@@ -55,17 +56,17 @@ class Dispatcher:
         self._start_error: Exception | None = None
         self._expected = 0
         self._retried = 0
-        self._killers = 0
+        self._poison_requests = 0
         self._has_answered = False
         self._broken: Exception | None = None
         self.masks = MaskCache(policy.driver_mask_bytes, notify)
-        self.compilers = CompilerPool(policy, self.spawn, self.masks.forget_if_unused, self._on_compiled)
+        self.compilers = CompilerPool(policy, self.spawn, self._forget_mask_if_unused, self._on_compiled)
         self.replicas = ReplicaPool(self, config, policy, pickled_factory, log_level)
 
     async def start(self) -> None:
         """Returns when the minimum of replicas is ready."""
         if self._broken is None:
-            self.spawn(self._keep_time())
+            self.spawn(self._control_loop())
         if self._config.replica_range[0]:
             await self._started.wait()
         if self._start_error is not None:
@@ -83,18 +84,18 @@ class Dispatcher:
         if error := self._broken or run.error:
             self.end(run, error)
             return
-        now = time.monotonic()
-        tickets = [
-            Ticket(next(self._ids), run, position, body, submission.params[index], prefixes, self._new_seed(), now)
+        now, params = time.monotonic(), submission.params
+        requests = [
+            PendingRequest(next(self._ids), run, position, body, params[index], prefixes, self._new_seed(), now)
             for position, body, index, prefixes in submission.requests
         ]
-        self._order_grammars(tickets, submission)
-        for ticket in tickets:
-            self._tickets[ticket.id] = run.tickets[ticket.id] = ticket
-            if ticket.params.constraint_key is not None:
-                ticket.mask = self.masks.acquire(ticket.params.constraint_key)
+        self._compile_grammars(requests, submission)
+        for request in requests:
+            self._requests[request.id] = run.requests[request.id] = request
+            if request.params.constraint_key is not None:
+                request.mask = self.masks.acquire(request.params.constraint_key)
         self._expected = submission.expected
-        self._admit(tickets)
+        self._admit(requests)
         self.replicas.allow_starts()
         self._rescale()
 
@@ -102,9 +103,9 @@ class Dispatcher:
         """Aborts what is left of the run."""
         run.is_over, run.error = True, error
         run.changed.set()
-        if run.tickets:
-            for ticket in list(run.tickets.values()):
-                self._settle(ticket)
+        if run.requests:
+            for request in list(run.requests.values()):
+                self._finish(request)
             self._router.drop_done()
             self._dispatch()
 
@@ -130,44 +131,44 @@ class Dispatcher:
     def on_report(self, replica: Replica, report: wire.Report) -> None:
         for notice in report.notices:
             self.notify(notice)
-        for ticket_id, finished, output in report.outputs:
-            if (ticket := replica.tickets.get(ticket_id)) is None:
+        for request_id, finished, output in report.outputs:
+            if (request := replica.requests.get(request_id)) is None:
                 continue  # It was aborted, or another replica was faster.
-            ticket.run.outputs.append((ticket.position, output))
-            ticket.run.changed.set()
+            request.run.outputs.append((request.position, output))
+            request.run.changed.set()
             if finished:
                 self._has_answered = True
-                replica.complete(ticket)
-                self._settle(ticket)
-            elif not ticket.has_streamed:
-                ticket.has_streamed = True
-                _keep_only(ticket, replica)
+                replica.complete(request)
+                self._finish(request)
+            elif not request.has_streamed:
+                request.has_streamed = True
+                _keep_only(request, replica)
         self._dispatch()
 
     def on_death(self, replica: Replica, cause: str, preempted: bool) -> None:
-        held = list(replica.tickets.values())
-        replica.tickets.clear()
+        held = list(replica.requests.values())
+        replica.requests.clear()
         again = []
-        for ticket in held:
-            ticket.holders.remove(replica)
+        for request in held:
+            request.replicas.remove(replica)
             if not preempted:
-                ticket.deaths += 1
-            if ticket.holders:
+                request.deaths += 1
+            if request.replicas:
                 continue
-            if ticket.has_streamed and ticket.params.deltas:
+            if request.has_streamed and request.params.deltas:
                 # A second run need not begin with the very text that the caller already has.
-                self._fail(ticket, f"the worker failed in mid-stream: {cause}")
-            elif ticket.deaths >= MAX_DEATHS and len(held) == 1:
-                self._fail(ticket, f"the request brought down {ticket.deaths} workers: {cause}")
-                self._killers += 1
+                self._fail(request, f"the worker failed in mid-stream: {cause}")
+            elif request.deaths >= MAX_DEATHS and len(held) == 1:
+                self._fail(request, f"the request brought down {request.deaths} workers: {cause}")
+                self._poison_requests += 1
             else:
-                ticket.company = max(len(held) // SUSPECT_GROUPS, 1)
-                again.append(ticket)
+                request.max_batch_size = max(len(held) // SUSPECT_GROUPS, 1)
+                again.append(request)
         self._retried += len(again)
-        self._router.add_again(again)
+        self._router.requeue(again)
         self.notify((logging.WARNING, f"a replica failed ({cause}); {len(again)} request(s) will run again"))
-        if self._killers >= MAX_KILLERS and not self._has_answered:
-            self._killers = 0
+        if self._poison_requests >= MAX_POISON_REQUESTS and not self._has_answered:
+            self._poison_requests = 0
             self._end_all(RuntimeError(f"the engine fails on every request: {cause}"))
         self._rescale()
         self._dispatch()
@@ -182,65 +183,73 @@ class Dispatcher:
     def _new_seed(self) -> int:
         return self._seeds.getrandbits(64)
 
-    def _order_grammars(self, tickets: list[Ticket], submission: wire.Submission) -> None:
+    def _compile_grammars(self, requests: list[PendingRequest], submission: wire.Submission) -> None:
         # What repeats within this submission is taken to repeat at the same rate in the rest of the job.
-        scale = max(submission.expected / len(tickets), 1)
-        for key, count in Counter(ticket.params.constraint_key for ticket in tickets).items():
+        scale = max(submission.expected / len(requests), 1)
+        for key, count in Counter(request.params.constraint_key for request in requests).items():
             if key is not None and key not in self.masks:
-                self.compilers.order(key, submission.constraints[key], 1 + round((count - 1) * scale))
+                self.compilers.submit(key, submission.constraints[key], 1 + round((count - 1) * scale))
 
     def _on_compiled(self, results: dict[str, wire.Compiled]) -> None:
-        tickets = [ticket for key, compiled in results.items() for ticket in self.masks.store(key, compiled)]
-        self._admit(sorted(tickets, key=lambda ticket: ticket.id))
+        requests = []
+        for key, compiled in results.items():
+            self.masks.store(key, compiled)
+            requests += [request for request in self._awaiting_masks.pop(key, ()) if not request.done]
+        self._admit(sorted(requests, key=lambda request: request.id))
 
-    def _admit(self, tickets: list[Ticket]) -> None:
+    def _forget_mask_if_unused(self, key: str) -> bool:
+        if is_forgotten := self.masks.forget_if_unused(key):
+            self._awaiting_masks.pop(key, None)
+        return is_forgotten
+
+    def _admit(self, requests: list[PendingRequest]) -> None:
         runnable = []
-        for ticket in tickets:
-            if ticket.mask is None or ticket.mask.grammar is not None:
-                runnable.append(ticket)
-            elif ticket.mask.error is not None:
-                self._fail(ticket, wire.BAD_CONSTRAINT + ticket.mask.error)
+        for request in requests:
+            if request.mask is None or request.mask.grammar is not None:
+                runnable.append(request)
+            elif request.mask.error is not None:
+                self._fail(request, wire.BAD_CONSTRAINT + request.mask.error)
             else:
-                ticket.mask.waiting.append(ticket)
+                self._awaiting_masks.setdefault(request.mask.key, []).append(request)
         self._router.add(runnable)
         self._dispatch()
 
     def _dispatch(self) -> None:
         self._router.dispatch(self.replicas.ready)
 
-    def _fail(self, ticket: Ticket, error: str) -> None:
-        output = RequestOutput.failed(ticket.id, error, ticket.params.samples)
-        ticket.run.outputs.append((ticket.position, wire.encode_output(output)))
-        ticket.run.changed.set()
-        self._settle(ticket)
+    def _fail(self, request: PendingRequest, error: str) -> None:
+        output = RequestOutput.failed(request.id, error, request.params.samples)
+        request.run.outputs.append((request.position, wire.encode_output(output)))
+        request.run.changed.set()
+        self._finish(request)
 
-    def _settle(self, ticket: Ticket) -> None:
-        ticket.done = True
-        del self._tickets[ticket.id], ticket.run.tickets[ticket.id]
-        for replica in ticket.holders:
-            replica.abort(ticket)
-        if ticket.mask is not None:
-            self.masks.release(ticket.mask)
+    def _finish(self, request: PendingRequest) -> None:
+        request.done = True
+        del self._requests[request.id], request.run.requests[request.id]
+        for replica in request.replicas:
+            replica.abort(request)
+        if request.mask is not None:
+            self.masks.release(request.mask)
 
     def _end_all(self, error: Exception) -> None:
-        for run in {ticket.run for ticket in self._tickets.values()}:
+        for run in {request.run for request in self._requests.values()}:
             self.end(run, error)
 
     def _rescale(self) -> None:
         now, ready = time.monotonic(), len(self.replicas.ready)
-        oldest = next(iter(self._tickets.values()), None)
+        oldest = next(iter(self._requests.values()), None)
         # Nodes take minutes to come, so a job that starts from nothing asks at once for all that it will need.
-        backlog = max(len(self._tickets), self._expected if oldest and not ready else 0)
+        backlog = max(len(self._requests), self._expected if oldest and not ready else 0)
         arrival = oldest.arrived_at if oldest else now
         self.replicas.resize(self._scaler.target(now, backlog, arrival, len(self.replicas), ready))
         self.compilers.rescale()
 
-    async def _keep_time(self) -> None:
+    async def _control_loop(self) -> None:
         metrics = Metrics(self._config.model)
         while True:
             self._rescale()
             self._dispatch()
-            metrics.record(self.stats(), len(self._tickets))
+            metrics.record(self.stats(), len(self._requests))
             await asyncio.sleep(self._policy.tick_seconds)
 
     def _on_task_done(self, task: asyncio.Task[None]) -> None:
@@ -250,9 +259,9 @@ class Dispatcher:
             self.stop(RuntimeError(f"rayform's driver failed: {wire.describe(error)}"))
 
 
-def _keep_only(ticket: Ticket, replica: Replica) -> None:
+def _keep_only(request: PendingRequest, replica: Replica) -> None:
     """A stream must come from one replica alone."""
-    for other in ticket.holders:
+    for other in request.replicas:
         if other is not replica:
-            other.abort(ticket)
-    ticket.holders = [replica]
+            other.abort(request)
+    request.replicas = [replica]

@@ -3,12 +3,11 @@
 import logging
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import ray
 
 from ...params import wire
-from .requests import Ticket
 
 ENTRY_BYTES = 1024  # Bookkeeping, here and in Ray, so that tiny grammars and errors count too.
 INLINE_BYTES = 16 * 1024  # For a smaller grammar, the object store costs more than a copy in the message.
@@ -21,7 +20,6 @@ class Mask:
     error: str | None = None
     nbytes: int = 0
     users: int = 0
-    waiting: list[Ticket] = field(default_factory=list)
 
     @property
     def is_compiling(self) -> bool:
@@ -62,8 +60,7 @@ class MaskCache:
         del self._masks[key]
         return True
 
-    def store(self, key: str, compiled: wire.Compiled) -> list[Ticket]:
-        """Returns the requests that were waiting for it."""
+    def store(self, key: str, compiled: wire.Compiled) -> None:
         mask = self._masks[key]
         mask.error = compiled.error
         if compiled.error is None:
@@ -75,9 +72,7 @@ class MaskCache:
             self._notify((logging.WARNING, message))
         mask.nbytes = ENTRY_BYTES + len(compiled.grammar) + len(compiled.error or "")
         self.nbytes += mask.nbytes
-        waiting, mask.waiting = mask.waiting, []
         self._retire_if_unused(mask)
-        return [ticket for ticket in waiting if not ticket.done]
 
     def _retire_if_unused(self, mask: Mask) -> None:
         if not mask.users and not mask.is_compiling:

@@ -1,4 +1,4 @@
-"""The driver's limits and patience."""
+"""The driver's limits and timeouts."""
 
 from dataclasses import dataclass
 

@@ -14,7 +14,7 @@ from ...actors.worker import Worker
 from ...params import wire
 from ...params.config import EngineConfig
 from ...params.outputs import TokenCounts
-from .requests import Ticket
+from .requests import PendingRequest
 
 
 class Replica:
@@ -24,17 +24,17 @@ class Replica:
         self.node_id = ""
         self.ready = False
         self.draining = False
-        self.tickets: dict[int, Ticket] = {}
+        self.requests: dict[int, PendingRequest] = {}
         self.grammars: set[str] = set()
         """The keys of the grammars that the worker holds."""
-        self.turnaround = 0.0
+        self.latency = 0.0
         """The seconds that its last request took."""
         self.finished = 0
         self.masks_shipped = 0
         self.counts = TokenCounts()
-        self._unsent: dict[int, Ticket] = {}
+        self._unsent: dict[int, PendingRequest] = {}
         self._aborts: list[int] = []
-        self._has_mail = asyncio.Event()
+        self._has_work = asyncio.Event()
         # One bundle puts all ranks on one node, and is what an autoscaler sees as demand.
         self._group = placement_group([bundle])
         worker = ray.remote(Worker).options(
@@ -64,9 +64,9 @@ class Replica:
     async def vocabulary(self) -> bytes:
         return bytes(await self._workers[0].vocabulary.remote())
 
-    async def serve(self, receive: Callable[["Replica", wire.Report], None], patience: float) -> None:
+    async def serve(self, receive: Callable[["Replica", wire.Report], None], timeout: float) -> None:
         """Sends work and receives reports, until the first failure of any rank. Silence is a TimeoutError."""
-        loops = [self._send(), *(self._listen(worker, receive, patience) for worker in self._workers)]
+        loops = [self._send(), *(self._listen(worker, receive, timeout) for worker in self._workers)]
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:
             await asyncio.gather(*tasks)
@@ -80,51 +80,51 @@ class Replica:
             ray.kill(worker)
         remove_placement_group(self._group)
 
-    def assign(self, tickets: list[Ticket]) -> None:
+    def assign(self, requests: list[PendingRequest]) -> None:
         now = time.monotonic()
-        for ticket in tickets:
-            self.tickets[ticket.id] = self._unsent[ticket.id] = ticket
-            ticket.holders.append(self)
-            ticket.assigned_at = now
-        self._has_mail.set()
+        for request in requests:
+            self.requests[request.id] = self._unsent[request.id] = request
+            request.replicas.append(self)
+            request.assigned_at = now
+        self._has_work.set()
 
-    def complete(self, ticket: Ticket) -> None:
-        del self.tickets[ticket.id]
-        ticket.holders.remove(self)
+    def complete(self, request: PendingRequest) -> None:
+        del self.requests[request.id]
+        request.replicas.remove(self)
         self.finished += 1
-        self.turnaround = time.monotonic() - ticket.assigned_at
+        self.latency = time.monotonic() - request.assigned_at
 
-    def abort(self, ticket: Ticket) -> None:
-        del self.tickets[ticket.id]
-        if self._unsent.pop(ticket.id, None) is None:
-            self._aborts.append(ticket.id)
-            self._has_mail.set()
+    def abort(self, request: PendingRequest) -> None:
+        del self.requests[request.id]
+        if self._unsent.pop(request.id, None) is None:
+            self._aborts.append(request.id)
+            self._has_work.set()
 
     async def _send(self) -> None:
         while True:
-            await self._has_mail.wait()
-            self._has_mail.clear()
-            work, grammars = self._take_mail()
+            await self._has_work.wait()
+            self._has_work.clear()
+            work, grammars = self._take_work()
             self.grammars.update(grammars)
             self.masks_shipped += len(grammars)
             dropped = await self._workers[0].accept.remote(msgspec.msgpack.encode(work), grammars)
             self.grammars.difference_update(dropped)
 
-    def _take_mail(self) -> tuple[wire.Work, dict[str, Any]]:
+    def _take_work(self) -> tuple[wire.Work, dict[str, Any]]:
         params: dict[wire.PackedParams, int] = {}
-        requests, grammars = [], {}
-        for ticket in self._unsent.values():
-            requests.append((ticket.id, ticket.body, params.setdefault(ticket.params, len(params)), ticket.seed))
-            if ticket.mask is not None and ticket.mask.key not in self.grammars:
-                grammars[ticket.mask.key] = ticket.mask.grammar
-        work = wire.Work(requests, list(params), self._aborts)
+        entries, grammars = [], {}
+        for request in self._unsent.values():
+            entries.append((request.id, request.body, params.setdefault(request.params, len(params)), request.seed))
+            if request.mask is not None and request.mask.key not in self.grammars:
+                grammars[request.mask.key] = request.mask.grammar
+        work = wire.Work(entries, list(params), self._aborts)
         self._unsent, self._aborts = {}, []
         return work, grammars
 
-    async def _listen(self, worker: Any, receive: Callable[["Replica", wire.Report], None], patience: float) -> None:
+    async def _listen(self, worker: Any, receive: Callable[["Replica", wire.Report], None], timeout: float) -> None:
         while True:
-            async with asyncio.timeout(patience):
-                report = msgspec.msgpack.decode(await worker.report.remote(patience), type=wire.Report)
+            async with asyncio.timeout(timeout):
+                report = msgspec.msgpack.decode(await worker.report.remote(timeout), type=wire.Report)
             if worker is self._workers[0]:
                 self.counts = report.counts
             receive(self, report)

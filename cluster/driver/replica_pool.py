@@ -19,7 +19,7 @@ from .replica import Replica
 STARTS_PER_REPLICA = 3
 
 
-class Owner(Protocol):
+class Listener(Protocol):
     """What the pool needs of the dispatcher."""
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
@@ -32,42 +32,44 @@ class Owner(Protocol):
 
 class ReplicaPool:
     def __init__(
-        self, owner: Owner, config: EngineConfig, policy: Policy, pickled_factory: bytes, log_level: int
+        self, listener: Listener, config: EngineConfig, policy: Policy, pickled_factory: bytes, log_level: int
     ) -> None:
-        self._owner = owner
+        self._listener = listener
         self._config = config
         self._policy = policy
         self._pickled_factory = pickled_factory
         self._log_level = log_level
-        self._lives: dict[Replica, asyncio.Task[None]] = {}
+        self._tasks: dict[Replica, asyncio.Task[None]] = {}
         self._vocabulary: bytes | None = None
         self._target = 0
         self._most_ready = 0
         self._failed_starts = 0
         self._has_given_up = False
-        self._past: Counter[str] = Counter()
-        self._foreign_cpus = ray.cluster_resources().get("CPU", 0) - ray.available_resources().get("CPU", 0)
+        self._past_totals: Counter[str] = Counter()
+        self._external_cpus = ray.cluster_resources().get("CPU", 0) - ray.available_resources().get("CPU", 0)
 
     def __len__(self) -> int:
-        return len(self._lives)
+        return len(self._tasks)
 
     @property
     def ready(self) -> list[Replica]:
-        return [replica for replica in self._lives if replica.ready]
+        return [replica for replica in self._tasks if replica.ready]
 
     def totals(self) -> Counter[str]:
         """The counters of all replicas, past and present."""
-        return sum(map(_counters, self._lives), self._past)
+        return sum(map(_counters, self._tasks), self._past_totals)
 
     def resize(self, target: int) -> None:
         self._target = target
         if len(self) < target and not self._has_given_up:
             self._grow(target)
-        by_worth = sorted(self._lives, key=lambda replica: (not replica.ready, replica.draining, -len(replica.tickets)))
-        for index, replica in enumerate(by_worth):
+        by_priority = sorted(
+            self._tasks, key=lambda replica: (not replica.ready, replica.draining, -len(replica.requests))
+        )
+        for index, replica in enumerate(by_priority):
             replica.draining = index >= target
-            if replica.draining and not replica.tickets:
-                self._lives[replica].cancel()
+            if replica.draining and not replica.requests:
+                self._tasks[replica].cancel()
                 self._remove(replica)
 
     def allow_starts(self) -> None:
@@ -76,25 +78,25 @@ class ReplicaPool:
             self._failed_starts, self._has_given_up = 0, False
 
     def clear(self) -> None:
-        for replica, life in list(self._lives.items()):
-            life.cancel()
+        for replica, task in list(self._tasks.items()):
+            task.cancel()
             self._remove(replica)
 
     def _grow(self, target: int) -> None:
         capacity = placement.Capacity.of_cluster()
         while len(self) < target:
-            taken = self._foreign_cpus + sum(replica.bundle.get("CPU", 0) for replica in self._lives)
+            taken = self._external_cpus + sum(replica.bundle.get("CPU", 0) for replica in self._tasks)
             if (bundle := placement.reservation(self._config, capacity, len(self), taken)) is None:
                 return
             replica = Replica(self._config, bundle, self._policy.worker_mask_bytes, self._log_level)
-            self._lives[replica] = self._owner.spawn(self._live(replica))
+            self._tasks[replica] = self._listener.spawn(self._run(replica))
 
     def _remove(self, replica: Replica) -> None:
-        del self._lives[replica]
-        self._past += _counters(replica)
+        del self._tasks[replica]
+        self._past_totals += _counters(replica)
         replica.release()
 
-    async def _live(self, replica: Replica) -> None:
+    async def _run(self, replica: Replica) -> None:
         try:
             if problem := await self._place(replica):
                 self._give_up(ValueError(problem))
@@ -108,32 +110,32 @@ class ReplicaPool:
         replica.ready = True
         self._failed_starts = 0
         self._most_ready = max(self._most_ready, len(self.ready))
-        self._owner.on_ready(self._vocabulary)
-        patience = self._policy.hang_seconds
+        self._listener.on_ready(self._vocabulary)
+        timeout = self._policy.hang_seconds
         try:
-            await replica.serve(self._owner.on_report, patience)
+            await replica.serve(self._listener.on_report, timeout)
         except RayError as error:
             self._on_death(replica, connection.cause_of(error), getattr(error, "preempted", False))
         except TimeoutError:
-            self._on_death(replica, f"its process has not answered in {patience:g} seconds", preempted=False)
+            self._on_death(replica, f"its process has not answered in {timeout:g} seconds", preempted=False)
 
     def _on_death(self, replica: Replica, cause: str, preempted: bool) -> None:
         self._remove(replica)
         self.allow_starts()
-        self._owner.on_death(replica, cause, preempted)
+        self._listener.on_death(replica, cause, preempted)
 
     async def _place(self, replica: Replica) -> str | None:
         """Waits for room, or says why there will be none."""
         placed, has_warned = replica.place(), False
         while not (await asyncio.wait([placed], timeout=self._policy.placement_seconds))[0]:
             needed = 1 if self._has_started else max(self._config.replica_range[0], 1)
-            if replica not in list(self._lives)[:needed] or len(self.ready) >= needed or replica.is_placed():
+            if replica not in list(self._tasks)[:needed] or len(self.ready) >= needed or replica.is_placed():
                 continue
             if not self._has_started and (problem := self._why_no_room(replica)):
                 return problem
             if not has_warned:
                 wanted = " and ".join(f"{count:g} {name}(s)" for name, count in replica.bundle.items())
-                self._owner.notify((logging.WARNING, f"waiting for a node with {wanted} free"))
+                self._listener.notify((logging.WARNING, f"waiting for a node with {wanted} free"))
                 has_warned = True
         replica.pid, replica.node_id = placed.result()
         return None
@@ -164,10 +166,10 @@ class ReplicaPool:
     def _give_up(self, error: Exception) -> None:
         self._has_given_up = True
         if self.ready and self._has_started:
-            self._owner.notify((logging.WARNING, f"going on with {len(self.ready)} replica(s): {error}"))
+            self._listener.notify((logging.WARNING, f"going on with {len(self.ready)} replica(s): {error}"))
         else:
             self.clear()
-            self._owner.on_failure(error)
+            self._listener.on_failure(error)
 
 
 def _counters(replica: Replica) -> Counter[str]:

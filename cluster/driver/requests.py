@@ -3,20 +3,23 @@
 import asyncio
 import sys
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ...params.wire import PackedParams
+from .mask_cache import Mask
 
-if TYPE_CHECKING:
-    from .mask_cache import Mask
-    from .replica import Replica
+
+class Abortable(Protocol):
+    """What a request knows of a replica that runs it."""
+
+    def abort(self, request: "PendingRequest") -> None: ...
 
 
 @dataclass(slots=True, eq=False)
 class Run:
     """One call of `Client.run`."""
 
-    tickets: dict[int, "Ticket"] = field(default_factory=dict)
+    requests: dict[int, "PendingRequest"] = field(default_factory=dict)
     outputs: list[tuple[int, bytes]] = field(default_factory=list)
     """Positions and encoded outputs that the client has yet to collect."""
     is_over: bool = False
@@ -25,7 +28,7 @@ class Run:
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class PendingRequest:
     """A request, from its arrival until its last output."""
 
     id: int
@@ -36,13 +39,13 @@ class Ticket:
     prefixes: list[int]
     seed: int
     arrived_at: float
-    mask: "Mask | None" = None
-    holders: list["Replica"] = field(default_factory=list)
+    mask: Mask | None = None
+    replicas: list[Abortable] = field(default_factory=list)
     """The replica that runs it, and a second one if the first is slow."""
     assigned_at: float = 0
     has_streamed: bool = False
     deaths: int = 0
     """How many workers have died while they held it."""
-    company: int = sys.maxsize
+    max_batch_size: int = sys.maxsize
     """The most requests that may share a worker with it, itself included."""
     done: bool = False

@@ -6,7 +6,7 @@ from ...params.config import EngineConfig
 from .policy import Policy
 
 # However slow they are, fewer requests than this finish no sooner on a replica of their own.
-WORTH_A_REPLICA = 8
+MIN_REQUESTS_PER_REPLICA = 8
 
 
 class Scaler:
@@ -26,6 +26,6 @@ class Scaler:
         if now - oldest_arrival > self._policy.grow_seconds:
             # The requests are slow rather than many. The newest replicas get their chance before more are added.
             factor = 2 if now - self._settled_at > self._policy.grow_seconds else 1
-            wanted = max(wanted, min(factor * replicas, math.ceil(backlog / WORTH_A_REPLICA)))
+            wanted = max(wanted, min(factor * replicas, math.ceil(backlog / MIN_REQUESTS_PER_REPLICA)))
         self._wanted_at[min(max(wanted, self._least), self._most)] = now
         return max(count for count, at in self._wanted_at.items() if now - at <= self._policy.shrink_seconds)
