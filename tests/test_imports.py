@@ -6,6 +6,7 @@ functions and under TYPE_CHECKING count.
 """
 
 import ast
+import graphlib
 import re
 import tomllib
 from importlib.util import resolve_name
@@ -103,6 +104,13 @@ def test_no_layer_imports_one_above_it(layer):
         for other in own_imports_of(module)
         if any(within(other, name) for name in above)
     ] == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    try:
+        graphlib.TopologicalSorter({module: own_imports_of(module) for module in FILES}).prepare()
+    except graphlib.CycleError as error:
+        pytest.fail(" imports ".join(reversed(error.args[1])))
 
 
 def test_one_module_of_the_runtime_knows_rays_private_names():
