@@ -1,8 +1,10 @@
 """Turns a client's requests into a submission to the driver."""
 
+import functools
 import zlib
 
 from ..params import wire
+from ..params.class_schema import pickle_class
 from ..params.outputs import RequestOutput
 from ..params.requests import ChatPrompt, Prompt, Request, TextPrompt
 from ..params.sampling import SamplingParams
@@ -16,10 +18,11 @@ def pack(requests: list[tuple[int, Request]], expected: int) -> tuple[wire.Submi
     submission, failures = wire.Submission(expected=expected), []
     index_by_identity: dict[int, int] = {}
     index_by_value: dict[wire.PackedParams, int] = {}
+    pickle_once = functools.cache(pickle_class)
     for position, request in requests:
         try:
             if id(request.params) not in index_by_identity:
-                packed, constraint = wire.pack_params(request.params)
+                packed, constraint = wire.pack_params(request.params, pickle_once)
                 index_by_identity[id(request.params)] = index_by_value.setdefault(packed, len(index_by_value))
                 if packed.constraint_key and constraint:
                     submission.constraints[packed.constraint_key] = constraint

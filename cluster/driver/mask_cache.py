@@ -67,6 +67,8 @@ class MaskCache:
             # The driver owns it, so that it outlives its compiler.
             mask.grammar = compiled.grammar if len(compiled.grammar) < INLINE_BYTES else ray.put(compiled.grammar)
             self.compiled += 1
+        for warning in compiled.warnings:
+            self._notify((logging.WARNING, warning))
         if compiled.unenforced:
             message = f"masks cannot enforce {compiled.unenforced}; finished answers are checked instead"
             self._notify((logging.WARNING, message))
