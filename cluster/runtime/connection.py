@@ -1,49 +1,26 @@
 """Starting a private Ray, or joining the one that is there."""
 
 import contextlib
-import inspect
 import logging
 import os
 import secrets
 import signal
-import site
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import ray
-from ray._private import ray_constants, services, worker
-from ray._private.node import Node
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...params.wire import describe
+from . import ray_internals
 
 logger = logging.getLogger("rayform")
 
 PRIVATE_LABEL = "rayform-private"
-PRIVATE_ENVIRONMENT = {
-    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to loopback, on Linux too.
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_USAGE_STATS_REPORT_URL": "disabled",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Workers share this process's packages.
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # How often Ray's agent surveys the machine.
-}
-PRIVATE_SETTINGS = {
-    "worker_niceness": 0,
-    # Each of Ray's timers interrupts an engine that uses every core, and these serve a dashboard or other nodes.
-    "task_events_report_interval_ms": 0,
-    "event_stats": False,
-    "raylet_report_resources_period_milliseconds": 1000,
-    "raylet_check_gc_period_milliseconds": 1000,
-    "kill_idle_workers_interval_ms": 1000,
-    "local_fs_monitor_interval_ms": 1000,
-    "memory_monitor_refresh_ms": 1000,
-    "gcs_pull_resource_loads_period_milliseconds": 10_000,
-}
 
 _lock = threading.Lock()
 _connected_pid: int | None = None
@@ -52,6 +29,8 @@ _connected_pid: int | None = None
 def connect() -> None:
     """Joins the Ray that is initialised or that RAY_ADDRESS names. Otherwise starts one that ends with the process."""
     global _connected_pid
+    if ray_internals.is_ray_client():
+        raise ValueError("rayform does not run under Ray Client (ray://); run this on a node, or submit a job")
     if ray.is_initialized() and _connected_pid not in (None, os.getpid()):
         raise RuntimeError("Ray cannot be used in a fork of a process that uses it; use the 'spawn' start method")
     with _lock:
@@ -82,18 +61,9 @@ def cause_of(error: RayError) -> str:
     return "the node ran out of memory" if isinstance(error, OutOfMemoryError) else "its process or node died"
 
 
-def _init(**options: Any) -> None:
-    if logger.isEnabledFor(logging.DEBUG):
-        ray.init(**options)
-        return
-    # That listener prints a paragraph on standard output for each worker that dies, whatever the options say.
-    with mock.patch.object(worker, "listen_error_messages", lambda *_: None):
-        ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
-
-
 def _join(address: str) -> None:
     try:
-        _init(address=address)
+        ray_internals.init(address=address, verbose=logger.isEnabledFor(logging.DEBUG))
     except (ConnectionError, ValueError) as error:
         raise ConnectionError(f"cannot join the Ray cluster at RAY_ADDRESS={address}: {describe(error)}") from None
 
@@ -101,30 +71,7 @@ def _join(address: str) -> None:
 def _start_private() -> None:
     if "RAY_AUTH_TOKEN_PATH" not in os.environ and not (Path.home() / ".ray" / "auth_token").exists():
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray would write that file.
-    # One machine has nothing to autoscale, and the workers' logs are in files all the same.
-    unneeded = ["start_monitor"] if logger.isEnabledFor(logging.DEBUG) else ["start_monitor", "start_log_monitor"]
-    with (
-        _environment(PRIVATE_ENVIRONMENT),
-        # Ray read two of those variables when it was imported.
-        mock.patch.multiple(ray_constants, ENABLE_RAY_CLUSTER=False, RAY_ENABLE_UV_RUN_RUNTIME_ENV=False),
-        mock.patch.object(services, "start_api_server", _without_cloud_probe(services.start_api_server)),
-        mock.patch.multiple(Node, **dict.fromkeys(unneeded, mock.DEFAULT)),
-    ):
-        labels, settings = {PRIVATE_LABEL: "true"}, dict(PRIVATE_SETTINGS)
-        _init(address="local", include_dashboard=False, labels=labels, _system_config=settings)
-
-
-def _without_cloud_probe(start_api_server: Callable[..., Any]) -> Callable[..., Any]:
-    """That process asks cloud metadata services where it runs, unless its home holds a cluster file."""
-
-    def start(*args: Any, **kwargs: Any) -> Any:
-        home = inspect.signature(start_api_server).bind(*args, **kwargs).arguments["session_dir"]
-        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        user_packages = site.getuserbase()  # Python looks for them in the home.
-        with _environment({"HOME": home, "PYTHONUSERBASE": user_packages}):
-            return start_api_server(*args, **kwargs)
-
-    return start
+    ray_internals.start_private({PRIVATE_LABEL: "true"}, verbose=logger.isEnabledFor(logging.DEBUG))
 
 
 def _on_lasting_thread(function: Callable[[], None]) -> None:
@@ -151,15 +98,3 @@ def _own_sigterm_handler() -> Iterator[None]:
     yield
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
-
-
-@contextlib.contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in variables if name in os.environ}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name in variables.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
