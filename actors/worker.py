@@ -20,6 +20,8 @@ import ray
 from ..params import wire
 from ..params.config import EngineConfig
 from ..params.outputs import RequestOutput, TokenCounts
+from .activity import Activity, measure_activity
+from .engine.models.identity import ModelIdentity, identify
 
 if TYPE_CHECKING:
     from .engine.engine import Engine
@@ -64,13 +66,23 @@ class Worker:
     def locate(self) -> tuple[int, str]:
         return os.getpid(), ray.get_runtime_context().get_node_id()
 
+    def set_environment(self, variables: dict[str, str]) -> None:
+        os.environ.update(variables)
+
+    def identify(self, config: EngineConfig, uses_hub: bool) -> ModelIdentity:
+        return identify(config, uses_hub=uses_hub)
+
+    def activity(self) -> Activity:
+        return measure_activity(self._config)
+
     def open_rendezvous(self) -> int:
         """A port on which the other ranks find this one. They share its node."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         return int(self._listener.getsockname()[1])
 
-    def start(self, pickled_factory: bytes, rendezvous_port: int | None) -> None:
+    def start(self, pinned_config: EngineConfig, pickled_factory: bytes, rendezvous_port: int | None) -> None:
         """Returns once the engine is built."""
+        self._config = pinned_config
         built: Future[None] = Future()
         threading.Thread(target=self._run, args=(pickled_factory, rendezvous_port, built), daemon=True).start()
         built.result()

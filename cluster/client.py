@@ -9,12 +9,14 @@ import msgspec
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
+from ..actors.engine.models.identity import ModelIdentity
 from ..params import wire
 from ..params.config import EngineConfig
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Request
 from .driver.actor import SHUT_DOWN
 from .packing import pack
+from .runtime.secrets import Secrets
 
 SUBMISSION_SIZE = 512
 
@@ -22,7 +24,9 @@ SUBMISSION_SIZE = 512
 class Client:
     """It can be pickled, and used by many threads at once."""
 
-    def __init__(self, driver: Any, config: EngineConfig) -> None:
+    def __init__(self, driver: Any, config: EngineConfig, secrets: Secrets) -> None:
+        self.secrets = secrets
+        """For the processes that read and write beside the engines."""
         self._driver = driver
         self._session = ray.get_runtime_context().get_session_name()
         # Twice what the replicas hold, so that the driver always has their next batch.
@@ -58,6 +62,11 @@ class Client:
         finally:
             if submitted is not None and self.is_connected:
                 self.call("close", run_id, submitted)
+
+    def model_identity(self, expected: int = 1) -> ModelIdentity:
+        """The model of every replica, once one is ready. From none, it starts those that `expected` requests need."""
+        identity: ModelIdentity = result(self.call("model_identity", expected))
+        return identity
 
     def stats(self) -> Stats:
         stats: Stats = result(self.call("stats"))

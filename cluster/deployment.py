@@ -21,7 +21,9 @@ from ..params.outputs import Stats
 from .client import Client, result
 from .driver.actor import Driver
 from .driver.policy import Policy
+from .driver.startup import EngineRecipe
 from .runtime import connection, placement
+from .runtime.secrets import Secrets
 
 logger = logging.getLogger("rayform")
 
@@ -34,13 +36,19 @@ class Deployment:
     def __init__(
         self, config: EngineConfig, engine_factory: EngineFactory | None = None, policy: Policy | None = None
     ) -> None:
-        """Returns when the minimum of replicas is ready. `engine_factory` and `policy` are for tests."""
+        """Returns when the minimum of replicas is ready.
+
+        `engine_factory` and `policy` are for tests. A factory's model is sought on the Hub only if it sets `uses_hub`.
+        """
+        secrets = Secrets.read(config.secrets)
         connection.connect()
         self.config = placement.resolve(_with_absolute_paths(config), placement.Capacity.of_cluster())
         actor = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **connection.driver_options())
-        factory = cloudpickle.dumps(engine_factory or real_engine)
-        driver = actor.remote(self.config, policy or Policy(), factory, logger.getEffectiveLevel())
-        self.client = Client(driver, self.config)
+        uses_hub = engine_factory is None or getattr(engine_factory, "uses_hub", False)
+        recipe = EngineRecipe(cloudpickle.dumps(engine_factory or real_engine), uses_hub, secrets)
+        driver = actor.remote(self.config, policy or Policy(), recipe, logger.getEffectiveLevel())
+        self.client = Client(driver, self.config, secrets)
+        self._group_prefix = placement.group_prefix(driver)
         self._monitor = DriverMonitor(driver, copy.copy(self.client))
         weakref.finalize(self.client, self._monitor.request_stop).atexit = False  # At exit, Ray ends the job's actors.
         try:
@@ -58,6 +66,8 @@ class Deployment:
         self._monitor.request_stop()
         if self._monitor.is_alive():
             self._monitor.join()
+        if self.client.is_connected:
+            placement.remove_groups(self._group_prefix)  # Those of a driver that died would last as long as the job.
 
     def __enter__(self) -> Self:
         return self

@@ -6,12 +6,14 @@ from collections import deque
 
 import msgspec
 
+from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
 from ...params.config import EngineConfig
 from ...params.outputs import Stats
 from .dispatcher import Dispatcher
 from .policy import Policy
 from .requests import Run
+from .startup import EngineRecipe
 
 MAX_UNREAD_NOTICES = 1000
 SHUT_DOWN = "this LLM has been shut down"
@@ -20,11 +22,11 @@ SHUT_DOWN = "this LLM has been shut down"
 class Driver:
     """Ray keeps no order among the calls of an async actor, so a call names the result that it must come `after`."""
 
-    def __init__(self, config: EngineConfig, policy: Policy, pickled_factory: bytes, log_level: int) -> None:
+    def __init__(self, config: EngineConfig, policy: Policy, recipe: EngineRecipe, log_level: int) -> None:
         self._runs: dict[str, Run] = {}
         self._notices: deque[wire.Notice] = deque(maxlen=MAX_UNREAD_NOTICES)
         self._has_notices = asyncio.Event()
-        self._dispatcher = Dispatcher(config, policy, pickled_factory, log_level, self._notify)
+        self._dispatcher = Dispatcher(config, policy, recipe, log_level, self._notify)
         gc.freeze()  # Requests set off full collections, which need not walk all of Ray each time.
 
     async def start(self) -> None:
@@ -48,6 +50,9 @@ class Driver:
 
     async def close(self, run_id: str, after: None) -> None:
         self._dispatcher.end(self._runs.pop(run_id))
+
+    async def model_identity(self, expected: int) -> ModelIdentity:
+        return await self._dispatcher.model_identity(expected)
 
     async def stats(self) -> Stats:
         return self._dispatcher.stats()

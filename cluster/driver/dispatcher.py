@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
 from ...params.config import EngineConfig
 from ...params.outputs import ReplicaStats, RequestOutput, Stats
@@ -22,6 +23,7 @@ from .replica_pool import ReplicaPool
 from .requests import PendingRequest, Run
 from .routing import Router
 from .scaling import Scaler
+from .startup import EngineRecipe
 
 # A request fails once it has seen this many workers die, the last with no other request on it.
 MAX_DEATHS = 3
@@ -38,7 +40,7 @@ class Dispatcher:
         self,
         config: EngineConfig,
         policy: Policy,
-        pickled_factory: bytes,
+        recipe: EngineRecipe,
         log_level: int,
         notify: Callable[[wire.Notice], None],
     ) -> None:
@@ -54,6 +56,8 @@ class Dispatcher:
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = asyncio.Event()
         self._start_error: Exception | None = None
+        self._identity: ModelIdentity | None = None
+        self._identity_waiter: asyncio.Future[ModelIdentity] | None = None
         self._expected = 0
         self._retried = 0
         self._poison_requests = 0
@@ -61,7 +65,7 @@ class Dispatcher:
         self._broken: Exception | None = None
         self.masks = MaskCache(policy.driver_mask_bytes, notify)
         self.compilers = CompilerPool(policy, self.spawn, self._forget_mask_if_unused, self._on_compiled)
-        self.replicas = ReplicaPool(self, config, policy, pickled_factory, log_level)
+        self.replicas = ReplicaPool(self, config, policy, recipe, log_level)
 
     async def start(self) -> None:
         """Returns when the minimum of replicas is ready."""
@@ -71,6 +75,18 @@ class Dispatcher:
             await self._started.wait()
         if self._start_error is not None:
             raise self._start_error
+
+    async def model_identity(self, expected: int) -> ModelIdentity:
+        """Waits for the first replica. If there is none, it starts those that `expected` requests call for."""
+        if self._identity is not None:
+            return self._identity
+        if self._broken is not None:
+            raise self._broken
+        waiter = self._identity_waiter = self._identity_waiter or asyncio.Future()
+        self._expected = max(expected, 1)
+        self.replicas.allow_starts()
+        self._rescale()
+        return await asyncio.shield(waiter)
 
     def stop(self, error: Exception) -> None:
         """Ends all runs, present and future, with this error."""
@@ -121,7 +137,11 @@ class Dispatcher:
         task.add_done_callback(self._on_task_done)
         return task
 
-    def on_ready(self, vocabulary: bytes) -> None:
+    def on_ready(self, identity: ModelIdentity, vocabulary: bytes) -> None:
+        self._identity = identity
+        if self._identity_waiter is not None:
+            self._identity_waiter.set_result(identity)
+            self._identity_waiter = None
         if len(self.replicas.ready) >= self._config.replica_range[0]:
             self._started.set()
         self.compilers.vocabulary = vocabulary
@@ -178,6 +198,9 @@ class Dispatcher:
         if not self._started.is_set():
             self._start_error = error
             self._started.set()
+        if self._identity_waiter is not None:
+            self._identity_waiter.set_exception(error)
+            self._identity_waiter = None
         self._end_all(error)
 
     def _new_seed(self) -> int:
@@ -239,7 +262,8 @@ class Dispatcher:
         now, ready = time.monotonic(), len(self.replicas.ready)
         oldest = next(iter(self._requests.values()), None)
         # Nodes take minutes to come, so a job that starts from nothing asks at once for all that it will need.
-        backlog = max(len(self._requests), self._expected if oldest and not ready else 0)
+        is_awaited = oldest is not None or self._identity_waiter is not None
+        backlog = max(len(self._requests), self._expected if is_awaited and not ready else 0)
         arrival = oldest.arrived_at if oldest else now
         self.replicas.resize(self._scaler.target(now, backlog, arrival, len(self.replicas), ready))
         self.compilers.rescale()

@@ -19,6 +19,10 @@ class Policy:
     """The least time after which an idle replica runs a copy of another's request."""
     hang_seconds: float = 900
     """A replica counts as dead once it has been silent, or in one step, for this long."""
+    start_idle_seconds: float = 900
+    """A replica's start hangs once it has neither moved data nor computed for this long."""
+    start_busy_seconds: float = 3600
+    """Or once it has only computed for this long."""
     placement_seconds: float = 30
     """After this long without room for a replica, the user is told."""
     slow_compile_seconds: float = 1

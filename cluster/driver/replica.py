@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,14 @@ import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from ...actors.activity import Activity
+from ...actors.engine.models.identity import ModelIdentity
 from ...actors.worker import Worker
 from ...params import wire
 from ...params.config import EngineConfig
 from ...params.outputs import TokenCounts
+from ..runtime.placement import group_prefix
+from ..runtime.secrets import Secrets
 from .requests import PendingRequest
 
 
@@ -36,7 +41,8 @@ class Replica:
         self._aborts: list[int] = []
         self._has_work = asyncio.Event()
         # One bundle puts all ranks on one node, and is what an autoscaler sees as demand.
-        self._group = placement_group([bundle])
+        prefix = group_prefix(ray.get_runtime_context().current_actor)
+        self._group = placement_group([bundle], name=prefix + uuid.uuid4().hex[:8])
         worker = ray.remote(Worker).options(
             num_cpus=0,
             num_gpus=1 if config.device == "cuda" else 0,
@@ -57,9 +63,22 @@ class Replica:
     def is_placed(self) -> bool:
         return bool(placement_group_table(self._group)["state"] == "CREATED")
 
-    async def start(self, pickled_factory: bytes) -> None:
+    async def set_environment(self, secrets: Secrets) -> None:
+        if secrets.variables:
+            await asyncio.gather(*(worker.set_environment.remote(secrets.variables) for worker in self._workers))
+
+    async def identify(self, config: EngineConfig, uses_hub: bool) -> ModelIdentity:
+        identity: ModelIdentity = await self._workers[0].identify.remote(config, uses_hub)
+        return identity
+
+    async def activity(self) -> Activity:
+        """Of all ranks together, since each may wait for another."""
+        ranks = await asyncio.gather(*(worker.activity.remote() for worker in self._workers))
+        return Activity(sum(rank.cpu_seconds for rank in ranks), sum(rank.nbytes for rank in ranks))
+
+    async def start(self, config: EngineConfig, pickled_factory: bytes) -> None:
         port = await self._workers[0].open_rendezvous.remote() if len(self._workers) > 1 else None
-        await asyncio.gather(*(worker.start.remote(pickled_factory, port) for worker in self._workers))
+        await asyncio.gather(*(worker.start.remote(config, pickled_factory, port) for worker in self._workers))
 
     async def vocabulary(self) -> bytes:
         return bytes(await self._workers[0].vocabulary.remote())

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Coroutine
 from typing import Any, Protocol
@@ -10,11 +11,13 @@ import msgspec
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
 from ...params.config import EngineConfig
-from ..runtime import connection, placement
+from ..runtime import connection, placement, ray_internals
 from .policy import Policy
 from .replica import Replica
+from .startup import EngineRecipe, ModelMismatch, Starter
 
 STARTS_PER_REPLICA = 3
 
@@ -24,7 +27,7 @@ class Listener(Protocol):
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
     def notify(self, notice: wire.Notice) -> None: ...
-    def on_ready(self, vocabulary: bytes) -> None: ...
+    def on_ready(self, identity: ModelIdentity, vocabulary: bytes) -> None: ...
     def on_report(self, replica: Replica, report: wire.Report) -> None: ...
     def on_death(self, replica: Replica, cause: str, preempted: bool) -> None: ...
     def on_failure(self, error: Exception) -> None: ...
@@ -32,15 +35,14 @@ class Listener(Protocol):
 
 class ReplicaPool:
     def __init__(
-        self, listener: Listener, config: EngineConfig, policy: Policy, pickled_factory: bytes, log_level: int
+        self, listener: Listener, config: EngineConfig, policy: Policy, recipe: EngineRecipe, log_level: int
     ) -> None:
         self._listener = listener
         self._config = config
         self._policy = policy
-        self._pickled_factory = pickled_factory
+        self._starter = Starter(config, policy, recipe)
         self._log_level = log_level
         self._tasks: dict[Replica, asyncio.Task[None]] = {}
-        self._vocabulary: bytes | None = None
         self._target = 0
         self._most_ready = 0
         self._failed_starts = 0
@@ -81,6 +83,8 @@ class ReplicaPool:
         for replica, task in list(self._tasks.items()):
             task.cancel()
             self._remove(replica)
+        if not self._most_ready:
+            self._starter.identity = None  # It never ran, and the user may mend it before the next try.
 
     def _grow(self, target: int) -> None:
         capacity = placement.Capacity.of_cluster()
@@ -101,16 +105,16 @@ class ReplicaPool:
             if problem := await self._place(replica):
                 self._give_up(ValueError(problem))
                 return
-            await replica.start(self._pickled_factory)
-            self._vocabulary = self._vocabulary or await replica.vocabulary()
-        except RayError as error:
+            await self._starter.start(replica)
+        except (RayError, ModelMismatch, TimeoutError) as error:
             self._remove(replica)
             self._on_failed_start(error)
             return
         replica.ready = True
         self._failed_starts = 0
         self._most_ready = max(self._most_ready, len(self.ready))
-        self._listener.on_ready(self._vocabulary)
+        assert self._starter.identity is not None and self._starter.vocabulary is not None
+        self._listener.on_ready(self._starter.identity, self._starter.vocabulary)
         timeout = self._policy.hang_seconds
         try:
             await replica.serve(self._listener.on_report, timeout)
@@ -126,10 +130,16 @@ class ReplicaPool:
 
     async def _place(self, replica: Replica) -> str | None:
         """Waits for room, or says why there will be none."""
-        placed, has_warned = replica.place(), False
+        placed, has_warned, unplaced_at = replica.place(), False, time.monotonic()
         while not (await asyncio.wait([placed], timeout=self._policy.placement_seconds))[0]:
+            if replica.is_placed():
+                if time.monotonic() - unplaced_at > self._policy.start_idle_seconds + self._policy.placement_seconds:
+                    placed.cancel()
+                    raise TimeoutError(f"its process has not come up in {self._policy.start_idle_seconds:g} seconds")
+                continue
+            unplaced_at = time.monotonic()
             needed = 1 if self._has_started else max(self._config.replica_range[0], 1)
-            if replica not in list(self._tasks)[:needed] or len(self.ready) >= needed or replica.is_placed():
+            if replica not in list(self._tasks)[:needed] or len(self.ready) >= needed:
                 continue
             if not self._has_started and (problem := self._why_no_room(replica)):
                 return problem
@@ -144,7 +154,9 @@ class ReplicaPool:
         capacity = placement.Capacity.of_cluster()
         if capacity.private:
             return f"too few of this machine's {capacity.gpus} GPU(s) are free; shut the other LLM down first"
-        if placement.is_refused_by_autoscaler(replica.id) and (problem := placement.shortage(self._config, capacity)):
+        if (problem := placement.shortage(self._config, capacity)) and ray_internals.is_refused_by_autoscaler(
+            replica.id
+        ):
             return f"the autoscaler has no further node to offer, and {problem}"
         return None
 
@@ -153,15 +165,18 @@ class ReplicaPool:
         """Whether the minimum of replicas has ever been ready."""
         return self._most_ready >= max(self._config.replica_range[0], 1)
 
-    def _on_failed_start(self, error: RayError) -> None:
+    def _on_failed_start(self, error: Exception) -> None:
         if not getattr(error, "preempted", False):
             self._failed_starts += 1
+        cause = connection.cause_of(error) if isinstance(error, RayError) else str(error)
         # An engine that refuses to start, where none ever has, would only refuse again.
         is_hopeless = isinstance(error, RayTaskError) and not self._most_ready
+        is_hopeless |= isinstance(error, ModelMismatch) and not self._has_started
         if is_hopeless or self._failed_starts >= STARTS_PER_REPLICA * max(self._target, 1):
-            cause = connection.cause_of(error)
-            is_bad_argument = isinstance(error, RayTaskError) and isinstance(error.cause, ValueError)
+            is_bad_argument = isinstance(error.cause if isinstance(error, RayTaskError) else error, ValueError)
             self._give_up(ValueError(cause) if is_bad_argument else RuntimeError(f"a replica cannot start: {cause}"))
+        elif isinstance(error, TimeoutError):
+            self._listener.notify((logging.WARNING, f"a replica did not start ({cause}); trying again"))
 
     def _give_up(self, error: Exception) -> None:
         self._has_given_up = True

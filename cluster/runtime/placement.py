@@ -7,11 +7,10 @@ from typing import Any, NamedTuple, Self
 
 import msgspec
 import ray
-from ray.core.generated import autoscaler_pb2
-from ray.experimental.internal_kv import internal_kv_get_gcs_client
+from ray.util.placement_group import PlacementGroup
 
 from ...params.config import EngineConfig
-from . import connection
+from . import connection, ray_internals
 
 UNLIMITED = 10**6
 
@@ -39,8 +38,7 @@ class Capacity:
             # Ray counts the machine's CPUs, also those that this process may not run on.
             usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else UNLIMITED
             return cls([Size(min(nodes[0].cpus, usable), nodes[0].gpus)], private=True)
-        # Only `ray up` and KubeRay give nodes an instance id.
-        return cls(nodes, may_grow=any(node.instance_id for node in _status().cluster_resource_state.node_states))
+        return cls(nodes, may_grow=ray_internals.has_autoscaler())
 
     @property
     def cpus(self) -> int:
@@ -100,15 +98,16 @@ def reservation(config: EngineConfig, capacity: Capacity, replicas: int, taken_c
     return bundle or {"memory": 1}  # Ray refuses an empty bundle.
 
 
-def is_refused_by_autoscaler(group_id: str) -> bool:
-    """Whether it has no node to offer for this placement group, for want of a node type or within its limits."""
-    refused = _status().autoscaling_state.infeasible_gang_resource_requests
-    return any(request.details.startswith(group_id) for request in refused)
+def group_prefix(driver: Any) -> str:
+    """How the names of a driver's placement groups start."""
+    return f"rayform-{ray_internals.actor_id(driver)}-"
 
 
-def _status() -> Any:
-    reply = internal_kv_get_gcs_client().get_cluster_status(timeout_s=60)
-    return autoscaler_pb2.GetClusterStatusReply.FromString(reply)  # type: ignore[attr-defined]
+def remove_groups(prefix: str) -> None:
+    for group in ray.util.placement_group_table().values():
+        if group["name"].startswith(prefix) and group["state"] != "REMOVED":
+            group_id = ray.PlacementGroupID(bytes.fromhex(group["placement_group_id"]))
+            ray.util.remove_placement_group(PlacementGroup(group_id))
 
 
 def _size(config: EngineConfig) -> Size:

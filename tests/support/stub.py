@@ -43,6 +43,8 @@ class Stub:
     """The first process to meet a prompt with this text exits, and leaves this file to tell the others."""
     on_start: Callable | None = None
     """Called with the new engine."""
+    uses_hub: bool = False
+    """Whether a model that is no folder is resolved to its commit on the Hub, as a real engine's is."""
 
     def __call__(self, config):
         engine = StubEngine(dataclasses.replace(self), config)

@@ -130,6 +130,7 @@ def test_a_dead_driver_is_an_error_and_takes_its_workers_along():
         with pytest.raises(RuntimeError, match="driver has died"):
             next(outputs)
         wait_for(lambda: not is_running(worker))
+    assert_nothing_is_left()
 
 
 def sum_over_ranks(engine):

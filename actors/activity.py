@@ -1,0 +1,31 @@
+"""What this process has done so far, which tells an engine that is slow to start from one that hangs."""
+
+import resource
+from pathlib import Path
+from typing import NamedTuple
+
+from ..params.config import EngineConfig
+
+
+class Activity(NamedTuple):
+    cpu_seconds: float = 0
+    nbytes: int = 0
+    """Read, written, downloaded or taken into memory. Only its growth has a meaning."""
+
+
+def measure_activity(config: EngineConfig) -> Activity:
+    usages = [resource.getrusage(whose) for whose in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
+    cpu_seconds = sum(usage.ru_utime + usage.ru_stime for usage in usages)
+    nbytes = sum(512 * (each.ru_inblock + each.ru_oublock) + 4096 * each.ru_majflt for each in usages)
+    return Activity(cpu_seconds, nbytes + 1024 * usages[0].ru_maxrss + _downloaded_bytes(config.model))
+
+
+def _downloaded_bytes(model: str) -> int:
+    """By any process: of the replicas that share a cache, one downloads a file while the others wait idle."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    try:
+        files = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "blobs").iterdir()
+        return sum(512 * file.stat().st_blocks for file in files)
+    except OSError:  # It is a folder, or a download has just got its final name.
+        return 0

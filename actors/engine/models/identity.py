@@ -1,0 +1,181 @@
+"""What tells one model from another, without loading either: a commit on the Hub, or digests of a folder's files.
+
+Output folders record these digests, so the way in which they are taken must not change.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from ....params.config import EngineConfig
+from ....params.wire import describe
+
+WHOLE_WEIGHTS_BYTES = 512 * 2**20
+"""Larger weights are sampled: where each tensor starts and ends, and at even steps through each file."""
+SAMPLE_BYTES = 4096
+EVEN_SAMPLES = 256
+MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
+
+# In the order in which transformers prefers them.
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+_CONFIG = ("config.json", "generation_config.json")
+_TOKENIZER = (
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
+)
+_CHAT_TEMPLATE = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
+
+
+class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A name on the Hub has a commit, and a folder has digests. Neither depends on where the files lie."""
+
+    commit: str | None = None
+    weights: str | None = None
+    config: str | None = None
+    tokenizer_commit: str | None = None
+    tokenizer: str | None = None
+    chat_template: str | None = None
+
+    def pin(self, config: EngineConfig) -> EngineConfig:
+        """The config that loads these very commits, wherever its branches have moved since."""
+        return msgspec.structs.replace(
+            config,
+            revision=self.commit or config.revision,
+            tokenizer_revision=self.tokenizer_commit or config.tokenizer_revision,
+        )
+
+    def differences(self, new: Self) -> list[str]:
+        """Each in a few words."""
+        phrases = {
+            "commit": f"the model's commit was {self.commit} and is now {new.commit}",
+            "weights": "the weights differ",
+            "config": "the model's config differs",
+            "tokenizer_commit": f"the tokenizer's commit was {self.tokenizer_commit} and is now {new.tokenizer_commit}",
+            "tokenizer": "the tokenizer differs",
+            "chat_template": "the chat template differs",
+        }
+        return [phrase for field, phrase in phrases.items() if getattr(self, field) != getattr(new, field)]
+
+
+def identify(config: EngineConfig, *, uses_hub: bool = True) -> ModelIdentity:
+    """The model as this machine has it now. Without `uses_hub`, a name that is no folder identifies nothing."""
+    model, tokenizer = config.model, config.tokenizer or config.model
+    parts: dict[str, str | None] = {}
+    try:
+        if Path(model).is_dir():
+            parts |= _model_digests(Path(model), config)
+        elif uses_hub:
+            parts["commit"] = _resolve("model", model, config.revision, ["config.json"])
+        if Path(tokenizer).is_dir():
+            parts |= _tokenizer_digests(Path(tokenizer), config)
+        elif tokenizer == model and config.tokenizer_revision in (None, config.revision):
+            parts["tokenizer_commit"] = parts.get("commit")
+        elif uses_hub:
+            files = ["tokenizer_config.json", "tokenizer.json", "config.json"]
+            parts["tokenizer_commit"] = _resolve("tokenizer of", tokenizer, config.tokenizer_revision, files)
+    except OSError as error:
+        raise ValueError(f"cannot load the model {model}: {describe(error)}") from error
+    return ModelIdentity(**parts)
+
+
+def _resolve(what: str, name: str, revision: str | None, files: list[str]) -> str:
+    """The commit, by way of a small file. That works on mirrors too, and from the cache if the Hub is away."""
+    if revision is not None and re.fullmatch(r"[0-9a-f]{40}", revision):
+        return revision
+    from huggingface_hub import hf_hub_download  # A folder need not wait for it to load.
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        return Path(hf_hub_download(name, files[0], revision=revision)).parent.name
+    except Exception as error:  # Those of its HTTP library are no OSError.
+        if isinstance(error, EntryNotFoundError) and files[1:]:
+            return _resolve(what, name, revision, files[1:])
+        cause = f"it is no folder, and the Hugging Face Hub did not provide it ({describe(error)})"
+        raise ValueError(f"cannot load the {what} {name}: {cause}") from error
+
+
+def _model_digests(folder: Path, config: EngineConfig) -> dict[str, str]:
+    weights = [] if config.load_format == "dummy" else _weight_files(folder)
+    is_small = sum(file.stat().st_size for file in weights) <= WHOLE_WEIGHTS_BYTES
+    with ThreadPoolExecutor(16) as threads:  # On a network's disk, each sample is a round trip.
+        digests = list(threads.map(_file_digest if is_small else _sampled_digest, weights))
+    return {"weights": _digest(digests), "config": _digest(_files(folder, [*_CONFIG, *_code(config)]))}
+
+
+def _tokenizer_digests(folder: Path, config: EngineConfig) -> dict[str, str]:
+    settings = _read_json(folder / "tokenizer_config.json")
+    template = settings.pop("chat_template", None)
+    return {
+        "tokenizer": _digest([settings, _files(folder, [*_TOKENIZER, *_code(config)])]),
+        "chat_template": _digest([template, _files(folder, _CHAT_TEMPLATE)]),
+    }
+
+
+def _code(config: EngineConfig) -> list[str]:
+    return ["*.py"] if config.trust_remote_code else []
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """Those that would be loaded. What is missing or damaged is for the loader to report."""
+    named = _read_json(folder / "config.json").get("transformers_weights")
+    for name in [named] if isinstance(named, str) else _WEIGHTS:
+        if (folder / name).is_file():
+            shards = _read_json(folder / name).get("weight_map") if name.endswith(".json") else None
+            names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [name]
+            return [folder / each for each in names if (folder / each).is_file()]
+    return []
+
+
+def _sampled_digest(path: Path) -> str:
+    size = path.stat().st_size
+    with path.open("rb", buffering=0) as file:
+        length = int.from_bytes(file.read(8), "little") if path.suffix == ".safetensors" else 0
+        header = file.read(length) if length <= MAX_HEADER_BYTES else b""
+        places = {size * step // EVEN_SAMPLES for step in range(EVEN_SAMPLES + 1)}
+        places.update(min(8 + length + start, size) for start in _tensor_starts(header))
+        digest = hashlib.sha256(size.to_bytes(8, "little") + header)
+        for place in sorted(places):
+            digest.update(os.pread(file.fileno(), SAMPLE_BYTES, max(place - SAMPLE_BYTES // 2, 0)))
+    return digest.hexdigest()
+
+
+class _Tensor(msgspec.Struct):
+    data_offsets: tuple[int, int] = (0, 0)
+
+
+def _tensor_starts(header: bytes) -> list[int]:
+    try:
+        tensors = msgspec.json.decode(header, type=dict[str, _Tensor | None])
+    except msgspec.DecodeError:
+        return []
+    return [tensor.data_offsets[0] for tensor in tensors.values() if tensor]
+
+
+def _files(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
+    files = [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]
+    # macOS adds hidden twins of files when it copies them.
+    return {file.relative_to(folder).as_posix(): _file_digest(file) for file in files if not file.name.startswith(".")}
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
+    return value if isinstance(value, dict) else {}
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]

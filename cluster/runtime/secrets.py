@@ -1,0 +1,36 @@
+"""Environment variables that workers need and that nobody else may read.
+
+Ray shows a runtime_env in its listings and logs, so they travel only as arguments of calls.
+"""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Self
+
+
+@dataclass(frozen=True)
+class Secrets:
+    variables: dict[str, str] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def read(cls, names: Iterable[str]) -> Self:
+        """Only those that the user has named leave this process."""
+        return cls({name: _value(name) for name in names})
+
+    def install(self) -> None:
+        os.environ.update(self.variables)
+
+
+def _value(name: str) -> str:
+    value = os.environ.get(name)
+    if not value and name == "HF_TOKEN":
+        from huggingface_hub import get_token
+
+        value = get_token()  # What `hf auth login` has stored.
+    if not value:
+        # `--secrets $HF_TOKEN` makes a name of the token itself.
+        is_plain_name = name.isupper() and "_" in name
+        shown = name if is_plain_name else f"{name[:3]}..."
+        raise ValueError(f"secrets names the environment variable {shown}, which is not set")
+    return value
