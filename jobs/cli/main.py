@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 import click
 
 from ..spec.settings import Settings
+from ..storage.paths import scrubbed
 from .flags import job_arguments, job_flags
 
 logger = logging.getLogger("rayform")
@@ -129,12 +130,14 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except ValueError as error:
         _exit(str(error), BAD_INPUT)
     except (RuntimeError, OSError, MemoryError) as error:
-        _exit(str(error), FAILED)
+        _exit(str(error) or type(error).__name__, FAILED)
+    except Exception as error:
+        _exit(f"unexpected {type(error).__name__}: {error}; --verbose shows the traceback", FAILED)
 
 
 def _exit(message: str, status: int) -> NoReturn:
     logger.debug("the traceback:", exc_info=True)
-    click.echo(f"error: {' '.join(line.strip() for line in message.strip().splitlines())}", err=True)
+    click.echo(f"error: {' '.join(line.strip() for line in scrubbed(message).strip().splitlines())}", err=True)
     sys.exit(status)
 
 
@@ -142,7 +145,7 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm  # It writes around a progress bar.
 
-        tqdm.write("warning: " * (record.levelno >= logging.WARNING) + self.format(record), sys.stderr)
+        tqdm.write("warning: " * (record.levelno >= logging.WARNING) + scrubbed(self.format(record)), sys.stderr)
 
 
 def _set_verbosity(verbose: bool) -> None:

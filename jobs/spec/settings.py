@@ -1,6 +1,7 @@
 """All of a job's arguments, checked."""
 
 import os
+import re
 from collections.abc import Mapping
 from typing import Any, Self
 
@@ -10,7 +11,7 @@ from ...params import checks
 from ...params.config import EngineConfig
 from ...params.sampling import SamplingParams
 from ...params.structured import StructuredOutputsParams
-from ..storage.paths import absolute, model_location
+from ..storage.paths import absolute, model_location, scrubbed
 from .spelling import require_known
 from .task import Task
 
@@ -81,6 +82,11 @@ def _require_top_level(arguments: Mapping[str, Any], known: list[str]) -> None:
 
 
 def _location(field: str, value: object) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+    location = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(location, bytes | list | tuple | set | dict):  # They may hold URIs, and so secrets.
+        raise ValueError(f"{field} must be one path or URI, got a value of type {type(location).__name__}")
+    if not isinstance(location, str) or not location or "\0" in location:
         checks.refuse(field, "a path or a URI", value)
-    return absolute(os.fspath(value))
+    if re.match(r"(s3|gs|gcs|abfss?|hdfs):/(?!/)", location):
+        raise ValueError(f"the {field} {scrubbed(location)} needs two slashes; give a URI as text, not as a Path")
+    return absolute(location)

@@ -4,6 +4,11 @@ import os
 import re
 from pathlib import Path
 
+from .uris import Uri
+
+# One slash too, since that is what pathlib leaves of two.
+_URI_IN_TEXT = re.compile(r"(?<![\w+.-])(?P<scheme>[a-zA-Z][\w+.-]+):(?P<slashes>//?)(?P<rest>[^\s'\"]+)")
+
 
 def is_uri(location: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.-]*://", location) is not None
@@ -21,5 +26,19 @@ def model_location(name: str, base: Path = Path()) -> str:
 
 
 def without_secrets(location: str) -> str:
-    """A URI as messages show it: its user and its query may hold keys."""
-    return re.sub(r"(?<=://)[^/]*@|\?.*", "", location) if is_uri(location) else location
+    """A path or URI as messages show it: its user and its query may hold keys."""
+    if not is_uri(location):
+        return location
+    uri = Uri.parse(location)
+    return f"{uri.scheme}://{uri.place.partition('?')[0] if 'http' in uri.scheme else uri.place}"
+
+
+def scrubbed(message: str) -> str:
+    """Any text, without the secrets of the URIs in it."""
+
+    def shown(match: re.Match[str]) -> str:
+        rest = match["rest"].rstrip(".,:;)")
+        place = without_secrets(f"{match['scheme']}://{rest}").partition("://")[2]
+        return f"{match['scheme']}:{match['slashes']}{place}{match['rest'][len(rest) :]}"
+
+    return _URI_IN_TEXT.sub(shown, message)

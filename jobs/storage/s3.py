@@ -1,0 +1,123 @@
+"""pyarrow's S3 file system, made to outlast throttling and passing faults."""
+
+import io
+import itertools
+import random
+import re
+import time
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any, Self, TypeVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+SDK_RETRIES = 10  # Of each request. The waits double from 50 ms, and add up to 26 seconds.
+RETRY_SECONDS = 30
+
+# What AWS's SDK does not retry: another vendor's name for throttling, such as MinIO's SlowDownRead, and any
+# error whose text is longer than the range that was asked for, since it is written to that range's buffer.
+_MISSED_BY_SDK = re.compile(r"HTTP status (408|429|50[0234])|Failed to flush response stream")
+
+T = TypeVar("T")
+
+
+class RetryingS3(fs.S3FileSystem):  # type: ignore[misc]
+    """A URI cannot name a retry strategy, and pyarrow's own class loses it when it is pickled."""
+
+    def __init__(self, options: dict[str, Any]) -> None:
+        # Not AWS's "standard" strategy, whose quota of retries a long spell of throttling would use up.
+        super().__init__(**options, retry_strategy=fs.AwsDefaultS3RetryStrategy(SDK_RETRIES))
+        self._options = options
+
+    @classmethod
+    def like(cls, filesystem: fs.S3FileSystem) -> Self:
+        _, (options,) = filesystem.__reduce__()  # The only way to the options that pyarrow has read from a URI.
+        return cls(options | {"allow_delayed_open": True})  # A small file is then one request, not three.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._options,)
+
+    def get_file_info(self, paths_or_selector: Any) -> Any:
+        return _retried(super().get_file_info, paths_or_selector)
+
+    def create_dir(self, path: str, *, recursive: bool = True) -> None:
+        _retried(super().create_dir, path, recursive=recursive)
+
+    def copy_file(self, src: str, dest: str) -> None:
+        _retried(super().copy_file, src, dest)
+
+    def move(self, src: str, dest: str) -> None:
+        self.copy_file(src, dest)
+        self.delete_file(src)
+
+    def delete_file(self, path: str) -> None:
+        delete, attempts = super().delete_file, itertools.count()
+
+        def attempt() -> None:
+            with suppress(FileNotFoundError) if next(attempts) else nullcontext():  # An earlier one got that far.
+                delete(path)
+
+        _retried(attempt)
+
+    def open_input_file(self, path: str) -> pa.NativeFile:
+        return pa.PythonFile(_Download(_retried(super().open_input_file, path)), "r")
+
+    def open_input_stream(
+        self, path: str, compression: str | None = "detect", buffer_size: int | None = None
+    ) -> pa.NativeFile:
+        if compression == "detect":
+            compression = None
+            with suppress(TypeError, ValueError):  # The name has no codec's suffix.
+                compression = pa.Codec.detect(path).name
+        return pa.input_stream(self.open_input_file(path), compression, buffer_size)
+
+    def open_output_stream(self, path: str, *arguments: Any, **options: Any) -> pa.NativeFile:
+        """Holds the file in memory until it is closed, so that it can be sent again."""
+        open_stream = super().open_output_stream
+
+        def send(content: bytes) -> None:
+            with open_stream(path, *arguments, **options) as stream:
+                stream.write(content)
+
+        return pa.PythonFile(_Upload(send), "w")
+
+
+class _Download(io.RawIOBase):
+    def __init__(self, file: pa.NativeFile) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return int(self._file.seek(offset, whence))
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(_retried(self._file.read, None if size < 0 else size))  # A read that fails moves nowhere.
+
+
+class _Upload(io.BytesIO):
+    def __init__(self, send: Callable[[bytes], None]) -> None:
+        self._send = send
+
+    def close(self) -> None:
+        if not self.closed:
+            content = self.getvalue()
+            super().close()
+            _retried(self._send, content)
+
+
+def _retried(operation: Callable[..., T], *arguments: Any, **options: Any) -> T:
+    deadline, wait = time.monotonic() + RETRY_SECONDS, 0.05
+    while True:
+        try:
+            return operation(*arguments, **options)
+        except OSError as error:
+            if not _MISSED_BY_SDK.search(str(error)) or time.monotonic() + wait > deadline:
+                raise
+        time.sleep(random.uniform(wait / 2, wait))
+        wait = min(2 * wait, 5)
