@@ -8,6 +8,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 BATCH_ROWS = 512
+BATCH_BYTES = 16 * 2**20  # Large rows come in smaller batches.
 THREADS = 16  # Each look at a remote file is a round trip.
 
 

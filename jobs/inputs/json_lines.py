@@ -1,21 +1,28 @@
 """JSON Lines as Arrow tables. pyarrow's own reader turns text into timestamps and rounds large integers."""
 
 import io
-import itertools
 import json
 import logging
+import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, ClassVar
 
 import pyarrow as pa
 from pyarrow import fs
 
-from .base import BATCH_ROWS, blaming
+from .base import BATCH_BYTES, BATCH_ROWS, blaming
 
 logger = logging.getLogger("rayform")
 
 MAX_STRUCT_FIELDS = 1024  # An object with more keys than this uses them as data.
 MAX_DEPTH = 16
+MAX_COLUMNS = 16_384
+MAX_LINE_BYTES = 256 * 2**20
+MAX_MARKUP_BYTES = 16 * 2**20  # Of a line, outside its strings. In memory, `[],` is twenty times that size.
+REQUEST_BYTES = 8 * 2**20
+
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 class JsonLines:
@@ -32,34 +39,54 @@ class JsonLines:
         for path in paths.values():
             counts.append(0)
             with blaming(path, self.name):
-                for record in _records(self._filesystem, path):
-                    shape.observe(record)
+                for number, line in _lines(self._filesystem, path):
+                    shape.observe(_record(line, number))
+                    if shape.width > MAX_COLUMNS:
+                        raise ValueError(f"line {number} brings the input past the limit of {MAX_COLUMNS:,} columns")
                     counts[-1] += 1
         self._schema = shape.schema(text_columns)
         return counts, self._schema
 
     def tables(self, path: str) -> Iterator[pa.Table]:
-        records = _records(self._filesystem, path)
-        while rows := list(itertools.islice(records, BATCH_ROWS)):
+        rows, size = [], 0
+        for number, line in _lines(self._filesystem, path):
+            rows.append(_record(line, number))
+            size += len(line)
+            if len(rows) == BATCH_ROWS or size >= BATCH_BYTES:
+                table, rows, size = _table_of(rows, self._schema), [], 0
+                yield table
+        if rows:
             yield _table_of(rows, self._schema)
 
 
-def _records(filesystem: fs.FileSystem, path: str) -> Iterator[dict[str, Any]]:
-    with io.TextIOWrapper(filesystem.open_input_stream(path), encoding="utf-8-sig") as lines:
-        try:
-            for number, line in enumerate(lines, 1):
-                if not line.isspace():
-                    yield _record(line, number)
-        except UnicodeDecodeError:
-            raise ValueError("it is not UTF-8 text; save it as UTF-8") from None
+def _lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, str]]:
+    """Those that are not blank, with their numbers."""
+    # As Latin-1, a character is a byte: the limit is one of bytes, and a byte that is not UTF-8 is found in its line.
+    with io.TextIOWrapper(filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES), encoding="latin-1") as file:
+        number = 0
+        while line := file.readline(MAX_LINE_BYTES + 1):
+            number += 1
+            if len(line) > MAX_LINE_BYTES:
+                raise ValueError(f"line {number} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
+            if not line.isascii():
+                try:
+                    line = line.encode("latin-1").decode("utf-8-sig")
+                except UnicodeDecodeError:
+                    raise ValueError(f"line {number} is not UTF-8 text; save the file as UTF-8") from None
+            if line and not line.isspace():
+                yield number, line
 
 
 def _record(line: str, number: int) -> dict[str, Any]:
     if line.lstrip().startswith("["):
         raise ValueError(f"line {number} starts a JSON array, but JSON Lines has one object on each line")
+    if len(line) > MAX_MARKUP_BYTES and len(_STRING.sub('""', line, MAX_MARKUP_BYTES // 2)) > MAX_MARKUP_BYTES:
+        raise ValueError(
+            f"line {number} has more than the limit of {MAX_MARKUP_BYTES // 2**20} MiB outside its strings"
+        )
     try:
         record = json.loads(line, object_pairs_hook=unique_keys)
-        if "\\ud" in line.lower():
+        if _SURROGATE.search(line):
             json.dumps(record, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise ValueError(f"line {number} is not one JSON object: {error.msg} at column {error.pos + 1}") from None
@@ -89,6 +116,10 @@ class Shape:
         self._depth = depth
         self._kinds: set[str] = set()
         self._children: dict[str | None, Shape] = {}  # None stands for the items of a list.
+
+    @property
+    def width(self) -> int:
+        return len(self._children)
 
     def observe(self, value: Any) -> None:
         if value is None:

@@ -11,6 +11,7 @@ from pyarrow import fs
 from .base import Format
 from .json_lines import JsonLines
 from .parquet import Parquet
+from .table_formats import refuse_enclosing_table, refuse_table
 
 logger = logging.getLogger("rayform")
 
@@ -31,6 +32,7 @@ def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | No
     wildcards = PurePosixPath(pattern).relative_to(root).parts  # What exists is taken as it is, even `a[1].parquet`.
     if info.is_file:
         return str(root.parent), [] if wildcards else [info]
+    refuse_enclosing_table(filesystem, str(root))
     if skipped_folder is not None and root not in PurePosixPath(skipped_folder).parents:
         skipped_folder = None  # Only a folder inside the input is left out of it.
     files = {
@@ -44,8 +46,7 @@ def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | No
 
 def _children(filesystem: fs.FileSystem, folder: str) -> list[fs.FileInfo]:
     children = filesystem.get_file_info(fs.FileSelector(folder))
-    if any(child.base_name == "_delta_log" for child in children):
-        raise ValueError(f"{folder} is a Delta table, whose folder also holds deleted rows; export it to Parquet")
+    refuse_table(filesystem, children)
     return [child for child in children if not _MARKER.fullmatch(child.base_name)]
 
 
@@ -60,8 +61,12 @@ def _matches(filesystem: fs.FileSystem, start: fs.FileInfo, wildcards: tuple[str
                 yield from _matches(filesystem, child, wildcards)
             elif fnmatch.fnmatchcase(child.base_name, wildcards[0]):
                 yield from _matches(filesystem, child, wildcards[1:])
-    elif (named := filesystem.get_file_info("/".join([start.path, *wildcards]))).type != fs.FileType.NotFound:
-        yield named
+    elif start.type == fs.FileType.Directory:
+        named = filesystem.get_file_info(f"{start.path}/{wildcards[0]}")
+        if named.type == fs.FileType.Directory:
+            _children(filesystem, start.path)  # It may be a table's folder, as in `tables/*/data`.
+        if named.type != fs.FileType.NotFound:
+            yield from _matches(filesystem, named, wildcards[1:])
 
 
 def _files_in(filesystem: fs.FileSystem, folder: str, skipped_folder: str | None) -> Iterator[fs.FileInfo]:

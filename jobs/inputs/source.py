@@ -11,6 +11,7 @@ from urllib.parse import unquote
 
 import msgspec
 import pyarrow as pa
+from pyarrow import fs
 
 from ..storage.filesystems import locate
 from ..storage.paths import without_secrets
@@ -54,6 +55,7 @@ class Source:
             raise ValueError(f"the input {shown} is empty")
         if empty := [info.path for info in found if not info.size and not format_of(info.path).may_be_empty]:
             logger.warning("skipping %d of the input's files, which have no bytes, such as %s", len(empty), empty[0])
+        self._stamps = {info.path: _stamp(info) for info in found if info.size}
         self._format = format_of(found[0].path)(self._filesystem)
         with ThreadPoolExecutor(THREADS) as threads:
             tails = list(threads.map(self._tail_hash, sizes, sizes.values()))
@@ -66,6 +68,12 @@ class Source:
 
     def path_of(self, name: str) -> str:
         return str(PurePosixPath(self._root, name))
+
+    def has_changed(self) -> bool:
+        """Whether a file is gone, or has another size or time than when the input was opened."""
+        with ThreadPoolExecutor(THREADS) as threads:
+            now = threads.map(self._filesystem.get_file_info, self._stamps)
+            return list(map(_stamp, now)) != list(self._stamps.values())
 
     def read(self, spans: Iterable[range]) -> Iterator[pa.Table]:
         """A table for each of the ascending, disjoint spans of rows, in one pass that holds little else."""
@@ -119,6 +127,10 @@ class Source:
         path = self.path_of(name)
         with blaming(path, self._format.name), self._filesystem.open_input_file(path) as file:
             return hashlib.sha256(file.read_at(min(size, TAIL_BYTES), max(0, size - TAIL_BYTES))).hexdigest()
+
+
+def _stamp(info: fs.FileInfo) -> tuple[int | None, int | None]:
+    return info.size, info.mtime_ns
 
 
 def _partition_values(name: str) -> dict[str, str | None]:

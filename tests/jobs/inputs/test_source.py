@@ -1,6 +1,8 @@
 import datetime
 import gzip
+import os
 import random
+from pathlib import Path
 
 import duckdb
 import pandas as pd
@@ -157,3 +159,13 @@ def test_json_lines_keep_every_value(tmp_path):
     first, *_, last = read(tmp_path, text_columns=["p"]).to_pylist()
     assert list(first.values()) == [2**53 + 1, "9007199254740993", "a", {"a": [1], "b": None}, '{"z": 1, "a": 2}', None]
     assert list(last.values()) == [None, "0.5", "7", {"a": [2.5], "b": "{}"}, None, True]
+
+
+@pytest.mark.parametrize("change", [Path.unlink, lambda path: os.utime(path, (0, 0))])
+def test_a_file_that_was_touched_or_deleted_is_noticed(tmp_path, change):
+    for name in "ab":
+        write(tmp_path / f"{name}.parquet", id=[0])
+    source = Source(str(tmp_path))
+    assert not source.has_changed()
+    change(tmp_path / "b.parquet")
+    assert source.has_changed()

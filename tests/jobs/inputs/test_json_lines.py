@@ -1,0 +1,42 @@
+import gzip
+import json
+
+import pytest
+
+from rayform.jobs.inputs.source import Source
+from tests.jobs.inputs.test_source import read
+
+
+def test_a_byte_that_is_not_utf8_is_found_in_its_line(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes('{"a": "é"}\n'.encode() * 5 + '{"a": "é"}'.encode("cp1252"))
+    with pytest.raises(ValueError, match="line 6 is not UTF-8"):
+        Source(str(tmp_path))
+
+
+def test_files_from_windows_may_be_joined_into_one(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes('{"a": "Å\x85"}\r\n'.encode("utf-8-sig") * 2 + "".encode("utf-8-sig"))
+    assert read(tmp_path).to_pydict() == {"a": ["Å\x85"] * 2}
+
+
+def test_a_line_of_millions_of_values_is_refused_before_it_is_parsed(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"a": []}\n{"a": [' + "[]," * 6_000_000 + "[]]}")
+    with pytest.raises(ValueError, match="line 2 has more than the limit of 16 MiB outside its strings"):
+        Source(str(tmp_path))
+
+
+def test_the_same_characters_are_fine_in_a_string(tmp_path):
+    text = '"' + "[]," * 6_000_000
+    (tmp_path / "a.jsonl").write_text(json.dumps({"a": text}) + '\n{"a": "b"}')
+    assert read(tmp_path)["a"].to_pylist() == [text, "b"]
+
+
+def test_keys_that_are_data_make_no_endless_columns(tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"id{number}": "text"}}\n' for number in range(20_000)))
+    with pytest.raises(ValueError, match="line 16385 brings the input past the limit of 16,384 columns"):
+        Source(str(tmp_path))
+
+
+def test_a_damaged_archive_is_named(tmp_path):
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"a": 1}\n' * 100)[:-12])
+    with pytest.raises(ValueError, match=r"cannot read .*a\.jsonl\.gz as JSON Lines"):
+        Source(str(tmp_path))
