@@ -1,5 +1,6 @@
 """`rayform check`: what a job would do, found without weights or a cluster."""
 
+import itertools
 import logging
 import statistics
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from ..spec.rows import BadRow, RowReader
 logger = logging.getLogger("rayform")
 
 CHECKED_ROWS = 1000
+ROWS_AT_ONCE = 16  # They may be large.
 SHOWN_PROMPT = 4000  # characters
 
 
@@ -43,12 +45,13 @@ def _prompts(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
     if not (checked := min(plan.rows, CHECKED_ROWS)):
         return
     encoder, context = PromptEncoder(checkpoint.tokenizer), checkpoint.max_model_len
-    rows = next(plan.source.read([range(checked)]))
+    spans = (range(start, min(start + ROWS_AT_ONCE, checked)) for start in range(0, checked, ROWS_AT_ONCE))
+    requests = map(RowReader(plan.settings.task, plan.source.schema).requests, plan.source.read(spans))
     lengths: list[int] = []
     failures: list[str] = []
-    for row_index, row in enumerate(RowReader(plan.settings.task, rows.schema).requests(rows)):
+    for row_index, row in enumerate(itertools.chain.from_iterable(requests)):
         try:
-            text, tokens = _encode(row, encoder)
+            text, tokens = _encode(row, encoder, context)
             if not lengths:
                 shown = text if len(text) <= SHOWN_PROMPT else f"{text[:SHOWN_PROMPT]}..."
                 yield f"Row {row_index}, as the model sees it:"
@@ -66,10 +69,10 @@ def _prompts(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
         logger.warning("%s of %s would fail, such as %s", f"{len(failures):,}", scope, failures[0])
 
 
-def _encode(row: Request | BadRow, encoder: PromptEncoder) -> tuple[str, list[int]]:
+def _encode(row: Request | BadRow, encoder: PromptEncoder, context: int) -> tuple[str, list[int]]:
     if isinstance(row, BadRow):
         raise ValueError(row.error)
-    text, tokens = encoder.encode(row.prompt)
+    text, tokens = encoder.encode(row.prompt, None if row.params and row.params.truncate_prompt_tokens else context)
     return text or "", tokens
 
 

@@ -119,7 +119,7 @@ def _replicas(text: str) -> int | tuple[int, int]:
 def _json_object(text: str) -> Any:
     try:
         return json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"--chat-template-kwargs is not valid JSON: {error}") from None
 
 

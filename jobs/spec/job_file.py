@@ -1,28 +1,24 @@
 """Reads the files that people type: a job's YAML, a schema, a grammar."""
 
+import io
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from ..inputs.json_lines import unique_keys
-from ..storage.paths import absolute, model_location
+from ..storage.paths import absolute, model_location, scrubbed
 from .task import CONSTRAINT_FIELDS
+from .yaml_values import parse_yaml
 
-# Under these keys `no`, `1.0` and `007` are the text that was typed.
-_TEXT_KEYS = frozenset(
-    {"model", "tokenizer", "revision", "input", "output", "prompt", "system", "messages_column", "params_column"}
-    | {"output_prefix", "choice", "regex", "grammar", "whitespace_pattern", "stop", "bad_words"}
-)
-_TEXT_KEYWORDS = frozenset({"type", "required", "title", "description", "pattern", "format"})
-_NUMBER = re.compile(r"[-+]?(0|[1-9][0-9_]*|(?=\.[0-9]))(?P<fraction>(\.[0-9]*)?([eE][-+]?[0-9]+)?)")
+MAX_FILE_BYTES = 16 * 2**20
+
+_JSON_TOKEN = re.compile(r'(?P<string>"(?:[^"\\]++|\\.)*+")(?P<colon>\s*:)?|[{}]')
 
 
 def read_job(path: Path) -> dict[str, Any]:
     """`BatchJob`'s arguments. Paths in the file are relative to it."""
-    job = _read_json(path, "job file") if path.suffix == ".json" else _read_yaml(path)
+    job = _read_json(path, "job file") if path.suffix.lower() == ".json" else _read_yaml(path)
     if not isinstance(job, dict):
         raise ValueError(f"{path} must hold keys and values, such as `model: NAME`")
     for key in ("input", "output"):
@@ -48,12 +44,7 @@ def read_schema(path: Path) -> Any:
 
 
 def read_grammar(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise ValueError(f"cannot read the grammar {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"the grammar {path} is not UTF-8 text; save it as UTF-8") from None
+    return _read_text(path, "grammar")
 
 
 def _section(parent: dict[str, Any], key: str) -> dict[str, Any]:
@@ -63,76 +54,52 @@ def _section(parent: dict[str, Any], key: str) -> dict[str, Any]:
     return section or {}
 
 
-def _read_json(path: Path, what: str) -> Any:
+def _read_text(path: Path, what: str) -> str:
     try:
-        return json.loads(path.read_bytes(), object_pairs_hook=unique_keys)
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ValueError(f"cannot read the {what} {path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise ValueError(f"the {what} {path} is not UTF-8 text; save it as UTF-8") from None
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"the {what} {path} is not valid JSON: {error}") from None
+        raise ValueError(f"cannot read the {what} {scrubbed(str(path))}: {error.strerror}") from None
+    if len(content) > MAX_FILE_BYTES:
+        raise ValueError(f"the {what} {path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"the {what} {path} is not UTF-8 text at line {line}; save it as UTF-8") from None
 
 
 def _read_yaml(path: Path) -> Any:
+    text = _read_text(path, "job file")
     try:
-        node = yaml.compose(path.read_bytes(), yaml.SafeLoader)
-        return node and _value(node, key="", in_schema=False)
-    except OSError as error:
-        raise ValueError(f"cannot read the job file {path}: {error.strerror}") from None
-    except yaml.reader.ReaderError as error:
-        raise ValueError(f"{path} is not UTF-8 text at byte {error.position}; save it as UTF-8") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise ValueError(f"{path}{line}: {error.problem}{_hint(error)}") from None
+        return parse_yaml(text)
+    except ValueError as error:
+        raise ValueError(f"{path}, {error}") from None
+
+
+def _read_json(path: Path, what: str) -> Any:
+    text = _read_text(path, what)
+    try:
+        return json.loads(text, object_pairs_hook=unique_keys)
+    except json.JSONDecodeError as error:
+        raise ValueError(f"the {what} {path} is not valid JSON: {error}") from None
     except RecursionError:
-        raise ValueError(f"{path} nests without end") from None
+        raise ValueError(f"the {what} {path} is nested too deeply") from None
+    except ValueError as error:
+        raise ValueError(f"the {what} {path} is not valid JSON: {_repeated_key(text) or error}") from None
 
 
-def _hint(error: yaml.MarkedYAMLError) -> str:
-    if error.problem_mark and ":\xa0" in (error.problem_mark.buffer or ""):
-        return "; the file has a no-break space after a colon, where YAML needs a plain one"
-    if str(error.problem).startswith(("mapping values are not allowed", "expected <block end>", "expected text")):
-        return "; put text that has `: ` or starts with a brace in quotes"
-    return ""
-
-
-def _value(node: yaml.Node, key: str, in_schema: bool) -> Any:
-    """PyYAML's own types would read `1:4` as 64, `010` as 8, `1e-3` as text and the choice `no` as False."""
-    if isinstance(node, yaml.SequenceNode):
-        is_text = key in (_TEXT_KEYWORDS if in_schema else _TEXT_KEYS)
-        return [
-            item.value if is_text and isinstance(item, yaml.ScalarNode) else _value(item, key, in_schema)
-            for item in node.value
-        ]
-    if isinstance(node, yaml.MappingNode):
-        if key in _TEXT_KEYS and not in_schema:
-            raise yaml.MarkedYAMLError(problem=f"expected text for {key}", problem_mark=node.start_mark)
-        return _mapping(node, in_schema or key == "json")
-    assert isinstance(node, yaml.ScalarNode)
-    is_null = node.tag.endswith(":null")
-    if node.style is not None or (in_schema and key == "type"):
-        return node.value
-    if key in (_TEXT_KEYWORDS if in_schema else _TEXT_KEYS) and node.value not in (("true", "false") * in_schema):
-        return None if is_null else node.value
-    if number := _NUMBER.fullmatch(node.value):
-        return float(node.value) if number["fraction"] else int(node.value)
-    if node.tag.endswith(":bool") and (not in_schema or node.value.lower() in ("true", "false")):
-        return yaml.SafeLoader.bool_values[node.value.lower()]
-    return None if is_null else node.value
-
-
-def _mapping(node: yaml.MappingNode, in_schema: bool) -> dict[str, Any]:
-    merged: dict[str, Any] = {}
-    own: dict[str, Any] = {}
-    for key, item in node.value:
-        if not isinstance(key, yaml.ScalarNode):
-            raise yaml.MarkedYAMLError(problem="expected text for a key", problem_mark=key.start_mark)
-        if key.value in own:
-            raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-        value = _value(item, key.value, in_schema)
-        if key.tag.endswith(":merge") and isinstance(value, dict):
-            merged |= value
-        else:
-            own[key.value] = value
-    return merged | own
+def _repeated_key(text: str) -> str | None:
+    """Says where the first one is, which `json.loads` does not tell its hook."""
+    open_objects: list[set[str]] = []
+    for token in _JSON_TOKEN.finditer(text):
+        if token[0] == "{":
+            open_objects.append(set())
+        elif token[0] == "}":
+            open_objects.pop()
+        elif token["colon"]:
+            if (key := json.loads(token["string"])) in open_objects[-1]:
+                line = text.count("\n", 0, token.start()) + 1
+                return f"the key {key!r} appears twice in one object: line {line}"
+            open_objects[-1].add(key)
+    return None

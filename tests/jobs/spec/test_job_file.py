@@ -1,4 +1,7 @@
+import json
+
 import pytest
+import yaml
 
 from rayform.jobs.cli.flags import job_arguments, job_flags
 from rayform.jobs.spec.job_file import read_job
@@ -100,3 +103,68 @@ def test_flags_override_the_file(tmp_path):
 def test_a_mistake_is_explained(tmp_path, line, message):
     with pytest.raises(ValueError, match=message):
         settings(tmp_path, BASE + line)
+
+
+def read(tmp_path, content, name="job.yaml"):
+    (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_job(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a: &a {x: 1, y: 1}\nb: &b {y: 2, z: 2}\nc: {<<: [*a, *b], x: 3}",
+        "a: &a {x: 1}\nb: &b {<<: *a, y: 2}\nc: {x: 3, <<: [*b, {z: 4}], '<<': 5}",
+        "a: !!str 5\nb: !!int '5'\nc: !!float 5\nd: !!bool 'no'\ne: !!null ''\nf: !!seq [!!map {g: !!str null}]",
+        "a: &a !!str 5\nb: *a\nchoice: [!!str no, !!int 5]",
+    ],
+)
+def test_merges_and_standard_tags_mean_what_they_do_to_pyyaml(tmp_path, text):
+    assert json.dumps(read(tmp_path, text), sort_keys=True) == json.dumps(yaml.safe_load(text), sort_keys=True)
+
+
+def test_an_emoji_may_be_escaped_as_in_json(tmp_path):
+    assert read(tmp_path, r'prompt: "\ud83d\ude42"') == {"prompt": "🙂"}
+
+
+def doubling(first, line):
+    return f"a0: &a0 {first}\n" + "".join(f"a{n + 1}: &a{n + 1} {line.replace('*', f'*a{n}')}\n" for n in range(60))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a: 1\nprompt: !include prompt.txt", "line 2: the tag !include is not supported"),
+        ("a: 1\nengine: !env {a: b}", "line 2: the tag !env"),
+        ("choice:\n- a\n- !b", "line 3: the tag !b .* in quotes"),
+        ("prompt: ! hello", "line 1: the tag ! is"),
+        ("!key a: 1", "line 1: the tag !key"),
+        ("a: !!python/name:os.getcwd", "line 1: the tag !!python/name"),
+        ("a: !!binary aGk=", "line 1: the tag !!binary"),
+        ("a: !!str [1]", "line 1: the tag !!str"),
+        ("a: !!int five", "line 1: 'five' is no !!int"),
+        ("a: !!bool maybe", "line 1: 'maybe' is no !!bool"),
+        ("a: 1\n<<: base.yaml", "line 2: << takes keys and values"),
+        ("a: 1\nb: &b [*b]", r"line 2: \*b is inside the value"),
+        (doubling("x", "[*, *]"), "line 19: .* limit of 1,000,000 values"),
+        (doubling("{x: 1}", "{<<: [*, *]}"), "line 1[78]: .* limit of 1,000,000 values"),
+        (doubling("x" * 10_000, "[*, *]"), "line 13: .* limit of 64 MiB of text"),
+        ("a: 1\nb: " + "[" * 1000, "line 2: the values are nested too deeply"),
+        ("a: 1\nb: " + "1" * 5000, "line 2: the number has too many digits"),
+        ('a: 1\nb: "\\UFFFFFFFF"', "line 2: "),
+        ('a: 1\nb: "\\ud83d"', "line 2: half of a surrogate pair"),
+        ('a: 1\nb: "open\nc: 2\n', "quoted scalar, line 2"),
+        ("a: 1\nb: \x1b", r"line 2: .* U\+001B"),
+        ("a: 1\nb: é".encode("cp1252"), "not UTF-8 text at line 2"),
+        (b"#" * (2**24 + 1), "larger than the limit of 16 MiB"),
+    ],
+    ids=lambda value: repr(value[:24]),
+)
+def test_what_cannot_be_honoured_is_refused_with_its_line(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content)
+
+
+def test_a_repeated_key_in_json_is_found_in_its_line(tmp_path):
+    with pytest.raises(ValueError, match="'a' appears twice in one object: line 3"):
+        read(tmp_path, '{"a": {"b": "\\"}", "a": 1},\n"b": [{"b": 1}],\n"\\u0061": 2}', "job.json")
