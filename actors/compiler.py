@@ -36,6 +36,6 @@ class Compiler:
     def _compile_one(self, constraint: bytes, uses: int) -> wire.Compiled:
         try:
             grammar = self._compile(wire.decode_constraint(constraint), self._vocabulary, uses)
-            return wire.Compiled(pickle.dumps(grammar), ", ".join(map(str, grammar.unenforced)))
+            return wire.Compiled(pickle.dumps(grammar), ", ".join(grammar.unenforced), warnings=grammar.warnings)
         except Exception as error:
             return wire.Compiled(error=wire.describe(error))

@@ -2,17 +2,19 @@
 
 import copy
 import io
-import os
 import pickle
 import sys
 import threading
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
 _PYTHON = "{}.{}".format(*sys.version_info)
-_INSTALLED = ("site-packages", "dist-packages", os.path.dirname(cloudpickle.__path__[0]) + os.sep)
+_INSTALLED = ("site-packages", "dist-packages", f"{Path(cloudpickle.__file__).parents[1]}/")
+# Pydantic keeps every local variable of the function that defines a class: its data, or the LLM itself.
+_CALLER_LOCALS = "__pydantic_parent_namespace__"
 _registry_lock = threading.Lock()
 
 
@@ -54,9 +56,9 @@ def pickle_class(model: type) -> bytes:
     """The class as it is now, with the user's own code that it needs, since a worker may not have those files."""
     try:
         try:
-            pickled = _ByValuePickler.dumps(model)
+            pickled = _ClassPickler.dumps(model, copy_modules=True)
         except Exception:  # Such as a lock among a module's globals. A worker that imports the module makes its own.
-            pickled = cloudpickle.dumps(model)
+            pickled = _ClassPickler.dumps(model, copy_modules=False)
     except Exception as error:
         raise ValueError(
             f"the class {model.__name__} cannot be sent to the workers: {error!s:.200}; "
@@ -65,16 +67,17 @@ def pickle_class(model: type) -> bytes:
     return f"{_PYTHON}\n".encode() + pickled
 
 
-class _ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle copies what `__main__` defines. This copies what any module defines that is not installed."""
+class _ClassPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle copies what `__main__` defines. `copy_modules` extends that to any module that is not installed."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, copy_modules: bool) -> None:
         super().__init__(file)
+        self._copy_modules = copy_modules
         self._registered: list[ModuleType] = []
 
     @classmethod
-    def dumps(cls, value: object) -> bytes:
-        pickler = cls(file := io.BytesIO())
+    def dumps(cls, value: object, *, copy_modules: bool) -> bytes:
+        pickler = cls(file := io.BytesIO(), copy_modules)
         with _registry_lock:
             try:
                 pickler.dump(value)
@@ -84,12 +87,16 @@ class _ByValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return file.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType | ModuleType):
+        if self._copy_modules and isinstance(value, type | FunctionType | ModuleType):
             module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
             if module and _is_users_own(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 self._registered.append(module)
-        return super().reducer_override(value)
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and _CALLER_LOCALS in vars(value):
+            attributes, _ = reduced[2]
+            attributes[_CALLER_LOCALS] = None
+        return reduced
 
 
 def _is_users_own(module: ModuleType) -> bool:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...params.class_schema import ClassSchema
 from ...params.structured import StructuredOutputsParams
 from .automaton import build_automaton, stays_small
 from .table import Table
@@ -21,6 +22,8 @@ class Grammar:
     params: StructuredOutputsParams
     unenforced: list[str]
     """The keywords that only validation enforces, each with its place in the schema."""
+    warnings: list[str]
+    """Of keywords that constrain nothing, such as a misspelt one."""
     masks: Table | str
     """A table, or the Lark grammar for a matcher."""
     source_bytes: int
@@ -37,9 +40,12 @@ def check_constraint(params: StructuredOutputsParams) -> list[str]:
 
 def compile_grammar(params: StructuredOutputsParams, vocabulary: Vocabulary, uses: int = 1) -> Grammar:
     """`uses` is how many requests are known to share the constraint. It picks the tier, and changes no answer."""
-    texts, lark, unenforced = translate(params)
+    texts, lark, unenforced, warnings = translate(params)
     masks: Table | str = lark
     affordable_states = min(uses * _TABLE_STATES_PER_USE, _MAX_TABLE_STATES)
     if texts and uses >= _MIN_TABLE_USES and texts.states <= affordable_states and stays_small(texts):
         masks = Table.build(build_automaton(texts), vocabulary)
-    return Grammar(params, unenforced, masks, len(str(getattr(params, params.kind))))
+    source_bytes = len(str(getattr(params, params.kind)))
+    if isinstance(params.json, ClassSchema) and isinstance(params.json.model, bytes):
+        source_bytes += len(params.json.model)
+    return Grammar(params, unenforced, warnings, masks, source_bytes)

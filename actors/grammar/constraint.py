@@ -1,10 +1,12 @@
 """A constraint ready for use: masks for an answer in progress, and the check of a finished one."""
 
+import logging
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from ...params.class_schema import ClassSchema
 from ...params.structured import ConstraintError, StructuredOutputsParams
 from .closing import MAX_REMEMBERED, Closer
 from .compiler import Grammar, compile_grammar
@@ -15,6 +17,8 @@ from .schema.validator import JsonValidator, parse_json
 from .table import TableReader
 from .translation import read_texts
 from .vocabulary import Vocabulary
+
+logger = logging.getLogger("rayform")
 
 # Resident memory for each byte of a source, and for each thing that a closer remembers.
 _MATCHER_BYTES, _MATCHER_BYTES_PER_BYTE = 100_000, 100
@@ -34,6 +38,12 @@ class Constraint:
         self._vocabulary = vocabulary
         masks = grammar.masks
         self._tier = Matcher(masks, vocabulary) if isinstance(masks, str) else TableReader(masks, vocabulary)
+        self._class = None
+        if isinstance(self.params.json, ClassSchema):  # Now, so that one that cannot load fails before any sampling.
+            from .schema.pydantic_classes import PydanticClass
+
+            self._class = PydanticClass(self.params.json)
+            self._validator = JsonValidator(Document(self._class.schema_for_validation()))
 
     def __repr__(self) -> str:
         return f"<Constraint {self.params.kind}, unenforced={self.unenforced}>"
@@ -56,13 +66,13 @@ class Constraint:
         return cursor.can_end()
 
     def validates(self, text: str) -> bool:
-        """Whether `text` is a valid answer, unenforced keywords included."""
+        """Whether `text` is a valid answer, by unenforced keywords and a Pydantic class too."""
         return self.error(text) is None
 
     def error(self, text: str) -> str | None:
         """Why `text` is not a valid answer, in one line, or None if it is."""
         if self.params.is_json:
-            return self._validator.error(text)
+            return self._validator.error(text) or (self._class.error(text) if self._class else None)
         if self.params.choice is not None:
             return None if text in self.params.choice else f"the answer is not a choice: {text!r:.80}"
         return self._mismatch(text)
@@ -96,10 +106,14 @@ class Constraint:
 def compile_constraint(params: StructuredOutputsParams, tokenizer: Any) -> Constraint:
     """Compile a constraint for a transformers fast tokenizer, with no Ray and no model.
 
-    Raises a ConstraintError if it is malformed, unsatisfiable or past a limit.
+    Raises a ConstraintError if it is malformed, unsatisfiable or past a limit. Keywords that constrain nothing are
+    logged as warnings.
     """
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
-    return Constraint(compile_grammar(params, vocabulary), vocabulary)
+    grammar = compile_grammar(params, vocabulary)
+    for warning in grammar.warnings:
+        logger.warning("%s", warning)
+    return Constraint(grammar, vocabulary)
 
 
 def _estimate_bytes(grammar: Grammar) -> int:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ...params.class_schema import ClassSchema
 from ...params.structured import ConstraintError, StructuredOutputsParams
 from .language.derivatives import Derivatives
 from .language.expressions import NOTHING, UNBOUNDED, Expression, Rule, choice, lexeme, rules_of, shortest_lengths, text
@@ -25,6 +26,7 @@ class Translation(NamedTuple):
     """None for a Lark grammar, which only llguidance reads."""
     lark: str
     unenforced: list[str]
+    warnings: list[str]
 
 
 def translate(params: StructuredOutputsParams) -> Translation:
@@ -34,9 +36,9 @@ def translate(params: StructuredOutputsParams) -> Translation:
         lark = params.grammar + LARK_OPTIONS
         check_lark(lark)
         check_lark_ends(params.grammar)
-        return Translation(None, lark, [])
+        return Translation(None, lark, [], [])
     try:
-        texts, unenforced = read_texts(params)
+        texts, unenforced, warnings = read_texts(params)
     except RecursionError:
         raise ConstraintError(f"the {params.kind} nests or chains its parts too deeply") from None
     whole = Rule()
@@ -45,24 +47,28 @@ def translate(params: StructuredOutputsParams) -> Translation:
     lark = write_lark(texts)
     if texts.states > _SURELY_COMPILES:
         check_lark(lark)
-    return Translation(texts, lark, unenforced)
+    return Translation(texts, lark, unenforced, warnings)
 
 
-def read_texts(params: StructuredOutputsParams) -> tuple[Expression, list[str]]:
-    """The texts that masks allow, and the keywords that they leave unenforced. Not for a Lark grammar."""
+def read_texts(params: StructuredOutputsParams) -> tuple[Expression, list[str], list[str]]:
+    """The texts that masks allow, the keywords that they leave unenforced, and any warnings. Not for a Lark grammar."""
     if params.choice is not None:
-        return lexeme(choice(map(text, params.choice))), []
+        return lexeme(choice(map(text, params.choice))), [], []
     if params.grammar is not None:
-        return with_safe_lexemes(read_gbnf(params.grammar)), []
+        return with_safe_lexemes(read_gbnf(params.grammar)), [], []
     if params.regex is not None:
         texts = read_regex(params.regex)
         if texts is NOTHING or (texts.states == UNBOUNDED and Derivatives().proves_empty(texts)):
             raise ConstraintError(f"no text can satisfy the regex {params.regex!r:.200}")
-        return lexeme(texts), []
-    document = Document(params.schema())
-    translated = translate_schema(document, params)
+        return lexeme(texts), [], []
+    if isinstance(schema := params.schema(), ClassSchema):
+        from .schema.pydantic_classes import PydanticClass
+
+        schema = PydanticClass(schema).schema_for_masks()
+    document = Document(schema)
+    texts, unenforced = translate_schema(document, params)
     JsonValidator(document)  # It checks the parts of the schema that no answer reaches.
-    return translated
+    return texts, unenforced, document.warnings()
 
 
 def _check_source(params: StructuredOutputsParams) -> None:

@@ -31,8 +31,9 @@ class _Arrays:
         counting = [node for node in self._nodes if node.contains and node.contains_count != Count()]
         unique = [node for node in self._nodes if node.unique_items and self._count.high not in (0, 1)]
         may_be_empty = self._count.allows(0) and all(node.contains_count.low == 0 for node in counting)
-        if unique and not counting and (values := self._few_values()) is not None:
-            items, unique = self._distinct(values), []
+        is_plain_set = unique and not counting and not self._prefix_length
+        if is_plain_set and (values := few_values(self._builder, self._schemas(0))) is not None:
+            items, unique = distinct(self._builder, list(map(literal, values)), self._count, self._nodes[0].place), []
         elif counting and self._counting_states(counting[0]) <= _MAX_COUNTING_STATES:
             items = self._counted(counting.pop(0))
         else:
@@ -92,28 +93,28 @@ class _Arrays:
 
         return rest(0, 0)
 
-    def _few_values(self) -> list[Scalar] | None:
-        """The values that an item can have, if they are few and the same for every item."""
-        if self._prefix_length:
+
+def few_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | None:
+    """The values that meet all of `nodes`, if they are few enough for `distinct`."""
+    values: dict[tuple[str, Scalar], Scalar] = {}
+    for branch in builder.brancher.branches(nodes):
+        listed = listed_values(builder, branch.nodes)
+        if listed is None or any(node.unenforced for node in branch.nodes):
             return None
-        values: dict[tuple[str, Scalar], Scalar] = {}
-        for branch in self._builder.brancher.branches(self._schemas(0)):
-            listed = listed_values(self._builder, branch.nodes)
-            if listed is None or any(node.unenforced for node in branch.nodes):
-                return None
-            values.update((typed(value), value) for value in listed)
-        return list(values.values()) if len(values) <= _MAX_UNIQUE_VALUES else None
+        values.update((typed(value), value) for value in listed)
+    return list(values.values()) if len(values) <= _MAX_UNIQUE_VALUES else None
 
-    def _distinct(self, values: list[Scalar]) -> Expression:
-        literals = [literal(value) for value in values]
-        self._builder.steps.take(2 ** len(values), self._nodes[0].place)
 
-        @cache
-        def rest(used: frozenset[Expression]) -> Expression:
-            ending = EMPTY if used and self._count.allows(len(used)) else NOTHING
-            if len(used) == self._count.high:
-                return ending
-            more = choice(sequence(value, rest(used | {value})) for value in literals if value not in used)
-            return either(ending, sequence(self._comma if used else EMPTY, more))
+def distinct(builder: Builder, options: list[Expression], count: Count, place: str) -> Expression:
+    """At least one of `options`, in any order and with commas between them, and none of them twice."""
+    builder.steps.take(2 ** len(options), place)
 
-        return rest(frozenset())
+    @cache
+    def rest(used: frozenset[Expression]) -> Expression:
+        ending = EMPTY if used and count.allows(len(used)) else NOTHING
+        if len(used) == count.high:
+            return ending
+        more = choice(sequence(option, rest(used | {option})) for option in options if option not in used)
+        return either(ending, sequence(builder.spacing.comma if used else EMPTY, more))
+
+    return rest(frozenset())

@@ -1,8 +1,7 @@
-"""A schema as the user wrote it: its draft, its well-formedness, and where its references lead."""
+"""A user's schema in standard keywords: its draft, its well-formedness, and where its references lead."""
 
 import json
 import re
-from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -12,8 +11,10 @@ import jsonschema_rs
 from ....params.structured import ConstraintError
 from ..language.regexes import Pattern, read_pattern
 from ..limits import MAX_SCHEMA_NESTING, MAX_SOURCE_CHARACTERS
-
-Path = tuple[str | int, ...]
+from .dialects import standardize
+from .keywords import ignored_keywords
+from .paths import Path, follow, pointer, subschemas
+from .wrappers import unwrapped
 
 _DRAFT_URIS = {
     2020: "https://json-schema.org/draft/2020-12/schema",
@@ -23,35 +24,32 @@ _DRAFT_URIS = {
     4: "http://json-schema.org/draft-04/schema#",
 }
 _DRAFT_IN_URI = re.compile(r"json-schema\.org/draft[-/](2020|2019|0[467])")
-_SCHEMA_MAPS = {"properties", "patternProperties", "dependentSchemas", "dependencies", "$defs", "definitions"}
-_SUBSCHEMAS = {
-    *("allOf", "anyOf", "oneOf", "not", "if", "then", "else"),
-    *("items", "prefixItems", "additionalItems", "unevaluatedItems", "contains"),
-    *("additionalProperties", "unevaluatedProperties", "propertyNames"),
-}
 _ROOT_URI = "https://schema.invalid/"
-
-
-def pointer(path: Path | list[str | int]) -> str:
-    return "#" + "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
 
 
 class Document:
     def __init__(self, schema: Any) -> None:
-        self.root = _plain_copy(schema)
+        self.root = unwrapped(_plain_copy(schema))
+        declared = _DRAFT_IN_URI.search(str(self.root.get("$schema"))) if isinstance(self.root, dict) else None
+        self._declared_draft = int(declared[1]) if declared else None
+        self._as_written = standardize(self.root, self._declared_draft)
         self.patterns: dict[str, Pattern] = {}
         """By their source, as it stands in `root`."""
         self.dynamic_anchors: dict[str, dict[str, Path]] = {}
         """By resource and name. A recursive anchor has the empty name."""
         self._targets: dict[str, Path] = {_ROOT_URI: ()}
         self._bases: dict[Path, str] = {}
-        for path, subschema in list(_subschemas(self.root, ())):
+        for path, subschema in list(subschemas(self.root)):
             self._read_patterns(path, subschema)
             if path:  # One draft holds for the whole document, in masks and in validation alike.
                 subschema.pop("$schema", None)
         self.draft = self._settle_draft()
-        for path, subschema in _subschemas(self.root, ()):
+        for path, subschema in subschemas(self.root):
             self._index(path, subschema)
+
+    def warnings(self) -> list[str]:
+        """Of the keywords that constrain nothing, though they may look as if they did."""
+        return ignored_keywords(self.root, self._as_written, self.draft)
 
     def at(self, path: Path) -> Any:
         value = self.root
@@ -79,16 +77,11 @@ class Document:
             if _DRAFT_IN_URI.search(resource):
                 return None
             raise ConstraintError(f"{pointer(path)} is remote, and is never fetched: {reference!r:.200}")
-        try:
-            if fragment and not fragment.startswith("/"):
-                return self._targets[f"{resource}#{fragment}"]
-            target = self._targets[resource]
-            for step in fragment.split("/")[1:]:
-                target += (int(step) if isinstance(self.at(target), list) else _unescape(step),)
-            if isinstance(self.at(target), dict | bool):
-                return target
-        except (LookupError, ValueError, TypeError):
-            pass
+        if fragment and not fragment.startswith("/"):
+            if (anchor := f"{resource}#{fragment}") in self._targets:
+                return self._targets[anchor]
+        elif (found := follow(self.at(self._targets[resource]), fragment)) and isinstance(found[1], dict | bool):
+            return self._targets[resource] + found[0]
         raise ConstraintError(f"{pointer(path)} leads to no schema: {reference!r:.200}")
 
     def _read_patterns(self, path: Path, schema: dict[str, Any]) -> None:
@@ -104,9 +97,8 @@ class Document:
         """The declared draft, or else the newest under which the schema is well formed."""
         if isinstance(self.root, bool):
             return 2020
-        declared = _DRAFT_IN_URI.search(str(self.root.get("$schema")))
         errors = []
-        for draft in [int(declared[1])] if declared else _DRAFT_URIS:
+        for draft in [self._declared_draft] if self._declared_draft else _DRAFT_URIS:
             self.root["$schema"] = _DRAFT_URIS[draft]
             try:
                 jsonschema_rs.meta.validate(self.root)
@@ -166,27 +158,8 @@ def _check_size(schema: Any) -> None:
             raise ConstraintError(f"the schema is over the limit of {MAX_SOURCE_CHARACTERS:,} characters")
 
 
-def _subschemas(schema: Any, path: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
-    """Parents first. A property that is named like a keyword is not taken for one."""
-    if isinstance(schema, list):
-        for index, item in enumerate(schema):
-            yield from _subschemas(item, (*path, index))
-    elif isinstance(schema, dict):
-        yield path, schema
-        for keyword, value in schema.items():
-            if keyword in _SUBSCHEMAS:
-                yield from _subschemas(value, (*path, keyword))
-            elif keyword in _SCHEMA_MAPS and isinstance(value, dict):
-                for name, child in value.items():
-                    yield from _subschemas(child, (*path, keyword, name))
-
-
 def _join(base: str, reference: str) -> str:
     try:
         return urljoin(base, reference) if reference else base
     except ValueError as error:
         raise ConstraintError(f"{reference!r:.200} is not a URI: {error}") from None
-
-
-def _unescape(step: str) -> str:
-    return step.replace("~1", "/").replace("~0", "~")

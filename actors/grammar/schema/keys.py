@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ..language.expressions import ANY_TEXT, Expression, choice, filtered, text
 from ..language.regexes import Pattern
+from .arrays import few_values
 from .builder import Builder
 from .nodes import Node
 from .scalars import strings
@@ -31,6 +32,13 @@ def allowed_keys(builder: Builder, nodes: Sequence[Node]) -> Expression:
             for keyword in node.unenforced:
                 builder.leave_unenforced(keyword, node.place)
     return choice(strings(builder, branch.nodes) for branch in branches)
+
+
+def few_keys(builder: Builder, nodes: Sequence[Node]) -> list[str] | None:
+    """The keys that `propertyNames` allows, if they are so few that masks can keep each from coming twice."""
+    names = [node.property_names for node in nodes if node.property_names]
+    values = few_values(builder, names) if names else None
+    return None if values is None else [value for value in values if isinstance(value, str)]
 
 
 def unnamed_regions(

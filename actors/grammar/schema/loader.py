@@ -5,30 +5,24 @@ from typing import Any
 
 from ....params.structured import ConstraintError
 from ..limits import MAX_REPEAT, Steps
-from .document import Document, Path, pointer
+from .document import Document
 from .formats import KNOWN_FORMATS
+from .keywords import FIRST_DRAFT, NUMBER_IN_STRING, NUMBER_PATTERN
 from .nodes import ANYTHING, Bound, Clause, Count, Node, combined, implied, never, only, typed
-
-# Under an earlier draft these are unknown words, which the validator ignores.
-_FIRST_DRAFT = {
-    **dict.fromkeys(("const", "contains", "propertyNames"), 6),
-    **dict.fromkeys(("if", "then", "else"), 7),
-    **dict.fromkeys(("dependentRequired", "dependentSchemas", "minContains", "maxContains", "$recursiveRef"), 2019),
-    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), 2019),
-    **dict.fromkeys(("prefixItems", "$dynamicRef"), 2020),
-}
+from .paths import Path, pointer
 
 # For each dynamic anchor, the outermost place that has defined it on the way here.
 _Scope = tuple[tuple[str, Path], ...]
 
 
-def load(document: Document, steps: Steps) -> Node:
-    return _Loader(document, steps).load()
+def load(document: Document, steps: Steps, *, ignore_draft: bool = False) -> Node:
+    """`ignore_draft` also reads what an old draft passes over: later keywords, and those beside a `$ref`."""
+    return _Loader(document, steps, max(FIRST_DRAFT.values()) if ignore_draft else document.draft).load()
 
 
 class _Loader:
-    def __init__(self, document: Document, steps: Steps) -> None:
-        self.document = document
+    def __init__(self, document: Document, steps: Steps, draft: int) -> None:
+        self.document, self.draft = document, draft
         self._steps = steps
         self._nodes: dict[tuple[Path, _Scope], Node] = {}
         self._unread: list[tuple[Node, Path, _Scope]] = []
@@ -40,7 +34,9 @@ class _Loader:
             self._steps.take(3, node.place)
             try:
                 _Reader(self, node, path, scope).read()
-            except (TypeError, AttributeError):
+            except ConstraintError:
+                raise
+            except (TypeError, AttributeError, LookupError, ValueError):
                 # The meta-schema has checked every place but one that only a reference shows to be a schema.
                 raise ConstraintError(f"the schema is malformed at {node.place}") from None
         return root
@@ -65,10 +61,10 @@ class _Reader:
     def __init__(self, loader: _Loader, node: Node, path: Path, scope: _Scope) -> None:
         self._loader, self._document = loader, loader.document
         self._node, self._path, self._scope = node, path, scope
-        schema, draft = self._document.at(path), self._document.draft
+        schema, draft = self._document.at(path), loader.draft
         if draft <= 7 and "$ref" in schema:
             schema = {"$ref": schema["$ref"]}
-        self._schema = {keyword: value for keyword, value in schema.items() if _FIRST_DRAFT.get(keyword, 0) <= draft}
+        self._schema = {keyword: value for keyword, value in schema.items() if FIRST_DRAFT.get(keyword, 0) <= draft}
 
     def read(self) -> None:
         self._read_references()
@@ -81,6 +77,7 @@ class _Reader:
         self._read_object()
 
     def _read_references(self) -> None:
+        self._node.reference = self._schema.get("$ref")
         for keyword in ("$ref", "$dynamicRef", "$recursiveRef"):
             if keyword not in self._schema:
                 continue
@@ -148,6 +145,8 @@ class _Reader:
                 bounds.append(Bound(schema[exclusive], exclusive=True))
         if "multipleOf" in schema:
             node.step = Fraction(str(schema["multipleOf"]))
+        if NUMBER_PATTERN in schema:
+            node.number_pattern = self._document.pattern(schema[NUMBER_PATTERN], (*self._path, NUMBER_PATTERN))
 
     def _read_string(self) -> None:
         schema, node = self._schema, self._node
@@ -156,6 +155,8 @@ class _Reader:
             node.pattern = self._document.pattern(schema["pattern"], (*self._path, "pattern"))
         if schema.get("format") in KNOWN_FORMATS:
             node.format = schema["format"]
+        if NUMBER_IN_STRING in schema:
+            node.number_in_string = only(schema[NUMBER_IN_STRING])
         if self._document.draft in (6, 7):  # Later drafts made these annotations.
             checked = {"contentEncoding": "base64", "contentMediaType": "application/json"}
             node.unenforced += [keyword for keyword, value in checked.items() if schema.get(keyword) == value]
@@ -176,6 +177,8 @@ class _Reader:
         node.property_count = self._count("Properties")
         if "properties" in schema:
             node.properties = {key: self._child("properties", key) for key in schema["properties"]}
+        if isinstance(order := schema.get("propertyOrdering"), list):
+            node.property_order = [key for key in order if isinstance(key, str)]
         node.required = list(schema.get("required", ()))
         for source in schema.get("patternProperties", ()):
             pattern = self._document.pattern(source, (*self._path, "patternProperties"))

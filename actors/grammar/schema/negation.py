@@ -46,7 +46,7 @@ class _Negation:
             yield self._way(NUMBERS, maximums=[Bound(value, not exclusive)])
         for value, exclusive in self._node.maximums:
             yield self._way(NUMBERS, minimums=[Bound(value, not exclusive)])
-        if self._node.step is not None:
+        if self._node.step is not None or self._node.number_pattern:
             yield self._unknown(NUMBERS)
 
     def _of_string(self) -> Iterator[Node]:
@@ -55,7 +55,7 @@ class _Negation:
             yield self._way(strings, length=length)
         if node.pattern:
             yield self._way(strings, banned_pattern=node.pattern) if node.pattern.exact else self._unknown(strings)
-        if node.format:
+        if node.format or node.number_in_string:
             yield self._unknown(strings)
 
     def _of_array(self) -> Iterator[Node]:

@@ -51,6 +51,8 @@ class Node:
     """Keywords that were left out, so that the node allows more than its schema."""
     negation: "Node | None" = None
     """Made when it is first needed."""
+    reference: str | None = None
+    """Its `$ref` as written. The target is among the clauses."""
 
     types: frozenset[str] = ALL_TYPES
     values: dict[tuple[str, Scalar], None] | None = None
@@ -60,11 +62,14 @@ class Node:
     minimums: list[Bound] = field(default_factory=list)
     maximums: list[Bound] = field(default_factory=list)
     step: Fraction | None = None
+    number_pattern: Pattern | None = None
 
     length: Count = field(default_factory=Count)
     pattern: Pattern | None = None
     banned_pattern: Pattern | None = None
     format: str | None = None
+    number_in_string: frozenset[str] | None = None
+    """A string has to spell a number of these types, which meets this node's bounds."""
 
     item_count: Count = field(default_factory=Count)
     prefix_items: list["Node"] = field(default_factory=list)
@@ -76,6 +81,8 @@ class Node:
 
     property_count: Count = field(default_factory=Count)
     properties: dict[str, "Node"] | None = None
+    property_order: list[str] = field(default_factory=list)
+    """The keys that are written first."""
     required: list[str] = field(default_factory=list)
     pattern_properties: dict[Pattern, "Node"] = field(default_factory=dict)
     additional_properties: "Node | None" = None
@@ -83,6 +90,9 @@ class Node:
     unevaluated_properties: "Node | None" = None
     breaks_members_of: "Node | None" = None
     """Some member is one that this other node's `pattern_properties` or `additional_properties` refuses."""
+
+    def clauses_of(self, *keywords: str) -> list[Clause]:
+        return [clause for clause in self.clauses if clause.keyword in keywords]
 
     @cached_property
     def is_blank(self) -> bool:
@@ -130,5 +140,7 @@ def typed(value: Scalar) -> tuple[str, Scalar]:
 
 ANYTHING = implied("#")
 _DEFAULTS = {
-    name: value for name, value in vars(ANYTHING).items() if name not in {"place", "implied", "clauses", "negation"}
+    name: value
+    for name, value in vars(ANYTHING).items()
+    if name not in {"place", "implied", "clauses", "negation", "reference"}
 }

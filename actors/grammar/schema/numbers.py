@@ -16,7 +16,6 @@ from ..language.expressions import (
     choice,
     either,
     filtered,
-    lexeme,
     optional,
     repeat,
     sequence,
@@ -37,7 +36,7 @@ _DIGIT = characters(((0x30, 0x39),))
 _MANTISSA = read_regex(r"[1-9](?:\.[0-9]{1,20})?[eE]")
 _ANY_SCIENTIFIC = read_regex(r"-?(?:0|[1-9][0-9]{0,18})(?:\.[0-9]{1,20})?[eE][+-]?[0-9]{1,2}")
 _NOT_WHOLE = read_regex(r"(?=.{1,16}$)-?[0-9]+\.0*[1-9][0-9]*")
-_SKETCH = read_regex(r"[-+.0-9Ee]+")
+SKETCH = read_regex(r"[-+.0-9Ee]+")
 
 
 def within(value: float, low: Bound | None, high: Bound | None) -> bool:
@@ -63,7 +62,7 @@ def numbers(types: frozenset[str], low: Bound | None, high: Bound | None, step: 
     pointed = _floats(low, high, step) if "fraction" in types else NOTHING
     if "integer" not in types:
         pointed = filtered([pointed, _NOT_WHOLE])
-    return lexeme(either(whole, pointed), _SKETCH)
+    return either(whole, pointed)
 
 
 def _integers(first: int, last: int, step: Fraction | None) -> Expression:

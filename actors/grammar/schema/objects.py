@@ -5,10 +5,11 @@ from functools import cache
 from typing import NamedTuple
 
 from ..language.expressions import ANY_TEXT, EMPTY, NOTHING, Expression, choice, either, optional, repeat, sequence
+from .arrays import distinct
 from .branches import Branch
 from .builder import Builder
 from .conjunctions import common_count, member_schemas, required_keys
-from .keys import allowed_keys, unnamed_regions
+from .keys import allowed_keys, few_keys, unnamed_regions
 from .nodes import Count, Node
 from .spacing import Spacing
 from .strings import literal, quoted
@@ -30,6 +31,7 @@ def objects(builder: Builder, branch: Branch, nearby: Mapping[str, list[Node]]) 
     allowed = allowed_keys(builder, nodes)
     own_keys = _named_keys(branch)
     named = list(own_keys | dict.fromkeys(nearby)) if closed else list(own_keys)
+    named = _ordered(named, branch)
     builder.steps.take(len(named), nodes[0].place if nodes else "#")
 
     by_key = {}
@@ -51,6 +53,9 @@ def objects(builder: Builder, branch: Branch, nearby: Mapping[str, list[Node]]) 
 
     count = common_count(node.property_count for node in nodes)
     may_be_empty = not required and count.allows(0)
+    if not named and not closed and (keys := few_keys(builder, nodes)) is not None:
+        options = [sequence(literal(key), spacing.colon, builder.value(member_schemas(nodes, key))) for key in keys]
+        return spacing.enclose("{}", distinct(builder, options, count, nodes[0].place), may_be_empty)
     fits_anyway = count.low <= max(len(required), 1) and (
         count.high is None or (other is NOTHING and len(members) <= count.high)
     )
@@ -87,6 +92,13 @@ def _declared_keys(branch: Branch) -> dict[str, None]:
 def _named_keys(branch: Branch) -> dict[str, None]:
     mentioned = {key: None for node in branch.nodes for key in (*node.required, *(node.properties or ()))}
     return _declared_keys(branch) | mentioned
+
+
+def _ordered(keys: list[str], branch: Branch) -> list[str]:
+    """Gemini's `propertyOrdering` puts some of them first."""
+    known = set(keys)
+    first = [key for node in branch.declaring for key in node.property_order if key in known]
+    return list(dict.fromkeys([*first, *keys]))
 
 
 def _with_others(spacing: Spacing, members: list[_Member], other: Expression, anywhere: bool) -> list[_Member]:

@@ -11,7 +11,7 @@ from .builder import Builder
 from .conjunctions import common_count, common_types, common_values
 from .formats import format_strings
 from .nodes import NUMBERS, Bound, Node, Scalar, typed
-from .numbers import can_enforce, numbers, within
+from .numbers import SKETCH, can_enforce, numbers, within
 from .strings import literal, quoted, with_length
 
 
@@ -25,7 +25,7 @@ def scalars(builder: Builder, nodes: Sequence[Node]) -> Expression:
         literal(value) for value in (None, False, True) if typed(value)[0] in types and typed(value) not in banned
     ]
     if types & NUMBERS:
-        options.append(_numbers(builder, nodes))
+        options += [lexeme(spellings, SKETCH) for spellings in _numbers(builder, nodes, types & NUMBERS)]
     if "string" in types:
         options.append(quoted(strings(builder, nodes)))
     return choice(options)
@@ -68,6 +68,8 @@ def _described_strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
                 required.append(formatted)
             else:
                 builder.leave_unenforced("format", node.place)
+        if node.number_in_string:
+            required.append(choice(_numbers(builder, [node], node.number_in_string)))
         if node.banned_pattern:
             excluded.append(node.banned_pattern.strings)
         excluded += [text(value) for _, value in node.banned_values if isinstance(value, str)]
@@ -75,7 +77,8 @@ def _described_strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
     return NOTHING if nodes and builder.is_empty(allowed, nodes[0].place) else allowed
 
 
-def _numbers(builder: Builder, nodes: Sequence[Node]) -> Expression:
+def _numbers(builder: Builder, nodes: Sequence[Node], types: frozenset[str]) -> list[Expression]:
+    """The spellings of each stretch between two banned values."""
     low, high, step = _number_range(nodes)
     if step and not can_enforce(step, low, high):
         step = None
@@ -85,13 +88,14 @@ def _numbers(builder: Builder, nodes: Sequence[Node]) -> Expression:
     banned = {value for node in nodes for kind, value in node.banned_values if kind in NUMBERS}
     holes = sorted(value for value in banned if isinstance(value, int | float) and within(value, low, high))
     edges = [low, *(Bound(hole, exclusive=True) for hole in holes), high]
-    types = common_types(nodes) & NUMBERS
     if low or high or step or holes:
         builder.steps.take((1_000 if step else 20) * len(edges), nodes[0].place)
     pieces = [numbers(types, start, end, step) for start, end in pairwise(edges)]
-    if "integer" in types:
-        return choice(pieces)
-    return choice(piece for piece in pieces if not builder.is_empty(piece, nodes[0].place))
+    if patterns := [node.number_pattern.strings for node in nodes if node.number_pattern]:
+        pieces = [filtered([piece, *patterns]) for piece in pieces]
+    elif "integer" in types:
+        return pieces
+    return [piece for piece in pieces if not builder.is_empty(piece, nodes[0].place)]
 
 
 def _number_range(nodes: Sequence[Node]) -> tuple[Bound | None, Bound | None, Fraction | None]:

@@ -10,8 +10,9 @@ from typing import Any
 import jsonschema_rs
 
 from ....params.structured import ConstraintError
-from .document import Document, malformed, pointer
+from .document import Document, malformed
 from .formats import KNOWN_FORMATS
+from .paths import pointer
 
 
 class JsonValidator:

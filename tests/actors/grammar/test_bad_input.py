@@ -35,6 +35,7 @@ REFUSED = {
     "remote": ({"json": needs({"$ref": "https://example.invalid/s"})}, r"#/properties/x/\$ref is remote"),
     "file": ({"json": needs({"$ref": "file:///schema.json"})}, "is remote"),
     "dangling": ({"json": needs({"$ref": "#/$defs/y"})}, r"#/properties/x/\$ref leads to no schema"),
+    "malformed behind a reference": ({"json": {"$ref": "#/a", "a": {"minItems": "few"}}}, "malformed at #/a"),
     "only itself": ({"json": {"$ref": "#"}}, "refers to itself"),
     "false": ({"json": False}, "no value can satisfy the schema at #$"),
     "empty enum": ({"json": needs({"enum": []})}, "no value can satisfy the schema at #/properties/x"),
