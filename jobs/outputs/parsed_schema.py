@@ -1,25 +1,31 @@
-"""Derives the type of the `parsed` column from a JSON Schema. Where no Arrow type holds every answer, it is JSON text.
+"""Derives the type of the `parsed` column from the nodes that the grammar reads a JSON Schema into.
 
-A schema is first spread into alternatives, of which an answer meets at least one. An alternative is a list of plain
-schemas that all apply, with `$ref`, `allOf`, `anyOf` and `oneOf` followed.
+Where no Arrow type holds every answer, it is JSON text. An output folder keeps its type for good, so these rules stay
+coarser than masks, which may grow more exact: `not` and conditions never narrow a type.
+
+The nodes are first spread into alternatives, of which an answer meets at least one. An alternative is a list of nodes
+that all apply, with `$ref`, `allOf`, `anyOf` and `oneOf` followed.
 """
 
-import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
-from urllib.parse import unquote
 
+from ...actors.grammar.limits import Steps
+from ...actors.grammar.schema.document import Document
+from ...actors.grammar.schema.loader import load
+from ...actors.grammar.schema.nodes import ALL_TYPES, ANYTHING, NUMBERS, Node, combined
+from ...params.structured import ConstraintError
 from .parsed_types import Boolean, Date, Integer, JsonText, List, Map, Number, ParsedType, String, Struct
 
-Alternative = list[dict[str, Any]]
+Alternative = list[Node]
 
 MAX_DEPTH = 16  # Readers of Arrow and Parquet refuse deep nesting, in which each list counts twice.
 MAX_FIELDS = 4096  # A few references that each use the next one twice spread into millions.
 MAX_ALTERNATIVES = 256
 
-# "number" stands for the numbers that are not integers.
-_ALL_KINDS = frozenset({"null", "boolean", "integer", "number", "string", "array", "object"})
-_KIND_OF_VALUE = {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}
+# The order of a struct's fields follows from this one.
+_SPREAD_KEYWORDS = ("$ref", "allOf", "anyOf", "oneOf")
+_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
 
 
 class _NoType(Exception):
@@ -27,44 +33,51 @@ class _NoType(Exception):
 
 
 def parsed_type(schema: Any, disable_additional_properties: bool | None = None) -> ParsedType:
-    return _Deriver(schema, disable_additional_properties).derive(schema, ())
+    """A malformed schema is a ConstraintError."""
+    document = Document(schema)
+    try:
+        root = load(document, Steps(), ignore_draft=True)
+    except ConstraintError:  # The fault may lie in a keyword that the schema's draft ignores.
+        root = load(document, Steps())
+    root_id = str(document.root.get("$id", "")) if isinstance(document.root, dict) else ""
+    return _Deriver(root_id.rstrip("#"), disable_additional_properties).derive(root, ())
 
 
 class _Deriver:
-    def __init__(self, root: Any, disable_additional_properties: bool | None) -> None:
-        self._root = root
+    def __init__(self, root_id: str, disable_additional_properties: bool | None) -> None:
+        self._root_id = root_id
         self._closing = disable_additional_properties
         self._fields_left = MAX_FIELDS
 
-    def derive(self, schema: Any, ancestors: tuple[frozenset[int], ...]) -> ParsedType:
+    def derive(self, node: Node, ancestors: tuple[frozenset[str], ...]) -> ParsedType:
         self._fields_left -= 1
         try:
-            alternatives = [parts for parts in self._spread(schema, ()) if _kinds(parts) - {"null"}]
-            kinds = {kind for parts in alternatives for kind in _kinds(parts)} - {"null"}
-            if kinds not in ({"array"}, {"object"}):
-                return _scalar_type(kinds, alternatives)
-            identity = frozenset(id(part) for parts in alternatives for part in parts if _describes_children(part))
+            alternatives = [parts for parts in self._spread(node, ()) if _types(parts) - {"null"}]
+            types = {name for parts in alternatives for name in _types(parts)} - {"null"}
+            if types not in ({"array"}, {"object"}):
+                return _scalar_type(types, alternatives)
+            identity = frozenset(part.place for parts in alternatives for part in parts if _describes_children(part))
             if identity in ancestors or len(ancestors) >= MAX_DEPTH or self._fields_left <= 0:
                 raise _NoType
             ancestors = (*ancestors, identity)
-            if kinds == {"array"}:
-                return List(self.derive({"anyOf": [_item_schema(parts) for parts in alternatives]}, ancestors))
+            if types == {"array"}:
+                return List(self.derive(_any_of(_all_of(map(_items, parts)) for parts in alternatives), ancestors))
             return self._object_type(alternatives, ancestors)
         except _NoType:
             return JsonText()
 
-    def _spread(self, schema: Any, references: tuple[str, ...]) -> list[Alternative]:
-        if not isinstance(schema, dict):
-            return [] if schema is False else [[]]
-        factors = [self._spread(part, references) for part in schema.get("allOf", ())]
-        if (reference := schema.get("$ref")) is not None:
-            if reference in references:
+    def _spread(self, node: Node, referrers: tuple[Node, ...]) -> list[Alternative]:
+        if _is_false(node):
+            return []
+        if node.reference is not None:
+            if node in referrers or not self._is_pointer(node.reference) or "$ref" in node.unenforced:
                 raise _NoType
-            factors.insert(0, self._spread(self._resolve(reference), (*references, reference)))
-        for keyword in ("anyOf", "oneOf"):
-            if keyword in schema:
-                factors.append([parts for branch in schema[keyword] for parts in self._spread(branch, references)])
-        alternatives = [[schema]]
+            referrers = (*referrers, node)
+        factors = []
+        for logic, children, _ in (clause for name in _SPREAD_KEYWORDS for clause in node.clauses_of(name)):
+            spread = [self._spread(child, referrers) for child in children]
+            factors += spread if logic == "all" else [[parts for option in spread for parts in option]]
+        alternatives = [[node]]
         for factor in factors:
             if sum(len(left) + len(right) for left in alternatives[:1] for right in factor[:1]) > MAX_ALTERNATIVES:
                 raise _NoType
@@ -75,29 +88,23 @@ class _Deriver:
             raise _NoType
         return alternatives
 
-    def _resolve(self, reference: str) -> Any:
-        base, _, pointer = reference.partition("#")
-        if base not in ("", str(self._root.get("$id", "")).rstrip("#")) or pointer[:1] not in ("", "/"):
-            raise _NoType
-        target = self._root
-        try:
-            for step in unquote(pointer).split("/")[1:]:
-                target = target[int(step) if isinstance(target, list) else step.replace("~1", "/").replace("~0", "~")]
-        except (LookupError, TypeError, ValueError):
-            raise _NoType from None
-        return target
+    def _is_pointer(self, reference: str) -> bool:
+        """What a reference reaches by an anchor, or by the `$id` of a part, is JSON text in existing outputs."""
+        resource, _, fragment = reference.partition("#")
+        return resource in ("", self._root_id) and fragment[:1] in ("", "/")
 
-    def _object_type(self, alternatives: list[Alternative], ancestors: tuple[frozenset[int], ...]) -> ParsedType:
+    def _object_type(self, alternatives: list[Alternative], ancestors: tuple[frozenset[str], ...]) -> ParsedType:
         names = [list(self._names(parts)) for parts in alternatives]
         if any(names) and all(map(self._is_closed, alternatives)):
-            schemas: dict[str, list[Any]] = {}
+            members: dict[str, list[Node]] = {}
             for parts, own_names in zip(alternatives, names, strict=True):
                 for name in dict.fromkeys(own_names):
-                    schemas.setdefault(name, []).append(_property_schema(parts, name))
-            return Struct({name: self.derive({"anyOf": options}, ancestors) for name, options in schemas.items()})
-        if any(part.get("properties") for parts in alternatives for part in parts):
+                    declared = (part.properties[name] for part in parts if part.properties and name in part.properties)
+                    members.setdefault(name, []).append(_all_of(declared))
+            return Struct({name: self.derive(_any_of(options), ancestors) for name, options in members.items()})
+        if any(part.properties for parts in alternatives for part in parts):
             raise _NoType
-        values = self.derive({"anyOf": [_value_schema(parts) for parts in alternatives]}, ancestors)
+        values = self.derive(_any_of(_all_of(map(_unnamed_members, parts)) for parts in alternatives), ancestors)
         if isinstance(values, JsonText):
             raise _NoType
         return Map(values)
@@ -107,99 +114,95 @@ class _Deriver:
         if depth > MAX_DEPTH:
             raise _NoType
         for part in parts:
-            yield from part.get("properties", ())
+            yield from part.properties or ()
         for part in parts:
-            if isinstance(part.get("required"), list):
-                yield from part["required"]
-            conditionals = [part[keyword] for keyword in ("if", "then", "else") if keyword in part]
-            for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
-                for name, needed in part.get(keyword, {}).items():
-                    yield name
-                    conditionals.append({"required": needed} if isinstance(needed, list) else needed)
+            yield from part.required
+            conditionals = []
+            for clause in part.clauses_of("if"):
+                (condition, then), (_, otherwise) = (case.clauses[0].nodes for case in clause.nodes)
+                conditionals += [condition, then, otherwise]
+            for absent, present in (clause.nodes for clause in part.clauses_of(*_DEPENDENCIES)):
+                yield from absent.properties or ()
+                conditionals.append(present.clauses[0].nodes[0] if present.clauses else present)
             for conditional in conditionals:
-                for branch in self._spread(conditional, ()):
+                for branch in self._spread(conditional, ()) if conditional is not ANYTHING else ():
                     yield from self._names(branch, depth + 1)
 
     def _is_closed(self, parts: Alternative) -> bool:
         """Whether an object can have only the keys that its schemas name."""
-        if any("enum" in part or "const" in part for part in parts):
+        if any(part.clauses_of("enum", "const") for part in parts):
             return False
-        if any(part.get("additionalProperties") is False and not part.get("patternProperties") for part in parts):
+        if any(_is_false(part.additional_properties) and not part.pattern_properties for part in parts):
             return True
-        if self._closing is False or any(part.get("patternProperties") for part in parts):
+        if self._closing is False or any(part.pattern_properties for part in parts):
             return False
         if self._closing:
             return True
-        opened = any(part.get(key) not in (None, False) for part in parts for key in _OPENING_KEYWORDS)
-        return not opened and any("properties" in part for part in parts)
+        openings = (node for part in parts for node in (part.additional_properties, part.unevaluated_properties))
+        return all(map(_is_false, filter(None, openings))) and any(part.properties is not None for part in parts)
 
 
-_OPENING_KEYWORDS = ("additionalProperties", "unevaluatedProperties")
+def _any_of(nodes: Iterable[Node]) -> Node:
+    return combined("#", "any", list(nodes), "anyOf")
 
 
-def _describes_children(part: dict[str, Any]) -> bool:
-    return not part.keys().isdisjoint(
-        ("properties", "additionalProperties", "patternProperties", "items", "prefixItems")
-    )
+def _all_of(nodes: Iterable[Node]) -> Node:
+    return combined("#", "all", list(nodes), "allOf")
 
 
-def _listed_values(part: dict[str, Any]) -> list[Any] | None:
-    return [part["const"]] if "const" in part else part.get("enum")
+def _is_false(node: Node | None) -> bool:
+    return node is not None and not node.types
 
 
-def _kinds(parts: Alternative) -> frozenset[str]:
-    kinds = _ALL_KINDS
+def _describes_children(part: Node) -> bool:
+    children = part.additional_properties or part.pattern_properties or part.items or part.prefix_items
+    return part.properties is not None or bool(children)
+
+
+def _items(part: Node) -> Node:
+    has_rest = part.item_count.allows(max(len(part.prefix_items) + 1, part.item_count.low))
+    return _any_of([*part.prefix_items, *[part.items or ANYTHING] * has_rest])
+
+
+def _unnamed_members(part: Node) -> Node:
+    return _any_of([*part.pattern_properties.values(), part.additional_properties or ANYTHING])
+
+
+def _enums(part: Node) -> Iterator[list[Node]]:
+    """For `enum` and for `const`: the node of its scalars, and one for each array and object that it lists."""
+    for clause in part.clauses_of("enum", "const"):
+        [listing] = clause.nodes
+        yield listing.clauses[0].nodes if listing.clauses else [listing]
+
+
+def _types(parts: Alternative) -> frozenset[str]:
+    types = ALL_TYPES
     for part in parts:
-        if "type" in part:
-            named = {part["type"]} if isinstance(part["type"], str) else set(part["type"])
-            kinds &= named | {"integer"} if "number" in named else named
-        if (values := _listed_values(part)) is not None:
-            kinds &= {_KIND_OF_VALUE.get(type(value)) or ("number" if value % 1 else "integer") for value in values}
-    return kinds
+        types &= part.types
+        for scalars, *containers in _enums(part):
+            types &= {name for name, _ in scalars.values or ()}.union(*(node.types for node in containers))
+    return types
 
 
-def _scalar_type(kinds: set[str], alternatives: list[Alternative]) -> ParsedType:
-    if kinds == {"boolean"}:
+def _scalar_type(types: set[str], alternatives: list[Alternative]) -> ParsedType:
+    if types == {"boolean"}:
         return Boolean()
-    if kinds == {"string"}:
-        dates = all(any(part.get("format") == "date" for part in parts) for parts in alternatives)
+    if types == {"string"}:
+        dates = all(any(part.format == "date" for part in parts) for parts in alternatives)
         return Date() if dates else String()
-    if kinds == {"integer"}:
-        stated = [bound for parts in alternatives for bound in _stated_bounds(parts)]
+    if types == {"integer"}:
+        stated = [bound for parts in alternatives for part in parts for bound in _stated_bounds(part)]
         for span in (Integer.INT64, Integer.DECIMAL128):
             if all(span.start <= bound < span.stop for bound in stated):
                 return Integer(wide=span is Integer.DECIMAL128)
-    elif kinds and kinds <= {"integer", "number"}:
+    elif types and types <= NUMBERS:
         return Number()
     raise _NoType
 
 
-def _stated_bounds(parts: Alternative) -> Iterator[float]:
+def _stated_bounds(part: Node) -> Iterator[float]:
     """The extremes that a schema asks for in so many words. Without any, an integer is taken to fit 64 bits."""
-    for part in parts:
-        limits = [part.get("minimum"), part.get("maximum"), *(_listed_values(part) or ())]
-        yield from (limit for limit in limits if isinstance(limit, int | float))
-        for keyword, inwards in (("exclusiveMinimum", 1), ("exclusiveMaximum", -1)):
-            if type(part.get(keyword)) in (int, float):
-                yield part[keyword] + inwards
-
-
-def _item_schema(parts: Alternative) -> dict[str, Any]:
-    schemas = []
-    for part in parts:
-        if isinstance(part.get("items"), list):
-            leading, rest = part["items"], part.get("additionalItems", True)
-        else:
-            leading, rest = part.get("prefixItems", []), part.get("items", True)
-        has_rest = part.get("maxItems", math.inf) > len(leading)
-        schemas.append({"anyOf": [*leading, rest if has_rest else False]})
-    return {"allOf": schemas}
-
-
-def _property_schema(parts: Alternative, name: str) -> dict[str, Any]:
-    return {"allOf": [part["properties"][name] for part in parts if name in part.get("properties", ())]}
-
-
-def _value_schema(parts: Alternative) -> dict[str, Any]:
-    options = ([*part.get("patternProperties", {}).values(), part.get("additionalProperties", True)] for part in parts)
-    return {"allOf": [{"anyOf": schemas} for schemas in options]}
+    yield from (bound.value + bound.exclusive for bound in part.minimums)
+    yield from (bound.value - bound.exclusive for bound in part.maximums)
+    for scalars, *_ in _enums(part):
+        yield from (value for _, value in scalars.values or () if isinstance(value, int | float))

@@ -48,6 +48,9 @@ def stored(schema, text, **options):
         ({"type": "object", "additionalProperties": INTEGER}, pa.map_(pa.string(), pa.int64())),
         (record(b=INTEGER, a=STRING), pa.struct({"b": pa.int64(), "a": pa.string()})),
         ({"allOf": [record(a=INTEGER), record(b=NUMBER)]}, pa.struct({"a": pa.int64(), "b": pa.float64()})),
+        ({"type": "INTEGER", "nullable": True}, pa.int64()),
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "const": 1}, pa.int64()),
+        (record(a={}) | {"if": record(c={}), "then": record(b={})}, pa.struct(dict.fromkeys("acb", pa.string()))),
         ({"$ref": "#/$defs/a~1b%20c", "$defs": {"a/b c": INTEGER}}, pa.int64()),
     ],
 )
@@ -66,6 +69,7 @@ def test_the_type_follows_the_schema(schema, arrow):
         {"type": "integer", "maximum": 1e60},
         {"enum": [{"a": 1}]},
         {"$ref": "#"},
+        {"$ref": "#number", "$defs": {"n": {"$anchor": "number"} | INTEGER}},
         record() | {"additionalProperties": False},
         record(a=INTEGER) | {"additionalProperties": True},
         record(a=INTEGER) | {"patternProperties": {"^x": STRING}, "additionalProperties": False},
