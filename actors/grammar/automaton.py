@@ -22,7 +22,7 @@ class Automaton(NamedTuple):
     accepting: NDArray[np.bool_]
 
 
-def stays_small(texts: Expression) -> bool:
+def has_small_dfa(texts: Expression) -> bool:
     """Whether it is safe to build: some short regexes have millions of states, and outlines-core has no limit."""
     derivatives = Derivatives(sketched=True)
     seen, pending = {texts}, [texts]

@@ -60,7 +60,7 @@ class Closer:
         return self._endings[rest]
 
     def _find_ending(self, rest: Expression) -> bytes | None:
-        if rest.least > MAX_SHORTEST_ANSWER_BYTES:
+        if rest.min_bytes > MAX_SHORTEST_ANSWER_BYTES:
             return None
         match rest:
             case Text(value=value):

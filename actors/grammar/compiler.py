@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from ...params.class_schema import ClassSchema
 from ...params.structured import StructuredOutputsParams
-from .automaton import build_automaton, stays_small
+from .automaton import build_automaton, has_small_dfa
 from .table import Table
 from .translation import translate
 from .vocabulary import Vocabulary
@@ -43,7 +43,7 @@ def compile_grammar(params: StructuredOutputsParams, vocabulary: Vocabulary, use
     texts, lark, unenforced, warnings = translate(params)
     masks: Table | str = lark
     affordable_states = min(uses * _TABLE_STATES_PER_USE, _MAX_TABLE_STATES)
-    if texts and uses >= _MIN_TABLE_USES and texts.states <= affordable_states and stays_small(texts):
+    if texts and uses >= _MIN_TABLE_USES and texts.states <= affordable_states and has_small_dfa(texts):
         masks = Table.build(build_automaton(texts), vocabulary)
     source_bytes = len(str(getattr(params, params.kind)))
     if isinstance(params.json, ClassSchema) and isinstance(params.json.model, bytes):

@@ -14,7 +14,7 @@ from .cursor import Cursor
 from .matcher import Matcher
 from .schema.document import Document
 from .schema.validator import JsonValidator, parse_json
-from .table import TableReader
+from .table import TableMatcher
 from .translation import read_texts
 from .vocabulary import Vocabulary
 
@@ -37,7 +37,7 @@ class Constraint:
         """Roughly the memory that it holds when in use."""
         self._vocabulary = vocabulary
         masks = grammar.masks
-        self._tier = Matcher(masks, vocabulary) if isinstance(masks, str) else TableReader(masks, vocabulary)
+        self._tier = Matcher(masks, vocabulary) if isinstance(masks, str) else TableMatcher(masks, vocabulary)
         self._class = None
         if isinstance(self.params.json, ClassSchema):  # Now, so that one that cannot load fails before any sampling.
             from .schema.pydantic_classes import PydanticClass

@@ -1,4 +1,7 @@
-"""Where one answer stands in its constraint. This is all that the engine knows of a grammar."""
+"""Where one answer stands in its constraint. This is all that the engine knows of a grammar.
+
+It has the part of xgrammar's `GrammarMatcher` and llguidance's `LLMatcher`, for either tier.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -18,13 +18,13 @@ def check_shortest_answer(length: float) -> None:
         raise ConstraintError(f"the shortest answer is over the limit of {MAX_SHORTEST_ANSWER_BYTES:,} bytes")
 
 
-class Steps:
+class Fuel:
     """A limit on compile time, counted in work so that a busy machine refuses no more than an idle one."""
 
     def __init__(self) -> None:
-        self.taken = 0
+        self.spent = 0
 
-    def take(self, count: int, place: str) -> None:
-        self.taken += count
-        if self.taken > MAX_COMPILE_STEPS:
+    def spend(self, count: int, place: str) -> None:
+        self.spent += count
+        if self.spent > MAX_COMPILE_STEPS:
             raise ConstraintError(f"the constraint is too complex: over {MAX_COMPILE_STEPS:,} steps, at {place}")

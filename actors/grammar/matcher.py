@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from ...params.structured import ConstraintError
 from .closing import Closer, ClosingCursor
-from .forcing import holds_any, spell_forced
+from .fast_forward import fast_forward_tokens, holds_any
 from .limits import MAX_GRAMMAR_LINES
 from .vocabulary import Vocabulary
 
@@ -82,7 +82,7 @@ class MatcherCursor(ClosingCursor):
         return self.can_end() and (self._matcher.is_stopped() or not self._current_mask().any())
 
     def forced_tokens(self) -> list[int]:
-        return spell_forced(self._matcher.compute_ff_bytes(), self._vocabulary, self._allows_any_after)
+        return fast_forward_tokens(self._matcher.compute_ff_bytes(), self._vocabulary, self._allows_any_after)
 
     def _allows_any_after(self, tokens: Sequence[int], candidates: NDArray[np.int32]) -> bool:
         if len(candidates) <= _FEW_CANDIDATES:
@@ -133,7 +133,7 @@ def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 
 class _TokenSource(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
-        """llguidance spells nothing for us: `spell_forced` does."""
+        """llguidance spells nothing for us: `fast_forward_tokens` does."""
         return []
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from ...params.structured import ConstraintError
 from .automaton import DEAD, START, Automaton
 from .closing import Closer, ClosingCursor
-from .forcing import holds_any, spell_forced
+from .fast_forward import fast_forward_tokens, holds_any
 from .token_masks import token_masks
 from .vocabulary import Vocabulary
 
@@ -39,8 +39,11 @@ class Table(NamedTuple):
         return sum(array.nbytes for array in self)
 
 
-class TableReader:
-    """What a table's cursors share. It reads single entries through memoryviews, which are quicker than numpy."""
+class TableMatcher:
+    """What a table's cursors share, as `Matcher` is for llguidance's.
+
+    It reads single entries through memoryviews, which are quicker than numpy.
+    """
 
     def __init__(self, table: Table, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
@@ -73,48 +76,48 @@ class TableReader:
 
 
 class TableCursor(ClosingCursor):
-    def __init__(self, reader: TableReader, closer: Closer | None) -> None:
+    def __init__(self, table: TableMatcher, closer: Closer | None) -> None:
         super().__init__(closer)
-        self._reader = reader
+        self._table = table
         self._state = START
 
     @property
     def masks(self) -> NDArray[np.uint32]:
         """All masks of the table, the same array for each of its cursors, so that a device can keep a copy."""
-        return self._reader.masks
+        return self._table.masks
 
     @property
     def mask_row(self) -> int:
         """The row of `masks` that applies now."""
-        row = self._reader.mask_rows[self._state]
+        row = self._table.mask_rows[self._state]
         if row == 0 and not self.can_end():
             raise ConstraintError("the constraint cannot go on: the tokenizer has no token for what must come next")
         return row
 
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:
-        mask[:] = self._reader.masks[self.mask_row]
+        mask[:] = self._table.masks[self.mask_row]
 
     def advance(self, tokens: Sequence[int]) -> None:
-        state = self._reader.state_after(self._state, tokens)
+        state = self._table.state_after(self._state, tokens)
         if state == DEAD:
             raise ConstraintError(f"the constraint does not allow the tokens {list(tokens)} here")
         self._state = state
         self._follow(tokens)
 
     def can_end(self) -> bool:
-        return bool(self._reader.accepting[self._state])
+        return bool(self._table.accepting[self._state])
 
     def must_end(self) -> bool:
-        return self._reader.mask_rows[self._state] == 0 and self.can_end()
+        return self._table.mask_rows[self._state] == 0 and self.can_end()
 
     def forced_tokens(self) -> list[int]:
-        reader, state = self._reader, self._state
-        if (tokens := reader.forced_tokens.get(state)) is None:
-            tokens = reader.forced_tokens[state] = spell_forced(
-                reader.forced_text(state), reader.vocabulary, self._allows_any_after
+        table, state = self._table, self._state
+        if (tokens := table.forced_tokens.get(state)) is None:
+            tokens = table.forced_tokens[state] = fast_forward_tokens(
+                table.forced_text(state), table.vocabulary, self._allows_any_after
             )
         return tokens.copy()
 
     def _allows_any_after(self, tokens: Sequence[int], candidates: NDArray[np.int32]) -> bool:
-        reader = self._reader
-        return holds_any(reader.masks[reader.mask_rows[reader.state_after(self._state, tokens)]], candidates)
+        table = self._table
+        return holds_any(table.masks[table.mask_rows[table.state_after(self._state, tokens)]], candidates)

@@ -10,7 +10,7 @@ that all apply, with `$ref`, `allOf`, `anyOf` and `oneOf` followed.
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...actors.grammar.limits import Steps
+from ...actors.grammar.limits import Fuel
 from ...actors.grammar.schema.document import Document
 from ...actors.grammar.schema.loader import load
 from ...actors.grammar.schema.nodes import ALL_TYPES, ANYTHING, NUMBERS, Node, combined
@@ -36,9 +36,9 @@ def parsed_type(schema: Any, disable_additional_properties: bool | None = None) 
     """A malformed schema is a ConstraintError."""
     document = Document(schema)
     try:
-        root = load(document, Steps(), ignore_draft=True)
+        root = load(document, Fuel(), ignore_draft=True)
     except ConstraintError:  # The fault may lie in a keyword that the schema's draft ignores.
-        root = load(document, Steps())
+        root = load(document, Fuel())
     root_id = str(document.root.get("$id", "")) if isinstance(document.root, dict) else ""
     return _Deriver(root_id.rstrip("#"), disable_additional_properties).derive(root, ())
 

@@ -39,7 +39,7 @@ class Continuation(Expression):
     """The last `length` bytes of a character, whose six-bit payloads together make a number in `ranges`."""
 
     def __init__(self, length: int, ranges: Ranges) -> None:
-        self.length = self.least = length
+        self.length = self.min_bytes = length
         self.ranges = ranges
 
 
@@ -71,7 +71,7 @@ class Derivatives:
     def search(self, start: Expression, byte_ranks: list[int] | None = None) -> bytes | None:
         """A text of the fewest bytes, by A*, or None if there is none. Bytes of low rank are tried first."""
         order, rank = count(), (byte_ranks or range(256)).__getitem__
-        frontier = [(start.least, 0, 0, next(order), start, b"")]
+        frontier = [(start.min_bytes, 0, 0, next(order), start, b"")]
         seen = set()
         while frontier:
             *_, expression, path = heapq.heappop(frontier)
@@ -86,7 +86,7 @@ class Derivatives:
             for run, rest in self.moves(expression):
                 byte = min(run, key=rank)
                 heapq.heappush(
-                    frontier, (depth + rest.least, -depth, rank(byte), next(order), rest, path + bytes([byte]))
+                    frontier, (depth + rest.min_bytes, -depth, rank(byte), next(order), rest, path + bytes([byte]))
                 )
         return None
 

@@ -20,7 +20,7 @@ class Expression:
     children: tuple["Expression", ...] = ()
     nullable = False
     """It holds the empty text."""
-    least: float = 0
+    min_bytes: float = 0
     """A lower bound on the bytes of its texts."""
     states: float = 1
     """Roughly the states of its automaton. It is infinite where no plain regex can write the expression."""
@@ -30,7 +30,7 @@ class Text(Expression):
     def __init__(self, value: bytes) -> None:
         self.value = value
         self.nullable = not value
-        self.least = self.states = len(value)
+        self.min_bytes = self.states = len(value)
 
 
 class Characters(Expression):
@@ -38,7 +38,7 @@ class Characters(Expression):
 
     def __init__(self, ranges: Ranges) -> None:
         self.ranges = ranges
-        self.least = len(chr(ranges[0][0]).encode())
+        self.min_bytes = len(chr(ranges[0][0]).encode())
         wide_ranges = sum(high > 0x7F for _, high in ranges)
         self.states = 7 + wide_ranges // 2 if wide_ranges else 1
 
@@ -47,7 +47,7 @@ class Sequence(Expression):
     def __init__(self, parts: tuple[Expression, ...]) -> None:
         self.children = parts
         self.nullable = all(part.nullable for part in parts)
-        self.least = sum(part.least for part in parts)
+        self.min_bytes = sum(part.min_bytes for part in parts)
         self.states = sum(part.states for part in parts)
 
 
@@ -55,7 +55,7 @@ class Choice(Expression):
     def __init__(self, options: tuple[Expression, ...]) -> None:
         self.children = options
         self.nullable = any(option.nullable for option in options)
-        self.least = min((option.least for option in options), default=UNBOUNDED)
+        self.min_bytes = min((option.min_bytes for option in options), default=UNBOUNDED)
         self.states = sum(option.states for option in options)
 
 
@@ -64,7 +64,7 @@ class Repeat(Expression):
         self.item, self.low, self.high = item, low, high
         self.children = (item,)
         self.nullable = low == 0
-        self.least = min(low * item.least, _HUGE)
+        self.min_bytes = min(low * item.min_bytes, _HUGE)
         self.states = min(item.states * (high or low + 1), max(item.states, _HUGE))
 
 
@@ -75,7 +75,7 @@ class Filter(Expression):
         self.required, self.excluded = required, excluded
         self.children = (*required, excluded)
         self.nullable = all(part.nullable for part in required) and not excluded.nullable
-        self.least = max(part.least for part in required)
+        self.min_bytes = max(part.min_bytes for part in required)
         self.states = UNBOUNDED
 
 
@@ -87,7 +87,7 @@ class Lexeme(Expression):
         self.sketch = sketch
         """A smaller stand-in that overlaps with other lexemes as the body does, for sizing an automaton."""
         self.children = (body,)
-        self.nullable, self.least, self.states = body.nullable, body.least, body.states
+        self.nullable, self.min_bytes, self.states = body.nullable, body.min_bytes, body.states
 
 
 class Rule(Expression):
@@ -204,7 +204,7 @@ def shortest_lengths(rules: Iterable[Rule]) -> dict[Rule, float]:
             users[part].add(user)
             return lengths.get(part, 0)
         if part.states < UNBOUNDED or part.nullable or isinstance(part, Lexeme | Filter):
-            return part.least
+            return part.min_bytes
         if part not in known:
             inner = [measure(child, user, known) for child in part.children]
             times = part.low if isinstance(part, Repeat) else 1

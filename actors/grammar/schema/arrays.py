@@ -23,7 +23,7 @@ def arrays(builder: Builder, nodes: Sequence[Node]) -> Expression:
 class _Arrays:
     def __init__(self, builder: Builder, nodes: Sequence[Node]) -> None:
         self._builder, self._nodes = builder, nodes
-        self._comma = builder.spacing.comma
+        self._comma = builder.separators.comma
         self._count = common_count(node.item_count for node in nodes)
         self._prefix_length = max((len(node.prefix_items) for node in nodes), default=0)
 
@@ -41,7 +41,7 @@ class _Arrays:
         for keyword, left in (("contains", counting), ("uniqueItems", unique)):
             for node in left:
                 self._builder.leave_unenforced(keyword, node.place)
-        return self._builder.spacing.enclose("[]", items, may_be_empty)
+        return self._builder.separators.enclose("[]", items, may_be_empty)
 
     def _schemas(self, index: int) -> list[Node]:
         schemas = (node.prefix_items[index] if index < len(node.prefix_items) else node.items for node in self._nodes)
@@ -57,7 +57,7 @@ class _Arrays:
         length = self._prefix_length if high is None else min(self._prefix_length, high)
         items = NOTHING
         if length != high:
-            items = self._builder.spacing.listed(self._item(length), low - length, high and high - length)
+            items = self._builder.separators.listed(self._item(length), low - length, high and high - length)
         for index in reversed(range(length)):
             ending = EMPTY if index + 1 >= low else NOTHING
             items = sequence(self._item(index), either(ending, sequence(self._comma, items)))
@@ -107,7 +107,7 @@ def few_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | None:
 
 def distinct(builder: Builder, options: list[Expression], count: Count, place: str) -> Expression:
     """At least one of `options`, in any order and with commas between them, and none of them twice."""
-    builder.steps.take(2 ** len(options), place)
+    builder.fuel.spend(2 ** len(options), place)
 
     @cache
     def rest(used: frozenset[Expression]) -> Expression:
@@ -115,6 +115,6 @@ def distinct(builder: Builder, options: list[Expression], count: Count, place: s
         if len(used) == count.high:
             return ending
         more = choice(sequence(option, rest(used | {option})) for option in options if option not in used)
-        return either(ending, sequence(builder.spacing.comma if used else EMPTY, more))
+        return either(ending, sequence(builder.separators.comma if used else EMPTY, more))
 
     return rest(frozenset())

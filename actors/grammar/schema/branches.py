@@ -1,14 +1,14 @@
-"""Multiplies out a schema's logic into branches: alternatives, each a plain conjunction of nodes."""
+"""Multiplies out a schema's logic into disjunctive normal form: branches, each a plain conjunction of nodes."""
 
 from collections.abc import Callable, Iterable
 from itertools import combinations
 from typing import NamedTuple
 
 from ....params.structured import ConstraintError
-from ..limits import MAX_COMPILE_STEPS, Steps
+from ..limits import MAX_COMPILE_STEPS, Fuel
 from .conjunctions import contradict, only_keys, unlisted_schemas
 from .negation import failures, negated
-from .nodes import ANYTHING, Clause, Node, combined, implied, only
+from .nodes import ANYTHING, Clause, Node, combined, only, synthetic
 
 # A clause that would multiply the branches past this is left to validation.
 _MAX_BRANCHES = 128
@@ -32,8 +32,8 @@ class Branch(NamedTuple):
 class Brancher:
     """Its branches never hold less than the schema. Where they hold more, a node in them says so."""
 
-    def __init__(self, steps: Steps) -> None:
-        self._steps = steps
+    def __init__(self, fuel: Fuel) -> None:
+        self._fuel = fuel
         self._expanded: dict[tuple[Node, bool], list[Branch]] = {}
         self._open: set[Node] = set()
 
@@ -57,7 +57,7 @@ class Brancher:
 
     def _multiply_out(self, node: Node, tracked: bool) -> list[Branch]:
         asks = bool(node.unevaluated_items or node.unevaluated_properties)
-        own = Branch() if node.is_blank else Branch((node,), () if node.implied else (node,))
+        own = Branch() if node.is_blank else Branch((node,), () if node.synthetic else (node,))
         branches = [] if contradict([node]) else [own]
         # Negations go last, when most is known that can rule their cases out.
         for clause in sorted(node.clauses, key=lambda clause: clause.logic == "not"):
@@ -79,7 +79,7 @@ class Brancher:
         exclusive = []
         for index, option in enumerate(options):
             chosen = self._narrow(branches, option, place, keyword)
-            if self._steps.taken + len(parts) * len(chosen) > _NEGATION_STEPS:
+            if self._fuel.spent + len(parts) * len(chosen) > _NEGATION_STEPS:
                 chosen = _give_up(chosen, place, keyword)
             else:
                 for other in parts[:index] + parts[index + 1 :]:
@@ -103,7 +103,7 @@ class Brancher:
 
     def _exclude(self, branches: list[Branch], node: Node, place: str, keyword: str) -> list[Branch]:
         """The branches, less the values that meet `node`."""
-        if self._steps.taken > _NEGATION_STEPS:
+        if self._fuel.spent > _NEGATION_STEPS:
             return _give_up(branches, place, keyword)
         meeting = self._expand(node, False)
         apart, overlapping = _partition(
@@ -127,7 +127,7 @@ class Brancher:
         return list(narrowed)
 
     def _contradict(self, branch: Branch, place: str) -> bool:
-        self._steps.take(1 + len(branch.nodes) // 8, place)
+        self._fuel.spend(1 + len(branch.nodes) // 8, place)
         return contradict(branch.nodes)
 
 
@@ -141,16 +141,16 @@ def _split_by_faulty_key(branch: Branch) -> list[Branch]:
     for key in keys:
         for schema in unlisted_schemas(vague.breaks_members_of, key):
             member = negated(schema, vague.place, vague.unenforced[0]) if schema.types else ANYTHING
-            faulty = implied(vague.place, types=only("object"), required=[key], properties={key: member})
+            faulty = synthetic(vague.place, types=only("object"), required=[key], properties={key: member})
             cases.append(Branch((*others, faulty), branch.declaring))
     return cases
 
 
 def _unevaluated(node: Node, branch: Branch) -> Branch:
     """The node's unevaluated keywords as additional ones, which they are once it is known what has matched."""
-    if any(part.implied and part.unenforced for part in branch.nodes):
-        return Branch((implied(node.place, unenforced=[_unevaluated_keyword(node)]),))
-    rest = implied(node.place)
+    if any(part.synthetic and part.unenforced for part in branch.nodes):
+        return Branch((synthetic(node.place, unenforced=[_unevaluated_keyword(node)]),))
+    rest = synthetic(node.place)
     inner = [part for part in branch.declaring if part is not node]
     if not any(part.additional_properties for part in branch.declaring) and not any(
         part.unevaluated_properties for part in inner
@@ -176,7 +176,7 @@ def _unevaluated_keyword(node: Node) -> str:
 
 
 def _give_up(branches: list[Branch], place: str, keyword: str) -> list[Branch]:
-    note = Branch((implied(place, unenforced=[keyword]),))
+    note = Branch((synthetic(place, unenforced=[keyword]),))
     return [branch & note for branch in branches]
 
 

@@ -5,18 +5,18 @@ from typing import Protocol
 
 from ..language.derivatives import Derivatives
 from ..language.expressions import Expression
-from ..limits import Steps
+from ..limits import Fuel
 from .branches import Brancher
 from .nodes import Node
-from .spacing import Spacing
+from .separators import Separators
 
 
 class Builder(Protocol):
-    spacing: Spacing
+    separators: Separators
     close_objects: bool | None
     brancher: Brancher
     derivatives: Derivatives
-    steps: Steps
+    fuel: Fuel
 
     def value(self, nodes: Iterable[Node], *, needed: bool = False) -> Expression:
         """The JSON texts that meet all of `nodes`. If a `needed` value has none, it takes the blame for its parent."""

@@ -79,13 +79,13 @@ def contradict(nodes: Sequence[Node], depth: int = _DEPTH) -> bool:
 
 def _exclude_each_other(schemas: list[Node], depth: int) -> bool:
     nodes = _unconditional(schemas)
-    banned = [clause.nodes[0].essence for node in nodes for clause in node.clauses if clause.logic == "not"]
+    banned = [clause.nodes[0].canonical for node in nodes for clause in node.clauses if clause.logic == "not"]
     return any(node is ANYTHING or node in nodes for node in banned) or contradict(nodes, depth)
 
 
 def _unconditional(schemas: list[Node]) -> list[Node]:
     """The schemas, with all that they bring in through `allOf` and references."""
-    nodes = [schema.essence for schema in schemas]
+    nodes = [schema.canonical for schema in schemas]
     for node in nodes:
         nodes += [
             part for clause in node.clauses if clause.logic == "all" for part in clause.nodes if part not in nodes

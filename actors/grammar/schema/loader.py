@@ -4,26 +4,26 @@ from fractions import Fraction
 from typing import Any
 
 from ....params.structured import ConstraintError
-from ..limits import MAX_REPEAT, Steps
+from ..limits import MAX_REPEAT, Fuel
 from .document import Document
 from .formats import KNOWN_FORMATS
 from .keywords import FIRST_DRAFT, NUMBER_IN_STRING, NUMBER_PATTERN
-from .nodes import ANYTHING, Bound, Clause, Count, Node, combined, implied, never, only, typed
+from .nodes import ANYTHING, Bound, Clause, Count, Node, combined, never, only, synthetic, typed
 from .paths import Path, pointer
 
 # For each dynamic anchor, the outermost place that has defined it on the way here.
 _Scope = tuple[tuple[str, Path], ...]
 
 
-def load(document: Document, steps: Steps, *, ignore_draft: bool = False) -> Node:
+def load(document: Document, fuel: Fuel, *, ignore_draft: bool = False) -> Node:
     """`ignore_draft` also reads what an old draft passes over: later keywords, and those beside a `$ref`."""
-    return _Loader(document, steps, max(FIRST_DRAFT.values()) if ignore_draft else document.draft).load()
+    return _Loader(document, fuel, max(FIRST_DRAFT.values()) if ignore_draft else document.draft).load()
 
 
 class _Loader:
-    def __init__(self, document: Document, steps: Steps, draft: int) -> None:
+    def __init__(self, document: Document, fuel: Fuel, draft: int) -> None:
         self.document, self.draft = document, draft
-        self._steps = steps
+        self._fuel = fuel
         self._nodes: dict[tuple[Path, _Scope], Node] = {}
         self._unread: list[tuple[Node, Path, _Scope]] = []
 
@@ -31,7 +31,7 @@ class _Loader:
         root = self.node((), ())
         while self._unread:
             node, path, scope = self._unread.pop()
-            self._steps.take(3, node.place)
+            self._fuel.spend(3, node.place)
             try:
                 _Reader(self, node, path, scope).read()
             except ConstraintError:
@@ -125,8 +125,8 @@ class _Reader:
         place = self._node.place
         for keyword in ("dependencies", "dependentRequired", "dependentSchemas"):
             for key, needs in self._schema.get(keyword, {}).items():
-                absent = implied(place, properties={key: never(place)})
-                present = implied(place, types=only("object"), required=[key])
+                absent = synthetic(place, properties={key: never(place)})
+                present = synthetic(place, types=only("object"), required=[key])
                 if isinstance(needs, list):
                     present.required = [*needs, key]
                 else:
@@ -144,7 +144,7 @@ class _Reader:
             if not isinstance(schema.get(exclusive, False), bool):
                 bounds.append(Bound(schema[exclusive], exclusive=True))
         if "multipleOf" in schema:
-            node.step = Fraction(str(schema["multipleOf"]))
+            node.multiple_of = Fraction(str(schema["multipleOf"]))
         if NUMBER_PATTERN in schema:
             node.number_pattern = self._document.pattern(schema[NUMBER_PATTERN], (*self._path, NUMBER_PATTERN))
 
@@ -206,17 +206,17 @@ class _Reader:
 def _one_of_values(values: list[Any], place: str) -> Node:
     """Arrays and objects become the schemas that only they meet, so that they combine with other keywords."""
     scalars = dict.fromkeys(typed(value) for value in values if not isinstance(value, list | dict))
-    options = [implied(place, values=scalars)]
+    options = [synthetic(place, values=scalars)]
     for value in values:
         if isinstance(value, list):
             items = [_one_of_values([item], place) for item in value]
             options.append(
-                implied(place, types=only("array"), prefix_items=items, item_count=Count(len(items), len(items)))
+                synthetic(place, types=only("array"), prefix_items=items, item_count=Count(len(items), len(items)))
             )
         elif isinstance(value, dict):
             members = {key: _one_of_values([member], place) for key, member in value.items()}
             options.append(
-                implied(
+                synthetic(
                     place,
                     types=only("object"),
                     properties=members,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from .nodes import ALL_TYPES, ANYTHING, NUMBERS, Bound, Clause, Count, Node, combined, implied, never, only
+from .nodes import ALL_TYPES, ANYTHING, NUMBERS, Bound, Clause, Count, Node, combined, never, only, synthetic
 
 
 def failures(node: Node, place: str, keyword: str) -> list[Node]:
@@ -46,7 +46,7 @@ class _Negation:
             yield self._way(NUMBERS, maximums=[Bound(value, not exclusive)])
         for value, exclusive in self._node.maximums:
             yield self._way(NUMBERS, minimums=[Bound(value, not exclusive)])
-        if self._node.step is not None or self._node.number_pattern:
+        if self._node.multiple_of is not None or self._node.number_pattern:
             yield self._unknown(NUMBERS)
 
     def _of_string(self) -> Iterator[Node]:
@@ -90,7 +90,7 @@ class _Negation:
             yield self._unknown(objects)
 
     def _way(self, types: frozenset[str], **fields: Any) -> Node:
-        return implied(self._place, types=types, **fields)
+        return synthetic(self._place, types=types, **fields)
 
     def _unknown(self, types: frozenset[str]) -> Node:
         return self._way(types, unenforced=[self._keyword])
@@ -104,7 +104,7 @@ class _Negation:
 
 def negated(node: Node, place: str, keyword: str) -> Node:
     """One node for each negation, so that the negation of a recursive schema recurs too."""
-    if (node := node.essence) is ANYTHING:
+    if (node := node.canonical) is ANYTHING:
         return never(place)
     if node.negation is None:
         node.negation = combined(place, "not", [node], keyword)

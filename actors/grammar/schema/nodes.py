@@ -44,7 +44,7 @@ class Node:
     """One schema. Each field's default allows everything."""
 
     place: str
-    implied: bool = False
+    synthetic: bool = False
     """It comes from a rewriting, so the properties and items that it names do not count as declared."""
     clauses: list[Clause] = field(default_factory=list)
     unenforced: list[str] = field(default_factory=list)
@@ -61,7 +61,7 @@ class Node:
 
     minimums: list[Bound] = field(default_factory=list)
     maximums: list[Bound] = field(default_factory=list)
-    step: Fraction | None = None
+    multiple_of: Fraction | None = None
     number_pattern: Pattern | None = None
 
     length: Count = field(default_factory=Count)
@@ -100,7 +100,7 @@ class Node:
         return all(getattr(self, name) == default for name, default in _DEFAULTS.items())
 
     @cached_property
-    def essence(self) -> "Node":
+    def canonical(self) -> "Node":
         """The node less what only wraps it, such as a reference, so that equal schemas are translated once."""
         node, seen = self, set()
         while node.is_blank and node not in seen:
@@ -113,16 +113,16 @@ class Node:
         return node
 
 
-def implied(place: str, **fields: Any) -> Node:
-    return Node(place, implied=True, **fields)
+def synthetic(place: str, **fields: Any) -> Node:
+    return Node(place, synthetic=True, **fields)
 
 
 def combined(place: str, logic: Literal["all", "any", "not"], nodes: list[Node], keyword: str) -> Node:
-    return implied(place, clauses=[Clause(logic, nodes, keyword)])
+    return synthetic(place, clauses=[Clause(logic, nodes, keyword)])
 
 
 def never(place: str) -> Node:
-    return implied(place, types=frozenset())
+    return synthetic(place, types=frozenset())
 
 
 def only(type_name: str) -> frozenset[str]:
@@ -138,9 +138,9 @@ def typed(value: Scalar) -> tuple[str, Scalar]:
     return "null" if value is None else "string", value
 
 
-ANYTHING = implied("#")
+ANYTHING = synthetic("#")
 _DEFAULTS = {
     name: value
     for name, value in vars(ANYTHING).items()
-    if name not in {"place", "implied", "clauses", "negation", "reference"}
+    if name not in {"place", "synthetic", "clauses", "negation", "reference"}
 }

@@ -35,7 +35,7 @@ def listed_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | Non
     """The values of the branch's enum that meet its other keywords, or None if it has no enum."""
     if (values := common_values(nodes)) is None:
         return None
-    builder.steps.take(len(values) // 4, nodes[0].place)
+    builder.fuel.spend(len(values) // 4, nodes[0].place)
     allowed_strings = _described_strings(builder, nodes) if any(kind == "string" for kind, _ in values) else NOTHING
     low, high, step = _number_range(nodes)
 
@@ -83,13 +83,13 @@ def _numbers(builder: Builder, nodes: Sequence[Node], types: frozenset[str]) -> 
     if step and not can_enforce(step, low, high):
         step = None
         for node in nodes:
-            if node.step:
+            if node.multiple_of:
                 builder.leave_unenforced("multipleOf", node.place)
     banned = {value for node in nodes for kind, value in node.banned_values if kind in NUMBERS}
     holes = sorted(value for value in banned if isinstance(value, int | float) and within(value, low, high))
     edges = [low, *(Bound(hole, exclusive=True) for hole in holes), high]
     if low or high or step or holes:
-        builder.steps.take((1_000 if step else 20) * len(edges), nodes[0].place)
+        builder.fuel.spend((1_000 if step else 20) * len(edges), nodes[0].place)
     pieces = [numbers(types, start, end, step) for start, end in pairwise(edges)]
     if patterns := [node.number_pattern.strings for node in nodes if node.number_pattern]:
         pieces = [filtered([piece, *patterns]) for piece in pieces]
@@ -102,7 +102,7 @@ def _number_range(nodes: Sequence[Node]) -> tuple[Bound | None, Bound | None, Fr
     low = max((bound for node in nodes for bound in node.minimums), default=None)
     maximums = (bound for node in nodes for bound in node.maximums)
     high = min(maximums, key=lambda bound: (bound.value, not bound.exclusive), default=None)
-    steps = [node.step for node in nodes if node.step]
+    steps = [node.multiple_of for node in nodes if node.multiple_of]
     return low, high, reduce(_common_multiple, steps) if steps else None
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ....params.structured import ConstraintError, StructuredOutputsParams
 from ..language.derivatives import Derivatives
 from ..language.expressions import NOTHING, UNBOUNDED, Expression, Rule, choice, endless_rules
-from ..limits import Steps
+from ..limits import Fuel
 from .arrays import arrays
 from .branches import Brancher
 from .conjunctions import common_types, member_schemas, required_keys
@@ -14,7 +14,7 @@ from .loader import load
 from .nodes import ANYTHING, Node
 from .objects import objects
 from .scalars import scalars
-from .spacing import Spacing
+from .separators import Separators
 
 # A value this deep becomes a rule that is filled in afterwards, which keeps Python's stack short.
 _INLINE_DEPTH = 12
@@ -25,15 +25,15 @@ _Nodes = tuple[Node, ...]
 def translate_schema(document: Document, params: StructuredOutputsParams) -> tuple[Expression, list[str]]:
     """The texts that masks allow, and the keywords that they do not enforce."""
     translator = _Translator(params)
-    return translator.translate(load(document, translator.steps)), list(translator.unenforced)
+    return translator.translate(load(document, translator.fuel)), list(translator.unenforced)
 
 
 class _Translator:
     def __init__(self, params: StructuredOutputsParams) -> None:
-        self.spacing = Spacing.of(params)
+        self.separators = Separators.of(params)
         self.close_objects = False if params.json_object else params.disable_additional_properties
-        self.steps = Steps()
-        self.brancher = Brancher(self.steps)
+        self.fuel = Fuel()
+        self.brancher = Brancher(self.fuel)
         self.derivatives = Derivatives()
         self.unenforced: dict[str, None] = {}
         self._values: dict[_Nodes, Expression] = {}
@@ -81,12 +81,12 @@ class _Translator:
         if strings not in self._searched:
             before = len(self.derivatives)
             self._searched[strings] = self.derivatives.proves_empty(strings)
-            self.steps.take((len(self.derivatives) - before) // 8, place)
+            self.fuel.spend((len(self.derivatives) - before) // 8, place)
         return self._searched[strings]
 
     def _build(self, key: _Nodes) -> Expression:
         self._open.append(key)
-        nearby = {} if self.close_objects is False else _keys_named_anywhere(key)
+        sibling_keys = {} if self.close_objects is False else _keys_named_anywhere(key)
         options = []
         if not (branches := self.brancher.branches(key)):
             for name in required_keys(key):  # Only to find the member at fault.
@@ -97,7 +97,7 @@ class _Translator:
             if "array" in types:
                 kinds.append(arrays(self, branch.nodes))
             if "object" in types:
-                kinds.append(objects(self, branch, nearby))
+                kinds.append(objects(self, branch, sibling_keys))
             options.append(choice(kinds))
             for node in branch.nodes if options[-1] is not NOTHING else ():
                 for keyword in node.unenforced:
@@ -114,7 +114,7 @@ class _Translator:
 
 
 def _key(nodes: Iterable[Node]) -> _Nodes:
-    return tuple({node.essence: None for node in nodes if node.essence is not ANYTHING})
+    return tuple({node.canonical: None for node in nodes if node.canonical is not ANYTHING})
 
 
 def _keys_named_anywhere(roots: _Nodes) -> dict[str, list[Node]]:
@@ -123,7 +123,7 @@ def _keys_named_anywhere(roots: _Nodes) -> dict[str, list[Node]]:
     pending, seen = list(reversed(roots)), set(roots)
     while pending:
         node = pending.pop()
-        for key, schema in () if node.implied else (node.properties or {}).items():
+        for key, schema in () if node.synthetic else (node.properties or {}).items():
             keys.setdefault(key, []).append(schema)
         for key in node.required:
             keys.setdefault(key, [])

@@ -23,7 +23,7 @@ MAX_FREE_WHITESPACE = 32
 _WHITESPACE = characters(ranges.of(" \t\n\r"))
 
 
-class Spacing(NamedTuple):
+class Separators(NamedTuple):
     gap: Expression
     comma: Expression
     colon: Expression

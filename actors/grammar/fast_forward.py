@@ -1,4 +1,4 @@
-"""Spells forced text. Both tiers use this, so that the tier cannot change an answer's tokens."""
+"""Fast-forward (jump-forward) tokens. Both tiers use this, so that the tier cannot change an answer's tokens."""
 
 import codecs
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ _LOOKBACK_TOKENS = 4
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
 
-def spell_forced(
+def fast_forward_tokens(
     text: bytes, vocabulary: Vocabulary, allows_any_after: Callable[[Sequence[int], NDArray[np.int32]], bool]
 ) -> list[int]:
     """The tokens of `text`, less those that the model might rather write as part of a longer token.
