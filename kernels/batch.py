@@ -26,6 +26,8 @@ SAMPLING_ROW = np.dtype(
 
 NO_TOKEN = -1
 """The draw from a row in which every token is ruled out."""
+NOT_A_NUMBER = -2
+"""The draw from a row that holds a NaN."""
 
 
 @dataclass(slots=True)

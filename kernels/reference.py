@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from .batch import BLOCK_SIZE, NO_TOKEN, Batch, Integers, Masks
+from .batch import BLOCK_SIZE, NO_TOKEN, NOT_A_NUMBER, Batch, Integers, Masks
 from .noise import waiting_times
 
 _QUERIES_AT_ONCE = 128
@@ -210,7 +210,8 @@ class Kernels:
                 *(rows[name] for name in ("top_k", "temperature", "top_p", "min_p")),
             )
         )
-        logits = logits.masked_fill(logits.isnan(), -torch.inf)
+        has_nan = logits.isnan().any(-1, keepdim=True)
+        logits = logits.masked_fill(has_nan, -torch.inf)
         best, tokens = logits.max(-1, keepdim=True)
         if rows["temperature"].any():
             vocab_size = logits.shape[1]
@@ -223,7 +224,7 @@ class Kernels:
             weights.masked_fill_((weights < ranked.gather(1, crossing)) & (top_p < 1), 0)
             drawn = (weights / waiting_times(keys[:, 0], vocab_size)).argmax(-1, keepdim=True)
             tokens = torch.where((temperature > 0) & best.isfinite(), drawn, tokens)
-        return tokens.masked_fill(best == -torch.inf, NO_TOKEN)[:, 0].tolist()
+        return tokens.masked_fill(best == -torch.inf, NO_TOKEN).masked_fill(has_nan, NOT_A_NUMBER)[:, 0].tolist()
 
     def launch_sample(self, logits: Tensor, rows: NDArray[np.void]) -> Callable[[], list[int]]:
         """As `sample`, but returns a function that waits for the tokens, and for nothing that was launched later."""

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..batch import NO_TOKEN
+from ..batch import NO_TOKEN, NOT_A_NUMBER
 from ..noise import MULTIPLIERS
 from .jit import Array, helper, kernel
 from .simd import (
@@ -37,6 +37,7 @@ _SUM_SPAN = 64 * LANES
 """Weights are summed in float32 over this many tokens, and those sums in float64."""
 _NO_BOUND: Any = np.float32(-np.inf)
 _NO_FLOOR: Any = np.float32(0)
+_NAN: Any = np.float32(np.nan)
 
 
 @kernel()
@@ -67,7 +68,9 @@ def _sample_rows(logits: Array, rows: Array, heap: Pointer, counter: Array, toke
             return
         row, values = rows[index], at(logits, index)
         best = _largest(values, size)
-        if best == -np.inf:
+        if math.isnan(best):
+            tokens[index] = NOT_A_NUMBER
+        elif best == -np.inf:
             tokens[index] = NO_TOKEN
         elif row.temperature == 0 or best == np.inf:
             tokens[index] = _first_at_least(values, size, best)
@@ -79,10 +82,12 @@ def _sample_rows(logits: Array, rows: Array, heap: Pointer, counter: Array, toke
 
 @helper
 def _largest(values: Pointer, size: int) -> float:
-    largest = splat(-np.inf)
+    """NaN if any value is."""
+    largest, nans = splat(-np.inf), splat(0.0)
     for offset in range(0, size, LANES):
-        largest = maximum(load_before(values, offset, size, -np.inf), largest)
-    return lane_max(largest)  # type: ignore[no-any-return]
+        logits = load_before(values, offset, size, -np.inf)
+        largest, nans = maximum(logits, largest), where(logits >= -np.inf, nans, 1.0)
+    return _NAN if lane_max(nans) > 0 else lane_max(largest)  # type: ignore[no-any-return]
 
 
 @helper

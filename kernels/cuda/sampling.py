@@ -5,7 +5,7 @@ import triton.language as tl
 from .. import batch, noise
 from .jit import jit
 
-NO_TOKEN = tl.constexpr(batch.NO_TOKEN)
+NO_TOKEN, NOT_A_NUMBER = tl.constexpr(batch.NO_TOKEN), tl.constexpr(batch.NOT_A_NUMBER)
 FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, noise.MULTIPLIERS)
 INFINITY = tl.constexpr(float("inf"))
 SETTINGS = tl.constexpr(6)
@@ -42,25 +42,27 @@ def sample(logits: tl.tensor, settings: tl.tensor, out: tl.tensor, size: tl.tens
     top_k, temperature = tl.load(own + 2), tl.load(own + 3).to(tl.float32, bitcast=True)
 
     lane_bests, lane_tokens = tl.full((LANES,), -INFINITY, tl.float32), tl.zeros((LANES,), tl.int32)
+    nans = tl.zeros((LANES,), tl.int32)
     for offset in range(0, size, LANES):
         tokens, scores = _read(values, offset, size, LANES)
+        nans += (scores != scores).to(tl.int32)
         lane_tokens = tl.where(scores > lane_bests, tokens, lane_tokens)
         lane_bests = tl.maximum(lane_bests, scores)
     best, token = _leader(lane_bests, lane_tokens, size)
+    all_numbers = tl.sum(nans) == 0
 
-    if (temperature > 0) & (tl.abs(best) < INFINITY):
+    if (temperature > 0) & (tl.abs(best) < INFINITY) & all_numbers:
         kth = tl.full((), -INFINITY, tl.float32)
         if (top_k > 0) & (top_k < size):
             kth = _kth_largest(values, lane_bests, best, top_k, size, LANES)
         token = _draw(values, own, best, kth, temperature, size, LANES)
-    tl.store(out + row, tl.where(best == -INFINITY, NO_TOKEN, token))
+    tl.store(out + row, tl.where(all_numbers, tl.where(best == -INFINITY, NO_TOKEN, token), NOT_A_NUMBER))
 
 
 @jit
 def _read(values: tl.tensor, offset: tl.tensor, size: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     tokens = offset + tl.arange(0, LANES)
-    scores = tl.load(values + tokens, mask=tokens < size, other=-INFINITY)
-    return tokens, tl.where(scores == scores, scores, -INFINITY)
+    return tokens, tl.load(values + tokens, mask=tokens < size, other=-INFINITY)
 
 
 @jit

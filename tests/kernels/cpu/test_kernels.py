@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from rayform.kernels.batch import BLOCK_SIZE, NO_TOKEN, SAMPLING_ROW, Batch, mask_words
+from rayform.kernels.batch import BLOCK_SIZE, NO_TOKEN, NOT_A_NUMBER, SAMPLING_ROW, Batch, mask_words
 from rayform.kernels.cpu.backend import CpuKernels
 from rayform.kernels.cpu.jit import HAS_AVX512
 from rayform.kernels.cpu.matrix_unit import MatrixUnitKernels
@@ -170,10 +170,10 @@ def test_draws_are_those_of_the_reference(size):
     logits = torch.from_numpy(generator.normal(0, 3, (len(rows), size))).float()
     logits[::3] = logits[::3].round()  # Ties.
     REFERENCE.apply_masks(logits, random_masks(len(rows), size))
-    logits[7, 2], logits[8, 1], logits[9] = torch.inf, torch.nan, torch.nan
+    logits[7, 2], logits[8, 1], logits[9], logits[10] = torch.inf, torch.nan, torch.nan, -torch.inf
     expected = REFERENCE.sample(logits.clone(), rows)
     assert CpuKernels(torch.float32, threads=2).sample(logits, rows) == expected
-    assert (expected[7], expected[9]) == (2, NO_TOKEN)
+    assert expected[7:11] == [2, NOT_A_NUMBER, NOT_A_NUMBER, NO_TOKEN]
 
 
 @pytest.mark.skipif(not HAS_AVX512, reason="the other tests here already run on such a CPU")

@@ -11,7 +11,7 @@ import torch
 from .support import DEVICE, DTYPES
 
 # isort: split
-from rayform.kernels.batch import BLOCK_SIZE, NO_TOKEN, SAMPLING_ROW, Batch
+from rayform.kernels.batch import BLOCK_SIZE, NO_TOKEN, NOT_A_NUMBER, SAMPLING_ROW, Batch
 from rayform.kernels.cuda import backend, check
 from rayform.kernels.cuda.backend import CudaKernels
 from rayform.kernels.cuda.check import TOLERANCES, Shapes, error_of
@@ -94,4 +94,4 @@ def test_draws_from_rows_that_are_not_all_numbers():
     logits[3, [2, 7, 30]] = torch.tensor([1.0, math.inf, math.inf])
     logits[4, [5, 6]] = torch.tensor([-3e38, 3e38])
     for settings in ((0, 0, 1, 0), (5, 1, 0.9, 0), (0, 1e-30, 1, 0)):
-        assert draw_on_both(logits, [settings] * 5) == [[NO_TOKEN, NO_TOKEN, 9, 7, 6]] * 2
+        assert draw_on_both(logits, [settings] * 5) == [[NO_TOKEN, NOT_A_NUMBER, NOT_A_NUMBER, 7, 6]] * 2
