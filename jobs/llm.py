@@ -1,6 +1,7 @@
 """`LLM`: vLLM's offline interface, served by replicas on Ray."""
 
 import contextlib
+import copy
 import functools
 import logging
 import os
@@ -14,6 +15,7 @@ from tqdm.auto import tqdm
 from ..cluster.deployment import Deployment
 from ..params import checks
 from ..params.config import EngineConfig
+from ..params.engine_args import EngineArgs
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Prompt, Request
 from ..params.sampling import SamplingParams
@@ -47,9 +49,14 @@ class LLM:
         from ..actors.engine.models.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
 
         self._checkpoint = Checkpoint(config)
+        self._own_template = copy.copy(self._checkpoint.tokenizer.chat_template)
         self._deployment = Deployment(config)
         self._lock = threading.Lock()
         self._requests_made = 0
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -98,7 +105,7 @@ class LLM:
             "continue_final_message": continue_final_message,
         }
         arguments = {name: value for name, value in arguments.items() if value is not None}
-        prompts = read_conversations(messages, arguments | dict(chat_template_kwargs or {}))
+        prompts = read_conversations(messages, self._with_set_template(arguments | dict(chat_template_kwargs or {})))
         tokenization = dict(tokenization_kwargs or {})
         checks.one_of("add_special_tokens in a chat", tokenization.pop("add_special_tokens", False), (False,))
         return self._answer(self._requests(prompts, sampling_params, tokenization), use_tqdm)
@@ -117,10 +124,12 @@ class LLM:
         """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
         from .execution.dataset import map_dataset  # Imports Ray Data, which most scripts never need.
 
+        if isinstance(arguments := task.get("chat_template_kwargs") or {}, dict):
+            task["chat_template_kwargs"] = self._with_set_template(arguments)
         return map_dataset(self._deployment.client, self._deployment.config, dataset, **task)
 
     def get_tokenizer(self) -> Any:
-        """The model's transformers tokenizer."""
+        """The model's transformers tokenizer. A `chat_template` that is set on it applies to later chats."""
         return self._checkpoint.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -140,6 +149,14 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.shutdown()
+
+    def _with_set_template(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Workers have their own tokenizers, so a template that was set on this one goes with each request."""
+        tokenizer = self._checkpoint.tokenizer
+        if tokenizer.chat_template == self._own_template:
+            return arguments
+        template = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+        return arguments | {"chat_template": template}
 
     def _requests(
         self, prompts: list[Prompt], sampling_params: ParamsForm, tokenization: dict[str, Any], stream: bool = False

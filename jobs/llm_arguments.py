@@ -8,6 +8,7 @@ from typing import Any
 from ..params import checks
 from ..params.requests import ChatPrompt, Prompt, TextPrompt, TokensPrompt
 from ..params.sampling import SamplingParams
+from .spec.conversations import is_message, is_stored, read_conversation
 
 PromptForm = str | Sequence[int] | Mapping[str, Any]
 Conversation = Sequence[Mapping[str, Any]]
@@ -26,12 +27,12 @@ def read_prompts(prompts: PromptForm | Iterable[PromptForm], add_special_tokens:
 
 def read_conversations(messages: Conversation | Iterable[Conversation], arguments: dict[str, Any]) -> list[Prompt]:
     """From one conversation or many."""
+    stored = is_stored(messages)
+    if isinstance(messages, Mapping) and not is_message(messages, stored=stored):
+        return [_read_chat(messages, arguments, stored)]
     listed = checks.items("messages", messages)
-    conversations = [listed] if listed and isinstance(listed[0], Mapping) else listed
-    return [
-        ChatPrompt([_read_message(message) for message in checks.items("each conversation", conversation)], arguments)
-        for conversation in conversations
-    ]
+    conversations = [messages if stored else listed] if listed and is_message(listed[0], stored=stored) else listed
+    return [_read_chat(conversation, arguments, stored) for conversation in conversations]
 
 
 def read_params(params: ParamsForm, count: int) -> list[SamplingParams | None]:
@@ -73,7 +74,9 @@ def _read_tokens(tokens: Any) -> TokensPrompt:
     return TokensPrompt(listed)
 
 
-def _read_message(message: object) -> dict[str, Any]:
-    if not isinstance(message, Mapping):
-        checks.refuse("each message", "a dict with a role and content", message)
-    return dict(message)
+def _read_chat(conversation: object, arguments: dict[str, Any], stored: bool) -> ChatPrompt:
+    messages: list[Any] = checks.items("each conversation", read_conversation(conversation, stored=stored))
+    for message in messages:
+        if not isinstance(message, dict):
+            checks.refuse("each message", "a dict with a role and content", message)
+    return ChatPrompt(messages, arguments)

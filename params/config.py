@@ -3,14 +3,16 @@
 import difflib
 import os
 import re
+import reprlib
 from typing import Any, Self
 
 import msgspec
 
 from . import checks
+from .harmless import HARMLESS_VALUES, without_harmless
+from .reasoning import REASONING_PARSERS
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
-REASONING_PARSERS = ("qwen3", "deepseek_r1")
 
 
 class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -57,7 +59,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     enable_reasoning: bool | None = None
     """The older switch beside reasoning_parser, which implies it."""
     reasoning_parser: str | None = None
-    """qwen3 or deepseek_r1: the model thinks first, and a constraint applies to what follows."""
+    """Such as qwen3, gemma4 or openai_gptoss: the model thinks first, and a constraint applies to what follows."""
     generation_config: str = "auto"
     """auto takes the defaults of a request without params from the model; vllm takes those of SamplingParams()."""
     tokenizer_revision: str | None = None
@@ -74,11 +76,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
 
     @classmethod
     def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> Self:
-        """Like the constructor, but an unknown argument is a ValueError that suggests the nearest known one."""
-        for name in arguments.keys() - cls.__struct_fields__:
-            nearest = difflib.get_close_matches(name, cls.__struct_fields__, n=1)
-            hint = f"; did you mean {nearest[0]}?" if nearest else ""
-            raise ValueError(f"the engine argument {name} is not supported{hint}")
+        """Like the constructor, but vLLM's harmless arguments are dropped, and all unknown ones are one ValueError."""
+        others = {name: arguments.pop(name) for name in list(arguments) if name not in cls.__struct_fields__}
+        if unsupported := without_harmless(others):
+            raise ValueError("; ".join(_unsupported(name, value) for name, value in unsupported.items()))
         return cls(model=model, **arguments)  # type: ignore[arg-type]
 
     @property
@@ -123,7 +124,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     def _check_reasoning(self) -> None:
         self.reasoning_parser = self.reasoning_parser or None  # vLLM's default is "".
         if self.reasoning_parser is not None or self.enable_reasoning:
-            checks.one_of("reasoning_parser", self.reasoning_parser, REASONING_PARSERS)
+            checks.one_of("reasoning_parser", self.reasoning_parser, sorted(REASONING_PARSERS))
         if self.reasoning_parser is not None and self.enable_reasoning is False:
             raise ValueError("enable_reasoning=False contradicts reasoning_parser; leave one of them out")
 
@@ -133,3 +134,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
             # What was given may hold a value, so it is not shown.
             raise ValueError("secrets must be names of environment variables, such as HF_TOKEN, without their values")
         self.secrets = tuple(names)
+
+
+def _unsupported(name: str, value: object) -> str:
+    refusal = f"the engine argument {name} is not supported"
+    if name in HARMLESS_VALUES:
+        return f"{refusal} as {reprlib.repr(value)}, only as {' or '.join(map(repr, HARMLESS_VALUES[name]))}"
+    nearest = difflib.get_close_matches(name, [*EngineConfig.__struct_fields__, *HARMLESS_VALUES], n=1)
+    return f"{refusal}; did you mean {nearest[0]}?" if nearest else refusal

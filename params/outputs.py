@@ -4,17 +4,21 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from .dataclass_view import WithVars, also_dataclass
+
 FinishReason = Literal["stop", "length", "error"]
 
 
-class Logprob(msgspec.Struct, array_like=True):
+@also_dataclass
+class Logprob(WithVars, msgspec.Struct, array_like=True):
     logprob: float
     rank: int | None = None
     """1 for the likeliest token."""
     decoded_token: str | None = None
 
 
-class CompletionOutput(msgspec.Struct, omit_defaults=True):
+@also_dataclass
+class CompletionOutput(WithVars, msgspec.Struct, omit_defaults=True):
     """One sample of a request."""
 
     index: int
@@ -43,7 +47,8 @@ class CompletionOutput(msgspec.Struct, omit_defaults=True):
         return self.finish_reason is not None
 
 
-class RequestOutput(msgspec.Struct, omit_defaults=True):
+@also_dataclass
+class RequestOutput(WithVars, msgspec.Struct, omit_defaults=True):
     """A request's samples, by index."""
 
     request_id: str

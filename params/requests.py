@@ -26,6 +26,8 @@ class ChatPrompt(msgspec.Struct, tag=2, array_like=True):
     """Passed to `apply_chat_template`: `chat_template`, `tools`, `continue_final_message`, `enable_thinking`..."""
     now: str | None = None
     """The time that the template sees, in ISO format, so that all rows of a job get one date. None is the clock's."""
+    system_may_move: bool = False
+    """If the template has no system role, the first message goes before the user's first, and is not lost."""
 
 
 Prompt = TextPrompt | TokensPrompt | ChatPrompt

@@ -82,6 +82,8 @@ class SamplingParams(
     """Ends a reasoning model's thinking after this many tokens."""
     guided_decoding: GuidedDecodingParams | None = None
     """The older spelling of `structured_outputs`, into which it moves."""
+    max_completion_tokens: int | None = None
+    """OpenAI's name for `max_tokens`, whose place it takes."""
 
     def __post_init__(self) -> None:
         self._check_distribution()
@@ -142,6 +144,9 @@ class SamplingParams(
         self.stop = [] if self.stop is None else checks.strings("stop", self.stop)
         self.stop_token_ids = checks.token_ids("stop_token_ids", () if (ids := self.stop_token_ids) is None else ids)
         self.ignore_eos = checks.flag("ignore_eos", self.ignore_eos)
+        if self.max_completion_tokens is not None:
+            self.max_tokens = checks.integer("max_completion_tokens", self.max_completion_tokens, 1)
+            self.max_completion_tokens = None
         self.max_tokens = checks.optional_integer("max_tokens", self.max_tokens, 1)
         self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -11,8 +11,10 @@ if (_checkout / "pyproject.toml").exists():
 
 if TYPE_CHECKING:
     from .actors.grammar.constraint import compile_constraint
+    from .inputs import TextPrompt, TokensPrompt
     from .jobs.batch import BatchJob
     from .jobs.llm import LLM
+    from .params.engine_args import EngineArgs
     from .params.outputs import CompletionOutput, RequestOutput
     from .params.sampling import SamplingParams
     from .params.structured import ConstraintError, StructuredOutputsParams
@@ -22,9 +24,12 @@ __all__ = [
     "BatchJob",
     "CompletionOutput",
     "ConstraintError",
+    "EngineArgs",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "compile_constraint",
 ]
 
@@ -34,14 +39,19 @@ _HOMES = {
     "BatchJob": ".jobs.batch",
     "CompletionOutput": ".params.outputs",
     "ConstraintError": ".params.structured",
+    "EngineArgs": ".params.engine_args",
     "RequestOutput": ".params.outputs",
     "SamplingParams": ".params.sampling",
     "StructuredOutputsParams": ".params.structured",
+    "TextPrompt": ".inputs",
+    "TokensPrompt": ".inputs",
     "compile_constraint": ".actors.grammar.constraint",
 }
 
 
 def __getattr__(name: str) -> object:
+    if name in ("inputs", "outputs", "sampling_params"):
+        return import_module(f".{name}", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)

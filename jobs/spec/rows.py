@@ -12,9 +12,11 @@ import pyarrow as pa
 from ...params.requests import ChatPrompt, Request
 from ...params.sampling import SamplingParams
 from ...params.structured import KINDS, StructuredOutputsParams
+from ..inputs.cells import require_small
+from .conversations import parse_json, read_conversation
 from .spelling import require_known
 from .task import CONSTRAINT_FIELDS, Task, sampling_params_from
-from .template import Template
+from .template import Template, placeholders
 
 
 class BadRow(msgspec.Struct):
@@ -39,9 +41,9 @@ class RowReader:
     def warnings(self, schema: pa.Schema) -> Iterator[str]:
         if self._task.prompt is not None and not self._template.columns:
             yield "the prompt names no {column}, so every row gets the same one"
-        for name in schema.names:
-            if f"{{{name}}}" in (self._task.system or ""):
-                yield f"{{{name}}} in the system message stays as it is: only the prompt is a template"
+        yield from self._template.warnings
+        for written, _ in placeholders(self._task.system or "", schema.names):
+            yield f"{written} in the system message stays as it is: only the prompt is a template"
 
     def requests(self, table: pa.Table) -> Iterator[Request | BadRow]:
         for batch in table.to_batches():
@@ -52,6 +54,8 @@ class RowReader:
     def _request(self, cells: dict[str, pa.Scalar]) -> Request | BadRow:
         task, params = self._task, self._task.sampling_params
         try:
+            for name, cell in cells.items():
+                require_small(name, cell)
             if task.params_column is not None:
                 params = self._params(task.params_column, cells[task.params_column])
             if task.messages_column is not None:
@@ -60,11 +64,12 @@ class RowReader:
                 text = self._template.fill({name: cell_text(name, cells[name]) for name in self._template.columns})
                 messages = [{"role": "system", "content": task.system}] if task.system is not None else []
                 messages.append({"role": "user", "content": text})
-            if task.show_schema and params.structured_outputs is not None:
-                messages = _with_instruction(messages, _instruction(params.structured_outputs))
+            shown = params.structured_outputs if task.show_schema else None
+            if shown is not None:
+                messages = _with_instruction(messages, _instruction(shown))
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             return BadRow(str(error), params)
-        return Request(ChatPrompt(messages, task.chat_template_kwargs), params)
+        return Request(ChatPrompt(messages, task.chat_template_kwargs, system_may_move=shown is not None), params)
 
     def _params(self, column: str, cell: pa.Scalar) -> SamplingParams:
         try:
@@ -76,7 +81,7 @@ class RowReader:
             raise ValueError(f"column {column!r}: {error}") from None
 
     def _parse_params(self, text: str) -> SamplingParams:
-        return _overridden(self._task.sampling_params, _parse_json(text) if text.strip() else None)
+        return _overridden(self._task.sampling_params, parse_json(text) if text.strip() else None)
 
 
 def _require_column(schema: pa.Schema, name: str | None, expected: str, *kinds: str) -> None:
@@ -107,8 +112,7 @@ def cell_text(column: str, cell: pa.Scalar) -> str:
 
 def _messages(column: str, cell: pa.Scalar) -> list[dict[str, Any]]:
     try:
-        value = cell.as_py(maps_as_pydicts="strict")
-        messages = _parse_json(value) if isinstance(value, str) else _without_nulls(value)
+        messages = read_conversation(cell, stored=True)
     except (ValueError, KeyError) as error:
         raise ValueError(f"column {column!r}: {error}") from None
     if messages is None:
@@ -121,13 +125,6 @@ def _messages(column: str, cell: pa.Scalar) -> list[dict[str, Any]]:
         if message.get("content") is None and not message.get("tool_calls"):
             raise ValueError(f"message {number} of column {column!r} has no content")
     return messages
-
-
-def _parse_json(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError as error:
-        raise ValueError(f"not valid JSON: {error}") from None
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,0 +1,54 @@
+"""vLLM's engine arguments that rayform lacks, and the values of each that cannot change a result."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_ANY: tuple[Any, ...] = ()
+
+HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
+    "async_scheduling": _ANY,
+    "block_size": _ANY,
+    "compilation_config": _ANY,
+    "disable_async_output_proc": _ANY,
+    "disable_cascade_attn": _ANY,
+    "disable_custom_all_reduce": _ANY,
+    "disable_log_requests": _ANY,
+    "disable_log_stats": _ANY,
+    "enable_log_requests": _ANY,
+    "guided_decoding_backend": _ANY,
+    "max_logprobs": _ANY,
+    "max_parallel_loading_workers": _ANY,
+    "max_seq_len_to_capture": _ANY,
+    "num_scheduler_steps": _ANY,
+    "served_model_name": _ANY,
+    "swap_space": _ANY,
+    "use_tqdm_on_load": _ANY,
+    "config_format": ("auto", "hf"),
+    "cpu_offload_gb": (0,),
+    "data_parallel_size": (1,),
+    "distributed_executor_backend": ("ray", "mp", "uni"),
+    "download_dir": (None,),
+    "enable_expert_parallel": (False, True),
+    "enable_lora": (False,),
+    "hf_overrides": ({},),
+    "kv_cache_dtype": ("auto",),
+    "logprobs_mode": ("raw_logprobs",),
+    "model_impl": ("auto", "vllm", "transformers"),
+    "pipeline_parallel_size": (1,),
+    "quantization": (None,),
+    "runner": ("auto", "generate"),
+    "skip_tokenizer_init": (False,),
+    "speculative_config": (None,),
+    "task": ("auto", "generate"),
+    "tokenizer_mode": ("auto", "hf"),
+}
+"""None is harmless for each. An argument that rayform comes to support moves to `EngineConfig`."""
+
+
+def without_harmless(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if not _is_harmless(name, value)}
+
+
+def _is_harmless(name: str, value: Any) -> bool:
+    values = HARMLESS_VALUES.get(name)
+    return values is not None and (values == _ANY or value is None or value in values)
