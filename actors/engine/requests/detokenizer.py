@@ -1,11 +1,14 @@
 """From tokens to text."""
 
+import codecs
 from collections.abc import Callable
 from typing import Any
 
-from ..scheduling.block_pool import common_length
+from ...grammar.vocabulary import Vocabulary
+from ..scheduling.prefix_cache import common_length
 
 Decode = Callable[[list[int]], str]
+DecodeToken = Callable[[int], str | None]
 
 CONTEXT_TOKENS = 4
 """Some decoders treat the start of a text specially, so new tokens are decoded behind this many old ones."""
@@ -16,14 +19,14 @@ LONGEST_WAIT = 16
 class Detokenizer:
     """The text of a growing list of tokens. Reading it costs only the tokens that are new since the last read."""
 
-    def __init__(self, decode: Decode, context: list[int], *, skip_newlines: bool = False) -> None:
+    def __init__(self, decode: Decode, context: list[int], *, skip_newlines: bool = False, start: str = "") -> None:
         self._decode = decode
         self._context = context[-CONTEXT_TOKENS:]
         while self._context and decode(self._context).startswith("\ufffd"):  # It starts inside a character.
             del self._context[0]
         self._skip_newlines = skip_newlines
         self._pending: list[int] = []
-        self._text = ""
+        self._text = start.lstrip("\n") if skip_newlines else start
         self.append = self._pending.append
 
     def read(self, *, final: bool = False) -> str:
@@ -55,3 +58,19 @@ def decoder(tokenizer: Any, skip_special_tokens: bool, spaces_between_special_to
         return "".join(backend.decode(tokens[start:end], False) for start, end in spans)
 
     return decode_without_spaces
+
+
+def token_decoder(tokenizer: Any, vocabulary: Vocabulary, before: list[int]) -> DecodeToken:
+    """For logprobs: the text that a token adds to those `before` it. Special tokens show too.
+
+    The token that completes a character carries it, so that the texts of the chosen tokens join up.
+    """
+    tail = vocabulary.join(before[-3:])  # A character has at most four bytes.
+    unfinished = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]
+
+    def decode(token: int) -> str:
+        if text := vocabulary.token_bytes[token]:
+            return codecs.utf_8_decode(unfinished + text, "replace", False)[0]
+        return tokenizer.backend_tokenizer.id_to_token(token) or ""
+
+    return decode

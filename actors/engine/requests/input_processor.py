@@ -1,5 +1,7 @@
 """Checks a request against the model, and makes it ready to run."""
 
+import functools
+
 from ....kernels.noise import mix
 from ....params.config import EngineConfig
 from ....params.requests import Request
@@ -8,7 +10,7 @@ from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
 from ..models.checkpoint import Checkpoint
 from ..scheduling.block import Branches
-from .detokenizer import decoder
+from .detokenizer import decoder, token_decoder
 from .reasoning_parser import Phase, ReasoningParser
 from .request import EngineRequest
 from .tokenization import PromptEncoder
@@ -34,10 +36,11 @@ class InputProcessor:
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer = checkpoint.tokenizer
         self._encoder = PromptEncoder(tokenizer)
-        parser = config.reasoning_parser
-        self._reasoning_parser = ReasoningParser(tokenizer, parser) if parser else None
         self._shared_root: Branches | None = [] if config.enable_prefix_caching else None
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer, checkpoint.vocab_size)
+        self._token_decoder = functools.partial(token_decoder, tokenizer, self.vocabulary)
+        parser = config.reasoning_parser
+        self._reasoning_parser = ReasoningParser(parser, tokenizer, self.vocabulary) if parser else None
         self.context = checkpoint.max_model_len
 
     def build(self, request_id: int, request: Request, seed: int, constraint: Constraint | None) -> EngineRequest:
@@ -49,6 +52,8 @@ class InputProcessor:
         self._check(params, constraint, prompt, max_tokens)
         model_ends = self._checkpoint.end_tokens
         ignored = params.ignore_eos and constraint is None
+        parser = self._reasoning_parser
+        phase, separator = parser.read_prompt(prompt) if parser else (Phase.ANSWERING, [])
         return EngineRequest(
             id=request_id,
             params=params,
@@ -60,18 +65,16 @@ class InputProcessor:
             streamed=request.stream and params.output_kind is not RequestOutputKind.FINAL_ONLY,
             # Without prefix caching, a request's samples still share its prompt.
             root=[] if self._shared_root is None else self._shared_root,
-            phase=self._reasoning_parser.phase_after(prompt) if self._reasoning_parser else Phase.ANSWERING,
-            reasoning_parser=self._reasoning_parser,
+            phase=phase,
+            separator=separator,
+            reasoning_parser=parser,
             model_ends=model_ends,
             ends=frozenset([*(params.stop_token_ids or ()), *(() if ignored else model_ends)]),
             bad_words=[spelling for word in params.bad_words or () for spelling in self._spellings(word)],
             decode=decoder(self._tokenizer, params.skip_special_tokens, params.spaces_between_special_tokens),
-            decode_token=self._decode_token if params.detokenize else lambda token: None,
+            token_decoder=self._token_decoder if params.detokenize else lambda before: lambda token: None,
             vocabulary=self.vocabulary,
         )
-
-    def _decode_token(self, token: int) -> str:
-        return self.vocabulary.decode([token]) or self._tokenizer.backend_tokenizer.id_to_token(token) or ""
 
     def _fit(self, prompt: list[int], truncation: int | None) -> list[int]:
         if truncation is not None:

@@ -1,17 +1,134 @@
-"""One sample's thinking: its text, and the budget that ends it."""
+"""One sample's way to its answer: the markers that it writes, its thinking, and the budget that ends that."""
 
 from .detokenizer import Detokenizer
+from .reasoning_parser import Phase, ReasoningParser
 from .request import EngineRequest
+from .structured_output import StructuredOutputState
 
 
 class ReasoningState:
-    def __init__(self, request: EngineRequest, tokens: list[int], room: int, reserved: int) -> None:
-        """The thinking starts after `tokens`, with `room` tokens left, of which the answer needs `reserved`."""
-        self._text = Detokenizer(request.decode, tokens, skip_newlines=True)
-        self.append = self._text.append
-        budget = request.params.thinking_token_budget
-        self.least_room = max(0 if budget is None else room - budget, reserved)
-        """It is closed when no more tokens than this are left."""
+    """Where a method takes `room`, that is how many more tokens the sample may generate."""
 
-    def text(self, *, final: bool) -> str:
-        return self._text.read(final=final).rstrip("\n")
+    def __init__(
+        self, request: EngineRequest, parser: ReasoningParser, structured: StructuredOutputState | None
+    ) -> None:
+        self._request, self._parser, self._structured = request, parser, structured
+        self.phase = Phase.UNDECIDED
+        self._held: list[int] = []
+        """The tokens of a marker that is not complete yet, while it is undecided."""
+        self._answer_start = b""
+        """What the token that completed a marker had beyond it."""
+        self._thought: bytearray | None = None
+        self._longest_closing = max(map(len, parser.closings))
+        self._scored = structured is not None and structured.scored
+        # A choice is scored where the model would write it. Any other constraint applies right after the closing.
+        self._closing = parser.separated_closing_tokens if self._scored else parser.closing_tokens
+        self.reserved = 0
+        """The room that `finish_within_max_tokens` keeps for closing the thinking and answering."""
+        self.least_room = 0
+        """The thinking is closed when no more room than this is left."""
+
+    @property
+    def holds_text(self) -> bool:
+        """Whether what it has written of a marker could as well be the start of an answer."""
+        return bool(self._held) and self._parser.markers.plain_text
+
+    @property
+    def owes_marker(self) -> bool:
+        """Whether, while it is undecided, a constrained answer cannot start with the next token."""
+        return bool(self._held or self._parser.header_tokens)
+
+    def tokens_before_answer(self) -> int:
+        return len(self._closing if self.phase is Phase.THINKING else self._parser.header_tokens)
+
+    def marker_tokens(self, room: int) -> list[int]:
+        """What a mask allows of markers while it is undecided. It may think only if it has room to stop again."""
+        assert self._structured is not None
+        depth = len(self._held)
+        spare = room + depth - len(self._closing) - self._structured.answer_length()
+        paths = [self._parser.header_tokens, *(path for path in self._parser.opening_tokens if len(path) < spare)]
+        return [path[depth] for path in paths if len(path) > depth and path[:depth] == self._held]
+
+    def continues_marker(self, token: int, room: int) -> bool:
+        if self._structured:
+            return token in self.marker_tokens(room)
+        text = self._parser.join([*self._held, token])
+        return any(marker.startswith(text) or text.startswith(marker) for marker in self._parser.starts)
+
+    def open(self, room: int) -> None:
+        self.phase = Phase.THINKING
+        if self._thought is not None:  # The budget is for all its thinking.
+            self._thought += b"\n"
+            return
+        self._thought = bytearray()
+        if self._structured and self._structured.must_close:
+            self.reserved = len(self._closing) + self._structured.answer_length()
+        budget = self._request.params.thinking_token_budget
+        self.least_room = max(0 if budget is None else room - budget, self.reserved)
+
+    def read(self, token: int, room: int) -> list[int] | None:
+        """Take a token of the thinking or of a marker. If that is not all to append, return what is, in its place."""
+        if self.phase is Phase.THINKING:
+            return self._think(token, self._parser.pieces[token])
+        self._held.append(token)
+        text, starts = self._parser.join(self._held), self._parser.starts
+        if self._structured:
+            unfinished = bool(self.marker_tokens(room - 1))
+        else:
+            unfinished = any(marker.startswith(text) and marker != text for marker in starts)
+        if unfinished:
+            return None
+        self._held = []
+        marker = max(filter(text.startswith, starts), key=len)
+        if starts[marker] is Phase.ANSWERING:
+            self.phase, self._answer_start = Phase.ANSWERING, text[len(marker) :]
+            return None
+        self.open(room - 1)
+        return self._think(token, text[len(marker) :])
+
+    def close(self) -> list[int]:
+        """End the thinking for the model. Returns the tokens that do so, less those that it has just written."""
+        assert self._thought is not None
+        self.phase = Phase.ANSWERING
+        for count in range(len(self._closing) - 1, 0, -1):
+            if self._thought.endswith(written := self._parser.join(self._closing[:count])):
+                del self._thought[-len(written) :]
+                return self._closing[count:]
+        return self._closing
+
+    def free_answer(self, tokens: list[int]) -> Detokenizer:
+        """The text of an answer without a constraint, which may have begun in the last of the sample's `tokens`."""
+        context = tokens[: len(tokens) - len(self._held)]
+        start = self._answer_start.decode(errors="ignore")
+        answer = Detokenizer(self._request.decode, context, skip_newlines=self._thought is not None, start=start)
+        for token in self._held:
+            answer.append(token)
+        self._held = []
+        return answer
+
+    def text(self, *, final: bool) -> str | None:
+        """Unless `final`, an end that may turn out to start the closing is left out."""
+        if self._thought is None:
+            return None
+        thought = bytes(self._thought)
+        if not final and self.phase is Phase.THINKING:
+            starts = (closing[:end] for closing in self._parser.closings for end in range(len(closing)))
+            thought = thought.removesuffix(max(filter(thought.endswith, starts), key=len))
+        return self._parser.text_of(thought, self._request.decode, final=final).strip("\n")
+
+    def _think(self, token: int, piece: bytes) -> list[int] | None:
+        thought, parser = self._thought, self._parser
+        assert thought is not None
+        thought += piece
+        closing = parser.any_closing.search(thought, max(0, len(thought) - len(piece) - self._longest_closing))
+        if closing is None:
+            return None
+        beyond = bytes(thought[closing.end() :])
+        del thought[closing.start() :]
+        if self._structured is None:
+            self.phase, self._answer_start = parser.after_closing, beyond
+            return None
+        self.phase, tokens = Phase.ANSWERING, [token]
+        if beyond.strip():  # No mask has seen that text, so the token gives way to its part of the closing.
+            tokens, beyond = parser.spell_text(piece.removesuffix(beyond)), b""
+        return tokens + parser.header_tokens + (parser.rest_of(parser.separator, beyond) if self._scored else [])

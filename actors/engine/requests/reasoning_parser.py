@@ -1,37 +1,135 @@
-"""The markers around a reasoning model's thinking, in one tokenizer's tokens."""
+"""A row of the table of reasoning parsers, in one tokenizer's tokens. The table is in params/reasoning.py."""
 
+import codecs
+import contextlib
+import re
+from collections.abc import Iterable
 from enum import Enum, auto
+from itertools import takewhile
 from typing import Any
 
-OPENING, CLOSING = "<think>", "</think>"
+from ....params.reasoning import REASONING_PARSERS, Markers
+from ...grammar.vocabulary import Vocabulary
+from .control_tokens import TAG, any_of, chat_templates, control_tokens
+from .detokenizer import Decode
+
+# Markers are found in bytes, since plain text has many spellings. A token without text stands there as its id,
+# between two bytes that UTF-8 never uses.
+_TEXTLESS = b"\xff%d\xfe"
+_ANY_TEXTLESS = re.compile(rb"\xff([0-9]+)\xfe")
+_FREE_THOSE_BYTES = bytes.maketrans(b"\xff\xfe", b"\xfd\xfd")
 
 
 class Phase(Enum):
     UNDECIDED = auto()
-    """The first token either opens the thinking or starts the answer."""
+    """The next tokens either open the thinking or start the answer."""
     THINKING = auto()
     ANSWERING = auto()
 
 
 class ReasoningParser:
-    """Qwen3 and DeepSeek-R1 use the same two tokens, and differ only in what their templates do with them."""
+    def __init__(self, name: str, tokenizer: Any, vocabulary: Vocabulary) -> None:
+        self.markers = markers = REASONING_PARSERS[name]
+        self._vocabulary = vocabulary
+        added = {text: token for text, token in tokenizer.get_added_vocab().items() if token < vocabulary.size}
+        if not _can_write(markers, added):
+            raise ValueError(
+                f"reasoning_parser={name!r} needs a tokenizer with the tokens {' and '.join(_tags(markers))}"
+            )
+        every = "".join([*markers.opening, *markers.closing, *markers.answer_header])
+        self._tags = {tag: added[tag] for tag in TAG.findall(every) if tag in added}
+        self._turn_boundaries = set(control_tokens(tokenizer).values()) - set(self._tags.values())
+        self.pieces = [
+            text.translate(_FREE_THOSE_BYTES) or _TEXTLESS % token for token, text in enumerate(vocabulary.token_bytes)
+        ]
+        """Each token's bytes."""
 
-    def __init__(self, tokenizer: Any, parser: str) -> None:
-        opening, closing = (tokenizer.backend_tokenizer.token_to_id(marker) for marker in (OPENING, CLOSING))
-        if opening is None or closing is None:
-            raise ValueError(f"reasoning_parser={parser!r} needs a tokenizer with the tokens {OPENING} and {CLOSING}")
-        self.opening: int = opening
-        self.closing: int = closing
-        added = tokenizer.added_tokens_decoder.items()
-        self._turn_boundaries = {token for token, entry in added if entry.content.startswith("<") or entry.special}
+        self.opening_tokens = [self._spell(text) for text in markers.opening]
+        self.header_tokens = self._spell("".join(markers.answer_header[:1]))
+        self.closings = self._spellings(markers.closing)
+        self.any_closing = re.compile(b"|".join(map(re.escape, self.closings)))
+        self.starts = dict.fromkeys(self._spellings(markers.opening), Phase.THINKING)
+        """The markers that can come while it is undecided, and where each leads."""
+        self.starts |= dict.fromkeys(self._spellings(markers.answer_header), Phase.ANSWERING)
+        self.after_closing = Phase.UNDECIDED if markers.answer_header else Phase.ANSWERING
 
-    def phase_after(self, prompt: list[int]) -> Phase:
-        """Only the prompt's last turn counts, since earlier ones may have thinking of their own."""
-        for token in reversed(prompt):
-            if token == self.opening:
-                return Phase.THINKING
-            if token == self.closing:
-                return Phase.ANSWERING
-            if token in self._turn_boundaries:
-                break
-        return Phase.UNDECIDED
+        after_thought, after_none = _separators(tokenizer, markers)
+        self.separator, self._separator_after_none = after_thought.encode(), after_none.encode()
+        self.closing_tokens = self._spell(markers.closing[0]) + self.header_tokens
+        """From thinking to where an answer may start."""
+        self.separated_closing_tokens = self._spell(markers.closing[0] + after_thought) + self.header_tokens
+        """From thinking to where the model would start its answer."""
+
+    def read_prompt(self, prompt: list[int]) -> tuple[Phase, list[int]]:
+        """The phase after the prompt, and what it lacks of the separator if it ends with a closing.
+
+        Only its last turn counts, since earlier ones may have thinking of their own.
+        """
+        turn = self.join(list(takewhile(lambda token: token not in self._turn_boundaries, reversed(prompt)))[::-1])
+        leads = self.starts | dict.fromkeys(self.closings, self.after_closing)
+        ends = {start + len(marker): phase for marker, phase in leads.items() if (start := turn.rfind(marker)) >= 0}
+        if not ends:
+            return Phase.UNDECIDED, []
+        phase = ends[max(ends)]
+        return phase, self.rest_of(self._separator_after_none, turn[max(ends) :]) if phase is Phase.ANSWERING else []
+
+    def rest_of(self, separator: bytes, written: bytes) -> list[int]:
+        return self.spell_text(separator[len(written) :]) if separator.startswith(written) else []
+
+    def join(self, tokens: Iterable[int]) -> bytes:
+        return b"".join([self.pieces[token] for token in tokens])
+
+    def text_of(self, data: bytes, decode: Decode, *, final: bool) -> str:
+        """Unless `final`, a last character that is not complete yet is left out."""
+        data = _ANY_TEXTLESS.sub(lambda found: decode([int(found[1])]).encode(), data)
+        return codecs.utf_8_decode(data, "replace", final)[0]
+
+    def spell_text(self, text: bytes) -> list[int]:
+        return (text and self._vocabulary.spell(text)) or []
+
+    def _spell(self, marker: str) -> list[int]:
+        tokens: list[int] = []
+        for part in re.split(f"({any_of(self._tags).pattern})", marker):
+            tokens += [self._tags[part]] if part in self._tags else self.spell_text(part.encode())
+        return tokens
+
+    def _spellings(self, texts: tuple[str, ...]) -> list[bytes]:
+        plain = [text.encode() for text in texts if self.markers.plain_text]
+        return list(dict.fromkeys([*(self.join(self._spell(text)) for text in texts), *plain]))
+
+
+def unparsed_reasoning(tokenizer: Any) -> str | None:
+    """The name of the parser that suits a model whose chat template thinks, or None if it does not."""
+    templates, added = chat_templates(tokenizer), tokenizer.get_added_vocab()
+    for name, markers in REASONING_PARSERS.items():
+        mentioned = any(text.strip() in templates for text in (*markers.opening, *markers.closing))
+        if mentioned and markers.sign in templates and _can_write(markers, added):
+            return name
+    return None
+
+
+def _tags(markers: Markers) -> list[str]:
+    return list(
+        dict.fromkeys(TAG.findall("".join([markers.opening[0], markers.closing[0], *markers.answer_header[:1]])))
+    )
+
+
+def _can_write(markers: Markers, added: dict[str, int]) -> bool:
+    return markers.plain_text or all(tag in added for tag in _tags(markers))
+
+
+def _separators(tokenizer: Any, markers: Markers) -> tuple[str, str]:
+    """The line breaks that the chat template puts before an answer: after thinking, and after none."""
+    question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}
+    pattern = re.compile(re.escape(markers.closing[0].strip()) + r"(\n*(?=ANSWER)|\n+\Z)")
+
+    def shown(messages: list[dict[str, str]], otherwise: str, **arguments: bool) -> str:
+        with contextlib.suppress(Exception):  # A template is a program, and there may be none.
+            if found := pattern.search(tokenizer.apply_chat_template(messages, tokenize=False, **arguments)):
+                return found[1]
+        return otherwise
+
+    after_none = shown([question], markers.separator, add_generation_prompt=True, enable_thinking=False)
+    after_none = shown([question, answer], after_none)
+    thought = dict.fromkeys(["reasoning_content", "reasoning", "thinking"], "Hm.")
+    return shown([question, answer | thought], after_none), after_none

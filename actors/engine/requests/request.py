@@ -7,7 +7,7 @@ from ....params.sampling import SamplingParams
 from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
 from ..scheduling.block import Branches
-from .detokenizer import Decode
+from .detokenizer import Decode, DecodeToken
 from .reasoning_parser import Phase, ReasoningParser
 
 
@@ -27,6 +27,8 @@ class EngineRequest:
     """The tree of prefixes that it may reuse."""
     phase: Phase
     """That of its first token."""
+    separator: list[int]
+    """What the model would write before its answer, if the prompt ends with the closing of its thinking."""
     reasoning_parser: ReasoningParser | None
     model_ends: list[int]
     """All the model's end tokens, with the tokenizer's own first."""
@@ -34,8 +36,8 @@ class EngineRequest:
     """The tokens that end an answer."""
     bad_words: list[list[int]]
     decode: Decode
-    decode_token: Callable[[int], str | None]
-    """For logprobs, where special tokens show too."""
+    token_decoder: Callable[[list[int]], DecodeToken]
+    """For the logprobs of the token that follows these."""
     vocabulary: Vocabulary
     is_processed: bool = field(init=False)
     """Whether anything besides a mask changes its logits."""

@@ -21,6 +21,6 @@ def attempt_temperature(request: EngineRequest, attempt: int) -> float:
 
 def deserves_retry(request: EngineRequest, result: CompletionOutput, attempt: int, closed_early: bool) -> bool:
     """What a stream has shown cannot be taken back, and an answer that was cut off would be cut off again."""
-    if result.valid or attempt >= RETRIES or request.streamed:
+    if result.valid or result.finish_reason == "error" or attempt >= RETRIES or request.streamed:
         return False
     return closed_early or (result.finish_reason == "stop" and not isinstance(result.stop_reason, str))

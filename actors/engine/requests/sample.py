@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ....kernels.batch import NO_TOKEN
+from ....kernels.batch import NO_TOKEN, NOT_A_NUMBER
 from ....kernels.noise import mix
 from ....params.outputs import CompletionOutput, FinishReason, Logprob
 from ....params.structured import ConstraintError
@@ -14,7 +14,7 @@ from .reasoning_parser import Phase
 from .request import EngineRequest
 from .retries import attempt_seed, attempt_temperature
 from .stop_checker import Stop, StopChecker
-from .structured_output import StructuredOutputState
+from .structured_output import StructuredOutputState, allow
 from .validation import validate
 
 Logprobs = dict[int, Logprob]
@@ -39,11 +39,13 @@ class Sample(Sequence):
         self._distribution = max(params.top_k, 0), attempt_temperature(request, attempt), params.top_p, params.min_p
         self.structured = StructuredOutputState(request, request.constraint) if request.constraint else None
         self._stop_checker = StopChecker(request)
-        self._answer = self._new_answer(after_thinking=False)
         self.phase = request.phase
         self._reasoning: ReasoningState | None = None
-        if self.phase is Phase.THINKING:
-            self._start_thinking()
+        if request.reasoning_parser and self.phase is not Phase.ANSWERING:
+            self._reasoning = ReasoningState(request, request.reasoning_parser, self.structured)
+            if self.phase is Phase.THINKING:
+                self._reasoning.open(self.room)
+        self._answer = self._new_answer()
 
     @property
     def first_logit(self) -> int:
@@ -77,15 +79,21 @@ class Sample(Sequence):
 
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:
         assert self.structured is not None
-        self.structured.fill_mask(mask)
-        parser = self.request.reasoning_parser
-        if self.phase is Phase.UNDECIDED and parser and self.room > self.structured.closing_length() + 2:
-            mask[parser.opening >> 5] |= 1 << (parser.opening & 31)
+        reasoning = self._reasoning if self.phase is Phase.UNDECIDED else None
+        if reasoning and reasoning.owes_marker:
+            mask.fill(0)
+        else:
+            self.structured.fill_mask(mask)
+        if reasoning:
+            allow(mask, reasoning.marker_tokens(self.room))
 
     def start(self) -> None:
         try:
+            if self.structured and self.structured.scored:
+                self._force_markers(self.request.separator)
             if self.structured and self.structured.must_close:
-                needed = self.structured.closing_length() + (self.phase is Phase.THINKING)
+                needed = self.structured.closing_length()
+                needed += self._reasoning.tokens_before_answer() if self._reasoning else 0
                 if needed > self.room:
                     self.fail(f"the shortest valid answer has {needed} tokens, and max_tokens leaves {self.room}")
             self._fast_forward()
@@ -95,6 +103,8 @@ class Sample(Sequence):
     def take(self, token: int, logprobs: Logprobs | None) -> None:
         if token == NO_TOKEN:
             self._take_nothing()
+        elif token == NOT_A_NUMBER:
+            self.fail(f"the model's logits are not numbers after {len(self.output)} tokens")
         elif self.phase is Phase.ANSWERING:
             self._take_answer(token, logprobs)
         else:
@@ -121,45 +131,54 @@ class Sample(Sequence):
             self._end()  # Nothing keeps a complete answer from ending.
         else:
             causes = [*(["the constraint"] if self.constrained else []), *self.request.restrictions()]
-            cause = f"{' and '.join(causes)} ruled out every token" if causes else "the model's logits are not numbers"
+            cause = f"{' and '.join(causes) or 'the model'} ruled out every token"
             self.fail(f"no token is left to choose after {len(self.output)} tokens: {cause}")
 
     def _take_thought(self, token: int, logprobs: Logprobs | None) -> None:
-        parser = self.request.reasoning_parser
-        assert parser is not None
-        if self.phase is Phase.UNDECIDED and token != parser.opening:
-            self.phase = Phase.ANSWERING
+        reasoning = self._reasoning
+        assert reasoning is not None
+        if self.phase is Phase.UNDECIDED and not reasoning.continues_marker(token, self.room):
+            self._start_answer()
             if not (self.structured and self.structured.scored):
                 self._take_answer(token, logprobs)
         elif token in self.request.model_ends and self.structured:
-            self._stop_thinking(None)  # The model is done, and still owes its answer.
+            self._close_thinking(reasoning)  # The model is done, and still owes its answer.
         elif token in self.request.model_ends and token in self.request.ends:
             self._end_on(token, logprobs)
-        elif token == parser.closing:
-            self._stop_thinking(logprobs, sampled=True)
         else:
-            self._record(token, logprobs)
-            if self._reasoning is None:
-                self._start_thinking()
+            tokens = reasoning.read(token, self.room)
+            if tokens is None:
+                self._record(token, logprobs)
             else:
-                self._reasoning.append(token)
+                self._record(tokens[0], logprobs if tokens[0] == token else None)
+                if not self._force_markers(tokens[1:]):
+                    return
+            self.phase = reasoning.phase
+            if self.phase is Phase.ANSWERING:
+                self._start_answer()
 
-    def _start_thinking(self) -> None:
-        self.phase = Phase.THINKING
-        self._reserved = self.structured.closing_length() + 1 if self.structured and self.structured.must_close else 0
-        self._reasoning = ReasoningState(self.request, self.tokens, self.room, self._reserved)
+    def _close_thinking(self, reasoning: ReasoningState) -> None:
+        if self._force_markers(reasoning.close()):
+            self._start_answer()
 
-    def _stop_thinking(self, logprobs: Logprobs | None, *, sampled: bool = False) -> None:
-        assert self.request.reasoning_parser is not None
-        self._record(self.request.reasoning_parser.closing, logprobs)
-        self.forced += not sampled
+    def _force_markers(self, tokens: list[int]) -> bool:
+        """Append tokens that belong to neither the thinking nor the answer. Tells whether all had room."""
+        fitting = tokens[: self.room]
+        for token in fitting:
+            self._record(token, None)
+        self.forced += len(fitting)
+        return len(fitting) == len(tokens)
+
+    def _start_answer(self) -> None:
         self.phase = Phase.ANSWERING
-        self._answer = self._new_answer(after_thinking=True)
+        self._answer = self._new_answer()
 
-    def _new_answer(self, after_thinking: bool) -> Detokenizer:
+    def _new_answer(self) -> Detokenizer:
         if self.structured:  # It must be the very text that the masks saw.
             return Detokenizer(self.request.vocabulary.decode, [])
-        return Detokenizer(self.request.decode, self.tokens, skip_newlines=after_thinking)
+        if self._reasoning and self.phase is Phase.ANSWERING:
+            return self._reasoning.free_answer(self.tokens)
+        return Detokenizer(self.request.decode, self.tokens)
 
     def _take_answer(self, token: int, logprobs: Logprobs | None) -> None:
         structured = self.structured
@@ -178,10 +197,12 @@ class Sample(Sequence):
             if structured and structured.cursor.must_end():
                 self._end()
             elif not self.room:
+                if self._reasoning and self._reasoning.holds_text and not self.structured:
+                    self._start_answer()
                 self._finish("length")
             elif self.phase is Phase.THINKING and self._reasoning and self.room <= self._reasoning.least_room:
-                self.closed_early = self.room <= self._reserved
-                self._stop_thinking(None)
+                self.closed_early = self.room <= self._reasoning.reserved
+                self._close_thinking(self._reasoning)
             elif structured and structured.scored:
                 self.active = False
             elif structured and structured.may_force and (tokens := structured.cursor.forced_tokens()):
@@ -214,10 +235,10 @@ class Sample(Sequence):
             self._finish("stop", stop)
 
     def _record(self, token: int, logprobs: Logprobs | None) -> None:
+        if self.logprobs is not None:
+            self.logprobs.append(logprobs or {token: Logprob(0.0, 1, self.request.token_decoder(self.tokens)(token))})
         self.tokens.append(token)
         self.output.append(token)
-        if self.logprobs is not None:
-            self.logprobs.append(logprobs or {token: Logprob(0.0, 1, self.request.decode_token(token))})
 
     def _end(self) -> None:
         """End a complete answer, with an end token if there is room for one."""
@@ -238,7 +259,8 @@ class Sample(Sequence):
             stop = Stop(None, text, text)
         output = self._report(self._stop_checker.final_text(stop), "length" if self.closed_early else reason)
         output.stop_reason = stop.reason
-        validate(output, self.structured, stop, cut_off=reason == "length", thinking=self.phase is Phase.THINKING)
+        cut_off = reason == "length"
+        validate(output, self.structured, stop, cut_off=cut_off, thinking=cut_off and self.phase is not Phase.ANSWERING)
         self.active, self.result = False, output
 
     def _report(self, text: str, reason: FinishReason | None = None) -> CompletionOutput:

@@ -1,5 +1,6 @@
 """Sequences that sample nothing, and only read how likely the model finds their tokens."""
 
+import math
 from collections import defaultdict
 from itertools import pairwise
 
@@ -10,8 +11,9 @@ from torch import Tensor
 from ....kernels.batch import SAMPLING_ROW
 from ....kernels.reference import Kernels
 from ....params.outputs import Logprob
-from ..scheduling.block_pool import common_length
+from ..scheduling.prefix_cache import common_length
 from ..scheduling.sequence import Sequence
+from .detokenizer import CONTEXT_TOKENS, DecodeToken
 from .request import EngineRequest
 from .sample import Sample
 
@@ -40,12 +42,18 @@ class PromptLogprobsSequence(ScoredSequence):
     def __init__(self, request: EngineRequest) -> None:
         super().__init__(request, request.prompt[:-1], 0)
         self.logprobs: list[dict[int, Logprob] | None] = [None]
+        self.has_nan = False
 
     def targets(self, rows: int) -> list[int]:
         """The token that follows each of its next rows of logits."""
         return self.request.prompt[self._position + 1 : self._position + 1 + rows]
 
+    def token_decoders(self, rows: int) -> list[DecodeToken]:
+        ends = range(self._position + 1, self._position + 1 + rows)
+        return [self.request.token_decoder(self.tokens[max(0, end - CONTEXT_TOKENS) : end]) for end in ends]
+
     def record(self, logprobs: list[dict[int, Logprob]]) -> None:
+        self.has_nan |= any(math.isnan(entry.logprob) for entries in logprobs for entry in entries.values())
         self.logprobs += logprobs
         self._advance(len(logprobs))
 
@@ -62,7 +70,7 @@ class ChoiceScorer:
         request = sample.request
         assert request.constraint is not None
         labels = list(dict.fromkeys(request.constraint.params.choice or ()))
-        self._spellings = {label: _spell(request, label) for label in labels}
+        self._spellings = {label: _spell(sample, label) for label in labels}
         ordered = sorted(labels)
         # A label that starts another one is told from it only by its end.
         self._ended = {label for label, after in pairwise(ordered) if after.startswith(label)}
@@ -87,6 +95,9 @@ class ChoiceScorer:
         """Draw a label as a token is drawn, with the labels' log-probabilities as the logits."""
         scores = torch.tensor([self._score(label) for label in self._spellings], dtype=torch.float64)
         probabilities = dict(zip(self._spellings, scores.softmax(0).tolist(), strict=True))
+        if any(map(math.isnan, probabilities.values())):
+            self.sample.fail("the model's logits are not numbers, so the choices have no scores")
+            return
         row = np.array([self.sample.sampling_row()], SAMPLING_ROW)
         [index] = kernels.sample(scores[None].float().to(kernels.device), row)
         self.sample.choose(list(list(self._spellings.values())[index]), probabilities)
@@ -111,10 +122,10 @@ class ChoiceSequence(ScoredSequence):
         self._advance(len(logprobs))
 
 
-def _spell(request: EngineRequest, label: str) -> Spelling:
-    spelling = request.vocabulary.spell(label.encode())
+def _spell(sample: Sample, label: str) -> Spelling:
+    spelling = sample.request.vocabulary.spell(label.encode())
     if spelling is None:
         raise ValueError(f"the model's tokens cannot spell the choice {label!r}")
-    if len(spelling) > request.max_tokens:
-        raise ValueError(f"the choice {label!r} has {len(spelling)} tokens, and max_tokens leaves {request.max_tokens}")
+    if len(spelling) > sample.room:
+        raise ValueError(f"the choice {label!r} has {len(spelling)} tokens, and max_tokens leaves {sample.room}")
     return tuple(spelling)

@@ -39,10 +39,13 @@ class SequenceGroup:
         added: list[Sequence] = []
         for index in sorted(self._unsettled):
             sample = self._samples[index]
-            if sample.awaits_scores:
-                added += self._score(sample)
-            while sample.result is not None:
+            while not sample.active:
+                if sample.awaits_scores:
+                    added += self._score(sample)
+                if sample.result is None:
+                    break
                 self._count(sample)
+                self._scorers.pop(index, None)
                 if not deserves_retry(self.request, sample.result, sample.attempt, sample.closed_early):
                     self._unsettled.remove(index)
                     break
@@ -65,10 +68,15 @@ class SequenceGroup:
     def output(self) -> RequestOutput | None:
         """What there is to report now, if anything."""
         request = self.request
-        if not self.finished and (not request.streamed or (self._scored_prompt and self._scored_prompt.active)):
+        scored = self._scored_prompt
+        if not self.finished and (not request.streamed or (scored and (scored.active or scored.has_nan))):
             return None
+        if scored and scored.has_nan:
+            return RequestOutput.failed(
+                request.id, "the model's logits for the prompt are not numbers", request.params.n
+            )
         samples = [sample.progress() for sample in self._samples]
-        prompt_logprobs = self._scored_prompt.logprobs if self._scored_prompt else None
+        prompt_logprobs = scored.logprobs if scored else None
         if request.streamed:
             pairs = zip(self._reported, samples, strict=True)
             deltas = [_difference(before, now) for before, now in pairs if _has_news(before, now)]

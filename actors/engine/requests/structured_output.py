@@ -1,10 +1,17 @@
 """Where one sample stands in its constraint: its mask, the tokens that are forced on it, and closing in time."""
 
+from collections.abc import Iterable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ...grammar.constraint import Constraint
 from .request import EngineRequest
+
+
+def allow(mask: NDArray[np.uint32], tokens: Iterable[int]) -> None:
+    for token in tokens:
+        mask[token >> 5] |= 1 << (token & 31)
 
 
 class StructuredOutputState:
@@ -15,17 +22,23 @@ class StructuredOutputState:
         self.scored = constraint.params.score_choices
         self.may_force = not request.restrictions(of_text=True)
         """Its processors may rule out a token that the constraint forces, so then none is appended unseen."""
-        self._ends = request.ends
+        self._request = request
 
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:
         self.cursor.fill_mask(mask)
         if self.cursor.can_end():
-            for token in self._ends:
-                mask[token >> 5] |= 1 << (token & 31)
+            allow(mask, self._request.ends)
 
     def closing_length(self) -> int:
         """The tokens that `finish_within_max_tokens` keeps free for completing the answer."""
         return len(self.cursor.closing_tokens() or ()) if self.must_close else 0
+
+    def answer_length(self) -> int:
+        """The tokens that it keeps free before the answer has started. Scoring may pick the longest choice."""
+        if not (self.must_close and self.scored):
+            return self.closing_length()
+        spell = self._request.vocabulary.spell
+        return max(len(spell(label.encode()) or ()) for label in self.constraint.params.choice or ())
 
     def advance(self, tokens: list[int], room: int) -> list[int] | None:
         """Move past `tokens`. If they leave too little room to close the answer, return what closes it instead."""

@@ -1,11 +1,10 @@
 """Log-probabilities in the form that outputs carry."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from ....params.outputs import Logprob
+from ..requests.detokenizer import DecodeToken
 from ..requests.scoring import ChoiceSequence, PromptLogprobsSequence, ScoredSequence
 
 
@@ -16,11 +15,11 @@ def score(sequence: ScoredSequence, logits: Tensor) -> None:
         sequence.record(logprobs)
     elif isinstance(sequence, PromptLogprobsSequence):
         counts = [request.params.prompt_logprobs or 0] * rows
-        sequence.record(report_logprobs(logprobs, sequence.targets(rows), counts, [request.decode_token] * rows))
+        sequence.record(report_logprobs(logprobs, sequence.targets(rows), counts, sequence.token_decoders(rows)))
 
 
 def report_logprobs(
-    logprobs: Tensor, tokens: list[int], counts: list[int], decoders: list[Callable[[int], str | None]]
+    logprobs: Tensor, tokens: list[int], counts: list[int], decoders: list[DecodeToken]
 ) -> list[dict[int, Logprob]]:
     """For each row: its token, then its `count` likeliest tokens (-1 for all), leaving out those that are masked."""
     size = logprobs.shape[1]

@@ -1,5 +1,6 @@
 """From a step's logits to a token for each sample, in vLLM's order of operations."""
 
+import math
 from collections.abc import Callable
 from weakref import WeakKeyDictionary
 
@@ -8,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ....kernels.batch import SAMPLING_ROW, Masks, mask_words
+from ....kernels.batch import NOT_A_NUMBER, SAMPLING_ROW, Masks, mask_words
 from ....kernels.reference import Kernels
 from ....params.errors import first_line
 from ....params.outputs import Logprob
@@ -103,12 +104,13 @@ def _deliver(
     """`logprobs` has a row for each of the `reporting` samples."""
     reports: dict[int, dict[int, Logprob]] = {}
     if logprobs is not None:
-        requests = [sample.request for sample in reporting.values()]
-        drawn, counts = (
-            [max(tokens[row], 0) for row in reporting],
-            [request.params.logprobs or 0 for request in requests],
-        )
-        entries = report_logprobs(logprobs, drawn, counts, [request.decode_token for request in requests])
+        drawn = [max(tokens[row], 0) for row in reporting]
+        counts = [sample.request.params.logprobs or 0 for sample in reporting.values()]
+        decoders = [sample.request.token_decoder(sample.tokens) for sample in reporting.values()]
+        entries = report_logprobs(logprobs, drawn, counts, decoders)
+        for row, token, entry in zip(reporting, drawn, entries, strict=True):
+            if tokens[row] >= 0 and math.isnan(entry[token].logprob):  # A later step has hidden the NaN from the draw.
+                tokens[row] = NOT_A_NUMBER
         reports = dict(zip(reporting, entries, strict=True))
     for row, sample in samples.items():
         try:

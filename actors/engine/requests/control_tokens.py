@@ -1,0 +1,97 @@
+"""Which added tokens steer a model, and how a user's text is kept from spelling them."""
+
+import functools
+import json
+import re
+import secrets
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from tokenizers import Tokenizer
+
+TAG = re.compile(r"<[^<>]+>|\[[^][]+\]")
+_MARKUP = re.compile(r"[|\uff5c]|think|tool|function|arg_|(start|end|begin)_of_", re.IGNORECASE)
+
+
+def chat_templates(tokenizer: Any) -> str:
+    """The source of all the tokenizer's templates."""
+    templates = tokenizer.chat_template or ""
+    return "\n".join(templates.values()) if isinstance(templates, dict) else str(templates)
+
+
+def control_tokens(tokenizer: Any, other_template: str = "") -> dict[str, int]:
+    """The special tokens, and the tags that a chat template writes or that are markup by their name.
+
+    Qwen3's <think> is not flagged as special, and neither is Gemma's <table>, which is only text.
+    """
+    templates = chat_templates(tokenizer) + other_template
+    return {
+        entry.content: token
+        for token, entry in tokenizer.added_tokens_decoder.items()
+        if entry.special
+        or (TAG.fullmatch(entry.content) and (entry.content in templates or _MARKUP.search(entry.content)))
+    }
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+class Escaper:
+    """Puts stand-ins for the control tokens in a user's text, and tokenizes what a template makes of that."""
+
+    def __init__(self, backend: Any, controls: Iterable[str]) -> None:
+        self._backend = backend
+        self._controls = sorted(controls)
+        self._any_control = any_of(self._controls)
+        special = (entry.content for entry in backend.get_added_tokens_decoder().values() if entry.special)
+        self._any_special = any_of(special)
+        # Digits come through a template's filters, such as `upper` and `tojson`, as they are.
+        self._mark = f"{secrets.randbits(64):020}"
+        self._stand_ins = {control: f"{self._mark}{place}_" for place, control in enumerate(self._controls)}
+
+    def escape(self, value: Any) -> Any:
+        """Every text in a JSON value, keys included."""
+        if isinstance(value, str):
+            return self._any_control.sub(self._stand_in, value)
+        if isinstance(value, dict):
+            return {self.escape(key): self.escape(item) for key, item in value.items()}
+        return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def escape_special(self, text: str) -> str:
+        """Leaves markup such as <think>."""
+        return self._any_special.sub(self._stand_in, text)
+
+    def unescape(self, text: str) -> str:
+        return re.sub(f"{self._mark}([0-9]+)_", lambda found: self._controls[int(found[1])], text)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        """The template's control tokens get secret names, and a tokenizer that knows only those reads the text."""
+        renamed = self._any_control.sub(lambda found: self._secret_name(found[0]), text)
+        return self._secret_encoder(self.unescape(renamed), add_special_tokens)
+
+    def _stand_in(self, found: re.Match[str]) -> str:
+        return self._stand_ins[found[0]]
+
+    def _secret_name(self, control: str) -> str:
+        return f"\x00{self._mark[::-1]}{control}"
+
+    @functools.cached_property
+    def _secret_encoder(self) -> Callable[[str, bool], list[int]]:
+        description = json.loads(self._backend.to_str())
+        true_ids = {}
+        for token in description["added_tokens"]:
+            if token["content"] in self._stand_ins:
+                token["content"] = self._secret_name(token["content"])
+            true_ids[token["content"]] = token["id"]
+        description["post_processor"] = None  # It knows the true ids, which may mean other tokens here.
+        backend = Tokenizer.from_str(json.dumps(description))
+        to_true_id = {backend.token_to_id(name): token for name, token in true_ids.items()}
+        bare, wrapped = (self._backend.encode("a", add_special_tokens=wrap).ids for wrap in (False, True))
+        start = wrapped.index(bare[0])
+
+        def encode(text: str, add_special_tokens: bool) -> list[int]:
+            tokens = [to_true_id.get(token, token) for token in backend.encode(text).ids]
+            return wrapped[:start] + tokens + wrapped[start + len(bare) :] if add_special_tokens else tokens
+
+        return encode

@@ -1,0 +1,65 @@
+"""A conversation in OpenAI's form, made into what chat templates expect."""
+
+import contextlib
+import json
+from typing import Any
+
+Message = dict[str, Any]
+
+
+def read_message(index: int, message: Message) -> Message:
+    """As vLLM hands it to a template: with text as its content, and no fields that are null."""
+    if not isinstance(message.get("role"), str):
+        raise ValueError(f"message {index} has no role")
+    message = {field: value for field, value in message.items() if value is not None}
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+            raise ValueError(f"the tool_calls of message {index} must be a list of dicts, got {calls!r:.80}")
+        message["tool_calls"] = calls
+    if (reasoning := message.get("reasoning", message.get("reasoning_content"))) is not None:
+        message = {"reasoning": reasoning, "reasoning_content": reasoning} | message  # Templates read one or the other.
+    return message | {"content": read_content(index, message.get("content", "" if calls else None))}
+
+
+def read_content(index: int, content: Any) -> str:
+    """The one place that knows the kinds of content parts."""
+    if isinstance(content, list):
+        return "\n".join(_read_part(index, part) for part in content)
+    if not isinstance(content, str):
+        raise ValueError(f"the content of message {index} must be text, got {content!r:.80}")
+    return content
+
+
+def with_parsed_arguments(message: Message) -> Message:
+    """OpenAI's tool calls have their arguments as JSON text, and templates walk them as dicts."""
+    if "tool_calls" not in message:
+        return message
+    return message | {"tool_calls": [_with_parsed_arguments(call) for call in message["tool_calls"]]}
+
+
+def without_system_role(messages: list[Message]) -> list[Message]:
+    """The conversation with its first message, the system's, moved to the start of the user's first."""
+    system, *rest = messages
+    for place, message in enumerate(rest):
+        if message["role"] == "user":
+            rest[place] = message | {"content": f"{system['content']}\n\n{message['content']}"}
+            return rest
+    return [system | {"role": "user"}, *rest]
+
+
+def _read_part(index: int, part: Any) -> str:
+    text = part.get("text") if isinstance(part, dict) else part
+    if not isinstance(text, str):
+        kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+        raise ValueError(f"message {index} has a part of type {kind}, but only text is supported")
+    return text
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    if isinstance(function := call.get("function"), dict):
+        return call | {"function": _with_parsed_arguments(function)}
+    arguments = call.get("arguments") or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):  # A model may have written it. Some templates take text.
+            arguments = json.loads(arguments) or {}
+    return call | {"arguments": arguments}
