@@ -16,6 +16,7 @@ from ray.exceptions import RayError
 from ...actors.compiler import Compiler
 from ...params import wire
 from ..runtime import connection
+from .mask_cache import TransientFailure
 from .policy import Policy
 
 MAX_COMPILERS = min(max((os.cpu_count() or 1) // 2, 4), 16)
@@ -131,12 +132,12 @@ class CompilerPool:
                 results[batch.popleft().key] = compiled
         except TimeoutError:
             error = f"it did not compile within {deadline:g} seconds"
-            results[batch.popleft().key] = wire.Compiled(error=error)
+            results[batch.popleft().key] = TransientFailure(error=error)
             return False
         except RayError:
             batch[0].deaths += 1
             if batch[0].deaths >= MAX_DEATHS:
-                results[batch.popleft().key] = wire.Compiled(error=f"it killed {MAX_DEATHS} compilers")
+                results[batch.popleft().key] = TransientFailure(error=f"it killed {MAX_DEATHS} compilers")
             return False
         finally:
             self._deliver(results)

@@ -210,7 +210,7 @@ class Dispatcher:
         # What repeats within this submission is taken to repeat at the same rate in the rest of the job.
         scale = max(submission.expected / len(requests), 1)
         for key, count in Counter(request.params.constraint_key for request in requests).items():
-            if key is not None and key not in self.masks:
+            if key is not None and self.masks.should_compile(key):
                 self.compilers.submit(key, submission.constraints[key], 1 + round((count - 1) * scale))
 
     def _on_compiled(self, results: dict[str, wire.Compiled]) -> None:

@@ -1,6 +1,7 @@
 """The cache of compiled grammars: each is compiled once, and lies in the object store for the workers to fetch."""
 
 import logging
+import time
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +12,12 @@ from ...params import wire
 
 ENTRY_BYTES = 1024  # Bookkeeping, here and in Ray, so that tiny grammars and errors count too.
 INLINE_BYTES = 16 * 1024  # For a smaller grammar, the object store costs more than a copy in the message.
+FREE_RETRIES = 2
+BACKOFF_SECONDS = 60
+
+
+class TransientFailure(wire.Compiled):
+    """A compilation that ran out of time or lost its compilers, for which a busy machine may be to blame."""
 
 
 @dataclass(slots=True, eq=False)
@@ -20,6 +27,9 @@ class Mask:
     error: str | None = None
     nbytes: int = 0
     users: int = 0
+    transient_failures: int = 0
+    retry_at: float | None = None
+    """When its error stops counting."""
 
     @property
     def is_compiling(self) -> bool:
@@ -37,11 +47,19 @@ class MaskCache:
         self.nbytes = 0
         self.compiled = 0
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._masks
-
     def __len__(self) -> int:
         return len(self._masks)
+
+    def should_compile(self, key: str) -> bool:
+        """If so, the caller must have it compiled: an error that has expired is gone after this."""
+        if (mask := self._masks.get(key)) is None:
+            return True
+        if mask.retry_at is None or time.monotonic() < mask.retry_at:
+            return False
+        self.nbytes -= mask.nbytes
+        self._unused.pop(key, None)
+        mask.error, mask.retry_at, mask.nbytes = None, None, 0
+        return True
 
     def acquire(self, key: str) -> Mask:
         mask = self._masks.get(key) or self._masks.setdefault(key, Mask(key))
@@ -63,6 +81,11 @@ class MaskCache:
     def store(self, key: str, compiled: wire.Compiled) -> None:
         mask = self._masks[key]
         mask.error = compiled.error
+        if isinstance(compiled, TransientFailure):
+            # Ever longer pauses, or a schema that never compiles would cost each batch of rows a whole deadline.
+            repeats = mask.transient_failures - FREE_RETRIES
+            mask.retry_at = time.monotonic() + (BACKOFF_SECONDS * 2**repeats if repeats >= 0 else 0)
+            mask.transient_failures += 1
         if compiled.error is None:
             # The driver owns it, so that it outlives its compiler.
             mask.grammar = compiled.grammar if len(compiled.grammar) < INLINE_BYTES else ray.put(compiled.grammar)

@@ -5,11 +5,13 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from rayform.actors.compiler import real_compile
-from rayform.cluster.driver.mask_cache import ENTRY_BYTES, MaskCache
+from rayform.cluster.driver import mask_cache
+from rayform.cluster.driver.mask_cache import BACKOFF_SECONDS, ENTRY_BYTES, MaskCache, TransientFailure
 from rayform.params.wire import Compiled
 from tests.cluster.support import answers, ask, constrained, deploy, in_order, texts
 from tests.support.clusters import is_running, live_actors, wait_for
@@ -132,6 +134,23 @@ def test_a_compilation_has_a_deadline_and_an_idle_compiler_stops(moody):
         assert texts(deployment, choosing("punctual", "fresh")) == ["punctual", "fresh"]
         assert len(moody.calls("punctual")) == 1, "a grammar outlives its compiler and its worker"
         assert deployment.stats().masks_shipped >= shipped + 2
+        (moody.folder / "wait-forever").touch()
+        assert texts(deployment, choosing("wait-forever")) == ["wait-forever"], "the machine may only have been busy"
+
+
+def test_a_grammar_that_keeps_timing_out_is_tried_ever_more_rarely(monkeypatch):
+    cache, tried_at = MaskCache(10 * ENTRY_BYTES, notify=print), []
+    with monkeypatch.context() as patch:
+        for minute in range(20):
+            patch.setattr(mask_cache, "time", mock.Mock(monotonic=lambda minute=minute: minute * BACKOFF_SECONDS))
+            if cache.should_compile("slow"):
+                tried_at.append(minute)
+                mask = cache.acquire("slow")
+                assert not cache.should_compile("slow"), "it is compiling already"
+                cache.store("slow", TransientFailure(error="late"))
+                cache.release(mask)
+    assert tried_at == [0, 1, 2, 3, 5, 9, 17]
+    assert cache.nbytes == ENTRY_BYTES + len("late")
 
 
 def test_unenforced_keywords_are_logged_once(caplog):
