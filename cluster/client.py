@@ -32,6 +32,9 @@ class Client:
         # Twice what the replicas hold, so that the driver always has their next batch.
         self._window = max(4 * config.max_num_seqs * config.replica_range[1], 2 * SUBMISSION_SIZE)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"secrets": Secrets()}  # A pickle may go anywhere.
+
     def run(self, requests: Iterable[Request], expected: int | None = None) -> Generator[RequestOutput, None, None]:
         """Yields outputs as they come, each with its request's position as `request_id`. Closing it aborts the rest.
 
@@ -40,7 +43,7 @@ class Client:
         """
         run_id = uuid.uuid4().hex
         unread = enumerate(requests)
-        submitted = None
+        submitted = lease = None
         open_requests = 0
         try:
             while True:
@@ -49,7 +52,8 @@ class Client:
                         break
                     submission, failures = pack(batch, expected or 0)
                     if submission.requests:
-                        submitted = self.call("submit", run_id, msgspec.msgpack.encode(submission), submitted)
+                        lease = lease or [self.call("hold", run_id)]  # In a list, Ray does not wait for it.
+                        submitted = self.call("submit", run_id, msgspec.msgpack.encode(submission), lease, submitted)
                         open_requests += len(submission.requests)
                     yield from failures
                 if not open_requests:

@@ -27,7 +27,7 @@ from .runtime.secrets import Secrets
 
 logger = logging.getLogger("rayform")
 
-MAX_OPEN_CALLS = 100_000  # Each run keeps one open.
+MAX_OPEN_CALLS = 100_000  # Each run keeps two open.
 
 
 class Deployment:

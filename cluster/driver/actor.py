@@ -1,10 +1,13 @@
 """The actor through which every caller reaches the engines."""
 
 import asyncio
+import contextlib
 import gc
 from collections import deque
+from collections.abc import Awaitable
 
 import msgspec
+from ray.exceptions import RayError
 
 from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
@@ -32,8 +35,16 @@ class Driver:
     async def start(self) -> None:
         await self._dispatcher.start()
 
-    async def submit(self, run_id: str, submission: bytes, after: None) -> None:
-        run = self._runs.get(run_id) or self._runs.setdefault(run_id, Run())
+    async def hold(self, run_id: str) -> None:
+        """Returns when the run is closed. Its result is the run's lease, which Ray fails if the client dies first."""
+        await self._run(run_id).closed.wait()
+        self._runs.pop(run_id, None)
+
+    async def submit(self, run_id: str, submission: bytes, lease: list[Awaitable[None]], after: None) -> None:
+        run = self._run(run_id)
+        if not run.is_leased:
+            run.is_leased = True
+            self._dispatcher.spawn(self._close_if_client_dies(run_id, lease[0]))
         self._dispatcher.submit(run, msgspec.msgpack.decode(submission, type=wire.Submission))
 
     async def collect(self, run_id: str, after: None) -> list[tuple[int, bytes]]:
@@ -49,7 +60,9 @@ class Driver:
         return outputs
 
     async def close(self, run_id: str, after: None) -> None:
-        self._dispatcher.end(self._runs.pop(run_id))
+        if (run := self._runs.get(run_id)) is not None:
+            self._dispatcher.end(run)
+            run.closed.set()
 
     async def model_identity(self, expected: int) -> ModelIdentity:
         return await self._dispatcher.model_identity(expected)
@@ -66,6 +79,16 @@ class Driver:
         """Frees the replicas, and returns the last notices."""
         self._dispatcher.stop(RuntimeError(SHUT_DOWN))
         return self._take_notices()
+
+    def _run(self, run_id: str) -> Run:
+        return self._runs.get(run_id) or self._runs.setdefault(run_id, Run())
+
+    async def _close_if_client_dies(self, run_id: str, lease: Awaitable[None]) -> None:
+        """No clock is involved, so a client that is slow, or stopped in a debugger, keeps its run."""
+        with contextlib.suppress(RayError):
+            await lease
+        await self.close(run_id, None)
+        self._runs.pop(run_id, None)
 
     def _notify(self, notice: wire.Notice) -> None:
         self._notices.append(notice)

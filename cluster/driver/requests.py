@@ -25,6 +25,8 @@ class Run:
     is_over: bool = False
     error: Exception | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
+    closed: asyncio.Event = field(default_factory=asyncio.Event)
+    is_leased: bool = False
 
 
 @dataclass(slots=True, eq=False)

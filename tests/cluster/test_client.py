@@ -4,6 +4,7 @@ import gc
 import itertools
 import logging
 import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,6 +69,36 @@ def test_closing_a_run_frees_its_requests(deployment):
     assert next(outputs).outputs[0].text == "quick"
     outputs.close()
     wait_for(lambda: held_by_engine(deployment) == 0)
+
+
+class Reader:
+    def start(self, client):
+        self.outputs = client.run([ask("quick"), ask("unread" * 9, stream=True), ask("!hang")])
+        next(self.outputs)
+        return os.getpid()
+
+    def finish_stream(self):
+        return next(output for output in self.outputs if output.finished and output.request_id == "1").outputs[0].text
+
+
+def open_runs(deployment):
+    return ray.get(deployment.client._driver.__ray_call__.remote(lambda driver: len(driver._runs)))
+
+
+def test_a_killed_client_loses_its_run_and_a_stopped_one_keeps_it(deployment):
+    _, stopped = readers = [ray.remote(Reader).options(num_cpus=0).remote() for _ in range(2)]
+    killed_pid, stopped_pid = ray.get([reader.start.remote(deployment.client) for reader in readers])
+    wait_for(lambda: held_by_engine(deployment) == 2)
+    os.kill(stopped_pid, signal.SIGSTOP)
+    try:
+        os.kill(killed_pid, signal.SIGKILL)
+        wait_for(lambda: held_by_engine(deployment) == 1, seconds=60)
+        wait_for(lambda: open_runs(deployment) == 1, seconds=60)
+    finally:
+        os.kill(stopped_pid, signal.SIGCONT)
+    assert ray.get(stopped.finish_stream.remote()) == "unread" * 9
+    ray.kill(stopped)
+    wait_for(lambda: open_runs(deployment) == held_by_engine(deployment) == 0, seconds=60)
 
 
 def test_an_error_in_the_source_of_requests_frees_them(deployment):
