@@ -1,6 +1,7 @@
-# One job on a cluster of its own, with a CPU head and up to 8 GPU workers:
+# One job on a cluster of its own, with a CPU head and up to 8 GPU workers. It needs KubeRay 1.6 or later:
+#   kubectl create secret generic rayform-secrets --from-env-file=secrets.env  # If the job needs HF_TOKEN or keys.
 #   kubectl create configmap rayform-job --from-file=job.yaml && kubectl apply -f cluster/deploy/kuberay-job.yaml
-# The image is your own: Ray's GPU image with rayform installed.
+# The image is your own, built from the Dockerfile beside this file. KubeRay itself raises the limit on open files.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -11,6 +12,8 @@ spec:
   backoffLimit: 2 # A retry gets a new cluster, and resumes from the finished shards.
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions:
+      mode: token # Ray demands a token, and this makes one and gives it to every pod.
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2
@@ -23,6 +26,8 @@ spec:
           containers:
             - name: ray-head
               image: registry.example.com/rayform:0.1.0
+              envFrom:
+                - secretRef: {name: rayform-secrets, optional: true}
               resources:
                 limits: {cpu: "8", memory: 32Gi}
               volumeMounts:
@@ -41,6 +46,8 @@ spec:
             containers:
               - name: ray-worker
                 image: registry.example.com/rayform:0.1.0
+                envFrom:
+                  - secretRef: {name: rayform-secrets, optional: true}
                 resources:
                   limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: "1"}
             tolerations:
