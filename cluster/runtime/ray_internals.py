@@ -15,6 +15,7 @@ from unittest import mock
 import ray
 
 TESTED_RAY = ">=2.61,<2.62"
+JOBS_CLIENT_LOGGER = "ray.dashboard.modules.dashboard_sdk"
 
 PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Binds to loopback, on Linux too.

@@ -3,11 +3,27 @@
 import os
 import sys
 from pathlib import Path
+from typing import Any
 
+from ..execution.submit import CLASS_FILE, receive_secrets
 from ..spec.settings import SUBMITTED_FILE
-from .main import main
+from ..spec.task import restore_class
+from .main import JobCommand, main, rayform, run
+
+PACKAGE = Path(__file__).parents[2]
+
+
+@rayform.command(cls=JobCommand, hidden=True)
+def submitted(arguments: dict[str, Any]) -> None:
+    """`run`, with the secrets and the Pydantic class that came beside the settings. No job file can name either."""
+    secrets = receive_secrets(PACKAGE)
+    if (file := PACKAGE / CLASS_FILE).exists():
+        restore_class(arguments, file.read_bytes())
+    assert run.callback is not None
+    with secrets.installed(arguments) as restored:
+        run.callback(restored)
+
 
 if __name__ == "__main__":
-    package = Path(__file__).parents[2]
-    os.chdir(package.parent)  # Workers import from this directory first, so it must hold no other rayform.
-    main(["run", str(package / SUBMITTED_FILE), *sys.argv[1:]])
+    os.chdir(PACKAGE.parent)  # Workers import from this directory first, so it must hold no other rayform.
+    main(["submitted", str(PACKAGE / SUBMITTED_FILE), *sys.argv[1:]])

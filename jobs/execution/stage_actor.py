@@ -4,7 +4,11 @@ import atexit
 import os
 from typing import Any
 
+import cloudpickle
 import ray.data
+
+from ...cluster.client import Client
+from ...cluster.runtime.secrets import Secrets
 
 
 class StageActor:
@@ -17,12 +21,16 @@ class StageActor:
 def map_here(
     dataset: ray.data.Dataset,
     stage: type[StageActor],
-    arguments: tuple[Any, ...],
+    arguments: tuple[Client, *tuple[Any, ...]],
     *,
     calls_at_once: int,
     batch_size: int | None,
 ) -> ray.data.Dataset:
     """Maps with one actor on this node. It only waits for the engines, so it holds no CPU and keeps no node up."""
+    client, *others = arguments
+    constructor_arguments: tuple[Any, ...] = arguments
+    if client.secrets.variables:
+        stage, constructor_arguments = _with_secrets(stage), (client.secrets, client, cloudpickle.dumps(others))
     pool = ray.data.ActorPoolStrategy(
         size=1,
         max_concurrent_calls_per_actor=calls_at_once,
@@ -31,7 +39,7 @@ def map_here(
     )
     mapped = dataset.map_batches(
         stage,
-        fn_constructor_args=arguments,
+        fn_constructor_args=constructor_arguments,
         batch_format="pyarrow",
         batch_size=batch_size,
         compute=pool,
@@ -40,3 +48,13 @@ def map_here(
     )
     mapped.context.execution_no_progress_timeout_s = -1  # A machine can take hours to come, and a batch to finish.
     return mapped
+
+
+def _with_secrets(stage: Any) -> type[StageActor]:
+    """Its other arguments come pickled, since a file system looks for its keys when it is unpickled."""
+
+    def start(self: StageActor, secrets: Secrets, client: Client, pickled_arguments: bytes) -> None:
+        secrets.install()
+        stage.__init__(self, client, *cloudpickle.loads(pickled_arguments))
+
+    return type(stage.__name__, (stage,), {"__init__": start})

@@ -11,13 +11,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
+from urllib.parse import urlsplit
 
+import msgspec
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
+from ...cluster.runtime import ray_internals
 from ..inputs.source import MissingInput
 from ..spec.settings import SUBMITTED_FILE, Settings
 from ..storage.paths import is_uri, without_secrets
+from .job_secrets import JobSecrets
 from .plan import Plan
 from .quiet import quiet
 
@@ -25,8 +29,12 @@ logger = logging.getLogger("rayform")
 
 POLL_SECONDS = 1
 BAD_INPUT = 2
+CLASS_FILE = "class.pickle"
+SECRETS_KEY_FILE = "secrets.key"
+"""It holds only the name under which the cluster keeps the job's secrets until the job starts."""
 
 _FOLDERS = ("actors", "cluster", "jobs", "kernels", "params")
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _ADDRESS_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 
 
@@ -75,6 +83,9 @@ def submit(settings: Settings, address: str) -> SubmittedJob:
     address = address if is_uri(address) else f"http://{address}"
     if not address.startswith(("http://", "https://")):
         raise ValueError(f"the address must be a Ray dashboard's, such as http://127.0.0.1:8265, got {address}")
+    secrets = JobSecrets.of(settings)
+    if secrets and urlsplit(address).scheme == "http" and urlsplit(address).hostname not in _THIS_MACHINE:
+        logger.warning("the job's secrets go to %s unencrypted; prefer https or a tunnel", without_secrets(address))
     try:
         Plan(settings)
     except MissingInput as error:
@@ -83,13 +94,18 @@ def submit(settings: Settings, address: str) -> SubmittedJob:
     verbose = " --verbose" if logger.isEnabledFor(logging.DEBUG) else ""
     with (
         _blaming(address),
-        quiet("ray", "ray.dashboard.modules.dashboard_sdk"),
+        quiet("ray", ray_internals.JOBS_CLIENT_LOGGER),
         tempfile.TemporaryDirectory() as folder,
     ):
         client = _connect(address)
         package = Path(folder, "rayform")
         _copy_package(package)
-        (package / SUBMITTED_FILE).write_text(json.dumps(settings.as_arguments()))
+        (package / SUBMITTED_FILE).write_text(json.dumps(secrets.hide(settings.as_arguments())))
+        if (pickled_class := settings.task.pickled_class()) is not None:
+            (package / CLASS_FILE).write_bytes(pickled_class)
+        if secrets:
+            (package / SECRETS_KEY_FILE).write_text(key := f"rayform-{uuid.uuid4().hex}")
+            ray_internals.deposit(client, key, msgspec.msgpack.encode(secrets))
         client.submit_job(
             submission_id=job_id,
             entrypoint=f"python -P -m rayform.jobs.cli.submitted{verbose}",
@@ -97,6 +113,15 @@ def submit(settings: Settings, address: str) -> SubmittedJob:
             runtime_env={"py_modules": [str(package)]},
         )
     return SubmittedJob(client, address, job_id)
+
+
+def receive_secrets(package: Path) -> JobSecrets:
+    """On the cluster, for the job that came with this package."""
+    if not (file := package / SECRETS_KEY_FILE).exists():
+        return JobSecrets({}, {})
+    if (data := ray_internals.withdraw(file.read_text())) is None:
+        raise RuntimeError("the cluster dropped the job's secrets before the job started; submit it again")
+    return msgspec.msgpack.decode(data, type=JobSecrets)
 
 
 def _connect(address: str) -> JobSubmissionClient:

@@ -1,7 +1,6 @@
 """What a replica must pass before it joins, and what it is given on the way."""
 
 import functools
-import http.server
 import itertools
 import os
 import signal
@@ -14,6 +13,7 @@ import ray
 
 from rayform.cluster.deployment import Deployment
 from rayform.params.config import EngineConfig
+from tests.cluster.hub import local_hub
 from tests.cluster.support import POLICY, ask, deploy, inspect, tell_state, texts
 from tests.support.clusters import is_running, wait_for
 from tests.support.stub import Stub
@@ -21,42 +21,10 @@ from tests.support.stub import Stub
 pytestmark = pytest.mark.usefixtures("private_ray")
 
 
-class Hub(http.server.BaseHTTPRequestHandler):
-    """Every file of every model is `{}`, at the commit that its server has for the model."""
-
-    def do_HEAD(self):
-        self.server.tokens.add(self.headers["Authorization"])
-        commit = self.server.commits.get("/".join(self.path.split("/")[1:3]))
-        self.send_response(200 if commit else 404)
-        headers = {"X-Repo-Commit": commit, "ETag": '"e"'} if commit else {"X-Error-Code": "RepoNotFound"}
-        for name, value in (headers | {"Content-Length": "2"}).items():
-            self.send_header(name, value)
-        self.end_headers()
-
-    def do_GET(self):
-        self.do_HEAD()
-        self.wfile.write(b"{}")
-
-    def log_message(self, *_):
-        pass
-
-
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Ray is up already, so workers learn of it only through `secrets`."""
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.commits, server.tokens = {}, set()
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        server.variables = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
-            "HF_HOME": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": "0",
-            "HF_TOKEN": "hf_hush",
-        }
-        for name, value in server.variables.items():
-            monkeypatch.setenv(name, value)
+    with local_hub(monkeypatch, tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 def kill_replica(deployment):

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from tests.support.clusters import fixed_cluster, is_running, psutil, wait_for
+from tests.support.clusters import _free_ports, fixed_cluster, is_running, psutil, wait_for
 
 # Every Python process of the program loads this. It records each attempt to reach another host, and prevents it.
 GUARD = """
@@ -172,8 +172,11 @@ def test_a_url_is_no_address_to_join(start):
 
 
 def test_it_joins_the_cluster_that_ray_address_names_and_leaves_it_as_it_was(start):
-    with fixed_cluster(cpus=2) as cluster:
+    [port] = _free_ports(1)
+    with fixed_cluster(cpus=2, ray_client_server_port=port) as cluster:
         quiet = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         program = start("print(deploy().stats().replicas[0].node_id)", **quiet, RAY_ADDRESS=cluster.address)
         assert program.communicate() == (f"{cluster.head_node.node_id}\n", "")
         wait_for(lambda: ray.available_resources().get("CPU") == 2)
+        _, errors = start(f"import ray; ray.init('ray://127.0.0.1:{port}'); deploy()", **quiet).communicate()
+        assert "ValueError: rayform does not run under Ray Client (ray://); run this on a node, or submit" in errors
