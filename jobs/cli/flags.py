@@ -48,6 +48,11 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "help": "Close every object. By default, only those that list their properties are closed."
     },
     "replicas": {"metavar": "N|MIN:MAX", "help": "How many copies of the model run; MIN:MAX follows the backlog."},
+    "secrets": {
+        "multiple": True,
+        "metavar": "NAME",
+        "help": "An environment variable, such as HF_TOKEN, that the cluster gets in private. Repeat the flag for each.",
+    },
     "chat_template_kwargs": {"metavar": "JSON", "help": 'For the chat template: {"enable_thinking": false}.'},
 }
 _NO_FLAG = {"structural_tag", "detokenize"}  # Neither has a second value that a job accepts.

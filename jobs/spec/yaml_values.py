@@ -44,6 +44,10 @@ def _explained(error: yaml.MarkedYAMLError, text: str) -> str:
         problem += f" ({error.context}, line {error.context_mark.line + 1})"
     if ":\xa0" in text:
         problem += "; the file has a no-break space after a colon, where YAML needs a plain one"
+    elif problem.startswith("found character '\\t'"):
+        problem += "; YAML is indented with spaces, not tabs"
+    elif problem.startswith("found character '`'"):
+        problem += "; remove a Markdown fence, and put text that starts with ` in quotes"
     elif problem.startswith(("mapping values are not allowed", "expected <block end>", "expected text")):
         problem += "; put text that has `: ` or starts with a brace in quotes"
     return f"line {error.problem_mark.line + 1}: {problem}"

@@ -154,6 +154,8 @@ def doubling(first, line):
         ('a: 1\nb: "\\UFFFFFFFF"', "line 2: "),
         ('a: 1\nb: "\\ud83d"', "line 2: half of a surrogate pair"),
         ('a: 1\nb: "open\nc: 2\n', "quoted scalar, line 2"),
+        ("engine:\n\tseed: 1", "line 2: .* spaces, not tabs"),
+        ("```yaml\na: 1\n```", "line 1: .* Markdown fence"),
         ("a: 1\nb: \x1b", r"line 2: .* U\+001B"),
         ("a: 1\nb: é".encode("cp1252"), "not UTF-8 text at line 2"),
         (b"#" * (2**24 + 1), "larger than the limit of 16 MiB"),
@@ -168,3 +170,18 @@ def test_what_cannot_be_honoured_is_refused_with_its_line(tmp_path, content, mes
 def test_a_repeated_key_in_json_is_found_in_its_line(tmp_path):
     with pytest.raises(ValueError, match="'a' appears twice in one object: line 3"):
         read(tmp_path, '{"a": {"b": "\\"}", "a": 1},\n"b": [{"b": 1}],\n"\\u0061": 2}', "job.json")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (" \n", "it is empty"),
+        ('{\n  // the model\n  "a": 1}', "line 2 has a comment"),
+        ("```json\n{}\n```", "line 1 has a Markdown fence"),
+        ('{"a": [1],\n}', "remove the comma before the } in line 2"),
+        ('{\n"a" 1}', "line 2 column 5"),
+    ],
+)
+def test_what_is_nearly_json_is_explained(tmp_path, content, message):
+    with pytest.raises(ValueError, match=message):
+        read(tmp_path, content, "job.json")
