@@ -51,7 +51,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     "secrets": {
         "multiple": True,
         "metavar": "NAME",
-        "help": "An environment variable, such as HF_TOKEN, that the cluster gets in private. Repeat the flag for each.",
+        "help": "An environment variable, such as HF_TOKEN, that the cluster gets in private. Repeat it for each.",
     },
     "chat_template_kwargs": {"metavar": "JSON", "help": 'For the chat template: {"enable_thinking": false}.'},
 }

@@ -11,6 +11,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from .base import BATCH_BYTES, BATCH_ROWS, blaming
+from .json_text import cause_of, unique_keys
 
 logger = logging.getLogger("rayform")
 
@@ -74,6 +75,7 @@ def _lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, str]]:
                 except UnicodeDecodeError:
                     raise ValueError(f"line {number} is not UTF-8 text; save the file as UTF-8") from None
             if line and not line.isspace():
+                line = line.removesuffix("\n")  # Or an error at its end would be in the next line.
                 yield number, line
 
 
@@ -89,7 +91,7 @@ def _record(line: str, number: int) -> dict[str, Any]:
         if _SURROGATE.search(line):
             json.dumps(record, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
-        raise ValueError(f"line {number} is not one JSON object: {error.msg} at column {error.pos + 1}") from None
+        raise ValueError(f"line {number} is not one JSON object: {cause_of(error)}") from None
     except UnicodeEncodeError:
         raise ValueError(f"line {number} has half of a surrogate pair, which is not text") from None
     except (ValueError, RecursionError) as error:
@@ -97,16 +99,6 @@ def _record(line: str, number: int) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise ValueError(f"line {number} is not a JSON object; JSON Lines has one object on each line")
     return record
-
-
-def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `json.loads`, which would keep only the last of two values."""
-    members: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in members:
-            raise ValueError(f"the key {key!r} appears twice in one object")
-        members[key] = value
-    return members
 
 
 class Shape:

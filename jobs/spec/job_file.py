@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ..inputs.json_lines import unique_keys
+from ..inputs.json_text import cause_of, unique_keys
 from ..storage.paths import absolute, model_location, scrubbed
 from .task import CONSTRAINT_FIELDS
 from .yaml_values import parse_yaml
@@ -82,24 +82,12 @@ def _read_json(path: Path, what: str) -> Any:
     try:
         return json.loads(text, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
-        raise ValueError(f"the {what} {path} is not valid JSON: {_explained(error)}") from None
+        cause = f"line {error.lineno}: {cause_of(error)}" if text.strip() else "it is empty"
+        raise ValueError(f"the {what} {path} is not valid JSON: {cause}") from None
     except RecursionError:
         raise ValueError(f"the {what} {path} is nested too deeply") from None
     except ValueError as error:
         raise ValueError(f"the {what} {path} is not valid JSON: {_repeated_key(text) or error}") from None
-
-
-def _explained(error: json.JSONDecodeError) -> str:
-    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
-    if not before and not after:
-        return "it is empty"
-    if after.startswith(("//", "/*", "#")):
-        return f"line {error.lineno} has a comment, which JSON does not allow"
-    if after.startswith("```"):
-        return f"line {error.lineno} has a Markdown fence; remove it"
-    if before.endswith(",") and after.startswith(("}", "]")):
-        return f"remove the comma before the {after[0]} in line {error.lineno}"
-    return str(error)
 
 
 def _repeated_key(text: str) -> str | None:

@@ -115,3 +115,34 @@ def test_an_unreachable_address_is_named_whatever_ray_address_says(rayform, monk
     assert (status, len(err.splitlines())) == (1, 1)
     assert f"cannot reach a Ray dashboard at http://{address}" in err
     assert "/other" not in err
+
+
+def test_check_warns_of_a_cell_that_the_model_never_sees(rayform):
+    job = f"--model {MODEL} --input in.parquet --output-prefix a_"
+    status, _, err = rayform(f"check {job} --prompt '{{id}}: {{text:.100}}' --system '{{{{ text }}}}'")
+    assert status == 0
+    assert "warning: {text:.100} in the prompt is plain text, so the model never sees the column 'text'" in err
+    assert "warning: {{ text }} in the system message stays as it is" in err
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--input s4://key:hush/hush@bucket/in?token=hush",
+        "--output s4://key:hush/hush@bucket/out",
+        "--output s3:/key:hush@bucket/out",
+        "--json-schema s3://key:hush@bucket/schema.json",
+        "--limit s3://key:hush@bucket/in",
+        "--verbose --input s4://key:hush@bucket/in",
+    ],
+)
+def test_no_mistake_shows_the_secret_of_a_uri(rayform, flags):
+    status, _, err = rayform(f"run {JOB} --output-prefix a_ {flags}")
+    assert status == 2
+    assert "/bucket/" in err
+    assert "hush" not in err
+
+
+def test_an_error_that_nothing_expects_is_one_line_too(rayform):
+    with mock.patch("rayform.jobs.cli.main.job_arguments", side_effect=KeyError("lost")):
+        assert rayform(f"run {JOB}") == (1, "", "error: unexpected KeyError: 'lost'; --verbose shows the traceback\n")

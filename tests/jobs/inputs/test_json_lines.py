@@ -36,6 +36,16 @@ def test_keys_that_are_data_make_no_endless_columns(tmp_path):
         Source(str(tmp_path))
 
 
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("// a note", "no comment at column 1"), ('{"a": 1,}', "comma before the }"), ('{"a": 1', "at column 8")],
+)
+def test_what_is_nearly_json_is_explained(tmp_path, line, cause):
+    (tmp_path / "a.jsonl").write_text(f"{{}}\n{line}\n")
+    with pytest.raises(ValueError, match=f"line 2 is not one JSON object: .*{cause}"):
+        Source(str(tmp_path))
+
+
 def test_a_damaged_archive_is_named(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"a": 1}\n' * 100)[:-12])
     with pytest.raises(ValueError, match=r"cannot read .*a\.jsonl\.gz as JSON Lines"):

@@ -176,10 +176,10 @@ def test_a_repeated_key_in_json_is_found_in_its_line(tmp_path):
     ("content", "message"),
     [
         (" \n", "it is empty"),
-        ('{\n  // the model\n  "a": 1}', "line 2 has a comment"),
-        ("```json\n{}\n```", "line 1 has a Markdown fence"),
-        ('{"a": [1],\n}', "remove the comma before the } in line 2"),
-        ('{\n"a" 1}', "line 2 column 5"),
+        ('{\n  // the model\n  "a": 1}', "line 2: JSON allows no comment"),
+        ("```json\n{}\n```", "line 1: remove the Markdown fence"),
+        ('{"a": [1],\n}', "line 2: remove the comma before the }"),
+        ('{\n"a" 1}', "line 2: .* at column 5"),
     ],
 )
 def test_what_is_nearly_json_is_explained(tmp_path, content, message):
