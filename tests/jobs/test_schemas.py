@@ -1,6 +1,8 @@
 """A Pydantic class and a schema's warnings, through `LLM`, a job and a dataset, on one tiny model."""
 
 import json
+import subprocess
+import sys
 from typing import Literal
 
 import pydantic
@@ -8,14 +10,37 @@ import pytest
 import ray.data
 
 from rayform import LLM, SamplingParams, StructuredOutputsParams
+from rayform.jobs.cli import submitted
+from rayform.jobs.spec.settings import SUBMITTED_FILE, Settings
 from tests.actors.engine.support import save_tiny
 from tests.jobs.cli.test_cli import JOB, rayform  # noqa: F401 (a fixture)
-from tests.jobs.support import output, run, write_input
-from tests.params.test_class_schema import refusing
+from tests.jobs.support import MODEL, output, run, write_input
+from tests.params.test_class_schema import on_a_worker, refusing
 from tests.support.clusters import wait_for
 
 MISSPELT = {"type": "integer", "minimun": 5}
 WARNING = "the keyword 'minimun' at # constrains nothing: it is unknown; did you mean 'minimum'?"
+SUBMITTER = f"""
+import shutil, pydantic
+from unittest import mock
+from rayform import BatchJob
+
+class Count(pydantic.BaseModel):
+    n: int
+
+    @pydantic.model_validator(mode="after")
+    def even(self):
+        assert self.n % 2 == 0, "odd"
+        return self
+
+def upload(runtime_env, **_):
+    shutil.copytree(runtime_env["py_modules"][0], "uploaded")
+
+params = dict(structured_outputs=dict(json=Count))
+job = BatchJob(model="{MODEL}", input="in.parquet", output="out", prompt="{{text}}", sampling_params=params)
+with mock.patch("rayform.jobs.execution.submit._connect", return_value=mock.Mock(submit_job=upload)):
+    job.submit("http://127.0.0.1:8265")
+"""
 
 
 def digit(check):
@@ -39,6 +64,19 @@ def test_check_warns_of_a_misspelt_keyword_once(rayform, tmp_path):  # noqa: F81
     (tmp_path / "schema.json").write_text(json.dumps(MISSPELT))
     status, _, errors = rayform(f"check {JOB} --json-schema schema.json --output-prefix a_")
     assert (status, errors) == (0, f"warning: {WARNING}\n")
+
+
+def test_a_submitted_job_carries_a_class_from_main(tmp_path, monkeypatch):
+    write_input(tmp_path, {"text": ["a"]})
+    subprocess.run([sys.executable, "-c", SUBMITTER], cwd=tmp_path, check=True)
+    received = []
+    monkeypatch.setattr(submitted, "PACKAGE", tmp_path / "uploaded")
+    monkeypatch.setattr(
+        submitted.run, "callback", lambda arguments: received.append(Settings.from_arguments(arguments))
+    )
+    submitted.submitted.callback(json.loads((tmp_path / "uploaded" / SUBMITTED_FILE).read_text()))
+    constraint = on_a_worker(received[0].task.sampling_params)
+    assert constraint.validates('{"n": 2}') and constraint.error('{"n": 1}').endswith("odd")
 
 
 @pytest.mark.usefixtures("private_ray")
