@@ -16,12 +16,12 @@ def first_rows(plan: Plan) -> Iterator[str]:
     task, width = plan.settings.task, max(60, shutil.get_terminal_size((240, 0)).columns)
     asked = RowReader(task, plan.source.schema).columns
     row_index, answer, error = (task.output_prefix + name for name in ("row_index", "generated_text", "error"))
-    rows = plan.folder.read_shard(0, [*asked, row_index, answer, error]).slice(0, SHOWN_ROWS)
+    rows = plan.folder.first_rows(SHOWN_ROWS, [*asked, row_index, answer, error])
     for position in range(len(rows)):
         yield f"row {rows[row_index][position]}"
         for name in [*asked, answer, error]:
             with suppress(ValueError):  # A null is left out.
-                line = _printable(f"  {name}: {cell_text(name, rows[name][position])}")
+                line = _printable(f"  {name}: {cell_text(name, rows[name][position])[:width]}")
                 yield line if len(line) <= width else f"{line[: width - 3]}..."
 
 

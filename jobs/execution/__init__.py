@@ -1,6 +1,6 @@
-"""Running a job: its plan, its stage on Ray Data, its progress, and its submission to a cluster.
+"""Running a job: its plan, the audit of its parts, its Ray Data stage, its progress, and its submission to a cluster.
 
 May import: jobs.inputs, jobs.outputs, jobs.spec, jobs.storage, cluster, cluster.runtime, actors,
-actors.engine.models.checkpoint, actors.grammar, params.
+actors.engine.models.checkpoint, actors.engine.models.identity, actors.grammar, params.
 Never imports: torch.
 """

@@ -1,12 +1,14 @@
 """A job held against its input and output: everything that can be settled without a model or a cluster."""
 
+import bisect
+import itertools
 import logging
 
 from ...actors.grammar.compiler import check_constraint
 from ..inputs.source import Source
 from ..outputs.columns import OutputColumns
 from ..outputs.folder import OutputFolder
-from ..spec.manifest import manifest_of
+from ..spec.manifest import Provenance, manifest_of
 from ..spec.rows import RowReader
 from ..spec.settings import Settings
 
@@ -31,11 +33,30 @@ class Plan:
         self.columns.refuse_clashes(schema)
         self.manifest = manifest_of(settings, self.source.files)
         self.folder = OutputFolder(settings.output)
-        if any(self.folder.owns(self.source.path_of(file.name)) for file in self.source.files):
+        if any(self.folder.holds(self.source.path_of(file.name)) for file in self.source.files):
             raise ValueError(f"the input is in the output {self.folder.name}; choose another output")
-        self.folder.require_usable(self.manifest, overwrite=settings.overwrite)
+        self.earlier_runs()
+        self._file_ends = list(itertools.accumulate(file.rows for file in self.source.files))
+
+    def earlier_runs(self) -> Provenance | None:
+        """Those whose parts the job keeps. The answer lasts only while the job owns its folder."""
+        return self.folder.earlier_runs(self.manifest, overwrite=self.settings.overwrite)
 
     def span(self, shard: int) -> range:
         """The shard's rows of the input."""
         start = shard * self.settings.shard_rows
         return range(start, min(start + self.settings.shard_rows, self.rows))
+
+    def rows_in(self, shards: list[int]) -> int:
+        return sum(len(self.span(shard)) for shard in shards)
+
+    def files_of(self, shard: int) -> dict[str, range]:
+        """The files that the shard's rows come from, each with the positions of its rows in the shard."""
+        span, files = self.span(shard), {}
+        row = span.start
+        while row < span.stop:
+            file = bisect.bisect_right(self._file_ends, row)
+            end = min(self._file_ends[file], span.stop)
+            files[self.source.files[file].name] = range(row - span.start, end - span.start)
+            row = end
+        return files

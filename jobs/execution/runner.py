@@ -2,11 +2,9 @@
 
 import logging
 import math
-import os
 import pickle
 import time
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import msgspec
@@ -18,8 +16,9 @@ from ...actors.worker import EngineFactory
 from ...cluster.client import Client
 from ...cluster.deployment import Deployment
 from ...cluster.runtime.connection import cause_of
-from ...params.config import EngineConfig
-from ..outputs.summary import COUNTED_COLUMNS, Summary
+from ..outputs.summary import Summary
+from .job_output import JobOutput
+from .one_model import pinned_engine, record_model, require_model, require_same_local_model
 from .plan import Plan
 from .progress import Progress
 from .quiet import quiet, without_false_alarm
@@ -31,66 +30,49 @@ logger = logging.getLogger("rayform")
 HOPELESS_REQUESTS = 500
 """A new job stops once its first shards have sent this many rows to the engines, and all have failed."""
 MAX_OPEN_SHARDS = 128
+MAX_PASSES = 3
+"""Parts that are lost or damaged while the job runs are run again, but not for ever."""
 
 
 def run(plan: Plan, *, use_tqdm: bool, engine_factory: EngineFactory | None = None) -> Summary:
     """`engine_factory` is for tests."""
     started = time.monotonic()
-    folder, overwrite = plan.folder, plan.settings.overwrite
-    finished = set() if overwrite else folder.finished_shards().intersection(plan.shards)
-    missing = [shard for shard in plan.shards if shard not in finished]
-    if missing and plan.rows and engine_factory is None:
-        _require_model(plan)
-    summary = _summary_of(plan, sorted(finished))
-    # Earlier answers are deleted only once an engine runs, so that a mistake in its settings loses none.
-    replaces_answers = overwrite and plan.rows and folder.finished_shards()
-    if not replaces_answers:
-        folder.begin(plan.manifest, overwrite=overwrite)
-    if not plan.rows:
-        folder.write_shard(0, plan.columns.append(plan.source.schema.empty_table(), []))
-    elif missing:
-        if finished:
-            logger.info("resuming: %d of %d shards are finished", len(finished), len(plan.shards))
-        logger.info("starting %s for %s rows", plan.settings.engine.model, f"{plan.rows - summary.rows:,}")
-        engine = _with_a_replica(plan.settings.engine) if replaces_answers else plan.settings.engine
-        with Deployment(engine, engine_factory) as deployment:
-            if replaces_answers:
-                folder.begin(plan.manifest, overwrite=True)
-            _run_shards(deployment.client, plan, missing, summary, use_tqdm)
-    if summary.samples and summary.failed == summary.samples:
-        raise RuntimeError(f"every row failed, most often with: {next(iter(summary.causes))}")
-    folder.mark_finished()
-    summary.seconds = time.monotonic() - started
-    return summary
+    has_work = plan.settings.overwrite or not plan.folder.finished_shards().issuperset(plan.shards)
+    if has_work and plan.rows and engine_factory is None:
+        require_model(plan)
+    with plan.folder.owned():
+        output = JobOutput(plan)
+        resumed_rows = output.summary.rows
+        require_same_local_model(output)
+        if not plan.rows or not output.missing:
+            output.begin()
+            if output.missing:
+                output.writer.write(0, plan.source.schema.empty_table(), [])
+            output.check()
+        else:
+            _run_missing(output, use_tqdm, engine_factory)
+        output.finish()
+    return msgspec.structs.replace(output.summary, resumed_rows=resumed_rows, seconds=time.monotonic() - started)
 
 
-def _require_model(plan: Plan) -> None:
-    """So that a misspelt name need not wait for Ray. On a cluster, only the workers may have the model."""
-    if not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local"):
-        from ...actors.engine.models.checkpoint import Checkpoint
-
-        Checkpoint(plan.settings.engine)
-
-
-def _with_a_replica(engine: EngineConfig) -> EngineConfig:
-    """A deployment waits only for its minimum of replicas, which may be none."""
-    least, most = engine.replica_range
-    return msgspec.structs.replace(engine, replicas=(max(least, 1), most))
-
-
-def _summary_of(plan: Plan, shards: list[int]) -> Summary:
-    prefix = plan.settings.task.output_prefix
-    columns = [prefix + name for name in COUNTED_COLUMNS]
-    summary = Summary()
-    with ThreadPoolExecutor(8) as threads:
-        for part in threads.map(lambda shard: Summary.of_shard(plan.folder.read_shard(shard, columns), prefix), shards):
-            summary.add(part)
-    summary.resumed_rows = summary.rows
-    return summary
+def _run_missing(output: JobOutput, use_tqdm: bool, engine_factory: EngineFactory | None) -> None:
+    plan, rows = output.plan, output.plan.rows_in(output.missing)
+    if finished := len(plan.shards) - len(output.missing):
+        logger.info("resuming: %d of %d shards are finished", finished, len(plan.shards))
+    logger.info("starting %s for %s rows", plan.settings.engine.model, f"{rows:,}")
+    with Deployment(pinned_engine(plan, output.provenance), engine_factory) as deployment:
+        record_model(output, deployment.client.model_identity(expected=rows))
+        output.begin()  # Earlier answers are deleted only once an engine runs, so a mistake in its settings loses none.
+        for _ in range(MAX_PASSES):
+            _run_shards(deployment.client, output, use_tqdm)
+            output.check()
+            if not output.missing:
+                return
 
 
-def _run_shards(client: Client, plan: Plan, shards: list[int], summary: Summary, use_tqdm: bool) -> None:
-    with quiet("ray.data"), closing(_reports(client, plan, [None, *shards])) as reports:
+def _run_shards(client: Client, output: JobOutput, use_tqdm: bool) -> None:
+    plan, summary = output.plan, msgspec.structs.replace(output.summary, resumed_rows=output.summary.rows)
+    with quiet("ray.data"), closing(_reports(client, output)) as reports:
         with without_false_alarm():
             next(reports)
         with Progress(client.stats, plan.rows, summary.rows, shown=use_tqdm) as progress:
@@ -111,12 +93,14 @@ def _stop_if_hopeless(summary: Summary) -> None:
         )
 
 
-def _reports(client: Client, plan: Plan, shards: list[int | None]) -> Generator[ShardReport, None, None]:
+def _reports(client: Client, output: JobOutput) -> Generator[ShardReport, None, None]:
+    plan, shards = output.plan, [None, *output.missing]
     # Enough shards to fill every engine twice, one more whose last rows linger, and one being written.
     rows_at_once = 2 * plan.settings.engine.max_num_seqs * plan.settings.engine.replica_range[1]
     open_shards = min(math.ceil(rows_at_once / plan.settings.shard_rows) + 2, MAX_OPEN_SHARDS)
     numbers = ray.data.from_items([{"shard": shard} for shard in shards], override_num_blocks=len(shards))
-    dataset = map_here(numbers, ShardStage, (client, plan), calls_at_once=open_shards, batch_size=None)
+    arguments = client, plan, output.writer, output.missing, output.provenance.started_at
+    dataset = map_here(numbers, ShardStage, arguments, calls_at_once=open_shards, batch_size=None)
     dataset.context.enable_progress_bars = False
     dataset.context.execution_options.preserve_order = True  # So an error ends the job only after the shards before it.
     try:

@@ -7,17 +7,19 @@ until the object store was full, and Ray Data would take that as a reason to ask
 import pickle
 import threading
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import closing, suppress
 
 import msgspec
 import pyarrow as pa
 
 from ...cluster.client import Client
-from ...params.requests import Request
+from ...params.requests import ChatPrompt, Request
+from ..outputs.parts import DamagedPart, part_name
 from ..outputs.summary import Summary
 from ..spec.rows import BadRow, RowReader
 from .answering import answer
 from .plan import Plan
+from .shard_writer import ShardWriter
 from .stage_actor import StageActor
 
 
@@ -28,13 +30,14 @@ class ShardReport(msgspec.Struct):
 
 
 class ShardStage(StageActor):
-    def __init__(self, client: Client, plan: Plan) -> None:
+    def __init__(self, client: Client, plan: Plan, writer: ShardWriter, shards: list[int], now: str) -> None:
+        """`now` is the time that the chat template sees."""
         super().__init__()
-        self._client, self._plan, self._folder = client, plan, plan.folder
-        self._prefix = plan.settings.task.output_prefix
+        self._client, self._plan, self._writer, self._now = client, plan, writer, now
+        self._expected = plan.rows_in(shards)
         self._rows = RowReader(plan.settings.task, plan.source.schema)
         self._finished = plan.folder.finished_shards()  # Ray starts this actor again if it dies, and repeats its calls.
-        self._reader = ShardReader(plan, [shard for shard in plan.shards if shard not in self._finished])
+        self._reader = ShardReader(plan, [shard for shard in shards if shard not in self._finished])
         self._turn = threading.Lock()
 
     def __call__(self, block: pa.Table) -> pa.Table:
@@ -45,29 +48,33 @@ class ShardStage(StageActor):
         if shard is None:  # Asks only whether this actor has started.
             return ShardReport(Summary())
         try:
-            if shard in self._finished:
-                return ShardReport(Summary.of_shard(self._folder.read_shard(shard), self._prefix))
-            return self._run(shard)
+            return self._recall(shard) if shard in self._finished else self._run(shard)
         except (ValueError, OSError, RuntimeError, MemoryError) as error:
             return error
 
+    def _recall(self, shard: int) -> ShardReport:
+        with suppress(DamagedPart, FileNotFoundError):  # The check at the job's end mends it.
+            if stamp := self._plan.folder.footer(part_name(shard)).stamp:
+                return ShardReport(stamp.summary)
+        return ShardReport(Summary())
+
     def _run(self, shard: int) -> ShardReport:
         rows, span = self._reader.take(shard), self._plan.span(shard)
+        stored_rows = self._writer.as_stored(rows)
         report = ShardReport(Summary())
 
         def requests() -> Generator[Request | BadRow, None, None]:
             with self._turn:  # The next shard follows this one's last request, so they finish one after another.
                 for row_index, row in zip(span, self._rows.requests(rows), strict=True):
                     if isinstance(row, Request):
-                        row.salt = row_index
+                        assert isinstance(row.prompt, ChatPrompt)
+                        row.salt, row.prompt.now = row_index, self._now
                         report.requests += 1
                     yield row
 
         with closing(requests()) as unsent:
-            results = answer(self._client, unsent, self._plan.rows)
-        table = self._plan.columns.append(rows, results, span.start)
-        self._folder.write_shard(shard, table)
-        report.summary = Summary.of_shard(table, self._prefix)
+            results = answer(self._client, unsent, self._expected)
+        report.summary = self._writer.write(shard, stored_rows, results)
         return report
 
 

@@ -1,18 +1,25 @@
 """The columns that rayform adds to the input's. Their names and types are a promise."""
 
+import copy
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Self
 
 import pyarrow as pa
 
 from ...params.outputs import CompletionOutput, Logprob, RequestOutput
 from ...params.sampling import SamplingParams
 from ..spec.task import CONSTRAINT_FIELDS, Task
+from .cells import row_bytes, take
 from .parsed_schema import parsed_type
 from .parsed_types import JsonText, Misfit, ParsedType
+from .stored_types import StoredType
 
+PIECE_BYTES = 64 * 2**20
+"""Arrow's offsets have 32 bits, so an array, and a row group that is read into one, must stay under 2 GiB."""
+
+_ENTRY_BYTES = 32
 _TOKEN = {"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64(), "rank": pa.int32()}
 _LOGPROBS = pa.list_(pa.struct({**_TOKEN, "top": pa.list_(pa.struct(_TOKEN))}))
 
@@ -60,16 +67,46 @@ class OutputColumns:
                 f"set {'another ' if self._prefix else ''}output_prefix (--output-prefix)"
             )
 
+    def with_types(self, fields: Sequence[pa.Field]) -> Self:
+        """The columns as a folder has them already."""
+        columns = copy.copy(self)
+        columns.types = {field.name.removeprefix(self._prefix): field.type for field in fields}
+        if (parsed := columns.types["parsed"]) != self.types["parsed"]:
+            columns._parsed = JsonText() if parsed == JsonText.arrow else StoredType(parsed)
+        return columns
+
+    def schema(self, input_schema: pa.Schema) -> pa.Schema:
+        added = [pa.field(self._prefix + name, kind) for name, kind in self.types.items()]
+        return pa.schema([*input_schema, *added], input_schema.metadata)
+
     def append(
         self, rows: pa.Table, results: Sequence[tuple[SamplingParams, RequestOutput]], first_row_index: int = 0
     ) -> pa.Table:
         """`rows` with their answers beside them, one line for each sample."""
-        positions, lines = [], []
-        for position, (params, output) in enumerate(results):
+        return pa.concat_tables(self.pieces(rows, results, first_row_index))
+
+    def pieces(
+        self, rows: pa.Table, results: Sequence[tuple[SamplingParams, RequestOutput]], first_row_index: int = 0
+    ) -> Iterator[pa.Table]:
+        """The same lines, in tables of about PIECE_BYTES at most, or of one line. There is always one table."""
+        positions: list[int] = []
+        lines: list[dict[str, Any]] = []
+        size = 0
+        for position, (row_size, (params, output)) in enumerate(zip(row_bytes(rows).tolist(), results, strict=True)):
             for sample in output.outputs:
+                line = self._line(params, output, sample) | {"row_index": first_row_index + position}
+                line_size = row_size + _answer_bytes(line)
+                if lines and size + line_size > PIECE_BYTES:
+                    yield self._table(rows, positions, lines)
+                    positions, lines, size = [], [], 0
                 positions.append(position)
-                lines.append(self._line(params, output, sample) | {"row_index": first_row_index + position})
-        table = rows if len(positions) == len(rows) else _repeat(rows, positions)
+                lines.append(line)
+                size += line_size
+        yield self._table(rows, positions, lines)
+
+    def _table(self, rows: pa.Table, positions: list[int], lines: list[dict[str, Any]]) -> pa.Table:
+        is_stretch = positions and positions == list(range(positions[0], positions[-1] + 1))
+        table = rows.slice(positions[0], len(positions)) if is_stretch else take(rows, positions)
         for name, kind in self.types.items():
             table = table.append_column(self._prefix + name, pa.array([line[name] for line in lines], kind))
         return table
@@ -137,14 +174,12 @@ def _token(token_id: int, step: dict[int, Logprob]) -> dict[str, Any]:
     return {"token_id": token_id, "token": entry.decoded_token, "logprob": entry.logprob, "rank": entry.rank}
 
 
-def _repeat(rows: pa.Table, positions: list[int]) -> pa.Table:
-    def columns() -> Iterator[pa.ChunkedArray]:
-        indices = pa.array(positions, pa.int64())
-        for column in rows.columns:
-            try:
-                yield column.take(indices)
-            except pa.ArrowNotImplementedError:  # Arrow has no `take` for view types.
-                whole = column.combine_chunks()
-                yield pa.chunked_array([pa.concat_arrays([whole.slice(position, 1) for position in positions])])
-
-    return pa.Table.from_arrays(list(columns()), schema=rows.schema)
+def _answer_bytes(line: dict[str, Any]) -> int:
+    """Roughly: a piece is 32 times smaller than what overflows."""
+    size = 2 * len(line["generated_text"] or "") + len(line["reasoning"] or "") + len(line["error"] or "")
+    if line["probabilities"]:
+        size += sum(map(len, line["probabilities"])) + _ENTRY_BYTES * len(line["probabilities"])
+    for steps in (line["logprobs"], line["prompt_logprobs"]):
+        if steps:
+            size += _ENTRY_BYTES * sum(1 + len(step.get("top", ())) for step in steps)
+    return size

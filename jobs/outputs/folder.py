@@ -1,128 +1,125 @@
-"""A job's output folder. A file in it is whole or absent, so its listing is all the state that a job has."""
+"""A job's output folder: its manifest, its parts and its `_SUCCESS`. Only the job that owns it can change it."""
 
 import json
-import os
-import re
-import uuid
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
-from ..spec.manifest import differences
-from ..storage.filesystems import locate
-from ..storage.paths import without_secrets
+from ..spec.manifest import Provenance, differences
+from .ownership import Claim, ownership
+from .parts import Footer, part_name, shard_of
+from .store import Store
 
 MANIFEST = "_manifest.json"
 SUCCESS = "_SUCCESS"
+START_OVER = "start over with overwrite (--overwrite)"
 
-_SHARD = re.compile(r"part-([0-9]{6,})\.parquet")
-_DRAFT = re.compile(r"\.rayform-[0-9a-f]{32}\.tmp")
 _SHOWN_DIFFERENCES = 5
 
 
-def shard_name(shard: int) -> str:
-    return f"part-{shard:06}.parquet"
-
-
 class OutputFolder:
+    """A copy in another process shares the ownership of the one that it was made from."""
+
     def __init__(self, location: str) -> None:
-        self.name = without_secrets(location)
-        self._filesystem, self._path = locate(location)
+        self._store = Store(location)
+        self.name = self._store.name
+        self._claim: Claim | None = None
 
     def finished_shards(self) -> set[int]:
-        return {int(match[1]) for name in self._names() if (match := _SHARD.fullmatch(name))}
+        """Those that have a file, sound or not."""
+        return {shard for shard in map(shard_of, self._store.listing()) if shard is not None}
 
-    def owns(self, path: str) -> bool:
-        """Whether `path` is one of the shards here, under any spelling."""
-        file, folder = Path(path), Path(self._path)
-        if isinstance(self._filesystem, fs.LocalFileSystem):
+    def parquet_files(self) -> list[str]:
+        """What readers of the folder take for its rows."""
+        files = (name for name, info in self._store.listing().items() if info.is_file)
+        return [name for name in files if name.endswith(".parquet") and not name.startswith((".", "_"))]
+
+    def holds(self, path: str) -> bool:
+        """Whether `path` is one of the parts here, under any spelling."""
+        file, folder = Path(path), Path(self._store.path)
+        if self._store.is_local:
             file, folder = file.resolve(), folder.resolve()
-        return file.parent == folder and _SHARD.fullmatch(file.name) is not None
+        return file.parent == folder and shard_of(file.name) is not None
 
-    def require_usable(self, manifest: dict[str, Any], *, overwrite: bool) -> None:
-        """Raise a ValueError unless the job that `manifest` describes may write here. It changes nothing."""
+    def earlier_runs(self, manifest: dict[str, Any], *, overwrite: bool) -> Provenance | None:
+        """Those that the job of `manifest` goes on from, if any. If it may not write here, that is a ValueError."""
         try:
-            if self._filesystem.get_file_info(self._path).is_file:
+            if self._store.is_file():
                 raise ValueError(f"the output {self.name} is a file, and must be a folder")
-            names = self._names()
-            if MANIFEST not in names:
-                if foreign := [name for name in names if name.endswith(".parquet")]:
+            listing = self._store.listing()
+            if MANIFEST not in listing:
+                if foreign := [name for name in listing if name.endswith(".parquet")]:
                     raise ValueError(
                         f"the output {self.name} holds {foreign[0]}, which rayform did not write; choose another folder"
                     )
-            elif not overwrite and any(map(_SHARD.fullmatch, names)):
-                self._require_same_job(manifest)
+            elif not overwrite and (parts := [info for name, info in listing.items() if shard_of(name) is not None]):
+                return self._provenance(manifest, min(info.mtime_ns or 0 for info in parts) / 1e9)
         except OSError as error:
             raise ValueError(f"cannot use the output {self.name}: {error}") from None
+        return None
 
-    def begin(self, manifest: dict[str, Any], *, overwrite: bool) -> None:
-        try:
-            if self._filesystem.get_file_info(self._path).type == fs.FileType.NotFound:
-                self._filesystem.create_dir(self._path)
-            names = self._names()
-            # In this order, a crash at any point leaves a folder that is true to its manifest.
-            self._delete([name for name in names if name == SUCCESS or _DRAFT.fullmatch(name)])
-            self._delete([name for name in names if overwrite and _SHARD.fullmatch(name)])
-            self._commit(MANIFEST, json.dumps(manifest, indent=2).encode() + b"\n")
-        except OSError as error:
-            raise ValueError(f"cannot use the output {self.name}: {error}") from None
+    def of_another_job(self, changes: list[str]) -> ValueError:
+        more = [f"and {len(changes) - _SHOWN_DIFFERENCES} more"] if len(changes) > _SHOWN_DIFFERENCES else []
+        return ValueError(
+            f"the output {self.name} is that of another job: {'; '.join(changes[:_SHOWN_DIFFERENCES] + more)}. "
+            f"Choose another folder, or {START_OVER}"
+        )
 
-    def write_shard(self, shard: int, table: pa.Table) -> None:
-        buffer = pa.BufferOutputStream()
-        # The writer cannot slice a view type that is inside a struct, so it gets those unsliced and in one batch.
-        for position, field in enumerate(table.schema):
-            if pa.types.is_nested(field.type) and "_view" in str(field.type) and len(table):
-                table = table.set_column(position, field, pa.concat_arrays(table.column(position).chunks))
-        pq.write_table(table, buffer, compression="zstd", write_batch_size=max(1024, len(table)))
-        self._commit(shard_name(shard), buffer.getvalue())
+    def footer(self, name: str) -> Footer:
+        with self._store.open(name) as file:
+            return Footer.read(file)
 
-    def read_shard(self, shard: int, columns: list[str] | None = None) -> pa.Table:
-        try:
-            with self._filesystem.open_input_file(f"{self._path}/{shard_name(shard)}") as file:
-                return pq.ParquetFile(file).read(columns, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
-            raise ValueError(
-                f"cannot read {shard_name(shard)} in {self.name}; delete it to have its rows run again: {error}"
-            ) from None
+    def content(self, name: str) -> bytes:
+        return self._store.read(name)
+
+    def first_rows(self, count: int, columns: list[str]) -> pa.Table:
+        with self._store.open(part_name(0)) as stream:
+            file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            batch = next(file.iter_batches(count, row_groups=[0], columns=columns, use_threads=False), None)
+            return file.schema_arrow.empty_table() if batch is None else pa.Table.from_batches([batch])
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        with ownership(self._store) as self._claim:
+            yield
+
+    def write_manifest(self, manifest: dict[str, Any], provenance: Provenance) -> None:
+        self._commit(MANIFEST, json.dumps(manifest | msgspec.to_builtins(provenance), indent=2).encode() + b"\n")
+
+    def write_part(self, shard: int, content: pa.Buffer) -> None:
+        self._commit(part_name(shard), content)
+
+    def delete_parts(self, shards: Iterable[int]) -> None:
+        for shard in sorted(shards):
+            self._delete(part_name(shard))
 
     def mark_finished(self) -> None:
         self._commit(SUCCESS, b"")
 
-    def _require_same_job(self, manifest: dict[str, Any]) -> None:
-        with self._filesystem.open_input_stream(f"{self._path}/{MANIFEST}") as stream:
-            try:
-                changes = differences(json.loads(stream.read()), manifest)
-            except (ValueError, AttributeError, LookupError, TypeError):
-                changes = [f"its {MANIFEST} is damaged"]
-        if changes:
-            more = [f"and {len(changes) - _SHOWN_DIFFERENCES} more"] if len(changes) > _SHOWN_DIFFERENCES else []
-            raise ValueError(
-                f"the output {self.name} is that of another job: {'; '.join(changes[:_SHOWN_DIFFERENCES] + more)}. "
-                "Choose another folder, or start over with overwrite (--overwrite)"
-            )
+    def mark_unfinished(self) -> None:
+        self._delete(SUCCESS)
 
-    def _names(self) -> list[str]:
-        listing = self._filesystem.get_file_info(fs.FileSelector(self._path, allow_not_found=True))
-        return sorted(info.base_name for info in listing)
-
-    def _delete(self, names: list[str]) -> None:
-        for name in names:
-            self._filesystem.delete_file(f"{self._path}/{name}")
+    def _provenance(self, manifest: dict[str, Any], first_part_time: float) -> Provenance:
+        try:
+            stored = json.loads(self._store.read(MANIFEST))
+            if not (changes := differences(stored, manifest)):
+                return Provenance.of_manifest(stored, first_part_time)
+        except (ValueError, AttributeError, LookupError, TypeError, msgspec.ValidationError):
+            changes = [f"its {MANIFEST} is damaged"]
+        raise self.of_another_job(changes)
 
     def _commit(self, name: str, content: bytes | pa.Buffer) -> None:
-        draft = f"{self._path}/.rayform-{uuid.uuid4().hex}.tmp"
-        try:
-            with self._filesystem.open_output_stream(draft) as stream:
-                stream.write(content)
-            if isinstance(self._filesystem, fs.LocalFileSystem):
-                with Path(draft).open("rb") as file:
-                    os.fsync(file.fileno())  # Otherwise a power cut could keep the new name and lose the bytes.
-            self._filesystem.move(draft, f"{self._path}/{name}")
-        except OSError as error:
-            with suppress(OSError):
-                self._filesystem.delete_file(draft)
-            raise OSError(f"cannot write {name} in {self.name}: {error}") from None
+        self._store.commit(name, content, self._require_ownership)
+
+    def _delete(self, name: str) -> None:
+        self._require_ownership()
+        self._store.delete(name)
+
+    def _require_ownership(self) -> None:
+        assert self._claim is not None
+        self._claim.require(self._store)

@@ -3,21 +3,26 @@
 import json
 import os
 import signal
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray
+from safetensors.numpy import save_file
 
 from rayform.cluster.deployment import Deployment
 from rayform.jobs.execution.dataset import map_dataset
+from rayform.jobs.spec import manifest
 from rayform.params.config import EngineConfig
 from tests.jobs.outputs.test_folder import awkward_table, write_all
 from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, run, shard_files, write_input
 from tests.support.clusters import is_running, live_actors, wait_for
-from tests.support.stub import Stub
+from tests.support.stub import Stub, prompt_text
 
 pytestmark = pytest.mark.usefixtures("private_ray")
 
@@ -28,6 +33,10 @@ def noise(request, seed, sample):
 
 def process_id(request, seed, sample):
     return str(os.getpid())
+
+
+def date(request, seed, sample):
+    return request.prompt.now[:7]
 
 
 def no_room(engine):
@@ -169,6 +178,74 @@ def test_overwrite_keeps_the_earlier_answers_until_an_engine_runs(tmp_path):
     run(tmp_path, prompt="#{id}", engine={"replicas": (0, 1)}, overwrite=True)
     assert output(tmp_path)["generated_text"].to_pylist() == [f"#{row}" for row in range(8)]
     assert run(tmp_path, prompt="#{id}").resumed_rows == 8
+
+
+def test_a_job_keeps_others_out_and_mends_the_parts_that_come_to_harm_while_it_runs(tmp_path):
+    gate = tmp_path / "gate"
+
+    def hold_the_last_row(request, seed, sample):
+        while "Is 7 " in prompt_text(request) and not gate.exists():
+            time.sleep(0.05)
+        return prompt_text(request)
+
+    write_input(tmp_path, numbered(8))
+    job = {"shard_rows": 1, "engine": {"max_num_seqs": 1}}
+    with ThreadPoolExecutor() as threads:
+        running = threads.submit(run, tmp_path, Stub(seconds=0.01, answer=hold_the_last_row), **job)
+        try:
+            wait_for(lambda: running.done() or len(shard_files(tmp_path)) >= 4)
+            for other in (job, {"prompt": "{id}", "overwrite": True}):
+                with pytest.raises(ValueError, match="in use by another job"):
+                    run(tmp_path, **other)
+            first, second, third, fourth, *_ = shard_files(tmp_path)
+            first.unlink()
+            second.write_bytes(second.read_bytes()[:100])
+            third.write_bytes(fourth.read_bytes())
+        finally:
+            gate.touch()
+        summary = running.result()
+    assert (summary.rows, summary.valid, summary.resumed_rows) == (8, 8, 0)
+    assert output(tmp_path)["generated_text"].to_pylist() == numbered(8)["text"]
+
+
+def test_a_resume_keeps_the_model_and_the_date_and_asks_only_for_the_rows_left(tmp_path, monkeypatch):
+    model = tmp_path / "model"
+    model.mkdir()
+    (model / "config.json").write_text("{}")
+    weights = model / "model.safetensors"
+    save_file({"w": np.zeros(4)}, weights)
+    write_input(tmp_path, numbered(34))
+    job = {"model": model, "shard_rows": 32, "engine": {"replicas": (0, 2), "max_num_seqs": 4, "cpus_per_replica": 1}}
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest, "time", SimpleNamespace(time=lambda: 1e9))
+        run(tmp_path, Stub(answer=date), **job)
+
+    save_file({"w": np.ones(4)}, weights)
+    for _ in ("finished", "half done"):
+        with pytest.raises(ValueError, match=r"model has changed; .*weights"):
+            run(tmp_path, Stub(answer=date), **job)
+        (tmp_path / "out" / "part-000001.parquet").unlink(missing_ok=True)
+
+    save_file({"w": np.zeros(4)}, weights)
+    starts = tmp_path / "starts"
+    starts.mkdir()
+    run(tmp_path, Stub(seconds=1, answer=date, on_start=lambda _: (starts / str(os.getpid())).touch()), **job)
+    assert len(list(starts.iterdir())) == 1
+    assert output(tmp_path)["generated_text"].to_pylist() == ["2001-09"] * 34
+
+
+def test_a_resume_runs_the_commit_of_the_first_run(tmp_path):
+    def revision(engine):
+        engine.stub.answer = lambda *_: engine.config.revision
+
+    write_input(tmp_path, numbered(2))
+    write_all(plan(tmp_path, shard_rows=1))
+    shard_files(tmp_path)[1].unlink()
+    path, commit = tmp_path / "out" / "_manifest.json", "c0ffee" + "0" * 34
+    identity = {"commit": commit, "tokenizer_commit": commit}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"model_identity": identity}))
+    run(tmp_path, Stub(on_start=revision, uses_hub=True), shard_rows=1)
+    assert output(tmp_path)["generated_text"].to_pylist() == ["yes", commit]
 
 
 @pytest.fixture(scope="module")

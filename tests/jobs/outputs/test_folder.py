@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rayform import BatchJob, CompletionOutput, RequestOutput
+from rayform.jobs.execution.job_output import JobOutput
 from rayform.jobs.outputs.summary import Summary
 from rayform.params.outputs import Logprob
 from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, shard_files, write_input
@@ -25,13 +26,19 @@ def answered(text, samples=1, **fields):
     return RequestOutput("0", None, [1, 2], [CompletionOutput(i, text, **fields) for i in range(samples)], True)
 
 
-def write_all(job, text="yes"):
-    """Commits every shard, as if each row had this answer."""
+def write_all(job, text="yes", *, finish=False):
+    """Commits every missing shard, as if each row had this answer, and returns their numbers."""
     params = job.settings.task.sampling_params
-    job.folder.begin(job.manifest, overwrite=job.settings.overwrite)
-    for shard, rows in zip(job.shards, job.source.read(map(job.span, job.shards)), strict=True):
-        results = [(params, answered(text, params.n))] * len(rows)
-        job.folder.write_shard(shard, job.columns.append(rows, results, job.span(shard).start))
+    with job.folder.owned():
+        out = JobOutput(job)
+        out.begin()
+        ran = out.missing
+        for shard, rows in zip(ran, job.source.read(map(job.span, ran)), strict=True):
+            out.writer.write(shard, out.writer.as_stored(rows), [(params, answered(text, params.n))] * len(rows))
+        if finish:
+            out.check()
+            out.finish()
+    return ran
 
 
 def awkward_table():
@@ -100,8 +107,7 @@ def test_views_in_structs_fill_a_large_shard(tmp_path):
 def test_every_reader_opens_the_folder(tmp_path):
     WRITERS["pandas"](tmp_path / "in.parquet")
     job = plan(tmp_path, shard_rows=2, sampling_params={"structured_outputs": {"json": SCHEMA}})
-    write_all(job, '{"n": 4}')
-    job.folder.mark_finished()
+    write_all(job, '{"n": 4}', finish=True)
     frame = pd.read_parquet(tmp_path / "out")
     assert (frame.index.tolist(), frame["n"][5], frame["parsed"][6]) == ([5, 9, 6], 2**53 + 1, {"n": 4})
     files = f"{tmp_path}/out/*.parquet"
@@ -166,8 +172,10 @@ def test_the_manifest_has_the_promised_format(tmp_path):
     write_all(plan(tmp_path, engine={"dtype": "float32", "replicas": 2, "seed": 5}, sampling_params=YES_OR_NO))
     manifest = json.loads((tmp_path / "out" / "_manifest.json").read_text())
     assert len(manifest["input"][0].pop("tail_sha256")) == 64
+    assert len(manifest.pop("id")) == 32
+    assert datetime.datetime.fromisoformat(manifest.pop("started_at")).tzinfo is not None
     assert manifest == {
-        "format": 1,
+        "format": 2,
         "model": MODEL,
         "engine": {"dtype": "float32"},
         "task": {"prompt": "{text}", "sampling_params": YES_OR_NO | {"seed": 5}},
@@ -212,7 +220,7 @@ def test_a_changed_input_is_refused_and_a_moved_one_is_not(tmp_path):
         plan(tmp_path, input=moved)
 
 
-@pytest.mark.parametrize(("content", "message"), [('{"format": 2}', "has format 2"), ("[", "damaged")])
+@pytest.mark.parametrize(("content", "message"), [('{"format": 3}', "has format 3"), ("[", "damaged")])
 def test_a_manifest_that_cannot_be_read_is_refused(tmp_path, content, message):
     write_input(tmp_path, numbered(1))
     write_all(plan(tmp_path))

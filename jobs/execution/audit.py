@@ -1,0 +1,156 @@
+"""Holds each part in a job's folder against the rows that it must have."""
+
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import msgspec
+import pyarrow as pa
+
+from ..outputs import cells, parts
+from ..outputs.folder import START_OVER
+from ..outputs.parts import DamagedPart, Footer, Stamp, part_name, shard_of
+from ..outputs.summary import Summary
+from ..spec.manifest import Provenance
+from .plan import Plan
+from .shard_writer import ShardWriter
+
+READERS = 16  # Each look at a remote file is a round trip.
+
+
+class Audit:
+    """The folder as it is now, from the parts' footers. It changes nothing there.
+
+    A part whose loss costs only time is `damaged`. A file that may be somebody's work is a ValueError that names it.
+    """
+
+    def __init__(self, plan: Plan, provenance: Provenance) -> None:
+        self._plan, self._provenance = plan, provenance
+        self.stamps: dict[int, Stamp] = {}
+        """Those of the sound parts."""
+        self.damaged: dict[int, str] = {}
+        """What is wrong with each."""
+        self.foreign: list[str] = []
+        """Parquet files that are not rayform's."""
+        self._unstamped: dict[int, Footer] = {}
+        self._schemas: dict[int, pa.Schema] = {}
+        self._distinct: dict[pa.Schema, pa.Schema] = {}
+        names = plan.folder.parquet_files()
+        with ThreadPoolExecutor(READERS) as threads:
+            for name, footer in zip(names, threads.map(self._footer, names), strict=True):
+                if (shard := shard_of(name)) is None or shard not in plan.shards:
+                    self._check_stray(name, footer)
+                elif isinstance(footer, DamagedPart):
+                    self.damaged[shard] = str(footer)
+                elif footer is not None:
+                    self._check_part(shard, footer)
+        self._require_one_schema()
+
+    @property
+    def missing(self) -> list[int]:
+        return [shard for shard in self._plan.shards if shard not in self.stamps]
+
+    @property
+    def is_incomplete(self) -> bool:
+        """Whether a shard is known to have no sound part."""
+        return len(self.stamps) + len(self._unstamped) < len(self._plan.shards)
+
+    def summary(self) -> Summary:
+        total = Summary()
+        for shard in sorted(self.stamps):
+            total.add(self.stamps[shard].summary)
+        return total
+
+    def writer(self) -> ShardWriter:
+        """For parts like the sound ones."""
+        return ShardWriter(self._plan, self._provenance.id, next(iter(self._schemas.values()), None))
+
+    def check_against_input(self) -> None:
+        """Reads the input's rows of all parts. Parts of format 1 are read too, and the provenance gets their stamps."""
+        writer = self.writer()
+        for shard, rows in self._input_of(sorted([*self.stamps, *self._unstamped])):
+            try:
+                stamp = self.stamps.get(shard) or self._stamp_from_rows(shard, writer)
+            except DamagedPart as damage:
+                self.damaged[shard] = str(damage)
+                del self._schemas[shard], self._unstamped[shard]
+                continue
+            now = writer.stamp(shard, writer.as_stored(rows)).digests
+            for file, before, after in zip(self._plan.files_of(shard), stamp.digests, now, strict=True):
+                if before != after:
+                    raise ValueError(
+                        f"the input file {file} was edited: it no longer has the rows that {part_name(shard)} in "
+                        f"{self._plan.folder.name} was made from. Undo the edit, delete that part, or {START_OVER}"
+                    )
+            if footer := self._unstamped.pop(shard, None):
+                self._provenance.adopted_parts[footer.sha256] = msgspec.to_builtins(stamp)
+                self.stamps[shard] = stamp
+
+    def _footer(self, name: str) -> Footer | DamagedPart | None:
+        try:
+            footer = self._plan.folder.footer(name)
+        except DamagedPart as damage:
+            return damage
+        except FileNotFoundError:
+            return None
+        if adopted := self._provenance.adopted_parts.get(footer.sha256):
+            footer.stamp = msgspec.convert(adopted, Stamp)
+        return footer
+
+    def _check_stray(self, name: str, footer: Footer | DamagedPart | None) -> None:
+        is_copy = isinstance(footer, Footer) and footer.stamp is not None and footer.stamp.output == self._provenance.id
+        if is_copy or shard_of(name) is not None:
+            raise ValueError(
+                f"the output {self._plan.folder.name} holds {name}, which is none of this job's "
+                f"{len(self._plan.shards):,} parts and would add rows to them; move it away"
+            )
+        self.foreign.append(name)
+
+    def _check_part(self, shard: int, footer: Footer) -> None:
+        stamp, span = footer.stamp, self._plan.span(shard)
+        if stamp is None and self._provenance.is_of_format_1:
+            if f"{self._plan.settings.task.output_prefix}row_index" not in footer.schema.names:
+                raise self._not_ours(shard, "has no row_index")
+            self._unstamped[shard] = footer
+        elif stamp is None or stamp.output != self._provenance.id:
+            raise self._not_ours(shard, "was written by another " + ("program" if stamp is None else "job"))
+        elif (stamp.first_row, stamp.summary.rows, stamp.summary.samples) != (span.start, len(span), footer.samples):
+            self.damaged[shard] = _other_rows(span)
+            return
+        else:
+            self.stamps[shard] = stamp
+        # A thousand parts would otherwise hold a thousand copies.
+        footer.schema = self._schemas[shard] = self._distinct.setdefault(footer.schema, footer.schema)
+
+    def _require_one_schema(self) -> None:
+        for usual, _ in Counter(self._schemas.values()).most_common(1):
+            for shard, schema in self._schemas.items():
+                if schema != usual:
+                    raise self._not_ours(shard, "has other columns than the other parts")
+
+    def _stamp_from_rows(self, shard: int, writer: ShardWriter) -> Stamp:
+        task, span = self._plan.settings.task, self._plan.span(shard)
+        table = parts.decode(self._plan.folder.content(part_name(shard)))
+        rows, samples = (table[task.output_prefix + name].to_pylist() for name in ("row_index", "sample_index"))
+        counts = Counter(rows) if task.params_column else dict.fromkeys(span, task.sampling_params.n)
+        expected = [(row, sample) for row in span for sample in range(counts[row] or 1)]
+        if list(zip(rows, samples, strict=True)) != expected:
+            raise DamagedPart(_other_rows(span))
+        first_samples = cells.take(table, [line for line, sample in enumerate(samples) if sample == 0])
+        stamp = writer.stamp(shard, writer.as_stored(first_samples))
+        stamp.summary = Summary.of_shard(table, task.output_prefix)
+        return stamp
+
+    def _input_of(self, shards: list[int]) -> Iterator[tuple[int, pa.Table]]:
+        source = self._plan.source
+        tables = source.read(map(self._plan.span, shards)) if self._plan.rows else [source.schema.empty_table()]
+        return zip(shards, tables, strict=False)
+
+    def _not_ours(self, shard: int, reason: str) -> ValueError:
+        return ValueError(
+            f"{part_name(shard)} in {self._plan.folder.name} {reason}; delete it to have its rows run again"
+        )
+
+
+def _other_rows(span: range) -> str:
+    return f"does not hold the rows {span.start:,} to {span.stop - 1:,}"

@@ -1,0 +1,113 @@
+"""A part is the Parquet file of one shard. Its footer says what it was made from, so checking it reads no row."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterable
+from typing import Self
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from .summary import Summary
+
+_PART = re.compile(r"part-([0-9]{6,})\.parquet")
+_STAMP = b"rayform"
+_MAGIC = b"PAR1"
+_TRAILER_BYTES = 8  # The footer's length, and the magic.
+_TAIL_BYTES = 64 * 1024  # Most footers fit, and then take one request.
+
+
+class DamagedPart(Exception):
+    """A file that is not whole."""
+
+
+class Stamp(msgspec.Struct, kw_only=True):
+    output: str
+    """The `id` in the manifest."""
+    first_row: int
+    digests: list[str]
+    """Of the input's rows, one for each file that they came from."""
+    summary: Summary = msgspec.field(default_factory=Summary)
+
+
+class Footer(msgspec.Struct, kw_only=True):
+    schema: pa.Schema
+    samples: int
+    stamp: Stamp | None
+    """Parts of format 1 have none, nor has what another program wrote."""
+    sha256: str
+
+    @classmethod
+    def read(cls, file: pa.NativeFile) -> Self:
+        """An OSError comes from the storage, and says nothing of the file."""
+        size = file.size()
+        tail = file.read_at(min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES)) if size else b""
+        length = int.from_bytes(tail[-_TRAILER_BYTES : -len(_MAGIC)], "little") + _TRAILER_BYTES
+        if not tail.endswith(_MAGIC) or length > size:
+            raise DamagedPart("is cut short")
+        footer = tail[-length:] if length <= len(tail) else file.read_at(length, size - length)
+        try:
+            metadata = pq.read_metadata(pa.BufferReader(footer))
+            schema = _schema_as_written(metadata)
+            # A program that reads a part and writes it again moves the stamp into the schema.
+            stamp = None if _STAMP in (schema.metadata or {}) else (metadata.metadata or {}).get(_STAMP)
+            parsed = cls(
+                schema=schema,
+                samples=metadata.num_rows,
+                stamp=None if stamp is None else msgspec.json.decode(stamp, type=Stamp),
+                sha256=hashlib.sha256(footer).hexdigest(),
+            )
+        except (OSError, ValueError, pa.ArrowException, msgspec.DecodeError):
+            raise DamagedPart("has a damaged footer") from None
+        if _end_of_rows(metadata) > size - length:
+            raise DamagedPart("is cut short")
+        return parsed
+
+
+def part_name(shard: int) -> str:
+    return f"part-{shard:06}.parquet"
+
+
+def shard_of(name: str) -> int | None:
+    match = _PART.fullmatch(name)
+    return int(match[1]) if match and part_name(int(match[1])) == name else None
+
+
+def encode(tables: Iterable[pa.Table], schema: pa.Schema, stamp: Stamp, prefix: str) -> pa.Buffer:
+    """A part with a row group for each table, of which it holds one at a time. They are counted into the stamp."""
+    buffer = pa.BufferOutputStream()
+    # The writer cannot slice a view type that is inside a struct, so it gets those unsliced and in one batch.
+    views = [field for field in schema if pa.types.is_nested(field.type) and "_view" in str(field.type)]
+    with pq.ParquetWriter(buffer, schema, compression="zstd", write_batch_size=2**30 if views else None) as writer:
+        for table in tables:
+            for field in views if len(table) else ():
+                whole = pa.concat_arrays(table[field.name].chunks)
+                table = table.set_column(schema.get_field_index(field.name), field, whole)
+            writer.write_table(table)
+            stamp.summary.add(Summary.of_shard(table, prefix))
+        writer.add_key_value_metadata({_STAMP: msgspec.json.encode(stamp)})
+    return buffer.getvalue()
+
+
+def decode(content: bytes) -> pa.Table:
+    try:
+        return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+    except (OSError, pa.ArrowException) as error:
+        raise DamagedPart(f"cannot be read ({error})") from None
+
+
+def _schema_as_written(metadata: pq.FileMetaData) -> pa.Schema:
+    """Reading changes some types, such as the name of a list's items."""
+    written = (metadata.metadata or {}).get(b"ARROW:schema")
+    if written is None:
+        return metadata.schema.to_arrow_schema()
+    return pa.ipc.read_schema(pa.py_buffer(base64.b64decode(written)))
+
+
+def _end_of_rows(metadata: pq.FileMetaData) -> int:
+    if not metadata.num_rows or not metadata.num_row_groups:
+        return 0
+    last = metadata.row_group(metadata.num_row_groups - 1).column(metadata.num_columns - 1)
+    return int((last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size)
