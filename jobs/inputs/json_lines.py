@@ -24,6 +24,7 @@ REQUEST_BYTES = 8 * 2**20
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]|(?P<half>ud[89a-f]))", re.IGNORECASE)
 
 
 class JsonLines:
@@ -40,8 +41,8 @@ class JsonLines:
         for path in paths.values():
             counts.append(0)
             with blaming(path, self.name):
-                for number, line in _lines(self._filesystem, path):
-                    shape.observe(_record(line, number))
+                for number, _, record in _records(self._filesystem, path):
+                    shape.observe(record)
                     if shape.width > MAX_COLUMNS:
                         raise ValueError(f"line {number} brings the input past the limit of {MAX_COLUMNS:,} columns")
                     counts[-1] += 1
@@ -50,9 +51,9 @@ class JsonLines:
 
     def tables(self, path: str) -> Iterator[pa.Table]:
         rows, size = [], 0
-        for number, line in _lines(self._filesystem, path):
-            rows.append(_record(line, number))
-            size += len(line)
+        for _, length, record in _records(self._filesystem, path):
+            rows.append(record)
+            size += length
             if len(rows) == BATCH_ROWS or size >= BATCH_BYTES:
                 table, rows, size = _table_of(rows, self._schema), [], 0
                 yield table
@@ -60,8 +61,8 @@ class JsonLines:
             yield _table_of(rows, self._schema)
 
 
-def _lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, str]]:
-    """Those that are not blank, with their numbers."""
+def _records(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """The number, length and object of each line that is not blank."""
     # As Latin-1, a character is a byte: the limit is one of bytes, and a byte that is not UTF-8 is found in its line.
     with io.TextIOWrapper(filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES), encoding="latin-1") as file:
         number = 0
@@ -69,14 +70,16 @@ def _lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, str]]:
             number += 1
             if len(line) > MAX_LINE_BYTES:
                 raise ValueError(f"line {number} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
+            line = line.removesuffix("\n")  # Or an error at its end would be in the next line.
             if not line.isascii():
                 try:
                     line = line.encode("latin-1").decode("utf-8-sig")
                 except UnicodeDecodeError:
                     raise ValueError(f"line {number} is not UTF-8 text; save the file as UTF-8") from None
             if line and not line.isspace():
-                line = line.removesuffix("\n")  # Or an error at its end would be in the next line.
-                yield number, line
+                length, record = len(line), _record(line, number)
+                del line  # With one emoji in it, it takes four bytes a character.
+                yield number, length, record
 
 
 def _record(line: str, number: int) -> dict[str, Any]:
@@ -88,14 +91,12 @@ def _record(line: str, number: int) -> dict[str, Any]:
         )
     try:
         record = json.loads(line, object_pairs_hook=unique_keys)
-        if _SURROGATE.search(line):
-            json.dumps(record, ensure_ascii=False).encode()
     except json.JSONDecodeError as error:
         raise ValueError(f"line {number} is not one JSON object: {cause_of(error)}") from None
-    except UnicodeEncodeError:
-        raise ValueError(f"line {number} has half of a surrogate pair, which is not text") from None
     except (ValueError, RecursionError) as error:
         raise ValueError(f"line {number}: {error}") from None
+    if _SURROGATE.search(line) and any(escape["half"] for escape in _ESCAPE.finditer(line)):
+        raise ValueError(f"line {number} has half of a surrogate pair, which is not text")
     if not isinstance(record, dict):
         raise ValueError(f"line {number} is not a JSON object; JSON Lines has one object on each line")
     return record

@@ -1,4 +1,5 @@
 import gzip
+import itertools
 import json
 
 import pytest
@@ -44,6 +45,18 @@ def test_what_is_nearly_json_is_explained(tmp_path, line, cause):
     (tmp_path / "a.jsonl").write_text(f"{{}}\n{line}\n")
     with pytest.raises(ValueError, match=f"line 2 is not one JSON object: .*{cause}"):
         Source(str(tmp_path))
+
+
+def test_only_half_a_surrogate_pair_is_refused(tmp_path):
+    for parts in itertools.product([r"\uD83D", r"\ude42", r"\\", "ud83d"], repeat=3):
+        line = f'{{"a": "{"".join(parts)}"}}'
+        (tmp_path / "a.jsonl").write_text(line)
+        text = json.loads(line)["a"]
+        if any(0xD800 <= ord(character) < 0xE000 for character in text):
+            with pytest.raises(ValueError, match="line 1 has half of a surrogate pair"):
+                Source(str(tmp_path))
+        else:
+            assert read(tmp_path)["a"].to_pylist() == [text]
 
 
 def test_a_damaged_archive_is_named(tmp_path):
