@@ -1,13 +1,17 @@
 """The LLM class, with a real model."""
 
+import dataclasses
+import json
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 import ray.data
 
-from rayform import LLM, ConstraintError, SamplingParams, StructuredOutputsParams
+from rayform import LLM, ConstraintError, EngineArgs, SamplingParams, StructuredOutputsParams
 from rayform.sampling_params import RequestOutputKind
 from tests.support.clusters import wait_for
 
@@ -19,7 +23,8 @@ CHAT = [{"role": "user", "content": "Is ice cold?"}]
 
 @pytest.fixture(scope="module")
 def llm(private_ray):
-    with LLM(MODEL, dtype="float32", max_model_len=1024, cpus_per_replica=1) as llm:
+    args = EngineArgs(MODEL, dtype="float32", max_model_len=1024, cpus_per_replica=1, swap_space=4, quantization=None)
+    with LLM.from_engine_args(args) as llm:
         yield llm
 
 
@@ -56,6 +61,37 @@ def test_chat_applies_the_template_and_its_options(llm):
     assert prompt([*CHAT, {"role": "assistant", "content": "It is"}], continue_final_message=True).endswith("It is")
     template = "{{ mood }} {{ messages[0].content }}"
     assert prompt(CHAT, chat_template=template, chat_template_kwargs={"mood": "Calm:"}) == "Calm: Is ice cold?"
+
+
+def test_a_template_that_is_set_on_the_tokenizer_applies(llm, monkeypatch):
+    def prompt(**options):
+        return llm.chat(CHAT, SamplingParams(max_tokens=1), **options)[0].prompt
+
+    monkeypatch.setattr(llm.get_tokenizer(), "chat_template", "Q: {{ messages[0].content }} A:")
+    assert (prompt(), prompt(chat_template="Own")) == ("Q: Is ice cold? A:", "Own")
+    monkeypatch.undo()
+    assert prompt().startswith("<|im_start|>")
+
+
+def test_tool_calls_in_openais_form_that_pandas_has_read(llm, tmp_path):
+    calls = [{"function": {"name": "tide", "arguments": json.dumps({"port": port})}} for port in ("Brest", "Cork")]
+    chat = [*CHAT, {"role": "assistant", "content": None, "tool_calls": calls}]
+    pd.DataFrame({"chat": [chat]}).to_parquet(tmp_path / "chats.parquet")
+    column = pd.read_parquet(tmp_path / "chats.parquet")["chat"]
+    template = (
+        "{% for m in messages %}{{ '|' + m.content }}{% for call in m.tool_calls %}"
+        "{% for pair in call.function.arguments.items() %} {{ pair | join('=') }}{% endfor %}{% endfor %}{% endfor %}"
+    )
+    for form in (chat, column, list(column), column[0]):
+        [output] = llm.chat(form, SamplingParams(max_completion_tokens=1), chat_template=template)
+        assert (output.prompt, len(output.outputs[0].token_ids)) == ("|Is ice cold?| port=Brest port=Cork", 1)
+
+
+def test_an_output_can_be_written_as_json(llm):
+    [output] = llm.generate(PROMPT, SamplingParams(temperature=0, max_tokens=1, logprobs=1))
+    written = json.loads(json.dumps(output, default=vars))
+    assert written == json.loads(json.dumps(dataclasses.asdict(output)))
+    assert [entry["decoded_token"] for entry in written["outputs"][0]["logprobs"][0].values()] == [" Paris"]
 
 
 def test_a_constrained_answer_is_valid_and_parsed(llm):
@@ -165,3 +201,21 @@ def test_a_dataset_runs_beside_the_replicas(llm):
     kept = questions.filter(lambda row: row["thing"] != "fire")
     rows = llm.map_dataset(kept, prompt="Is {thing} cold?", sampling_params=params).take_all()
     assert sorted((row["thing"], row["valid"]) for row in rows) == [("ice", True), ("snow", True)]
+
+
+def test_probabilities_keep_their_type_through_later_stages(llm, monkeypatch):
+    """In the ways that the manual gives. A row that failed has none."""
+    kind, template = pa.map_(pa.string(), pa.float64()), "Q: {{ messages[0].content }} A:"
+    monkeypatch.setattr(llm.get_tokenizer(), "chat_template", template)
+    params = {"structured_outputs": {"choice": ["hot", "cold"], "score_choices": True}}
+    things = ray.data.from_arrow(pa.table({"thing": ["ice", None]}))
+    answers = llm.map_dataset(things, prompt="{thing}", sampling_params=params).materialize()
+    [expected] = answers.iter_batches(batch_format="pyarrow")
+    assert expected["probabilities"].type == kind
+    assert expected["num_input_tokens"][0].as_py() == len(llm.get_tokenizer().encode("Q: ice A:"))
+    for later in (
+        answers.map(lambda row: row | {"probabilities": pa.scalar(row["probabilities"], kind)}),
+        answers.map_batches(lambda table: table, batch_format="pyarrow"),
+    ):
+        [table] = later.iter_batches(batch_format="pyarrow")
+        assert table["probabilities"] == expected["probabilities"]

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 
 from rayform import SamplingParams
 from rayform.actors.engine.requests.reasoning_parser import unparsed_reasoning
+from rayform.actors.engine.requests.sample import Sample
 from rayform.params.reasoning import REASONING_PARSERS
 from rayform.sampling_params import RequestOutputKind
 from tests.actors.engine.support import (
@@ -151,6 +152,17 @@ def test_choices_are_scored_where_the_model_would_write_them(engines, folders, n
     for ending in ([], encode(engine, family.separator)):
         expected = expected_probabilities(engine, folders[name], closed + encode(engine, family.separator))
         assert complete(engine, closed + ending, **fields).probabilities == expected
+
+
+@every_family
+def test_choices_are_scored_there_too_when_the_model_closes_its_thinking(engines, folders, name, family, monkeypatch):
+    engine, take = engines(name), Sample.take
+    wanted = encode(engine, f"{family.opening}no{family.closing}{family.separator}")
+    # Scoring takes no logits processor, so the wanted tokens stand in for those that were drawn.
+    monkeypatch.setattr(Sample, "take", lambda sample, _, logprobs: take(sample, wanted[len(sample.output)], logprobs))
+    sample = complete(engine, TURN, max_tokens=99, structured_outputs=SCORED)
+    assert sample.probabilities == expected_probabilities(engine, folders[name], encode(engine, TURN) + wanted)
+    assert (sample.reasoning, sample.token_ids[: len(wanted)], sample.valid) == ("no", wanted, True)
 
 
 def test_the_chat_template_says_what_separates_the_answer(tmp_path):
