@@ -1,4 +1,4 @@
-"""Starting or joining Ray, and placing replicas on its nodes. No other package knows Ray's private names.
+"""Starting or joining Ray, and placing replicas on its nodes. Only `ray_internals` knows Ray's private names.
 
 May import: params.
 Never imports: torch.
