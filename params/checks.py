@@ -26,7 +26,7 @@ def optional_integer(field: str, value: object, low: float = -math.inf) -> int |
 
 
 def number(field: str, value: object, low: float, high: float = math.inf, *, above_low: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, float | Real) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, float | Real) or not _is_finite(value):
         refuse(field, "a finite number", value)
     if not low <= float(value) <= high or (above_low and value == low):
         lower = f"above {low}" if above_low else f"at least {low}"
@@ -64,3 +64,10 @@ def strings(field: str, values: object) -> list[str]:
             refuse(f"each of {field}", "a non-empty string", value)
         distinct[str(value)] = True
     return list(distinct)
+
+
+def _is_finite(value: float | Real) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # An integer past any float.
+        return False

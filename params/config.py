@@ -75,7 +75,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         self._check_secrets()
 
     @classmethod
-    def from_arguments(cls, model: str | os.PathLike[str], **arguments: Any) -> Self:
+    def from_arguments(cls, /, model: str | os.PathLike[str], **arguments: Any) -> Self:
         """Like the constructor, but vLLM's harmless arguments are dropped, and all unknown ones are one ValueError."""
         others = {name: arguments.pop(name) for name in list(arguments) if name not in cls.__struct_fields__}
         if unsupported := without_harmless(others):

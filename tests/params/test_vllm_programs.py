@@ -100,3 +100,12 @@ def test_vllms_prompt_classes():
     prompts = read_prompts([TextPrompt(prompt="a"), TokensPrompt(prompt_token_ids=[1])], add_special_tokens=True)
     assert prompts == [requests.TextPrompt("a"), requests.TokensPrompt([1])]
     assert (rayform.TokensPrompt, rayform.RequestOutput) == (TokensPrompt, RequestOutput)
+
+
+def test_odd_arguments_are_value_errors():
+    with pytest.raises(ValueError, match="temperature must be a finite number"):
+        SamplingParams(temperature=10**400)
+    with pytest.raises(ValueError, match="cls is not supported"):
+        EngineConfig.from_arguments("m", cls=1)
+    with pytest.raises(ValueError, match=r"^secrets must be names [^=]*$"):
+        EngineConfig.from_arguments("m", secrets=["HF_TOKEN=abc"])
