@@ -23,7 +23,7 @@ def require_model(plan: Plan) -> None:
 
 def pinned_engine(plan: Plan, earlier: Provenance | None) -> EngineConfig:
     """A name on the Hub may have moved on, and a resume stays at the commit of the earlier runs."""
-    recorded = earlier and _recorded(earlier)
+    recorded = None if earlier is None else _recorded(earlier)
     return plan.settings.engine if recorded is None else recorded.pin(plan.settings.engine)
 
 
