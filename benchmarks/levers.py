@@ -29,7 +29,7 @@ LEVERS: dict[str, tuple[dict[str, Any], list[tuple[Any, str, Any]]]] = {
     "forced tokens": ({}, [(cursor, "forced_tokens", lambda self: []) for cursor in (TableCursor, MatcherCursor)]),
     "prefix cache": ({"enable_prefix_caching": False}, []),
     "shared visits in attention": ({}, [(attention, "RUN", 1)]),
-    "fused, prepacked layers": ({}, [(loader, "can_fuse", lambda model: False)]),
+    "fused, prepacked layers": ({}, [(loader, "family_of", lambda config: None)]),
     "logits only where allowed": ({}, [(CpuKernels, "masked_linear", Kernels.masked_linear)]),
     "sampling without a sort": ({}, [(CpuKernels, "sample", Kernels.sample)]),
     "speculation in small steps": ({}, [(CpuKernels, "free_tokens", 0)]),

@@ -30,21 +30,24 @@ NOT_A_NUMBER = -2
 """The draw from a row that holds a NaN."""
 
 
+NO_BLOCK = -1
+"""In a block table, a block that a window has passed."""
+
+NO_STATE = -1
+
+
 @dataclass(slots=True)
 class Batch:
-    """The new tokens of several sequences, packed end to end."""
+    """The new tokens of several sequences, packed end to end, as the attention layers of one block table see them."""
 
-    tokens: Integers
     positions: Integers
-    """Each token's position in its own sequence."""
+    """Each token's position in its own sequence. Those of one sequence ascend, and may have gaps."""
     starts: Integers
     """Sequence i has the tokens from starts[i] up to starts[i + 1]."""
     block_tables: NDArray[np.int32]
-    """Row i lists the cache blocks of sequence i."""
-    logit_rows: Integers
-    """The tokens whose logits are wanted."""
-    copies: list[tuple[int, int]]
-    """Blocks to copy before the step, as (source, target)."""
+    """Row i lists the cache blocks of sequence i. Those that none of its tokens here can see may be NO_BLOCK."""
+    last_visible: Integers | None = None
+    """For bidirectional layers, the last position that each token sees, which is in this step. None is its own."""
 
     def sequence_of_tokens(self) -> Integers:
         return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
@@ -53,6 +56,17 @@ class Batch:
         """Where each token's key and value go, as block * BLOCK_SIZE + offset."""
         blocks = self.block_tables[self.sequence_of_tokens(), self.positions // BLOCK_SIZE]
         return blocks.astype(np.int64) * BLOCK_SIZE + self.positions % BLOCK_SIZE
+
+
+@dataclass(slots=True)
+class StateBatch:
+    """The same tokens, as recurrent layers see them. A slot that one sequence writes, no other reads or writes."""
+
+    starts: Integers
+    sources: Integers
+    """For each sequence, the slot that holds its state before its first token, or NO_STATE for zeros."""
+    targets: Integers
+    """For each token, the slot that gets the state after it, or NO_STATE. A sequence's last may be its source."""
 
 
 def mask_words(vocab_size: int) -> int:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,51 +12,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from .batch import BLOCK_SIZE, NO_TOKEN, NOT_A_NUMBER, Batch, Integers, Masks
+from . import recurrence
+from .batch import BLOCK_SIZE, NO_BLOCK, NO_TOKEN, NOT_A_NUMBER, Batch, Integers, Masks, StateBatch
 from .noise import waiting_times
+from .specs import Activation, Attention, Experts, Function, Norm, Recurrence, Rotary, Routing, Weight
 
 _QUERIES_AT_ONCE = 128
 """It bounds the memory for the scores of a long prompt."""
 
 
-@dataclass(slots=True)
-class Weight:
-    """A linear layer, in the layout that its backend likes."""
-
-    matrix: Tensor
-    bias: Tensor | None
-    outputs: int
-
-
-@dataclass(slots=True)
-class Norm:
-    """An RMS norm."""
-
-    scale: Tensor
-    epsilon: float
-
-
-@dataclass(slots=True)
-class Rotary:
-    """What happens to queries and keys before they meet."""
-
-    table: Tensor
-    """[position, 2, angles] in float32: the cosines, then the sines. They turn a head's first 2 * angles values."""
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-
-
-@dataclass(frozen=True, slots=True)
-class Attention:
-    """The shape and the rules of one attention layer."""
-
-    heads: int
-    kv_heads: int
-    head_size: int
-    scale: float
-    window: int | None = None
-    """A token sees itself and the window - 1 tokens before it."""
-    softcap: float | None = None
+_FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu2": lambda values: values.relu().square(),
+    "sigmoid": torch.sigmoid,
+}
 
 
 @dataclass(slots=True)
@@ -63,14 +34,21 @@ class Plan:
     """A batch on the device, with whatever its backend works out once for all layers."""
 
     batch: Batch
-    tokens: Tensor
     positions: Tensor
     slots: Tensor
-    logit_rows: Tensor
+
+
+@dataclass(slots=True)
+class StatePlan:
+    batch: StateBatch
 
 
 class Kernels:
-    """Operations write into `out`, so that a step can run in buffers that were allocated once."""
+    """Operations write into `out`, so that a step can run in buffers that were allocated once.
+
+    Activations are contiguous, unless an operation says that it takes columns: a slice of a wider buffer's rows.
+    A cache has gaps between its blocks, and what has not been written to it may be anything, NaN too.
+    """
 
     recordable = False
     """Whether a step can be recorded as a CUDA graph."""
@@ -95,95 +73,172 @@ class Kernels:
         """The array on the device, without waiting for the work that is queued there."""
         return self.stage(array).to(self.device, non_blocking=True)
 
-    def plan(self, batch: Batch) -> Plan:
-        arrays = batch.tokens, batch.positions, batch.slots(), batch.logit_rows
-        return Plan(batch, *map(self.upload, arrays))
-
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
-        """Prepare an [outputs, inputs] matrix. A gated one has the rows of the gate, then those that it gates."""
-        return Weight(matrix, bias, len(matrix) // 2 if gated else len(matrix))
-
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         """Memory that lasts as long as the engine."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
-    def take_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
-        out.copy_(source[rows])
+    # Rows
+
+    def take_rows(self, source: Tensor, rows: Tensor, out: Tensor, scale: float = 1) -> None:
+        out.copy_(source[rows].float() * scale)
+
+    def convert(self, inputs: Tensor, out: Tensor) -> None:
+        out.copy_(inputs)
 
     def rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor) -> None:
-        out.copy_(functional.rms_norm(inputs.float(), norm.scale.shape, norm.scale.float(), norm.epsilon))
+        """It takes columns, and may work in place."""
+        out.copy_(_normed(inputs, norm))
+
+    def add_rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor, scale: float = 1) -> None:
+        """The scale multiplies the sum."""
+        out.copy_((out + _normed(inputs, norm)) * scale)
+
+    def gate(self, values: Tensor, gates: Tensor, function: Function, out: Tensor) -> None:
+        """values * function(gates). It takes columns, may work in place, and one gate may serve a whole row."""
+        out.copy_(values * _FUNCTIONS[function](gates.float()))
+
+    # Products
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> Weight:
+        """Prepare an [outputs, inputs] matrix. It and its bias are in `dtype`."""
+        return Weight(matrix, bias, len(matrix) // (2 if activation and activation.gated else 1), activation)
 
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        out.copy_(functional.linear(inputs, weight.matrix, weight.bias))
+        """With the weight's activation, if it has one."""
+        out.copy_(activated(functional.linear(inputs, weight.matrix, weight.bias), weight.activation))
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
         out += functional.linear(inputs, weight.matrix, weight.bias)
 
-    def gated_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        gate, values = functional.linear(inputs, weight.matrix, weight.bias).chunk(2, dim=-1)
-        out.copy_(functional.silu(gate) * values)
-
-    def masked_linear(self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor) -> None:
+    def masked_linear(
+        self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor, softcap: float | None = None
+    ) -> None:
         """Logits, in float32. A backend need not compute those that are masked."""
         self.linear(inputs, weight, out)
+        if softcap:
+            out.div_(softcap).tanh_().mul_(softcap)
         if masks is not None:
             self.apply_masks(out, masks)
 
-    def pack_experts(self, gate_up: Tensor, down: Tensor) -> Any:
-        """Prepare [experts, outputs, inputs] matrices."""
-        return [(self.pack(first, gated=True), self.pack(second)) for first, second in zip(gate_up, down, strict=True)]
+    def pack_heads(self, matrices: Tensor) -> Any:
+        """Prepare [heads, outputs, inputs] matrices."""
+        return matrices
 
-    def add_experts(self, inputs: Tensor, packed: Any, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
-        """Add each token's [tokens, k] chosen experts, by their shares. An index outside `packed` adds nothing."""
-        for index, (gate_up, down) in enumerate(packed):
+    def head_linear(self, inputs: Tensor, packed: Any, out: Tensor) -> None:
+        """Each head of [tokens, heads * inputs] times its own matrix."""
+        out.copy_(torch.einsum("thi,hoi->tho", inputs.unflatten(1, (len(packed), -1)), packed).flatten(1))
+
+    # Experts
+
+    def route(self, inputs: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their shares, as [tokens, per_token] in int64 and float32, in any order."""
+        bias = None if router.bias is None else router.bias.float()
+        return choose_experts(functional.linear(inputs.float(), router.matrix.float(), bias), routing)
+
+    def pack_experts(self, matrices: Tensor, biases: Tensor | None = None, activation: Activation | None = None) -> Any:
+        """Prepare [experts, outputs, inputs] matrices, as the `up` or the `down` of `Experts`."""
+        return [
+            self.pack(each, None if biases is None else biases[index], activation)
+            for index, each in enumerate(matrices)
+        ]
+
+    def add_experts(self, inputs: Tensor, experts: Experts, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
+        for index, (up, down) in enumerate(zip(experts.up, experts.down, strict=True), start=experts.first):
             tokens, ranks = torch.where(chosen == index)
             if len(tokens):
-                inner, result = inputs.new_empty(len(tokens), gate_up.outputs), out.new_empty(len(tokens), down.outputs)
-                self.gated_linear(inputs[tokens], gate_up, inner)
+                before, after = (shares[tokens, ranks, None], 1)[:: 1 if experts.scales_inputs else -1]
+                inner, result = inputs.new_empty(len(tokens), up.outputs), out.new_empty(len(tokens), down.outputs)
+                self.linear((inputs[tokens] * before).to(inputs.dtype), up, inner)
                 self.linear(inner, down, result)
-                out.index_add_(0, tokens, (result * shares[tokens, ranks, None]).to(out.dtype))
+                out.index_add_(0, tokens, (result * after).to(out.dtype))
+
+    # Attention
+
+    def plan(self, batch: Batch) -> Plan:
+        return Plan(batch, self.upload(batch.positions), self.upload(batch.slots()))
 
     def block_shape(self, layer: Attention) -> tuple[int, ...]:
         """The shape of one layer's keys and values for BLOCK_SIZE tokens. A cache is [blocks, *block_shape]."""
-        return 2, BLOCK_SIZE, layer.kv_heads, layer.head_size
+        return 1 if layer.latent else 2, BLOCK_SIZE, layer.kv_heads, layer.head_size
 
-    def copy_blocks(self, caches: list[Tensor], copies: list[tuple[int, int]]) -> None:
-        sources, targets = torch.tensor(copies, device=self.device).T
-        for cache in caches:
-            cache[targets] = cache[sources]
+    def copy_blocks(self, memory: Tensor, copies: list[tuple[int, int, int]]) -> None:
+        """In order, each (source, target, length) within the bytes of `memory`. All are multiples of 16."""
+        for source, target, length in copies:
+            memory[target : target + length] = memory[source : source + length]
 
-    def store(self, qkv: Tensor, layer: Attention, rotary: Rotary | None, cache: Tensor, plan: Plan) -> None:
-        """Cache the keys and values of [tokens, (heads + 2 * kv_heads) * head_size]. Queries rotate in place."""
-        queries, keys, values = _split_heads(qkv, layer)
-        if rotary is not None:
-            cosines, sines = rotary.table[plan.positions, :, None].unbind(1)
-            angles = cosines.shape[-1]
-            for heads, norm in ((queries, rotary.query_norm), (keys, rotary.key_norm)):
-                if norm is not None:
-                    Kernels.rms_norm(self, heads, norm, heads)
-                first, second = heads[..., :angles], heads[..., angles : 2 * angles]
-                turned = first * cosines - second * sines, second * cosines + first * sines
-                heads[..., : 2 * angles] = torch.cat(turned, dim=-1)
-        blocks, offsets = plan.slots // BLOCK_SIZE, plan.slots % BLOCK_SIZE
-        cache[blocks, 0, offsets] = keys.to(cache.dtype)
-        cache[blocks, 1, offsets] = values.to(cache.dtype)
+    def store(self, qkv: Tensor, layer: Attention, rotary: Rotary, cache: Tensor | None, plan: Plan) -> None:
+        """A row has queries, keys and values, and maybe more. The queries change in place, and the rest is cached.
 
-    def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor) -> None:
-        """Each token's attention over its own sequence in the cache, into [tokens, heads * head_size]."""
+        A layer that reads another's cache passes none, and its rows have only queries.
+        """
+        size, heads, kv_heads = layer.head_size, layer.heads, layer.kv_heads
+        queries = qkv[:, : heads * size].unflatten(1, (heads, size))
+        scales = 1 if rotary.query_scales is None else rotary.query_scales[:, None, None]
+        queries.copy_(_rotated(_normed(queries, rotary.query_norm), rotary.angles) * scales)
+        if cache is not None:
+            keys, values = qkv[:, heads * size : (heads + 2 * kv_heads) * size].unflatten(1, (2, -1, size)).unbind(1)
+            blocks, offsets = plan.slots // BLOCK_SIZE, plan.slots % BLOCK_SIZE
+            cache[blocks, 0, offsets] = _rotated(_normed(keys, rotary.key_norm), rotary.angles).to(cache.dtype)
+            cache[blocks, 1, offsets] = _normed(values, rotary.value_norm).to(cache.dtype)
+
+    def store_latent(
+        self, queries: Tensor, keys: Tensor, layer: Attention, rotary: Rotary, cache: Tensor, plan: Plan
+    ) -> None:
+        """Each head is a part that rotates, then the latent. Of the norms there is only the key's, for its latent."""
+        heads = queries.unflatten(1, (layer.heads, layer.head_size))
+        heads.copy_(_rotated(heads.float(), rotary.angles))
+        joined = torch.cat([keys[:, : -layer.latent].float(), _normed(keys[:, -layer.latent :], rotary.key_norm)], 1)
+        rotated = _rotated(joined[:, None], rotary.angles)
+        cache[plan.slots // BLOCK_SIZE, 0, plan.slots % BLOCK_SIZE] = rotated.to(cache.dtype)
+
+    def attend(
+        self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
+        """Each token's attention over its own sequence in the cache, into [tokens, heads * value_size].
+
+        A row starts with its queries. A sink is one more score for each head, which has no value.
+        """
         batch = plan.batch
-        queries = _split_heads(qkv, layer)[0].unflatten(1, (layer.kv_heads, -1))
+        queries = qkv[:, : layer.heads * layer.head_size].unflatten(1, (layer.kv_heads, -1, layer.head_size))
+        lasts = (
+            self.upload(batch.last_visible)
+            if layer.bidirectional and batch.last_visible is not None
+            else plan.positions
+        )
+        firsts = (plan.positions + 1 - layer.window).clamp(min=0) if layer.window else torch.zeros_like(lasts)
+        if layer.chunk:
+            firsts = plan.positions - plan.positions % layer.chunk
         for table, (start, end) in zip(batch.block_tables, itertools.pairwise(batch.starts), strict=True):
-            length = int(batch.positions[end - 1]) + 1
-            blocks = torch.from_numpy(table[: -(-length // BLOCK_SIZE)]).to(self.device)
-            keys, values = cache[blocks].transpose(0, 1).flatten(1, 2)[:, :length].float()
+            places = torch.arange(int(firsts[start]), int(lasts[start:end].max()) + 1, device=self.device)
+            blocks = self.upload(table)[places // BLOCK_SIZE]
+            places, blocks = places[blocks != NO_BLOCK], blocks[blocks != NO_BLOCK]
+            cached = cache[blocks, :, places % BLOCK_SIZE].float()
+            keys, values = cached[:, 0], cached[:, -1, :, -layer.value_size :]
             for first in range(start, end, _QUERIES_AT_ONCE):
                 tokens = slice(first, min(first + _QUERIES_AT_ONCE, end))
                 scores = torch.einsum("qhgd,khd->hgqk", queries[tokens].float(), keys) * layer.scale
                 if layer.softcap:
                     scores = layer.softcap * torch.tanh(scores / layer.softcap)
-                distance = plan.positions[tokens, None] - torch.arange(length, device=self.device)
-                scores.masked_fill_((distance < 0) | (distance >= (layer.window or length)), -torch.inf)
-                out[tokens] = torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values).flatten(1)
+                scores.masked_fill_((places < firsts[tokens, None]) | (places > lasts[tokens, None]), -torch.inf)
+                weights = scores.softmax(-1)
+                if sinks is not None:
+                    weights *= (scores.logsumexp(-1, keepdim=True) - sinks.view(layer.kv_heads, -1, 1, 1)).sigmoid()
+                out[tokens] = torch.einsum("hgqk,khd->qhgd", weights, values).flatten(1)
+
+    # Recurrent layers
+
+    def plan_states(self, batch: StateBatch) -> StatePlan:
+        return StatePlan(batch)
+
+    def state_size(self, layer: Recurrence) -> int:
+        """The float32 words of one sequence's state, in a layout of the backend's own. States are [slots, size]."""
+        return recurrence.state_size(layer)
+
+    def recur(self, projected: Tensor, layer: Recurrence, states: Tensor, plan: StatePlan, out: Tensor) -> None:
+        """Run each sequence's rows through the layer, from its source state, and keep the states that have targets."""
+        recurrence.recur(projected, layer, states, plan.batch, out)
+
+    # Sampling
 
     def apply_masks(self, logits: Tensor, masks: Masks | Tensor) -> None:
         words = self.mask_words(masks)
@@ -232,8 +287,45 @@ class Kernels:
         return lambda: tokens
 
 
-def _split_heads(qkv: Tensor, layer: Attention) -> tuple[Tensor, ...]:
-    heads: tuple[Tensor, ...] = qkv.unflatten(1, (-1, layer.head_size)).split(
-        (layer.heads, layer.kv_heads, layer.kv_heads), dim=1
-    )
-    return heads
+def activated(sums: Tensor, activation: Activation | None) -> Tensor:
+    if activation is None:
+        return sums
+    if not activation.gated:
+        return _FUNCTIONS[activation.function](sums)
+    gates, values = sums.chunk(2, dim=-1)
+    if activation.function == "swiglu_oai":
+        gates, values = gates.clamp(max=activation.limit), values.clamp(-activation.limit, activation.limit)
+        return gates * torch.sigmoid(activation.alpha * gates) * (values + 1)
+    return _FUNCTIONS[activation.function](gates) * values
+
+
+def choose_experts(scores: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    shares = scores.softmax(-1) if routing.function == "softmax" else scores.sigmoid()
+    ranked = scores if routing.bias is None and routing.groups == 1 else shares  # Large scores tie in a sigmoid.
+    if routing.bias is not None:
+        ranked = ranked + routing.bias
+    if routing.groups > 1:
+        grouped = ranked.unflatten(1, (routing.groups, -1))
+        dropped = grouped.topk(2).values.sum(-1).argsort(descending=True)[:, routing.kept_groups :]
+        ranked = grouped.scatter(1, dropped[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    chosen = ranked.topk(routing.per_token).indices
+    shares = shares.gather(1, chosen)
+    if routing.normalized:
+        shares /= shares.sum(-1, keepdim=True) + 1e-20
+    return chosen, shares * routing.scales[chosen]
+
+
+def _normed(inputs: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return inputs.float()
+    parts = inputs.float().unflatten(-1, (norm.groups, -1))
+    return functional.rms_norm(parts, parts.shape[-1:], eps=norm.epsilon).flatten(-2) * norm.scale
+
+
+def _rotated(heads: Tensor, angles: Tensor | None) -> Tensor:
+    if angles is None:
+        return heads
+    cosines, sines = angles[:, :, None].unbind(1)
+    count = angles.shape[2]
+    first, second, rest = heads[..., :count], heads[..., count : 2 * count], heads[..., 2 * count :]
+    return torch.cat([first * cosines - second * sines, second * cosines + first * sines, rest], dim=-1)

@@ -6,13 +6,13 @@ from typing import NamedTuple, NoReturn
 
 import torch
 
-from ...kernels.batch import BLOCK_SIZE
 from ...params.config import EngineConfig
 from ...params.errors import first_line
 from ...params.outputs import RequestOutput, TokenCounts
 from ...params.requests import Request
 from ..grammar.constraint import Constraint
-from .execution.model_runner import ModelRunner, pack
+from .execution.model_runner import ModelRunner
+from .execution.packing import pack
 from .models.checkpoint import Checkpoint
 from .requests.input_processor import InputProcessor
 from .requests.sample import Sample
@@ -20,7 +20,7 @@ from .requests.scoring import ScoredSequence
 from .requests.sequence_group import SequenceGroup
 from .sampling.logprobs import score
 from .sampling.sampler import Rows, Sampler
-from .scheduling.block_pool import BlockPool
+from .scheduling.cache_manager import CacheManager
 from .scheduling.scheduler import Chunk, Scheduler
 from .scheduling.sequence import Sequence
 from .scheduling.speculation import Draft, propose, verify
@@ -42,12 +42,12 @@ class Engine:
         checkpoint = Checkpoint(config)
         self._inputs = InputProcessor(config, checkpoint)
         self._runner = runner = ModelRunner(config, checkpoint)
-        self._inputs.context = min(checkpoint.max_model_len, runner.blocks * BLOCK_SIZE)
+        self._inputs.context = runner.layout.longest_sequence(runner.pages, checkpoint.max_model_len, runner.max_tokens)
         self._sampler = Sampler(runner.kernels, checkpoint.vocab_size, config.max_num_seqs)
-        pool = BlockPool(runner.blocks)
+        cache = CacheManager(runner.layout, runner.pages)
         self._overlapped = runner.kernels.asynchronous
         self.scheduler = Scheduler(
-            pool, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped
+            cache, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped
         )
         self._in_flight: Step | None = None
         self.vocabulary = self._inputs.vocabulary
@@ -110,7 +110,7 @@ class Engine:
 
     def _launch(self, chunks: list[Chunk]) -> Step:
         drafted = propose(chunks, self.scheduler.spare_tokens(self._runner.kernels.free_tokens))
-        states = self._runner.forward(pack(chunks, drafted, self.scheduler.pool.take_copies()))
+        states = self._runner.forward(pack(chunks, drafted, self.scheduler.cache))
         rows: Rows = []
         unsampled: list[tuple[Sequence, slice]] = []
         for sequence, count in chunks:

@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 
+from rayform.actors.engine.models.checkpoint import Checkpoint
+from rayform.actors.engine.models.loader import Loader
+from rayform.actors.engine.models.tensor_parallel import TensorParallel
 from rayform.kernels.cuda import check
 from rayform.kernels.cuda.backend import CudaKernels
-from rayform.kernels.reference import Attention
+from rayform.params.config import EngineConfig
 
 from .contestants import time_rayform, time_transformers
 from .roofline import Roofline
@@ -53,16 +56,13 @@ def main() -> int:
 
 
 def check_kernels(name: str, shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> bool:
-    heads, kv_heads, size = shape["num_attention_heads"], shape["num_key_value_heads"], shape["head_dim"]
-    shapes = check.Shapes(
-        Attention(heads, kv_heads, size, size**-0.5),
-        shape["hidden_size"],
-        shape["vocab_size"],
-        shape.get("num_experts", 0),
-        shape.get("num_experts_per_tok", 0),
-        shape.get("moe_intermediate_size") or shape["intermediate_size"],
-    )
-    errors = {case.__name__: check.error_of(case, CudaKernels(device, dtype), shapes) for case in check.cases(shapes)}
+    with tempfile.TemporaryDirectory() as folder:
+        save_without_weights(shape, folder)
+        config = EngineConfig(model=folder)
+        specs = Loader(config, Checkpoint(config), TensorParallel()).specs(dtype)
+    errors: dict[str, float] = {}
+    for case_name, case in check.cases_for(shape["hidden_size"], shape["vocab_size"], specs):
+        errors[case_name] = max(check.error_of(case, CudaKernels(device, dtype)), errors.get(case_name, 0))
     wrong = [case for case, error in errors.items() if not error <= check.TOLERANCES[dtype]]
     report = ", ".join(f"{case} {error:.0e}{' WRONG' * (case in wrong)}" for case, error in errors.items())
     print(f"{name}, {dtype}: {report}", flush=True)

@@ -15,6 +15,7 @@ from ...params.requests import Request
 from ...params.sampling import SamplingParams
 from ..execution.plan import Plan
 from ..spec.rows import BadRow, RowReader
+from .model_report import model_report
 
 logger = logging.getLogger("rayform")
 
@@ -29,6 +30,7 @@ def report(plan: Plan) -> Iterator[str]:
     checkpoint = Checkpoint(settings.engine)
     limited = f", of which {plan.rows:,} run" if plan.rows < plan.source.rows else ""
     yield f"Input: {plan.source.rows:,} rows in {files:,} file{'s' * (files != 1)}{limited}"
+    yield from model_report(settings, checkpoint)
     yield from _prompts(plan, checkpoint)
     params = settings.task.sampling_params
     if params.structured_outputs is not None and params.structured_outputs.is_json and not plan.columns.is_typed:

@@ -8,6 +8,7 @@ result does not depend on its neighbours.
 import numpy as np
 
 from ..batch import BLOCK_SIZE
+from .cache import panel_size
 from .jit import Array, helper, kernel
 from .rows import convert
 from .simd import (
@@ -19,11 +20,13 @@ from .simd import (
     at,
     claim,
     exp2,
+    first_bits,
     lane_max,
     lane_sum,
     load,
     maximum,
     prange,
+    shifted,
     splat,
     stack,
     store,
@@ -36,28 +39,40 @@ from .tile import CACHE_LINE, CELLS, COLUMNS, ROWS, multiply_tile
 
 RUN = 12
 """Tokens that a thread takes at a time, for one kv head."""
+RUN_ROWS = 192
+"""A run is shorter where its tokens' heads would be more than this, since their sums must stay in L2."""
 HEADROOM = 8.0
 """A row's weights are 2 ** (score - level). Its level moves only when a score is this far above it, which is rare."""
 
-Rules = tuple[int, int, int, int, float, float]
-"""The tokens in a run, the heads for each kv head, the head size, the window, the scale and the softcap."""
+Rules = tuple[int, int, int, int, int, float, float]
+"""The tokens in a run, the kv heads, the heads for each, the sizes of a key and a value, the scale and the softcap."""
 Scratch = tuple[Array, Array, Array, Array, Array]
-"""For each row of a run: its query, its position, its level and its sum of weights, and [panel, row, 64] weighted
+"""For each row of a run: its query, its span, its level and its sum of weights, and [panel, row, 64] weighted
 values. Then the weights of one tile."""
 
 
 @kernel()
-def plan_visits(positions: Array, sequences: Array, block_tables: Array, run: int) -> tuple[Array, Array]:
-    """Rows of (block, its first position, first token, end token), and where each run's rows start."""
-    visits = np.empty(((positions // BLOCK_SIZE).sum() + len(positions) + 1, 4), np.int64)
-    starts = np.empty(-(-len(positions) // run) + 1, np.int64)
+def plan_visits(spans: Array, sequences: Array, block_tables: Array, run: int) -> tuple[Array, Array]:
+    """Rows of (block, its first position, first token, end token), and where each run's rows start.
+
+    A token's span is the first and the last position that it sees.
+    """
+    capacity = 1
+    for token in range(len(spans)):
+        capacity += spans[token, 1] // BLOCK_SIZE - spans[token, 0] // BLOCK_SIZE + 1
+    visits = np.empty((capacity, 4), np.int64)
+    starts = np.empty(-(-len(spans) // run) + 1, np.int64)
     starts[0] = count = 0
     for index in range(len(starts) - 1):
-        first, end = index * run, min((index + 1) * run, len(positions))
-        for depth in range(positions[first:end].max() // BLOCK_SIZE + 1):
+        first, end = index * run, min((index + 1) * run, len(spans))
+        lowest, highest = spans[first, 0], spans[first, 1]
+        for token in range(first, end):
+            lowest, highest = min(lowest, spans[token, 0]), max(highest, spans[token, 1])
+        for depth in range(lowest // BLOCK_SIZE, highest // BLOCK_SIZE + 1):
             previous = -1
             for token in range(first, end):
-                block = block_tables[sequences[token], depth] if positions[token] >= depth * BLOCK_SIZE else -1
+                seen = spans[token, 0] // BLOCK_SIZE <= depth <= spans[token, 1] // BLOCK_SIZE
+                block = block_tables[sequences[token], depth] if seen else -1
                 if block >= 0:
                     if block != previous:
                         visits[count, 0], visits[count, 1], visits[count, 2] = block, depth * BLOCK_SIZE, token
@@ -71,18 +86,35 @@ def plan_visits(positions: Array, sequences: Array, block_tables: Array, run: in
 
 @kernel(parallel=True)
 def attend(
-    qkv: Array, cache: Array, positions: Array, visits: Array, starts: Array, rules: Rules, scratch: Scratch, out: Array
+    qkv: Array,
+    cache: Array,
+    sinks: Array,
+    spans: Array,
+    visits: Array,
+    starts: Array,
+    rules: Rules,
+    scratch: Scratch,
+    out: Array,
 ) -> None:
-    """Each array of `scratch` has one more axis in front, for the threads."""
+    """Each array of `scratch` has one more axis in front, for the threads. `sinks` may be empty."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
     # A parallel loop cannot take tuples in.
-    run, group, size, window, scale, softcap = rules
+    run, kv_heads, group, size, value_size, scale, softcap = rules
     queries, places, tallies, values, weights = scratch
     for thread in prange(len(queries)):
         own = queries[thread], places[thread], tallies[thread], values[thread], weights[thread]
         _attend_runs(
-            qkv, cache, positions, visits, starts, (run, group, size, window, scale, softcap), own, counter, out
+            qkv,
+            cache,
+            sinks,
+            spans,
+            visits,
+            starts,
+            (run, kv_heads, group, size, value_size, scale, softcap),
+            own,
+            counter,
+            out,
         )
 
 
@@ -90,7 +122,8 @@ def attend(
 def _attend_runs(
     qkv: Array,
     cache: Array,
-    positions: Array,
+    sinks: Array,
+    spans: Array,
     visits: Array,
     starts: Array,
     rules: Rules,
@@ -98,10 +131,10 @@ def _attend_runs(
     counter: Array,
     out: Array,
 ) -> None:
-    run, group, size = rules[:3]
+    run, kv_heads, group, size, value_size = rules[:5]
     queries, places, tallies, values, _ = scratch
     while True:
-        index, head = divmod(claim(at(counter, 0)), cache.shape[1])
+        index, head = divmod(claim(at(counter, 0)), kv_heads)
         if index >= len(starts) - 1:
             return
         base = index * run
@@ -110,66 +143,55 @@ def _attend_runs(
             for member in range(group):
                 row = token * group + member
                 convert(at(qkv, base + token), (head * group + member) * size, size, at(queries, row))
-                places[row] = positions[base + token]
+                places[row, 0], places[row, 1] = spans[base + token, 0], spans[base + token, 1]
                 store(at(tallies, row, 0), 0, splat(-1e30))
                 store(at(tallies, row, 1), 0, splat(0.0))
                 for offset in range(0, len(values) * COLUMNS, LANES):
                     store(at(values, offset // COLUMNS, row), offset % COLUMNS, splat(0.0))
 
+        start = head * (panel_size(size) + panel_size(value_size))
         for visit in range(starts[index], starts[index + 1]):
             first, end = (visits[visit, 2] - base) * group, (visits[visit, 3] - base) * group
-            _visit(
-                cache[visits[visit, 0], head],
-                visits[visit, 1],
-                first,
-                end,
-                rules,
-                scratch,
-                cache[visits[visit + 1, 0], head],
-            )
+            block, upcoming = at(cache, visits[visit, 0], start), at(cache, visits[visit + 1, 0], start)
+            _visit(block, visits[visit, 1], first, end, rules, scratch, upcoming)
 
         for token in range(tokens):
             for member in range(group):
-                row, target = token * group + member, at(out, base + token, (head * group + member) * size)
-                factor = np.float32(1) / lane_sum(load(at(tallies, row, 1), 0))
-                for offset in range(0, size, LANES):
+                row, target = token * group + member, at(out, base + token, (head * group + member) * value_size)
+                total = lane_sum(load(at(tallies, row, 1), 0))
+                if len(sinks):
+                    total += lane_max(exp2(sinks[head * group + member] * LOG2_E - load(at(tallies, row, 0), 0)))
+                factor = np.float32(1) / total
+                for offset in range(0, value_size, LANES):
                     store_before(
-                        target, offset, size, load(at(values, offset // COLUMNS, row), offset % COLUMNS) * factor
+                        target, offset, value_size, load(at(values, offset // COLUMNS, row), offset % COLUMNS) * factor
                     )
 
 
 @helper
-def _visit(block: Array, origin: int, first: int, end: int, rules: Rules, scratch: Scratch, upcoming: Array) -> None:
+def _visit(
+    block: Pointer, origin: int, first: int, end: int, rules: Rules, scratch: Scratch, upcoming: Pointer
+) -> None:
     """Fold one block, whose first token is at `origin`, into these rows. Meanwhile, fetch the upcoming block."""
-    size, window, scale, softcap = rules[2:]
+    size, _, scale, softcap = rules[3:]
     queries, places, tallies, values, weights = scratch
     sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)
-    per_cell = 4 // block.itemsize
+    per_cell = 4 // weights.itemsize
     for top in range(first, end, ROWS):
         count, seen = min(ROWS, end - top), 0
         for row in range(count):
             addresses[row] = address_of(at(queries, top + row))
-            reach = places[top + row] + 1 - origin
-            if reach - window < BLOCK_SIZE:
-                seen = max(seen, min(reach, BLOCK_SIZE))
-        if seen == 0:
-            continue
+            seen = max(seen, min(places[top + row, 1] + 1 - origin, BLOCK_SIZE))
         pace = CACHE_LINE if top == first else 0
-        multiply_tile(addresses, count, at(block, 0), size // per_cell, sums, False, address_of(at(upcoming, 0)), pace)
+        multiply_tile(addresses, count, block, size // per_cell, sums, False, address_of(upcoming), pace)
         for row in range(count):
-            reach = places[top + row] + 1 - origin
-            visible = _first_bits(reach) & ~_first_bits(reach - window)
+            visible = first_bits(places[top + row, 1] + 1 - origin) & ~first_bits(places[top + row, 0] - origin)
             _weigh(sums, row * COLUMNS, visible, scale, softcap, tallies, values, top + row, at(weights, row))
             addresses[row] = address_of(at(weights, row))
         for panel in range(len(values)):
-            start = panel * COLUMNS * BLOCK_SIZE
-            ahead, depth = address_of(at(upcoming, 1, start)), -(-seen // per_cell)
-            multiply_tile(addresses, count, at(block, 1, start), depth, at(values, panel, top), True, ahead, pace)
-
-
-@helper
-def _first_bits(count: int) -> int:
-    return -1 if count >= 64 else (1 << max(count, 0)) - 1
+            start = panel_size(size) + panel * COLUMNS * BLOCK_SIZE
+            ahead, depth = address_of(shifted(upcoming, start)), -(-seen // per_cell)
+            multiply_tile(addresses, count, shifted(block, start), depth, at(values, panel, top), True, ahead, pace)
 
 
 @helper

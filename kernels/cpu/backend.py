@@ -1,35 +1,50 @@
 """The tuned kernels behind the interface of the reference."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import numba
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from ..batch import BLOCK_SIZE, Batch, Masks
-from ..reference import Attention, Kernels, Norm, Plan, Rotary, Weight
-from . import attention, linear, rows, sampling
+from ..reference import Kernels, Plan, StatePlan
+from ..specs import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Function,
+    Norm,
+    Recurrence,
+    Rotary,
+    Routing,
+    ShortConvolution,
+    Weight,
+)
+from . import attention, convolution, grouped, linear, rows, sampling, scan
 from . import cache as cache_kernels
+from .activations import curve_of
+from .arrays import PAGE_BYTES, Workspace, array_of, pages, rows_of
 from .jit import Array
+from .packing import Panels, pack_panels
+from .router import choose_experts
 from .simd import LANES
+from .states import PERIOD, layout_of
 from .tile import COLUMNS, ROWS
 
-PAGE_BYTES = 4096
 SLAB_BYTES = 2**27
 _NO_MASKS = np.empty((0, 0), np.uint32)
-_NO_TABLE = np.empty((0, 0, 0), np.float32)
-_NO_WINDOW = 2**40
+_NO_VECTOR, _NO_SHARES, _NO_ANGLES = (np.empty((0,) * axes, np.float32) for axes in (1, 2, 3))
 
 
 @dataclass(slots=True)
 class CpuPlan(Plan):
-    run: int
-    visits: Array
-    visit_starts: Array
+    arguments: dict[Attention, tuple[Any, ...]] = field(default_factory=dict)
+    """What `attention.attend` is told about each kind of layer in this step, once one has asked."""
 
 
 class CpuKernels(Kernels):
@@ -42,134 +57,274 @@ class CpuKernels(Kernels):
         self.sum_dtype = torch.float32
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
-        self._free_space = np.empty(0, np.uint8)
+        self._free_space = pages(0)
         self._progress = np.zeros((self._threads, 16), np.int64)
+        self._no_cache = array_of(torch.empty(0, 0, dtype=dtype))
+        self._inner, self._results = Workspace(), Workspace()
         self._attention_scratch: dict[Attention, attention.Scratch] = {}
-        self._no_scale = _array(torch.empty(0, dtype=dtype))
-
-    def plan(self, batch: Batch) -> CpuPlan:
-        tensors = map(torch.from_numpy, (batch.tokens, batch.positions, batch.slots(), batch.logit_rows))
-        # Shorter runs keep all threads busy in a small batch.
-        run = max(1, min(attention.RUN, len(batch.tokens) // (4 * self._threads) * 2))
-        visits = attention.plan_visits(batch.positions, batch.sequence_of_tokens(), batch.block_tables, run)
-        return CpuPlan(batch, next(tensors), next(tensors), next(tensors), next(tensors), run, *visits)
-
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Weight:
-        def in_panels(values: Tensor) -> Tensor:
-            parts = values.reshape(2 if gated else 1, -1, values.shape[1])
-            width = COLUMNS // len(parts)
-            if missing := -parts.shape[1] % width:
-                parts = functional.pad(parts, (0, 0, 0, missing))
-            return parts.reshape(len(parts), -1, width, parts.shape[2]).transpose(0, 1).flatten(1, 2)
-
-        if matrix.shape[1] % 2 and self.dtype == torch.bfloat16:
-            raise ValueError(f"a layer has an odd number of inputs, {matrix.shape[1]}; use dtype float32")
-        cells = matrix.contiguous().view(torch.int32)
-        cells = in_panels(cells).transpose(1, 2)
-        panels = self.zeros(cells.shape, torch.int32).copy_(cells).view(self.dtype)
-        offsets = torch.zeros(len(matrix)) if bias is None else bias.float()
-        return Weight(panels, in_panels(offsets[:, None])[..., 0].contiguous(), len(matrix) // (2 if gated else 1))
+        self._scan_scratch: dict[bytes, scan.Scratch] = {}
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """In huge pages, which NumPy asks for and torch does not. A step strides through more than the TLB spans."""
+        """In huge pages, since a step strides through more than the TLB spans."""
         size = math.prod(shape) * dtype.itemsize
         if self._free_space.size < size:
-            slab = np.zeros(max(size, SLAB_BYTES) + PAGE_BYTES, np.uint8)
-            self._free_space = slab[-slab.ctypes.data % PAGE_BYTES :]
+            self._free_space = pages(max(size, SLAB_BYTES))
         memory, self._free_space = self._free_space[:size], self._free_space[-(-size // PAGE_BYTES) * PAGE_BYTES :]
         return torch.from_numpy(memory).view(dtype).view(shape).zero_()
 
-    def take_rows(self, source: Tensor, rows_: Tensor, out: Tensor) -> None:
-        rows.take_rows(_array(source), _array(rows_), _array(out))
+    def _for_each_thread(self, dtype: torch.dtype, *shape: int) -> Array:
+        return array_of(torch.zeros(self._threads, *shape, dtype=dtype))  # torch aligns it to a cache line.
+
+    # Rows
+
+    def take_rows(self, source: Tensor, rows_: Tensor, out: Tensor, scale: float = 1) -> None:
+        rows.take_rows(rows_of(source), array_of(rows_), out.shape[1], float(scale), rows_of(out))
+
+    def convert(self, inputs: Tensor, out: Tensor) -> None:
+        source = rows_of(inputs)
+        rows.take_rows(source, np.arange(len(source)), out.shape[1], 1.0, rows_of(out))
 
     def rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor) -> None:
-        rows.rms_norm(_array(inputs), _array(norm.scale), norm.epsilon, _array(out))
+        rows.rms_norm(rows_of(inputs), array_of(norm.scale), norm.groups, norm.epsilon, rows_of(out))
+
+    def add_rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor, scale: float = 1) -> None:
+        rows.add_rms_norm(rows_of(inputs), array_of(norm.scale), norm.groups, norm.epsilon, float(scale), rows_of(out))
+
+    def gate(self, values: Tensor, gates: Tensor, function: Function, out: Tensor) -> None:
+        rows.gate(rows_of(values), rows_of(gates), out.shape[1], gates.shape[1] == 1, curve_of(function), rows_of(out))
+
+    # Products
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> Weight:
+        assert matrix.dtype == self.dtype
+        return pack_panels(matrix, bias, activation, self.zeros)
 
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        self._multiply(inputs, weight, _NO_MASKS, linear.WRITE, out)
+        assert isinstance(weight, Panels)
+        linear.multiply(
+            array_of(inputs),
+            weight.cells,
+            weight.offsets,
+            _NO_MASKS,
+            weight.mode,
+            weight.curve,
+            array_of(out),
+            self._progress,
+        )
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        self._multiply(inputs, weight, _NO_MASKS, linear.ADD, out)
+        assert isinstance(weight, Panels)
+        linear.multiply(
+            array_of(inputs),
+            weight.cells,
+            weight.offsets,
+            _NO_MASKS,
+            linear.ADD,
+            weight.curve,
+            array_of(out),
+            self._progress,
+        )
 
-    def gated_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        self._multiply(inputs, weight, _NO_MASKS, linear.GATE, out)
-
-    def masked_linear(self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor) -> None:
+    def masked_linear(
+        self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor, softcap: float | None = None
+    ) -> None:
+        assert isinstance(weight, Panels)
         assert not isinstance(masks, Tensor)
-        self._multiply(inputs, weight, _NO_MASKS if masks is None else masks, linear.WRITE, out)
+        mode, curve = (linear.ACTIVATE, curve_of("softcap", 1, softcap)) if softcap else (linear.WRITE, weight.curve)
+        allowed = _NO_MASKS if masks is None else masks
+        linear.multiply(
+            array_of(inputs), weight.cells, weight.offsets, allowed, mode, curve, array_of(out), self._progress
+        )
 
-    def _multiply(self, inputs: Tensor, weight: Weight, masks: Masks, mode: int, out: Tensor) -> None:
-        assert weight.bias is not None
-        panels, bias = _array(weight.matrix), _array(weight.bias)
-        linear.multiply(_array(inputs), panels, bias, masks, mode, _array(out), self._progress)
+    def pack_heads(self, matrices: Tensor) -> Panels:
+        return pack_panels(matrices, None, None, self.zeros)
+
+    def head_linear(self, inputs: Tensor, packed: Panels, out: Tensor) -> None:
+        heads, sources = len(packed.cells), array_of(inputs)
+        if len(sources):
+            chosen = np.arange(len(sources) * heads).reshape(-1, heads) % heads
+            sources, targets = sources.reshape(chosen.size, -1), array_of(out).reshape(chosen.size, -1)
+            order = grouped.sort_entries(chosen, 0, heads, _band_rows(sources.strides[0]))
+            self._multiply_groups(sources, _NO_SHARES, order, packed, targets)
+
+    def _multiply_groups(
+        self, inputs: Array, factors: Array, order: tuple[Array, Array], stack: Panels, out: Array
+    ) -> None:
+        grouped.multiply_groups(
+            inputs, factors, *order, stack.cells, stack.offsets, stack.mode, stack.curve, out, self._threads
+        )
+
+    # Experts
+
+    def route(self, inputs: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
+        assert isinstance(router, Panels)
+        tokens = array_of(inputs)
+        scores = self._results.matrix(len(tokens), router.outputs, np.float32)
+        linear.multiply(
+            tokens, router.cells, router.offsets, _NO_MASKS, linear.WRITE, router.curve, scores, self._progress
+        )
+        chosen, shares = (np.empty((len(tokens), routing.per_token), dtype) for dtype in (np.int64, np.float32))
+        choose_experts(
+            *(scores, routing.function == "softmax", _optional(routing.bias), routing.groups, routing.kept_groups),
+            *(bool(routing.normalized), array_of(routing.scales), chosen, shares),
+        )
+        return torch.from_numpy(chosen), torch.from_numpy(shares)
+
+    def pack_experts(
+        self, matrices: Tensor, biases: Tensor | None = None, activation: Activation | None = None
+    ) -> Panels:
+        return pack_panels(matrices, biases, activation, self.zeros)
+
+    def add_experts(self, inputs: Tensor, experts: Experts, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
+        tokens, choices = array_of(inputs), array_of(chosen)
+        if not len(tokens):
+            return
+        inner = self._inner.matrix(choices.size, experts.up.outputs, tokens.dtype)
+        results = self._results.matrix(choices.size, experts.down.outputs, np.float32)
+        before, after = (array_of(shares), _NO_SHARES) if experts.scales_inputs else (_NO_SHARES, array_of(shares))
+        order = grouped.sort_entries(
+            choices, experts.first, experts.count, _band_rows(max(tokens.strides[0], inner.strides[0]))
+        )
+        self._multiply_groups(tokens, before, order, experts.up, inner)
+        self._multiply_groups(inner, _NO_SHARES, order, experts.down, results)
+        grouped.add_entries(results, choices, experts.first, experts.count, after, array_of(out))
+
+    # Attention
+
+    def plan(self, batch: Batch) -> CpuPlan:
+        return CpuPlan(batch, torch.from_numpy(batch.positions), torch.from_numpy(batch.slots()))
 
     def block_shape(self, layer: Attention) -> tuple[int, ...]:
-        return layer.kv_heads, 2, BLOCK_SIZE * _padded(layer.head_size)
+        return layer.kv_heads, BLOCK_SIZE * COLUMNS * (_panels(layer.head_size) + _panels(layer.value_size))
 
-    def copy_blocks(self, caches: list[Tensor], copies: list[tuple[int, int]]) -> None:
-        for cache in map(_array, caches):
-            for source, target in copies:
-                cache[target] = cache[source]
+    def copy_blocks(self, memory: Tensor, copies: list[tuple[int, int, int]]) -> None:
+        array = array_of(memory)
+        for source, target, length in copies:
+            array[target : target + length] = array[source : source + length]
 
-    def store(self, qkv: Tensor, layer: Attention, rotary: Rotary | None, cache: Tensor, plan: Plan) -> None:
-        table, query_scale, key_scale, epsilon = _NO_TABLE, self._no_scale, self._no_scale, 0.0
-        if rotary is not None:
-            table = _array(rotary.table)
-            if rotary.query_norm is not None and rotary.key_norm is not None:
-                query_scale, key_scale = _array(rotary.query_norm.scale), _array(rotary.key_norm.scale)
-                epsilon = rotary.query_norm.epsilon
-        heads, blocks = _array(qkv), _array(cache)
+    def store(self, qkv: Tensor, layer: Attention, rotary: Rotary, cache: Tensor | None, plan: Plan) -> None:
+        query_norm = key_norm = value_norm = _NO_VECTOR
+        epsilon = 0.0
+        if norm := rotary.query_norm:
+            query_norm, epsilon = array_of(norm.scale), norm.epsilon
+        if norm := rotary.key_norm:
+            key_norm, epsilon = array_of(norm.scale), norm.epsilon
+        if norm := rotary.value_norm:
+            value_norm, epsilon = array_of(norm.scale), norm.epsilon
+        kv_heads, blocks = (0, self._no_cache) if cache is None else (layer.kv_heads, rows_of(cache))
         cache_kernels.rotate_and_store(
-            *(heads, layer.heads, layer.head_size, table, query_scale, key_scale, epsilon),
-            *(plan.batch.positions, _array(plan.slots), blocks),
-            np.empty((len(heads), layer.head_size), blocks.dtype),
+            *(rows_of(qkv), layer.heads, kv_heads, layer.head_size, query_norm, key_norm, value_norm, epsilon),
+            *(_optional(rotary.angles, _NO_ANGLES), _optional(rotary.query_scales), array_of(plan.slots), blocks),
         )
 
-    def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor) -> None:
+    def store_latent(
+        self, queries: Tensor, keys: Tensor, layer: Attention, rotary: Rotary, cache: Tensor, plan: Plan
+    ) -> None:
+        norm, slots = rotary.key_norm, array_of(plan.slots)
+        cache_kernels.rotate_and_store_latent(
+            *(rows_of(queries), rows_of(keys), layer.heads, layer.latent),
+            *((array_of(norm.scale), norm.epsilon) if norm else (_NO_VECTOR, 0.0)),
+            *(_optional(rotary.angles, _NO_ANGLES), slots, rows_of(cache)),
+            self._results.matrix(len(slots), layer.head_size, np.float32),
+        )
+
+    def attend(
+        self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
         assert isinstance(plan, CpuPlan)
-        group, size = layer.heads // layer.kv_heads, layer.head_size
-        rules = plan.run, group, size, layer.window or _NO_WINDOW, float(layer.scale), float(layer.softcap or 0)
-        if layer not in self._attention_scratch:
-            self._attention_scratch[layer] = self._new_attention_scratch(group, size)
-        visits, scratch = (plan.visits, plan.visit_starts), self._attention_scratch[layer]
-        attention.attend(_array(qkv), _array(cache), plan.batch.positions, *visits, rules, scratch, _array(out))
+        arguments = plan.arguments.get(layer)
+        if arguments is None:
+            arguments = plan.arguments[layer] = self._attention_arguments(layer, plan.batch)
+        attention.attend(rows_of(qkv), rows_of(cache), _optional(sinks), *arguments, array_of(out))
 
-    def _new_attention_scratch(self, group: int, size: int) -> attention.Scratch:
-        def new(dtype: torch.dtype, *shape: int) -> Array:
-            return _array(torch.empty(self._threads, *shape, dtype=dtype))  # torch aligns it to a cache line.
-
-        height = -(-attention.RUN * group // 8) * 8
-        return (
-            new(self.dtype, height, size),
-            new(torch.int64, height),
-            new(torch.float32, height, 2, LANES),
-            new(torch.float32, _padded(size) // COLUMNS, height, COLUMNS),
-            new(self.dtype, ROWS, BLOCK_SIZE),
+    def _attention_arguments(self, layer: Attention, batch: Batch) -> tuple[Any, ...]:
+        positions, group = batch.positions, layer.heads // layer.kv_heads
+        spans = np.zeros((len(positions), 2), np.int64)
+        spans[:, 1] = batch.last_visible if layer.bidirectional and batch.last_visible is not None else positions
+        if layer.chunk:
+            spans[:, 0] = positions - positions % layer.chunk
+        elif layer.window:
+            spans[:, 0] = np.maximum(positions + 1 - layer.window, 0)
+        longest = max(1, min(attention.RUN, attention.RUN_ROWS // group))
+        # Shorter runs keep all threads busy in a small batch.
+        run = max(1, min(longest, len(positions) // (4 * self._threads) * 2))
+        visits = attention.plan_visits(spans, batch.sequence_of_tokens(), batch.block_tables, run)
+        rules = (
+            run,
+            layer.kv_heads,
+            group,
+            layer.head_size,
+            layer.value_size,
+            float(layer.scale),
+            float(layer.softcap or 0),
         )
+        if layer not in self._attention_scratch:
+            new, height = self._for_each_thread, -(-longest * group // 8) * 8
+            self._attention_scratch[layer] = (
+                new(self.dtype, height, layer.head_size),
+                new(torch.int64, height, 2),
+                new(torch.float32, height, 2, LANES),
+                new(torch.float32, _panels(layer.value_size), height, COLUMNS),
+                new(self.dtype, ROWS, BLOCK_SIZE),
+            )
+        return spans, *visits, rules, self._attention_scratch[layer]
+
+    # Recurrent layers
+
+    def state_size(self, layer: Recurrence) -> int:
+        (layout,) = layout_of(layer, self.dtype.itemsize)
+        return int(layout["parts"] * layout["size"]) * self.dtype.itemsize // 4
+
+    def recur(self, projected: Tensor, layer: Recurrence, states: Tensor, plan: StatePlan, out: Tensor) -> None:
+        layouts, batch = layout_of(layer, self.dtype.itemsize), plan.batch
+        slots = layouts, rows_of(states).view(self._no_cache.dtype), batch.starts, batch.sources, batch.targets
+        taps, scratch = (
+            (array_of(layer.convolution.weight), array_of(layer.convolution.bias)),
+            self._scratch_for(layouts),
+        )
+        if isinstance(layer, ShortConvolution):
+            convolution.convolve_short(rows_of(projected), *taps, *slots, scratch[0], rows_of(out))
+            return
+        if isinstance(layer, DeltaNet):
+            own = _NO_VECTOR, array_of(layer.norm.scale), float(layer.norm.epsilon), 0.0, math.inf
+        else:
+            own = array_of(layer.skip), _NO_VECTOR, 0.0, float(layer.step_limits[0]), float(layer.step_limits[1])
+        parameters = *taps, array_of(layer.decay), array_of(layer.step_bias), *own
+        scan.scan(rows_of(projected), parameters, *slots, scratch, rows_of(out))
+
+    def _scratch_for(self, layouts: Array) -> scan.Scratch:
+        key = layouts.tobytes()
+        if key not in self._scan_scratch:
+            new, (layout,) = self._for_each_thread, layouts
+            self._scan_scratch[key] = (
+                new(self.dtype, layout["size"]),
+                new(self.dtype, PERIOD, layout["key_room"]),
+                new(torch.float32, PERIOD, layout["key_room"]),
+                new(torch.float32, PERIOD, layout["heads"], layout["head_room"]),
+                new(torch.float32, PERIOD, scan.NOTES, LANES),
+            )
+        return self._scan_scratch[key]
+
+    # Sampling
 
     def apply_masks(self, logits: Tensor, masks: Masks | Tensor) -> None:
         assert not isinstance(masks, Tensor)
-        sampling.apply_masks(_array(logits), masks)
+        sampling.apply_masks(array_of(logits), masks)
 
     def sample(self, logits: Tensor, rows: NDArray[np.void]) -> list[int]:
         tokens = np.empty(len(rows), np.int64)
         heaps = np.empty((self._threads, min(int(rows["top_k"].max()), logits.shape[1]) + LANES), np.float32)
-        sampling.sample(_array(logits), rows, heaps, tokens)
+        sampling.sample(array_of(logits), rows, heaps, tokens)
         return tokens.tolist()
 
 
-def _padded(head_size: int) -> int:
-    return -(-head_size // COLUMNS) * COLUMNS
+def _panels(size: int) -> int:
+    return -(-size // COLUMNS)
 
 
-def _array(tensor: Tensor) -> Array:
-    """The tensor's memory, for numba. The view is remembered, since making it costs more than a small kernel."""
-    try:
-        return tensor.__dict__["array"]
-    except KeyError:
-        assert tensor.is_contiguous()
-        plain = tensor.detach()
-        array = tensor.__dict__["array"] = (
-            plain.view(torch.uint16) if plain.dtype == torch.bfloat16 else plain
-        ).numpy()
-        return array
+def _band_rows(row_bytes: int) -> int:
+    return max(8 * ROWS, linear.INPUT_BYTES_IN_CACHE // row_bytes)
+
+
+def _optional(tensor: Tensor | None, absent: Array = _NO_VECTOR) -> Array:
+    return absent if tensor is None else array_of(tensor)

@@ -1,64 +1,119 @@
 """Writing keys and values to the cache.
 
-A cache is [block, kv head, keys or values, cells], and both halves are stored as the panels that `multiply_tile`
-takes: keys with one column a token, and values with one column a dimension, in as many panels as a head needs.
+A block has each kv head's keys, then its values, as the panels that `multiply_tile` takes: keys with one column a
+token, and values with one column a dimension, in as many panels as a head needs. The two are summed along different
+axes, so a latent is kept in both forms.
 """
+
+import numpy as np
 
 from ..batch import BLOCK_SIZE
 from .jit import Array, helper, kernel
-from .rows import convert, normalize
-from .simd import LANES, Pointer, at, load_before, prange, store_before
-from .tile import COLUMNS
+from .rows import convert, normalize, rescale
+from .simd import LANES, Pointer, at, cast, load_before, prange, shifted, stack, store, store_before, where
+from .tile import COLUMNS, load_pair, store_pair
+
+
+@helper
+def panel_size(size: int) -> int:
+    """The room that one head's keys, or its values, take in a block."""
+    return -(-size // COLUMNS) * COLUMNS * BLOCK_SIZE
 
 
 @kernel(parallel=True)
 def rotate_and_store(
     qkv: Array,
     heads: int,
+    kv_heads: int,
     size: int,
-    table: Array,
-    query_scale: Array,
-    key_scale: Array,
+    query_norm: Array,
+    key_norm: Array,
+    value_norm: Array,
     epsilon: float,
-    positions: Array,
+    angles: Array,
+    query_scales: Array,
+    slots: Array,
+    cache: Array,
+) -> None:
+    """An empty array skips its step."""
+    for first in prange(len(qkv)):
+        for token in _own_tokens(slots, np.int64(first)):
+            for head in range(heads + 2 * kv_heads):
+                vector = at(qkv, token, head * size)
+                norm = query_norm if head < heads else key_norm if head < heads + kv_heads else value_norm
+                if len(norm):
+                    normalize(vector, at(norm, 0), size, epsilon, vector)
+                if len(angles) and head < heads + kv_heads:
+                    _rotate(vector, angles, token)
+                if len(query_scales) and head < heads:
+                    rescale(vector, size, query_scales[token], vector)
+            for head in range(kv_heads):
+                key, value = at(qkv, token, (heads + head) * size), at(qkv, token, (heads + kv_heads + head) * size)
+                _store_head(key, size, value, size, slots[token], cache, head)
+
+
+@kernel(parallel=True)
+def rotate_and_store_latent(
+    queries: Array,
+    keys: Array,
+    heads: int,
+    latent: int,
+    norm: Array,
+    epsilon: float,
+    angles: Array,
     slots: Array,
     cache: Array,
     scratch: Array,
 ) -> None:
-    """`scratch` is [tokens, size] in the cache's type. An empty scale or table skips its step."""
-    for token in prange(len(qkv)):
-        for head in range(heads + cache.shape[1]):
-            vector = at(qkv, token, head * size)
-            if len(query_scale):
-                normalize(vector, query_scale if head < heads else key_scale, epsilon, vector)
-            if len(table):
-                _rotate(vector, table, positions[token])
-        _store_token(at(qkv, token, heads * size), size, slots[token], cache, at(scratch, token))
+    """`scratch` is [tokens, head size] in float32. An empty array skips its step."""
+    size = scratch.shape[1]
+    for first in prange(len(queries)):
+        for token in _own_tokens(slots, np.int64(first)):
+            key, value = at(scratch, token), at(scratch, token, size - latent)
+            convert(at(keys, token), 0, size, key)
+            if len(norm):
+                normalize(value, at(norm, 0), latent, epsilon, value)
+            if len(angles):
+                _rotate(key, angles, token)
+                for head in range(heads):
+                    _rotate(at(queries, token, head * size), angles, token)
+            _store_head(key, size, value, latent, slots[token], cache, 0)
 
 
 @helper
-def _rotate(head: Pointer, table: Array, position: int) -> None:
+def _own_tokens(slots: Array, token: int) -> range:
+    """The values of two tokens share their cells, so the thread that has the first takes both."""
+    if slots[token] % 2:
+        return range(token, token if token > 0 and slots[token - 1] == slots[token] - 1 else token + 1)
+    return range(token, token + 2 if token + 1 < len(slots) and slots[token + 1] == slots[token] + 1 else token + 1)
+
+
+@helper
+def _rotate(head: Pointer, table: Array, token: int) -> None:
     angles = table.shape[2]
     for offset in range(0, angles, LANES):
-        cosine = load_before(at(table, position, 0), offset, angles, 0.0)
-        sine = load_before(at(table, position, 1), offset, angles, 0.0)
+        cosine = load_before(at(table, token, 0), offset, angles, 0.0)
+        sine = load_before(at(table, token, 1), offset, angles, 0.0)
         first, second = load_before(head, offset, angles, 0.0), load_before(head, angles + offset, 2 * angles, 0.0)
         store_before(head, offset, angles, first * cosine - second * sine)
         store_before(head, angles + offset, 2 * angles, second * cosine + first * sine)
 
 
 @helper
-def _store_token(keys_and_values: Pointer, size: int, slot: int, cache: Array, rounded: Pointer) -> None:
-    kv_heads, per_cell = cache.shape[1], 4 // cache.itemsize
-    block, token = slot // BLOCK_SIZE, slot % BLOCK_SIZE
-    for head in range(kv_heads):
-        convert(keys_and_values, head * size, size, rounded)
-        keys = at(cache, block, head, 0, token * per_cell)
-        for cell in range(size // per_cell):
-            for part in range(per_cell):
-                keys[cell * COLUMNS * per_cell + part] = rounded[cell * per_cell + part]
-        convert(keys_and_values, (kv_heads + head) * size, size, rounded)
-        for first in range(0, size, COLUMNS):
-            values = at(cache, block, head, 1, first * BLOCK_SIZE + token // per_cell * COLUMNS * per_cell)
-            for column in range(min(COLUMNS, size - first)):
-                values[column * per_cell + token % per_cell] = rounded[first + column]
+def _store_head(key: Pointer, size: int, value: Pointer, value_size: int, slot: int, cache: Array, head: int) -> None:
+    token, per_cell = slot % BLOCK_SIZE, 4 // cache.itemsize
+    block = at(cache, slot // BLOCK_SIZE, head * (panel_size(size) + panel_size(value_size)))
+    keys, cells = cast(block, np.int32), stack(LANES, np.int32)
+    for offset in range(0, size, LANES):
+        store(cast(cells, block), 0, load_before(key, offset, size, 0.0))
+        for cell in range(min(LANES, size - offset) // per_cell):
+            keys[(offset // per_cell + cell) * COLUMNS + token] = cells[cell]
+    for offset in range(0, value_size, LANES):
+        panel = shifted(block, panel_size(size) + offset // COLUMNS * COLUMNS * BLOCK_SIZE)
+        even, odd = load_pair(panel, token // 2, offset % COLUMNS)
+        if token % 2:
+            odd = load_before(value, offset, value_size, 0.0)
+        else:
+            # Its partner, which may never have been written, gets a weight of zero. That does not cancel a NaN.
+            even, odd = load_before(value, offset, value_size, 0.0), where(odd - odd >= 0.0, odd, 0.0)
+        store_pair(panel, token // 2, offset % COLUMNS, even, odd)

@@ -4,19 +4,19 @@ from typing import Any
 
 import numpy as np
 
+from .activations import activate, apply_gate
 from .jit import Array, helper, kernel
 from .simd import (
     LANES,
-    LOG2_E,
     Pointer,
     address_of,
     at,
     claim,
-    exp2,
     load,
     load_before,
     prange,
-    prefetch,
+    prefetch_to_write,
+    shifted,
     splat,
     stack,
     store_before,
@@ -25,7 +25,7 @@ from .simd import (
 )
 from .tile import CACHE_LINE, CELLS, COLUMNS, ROWS, multiply_tile
 
-WRITE, ADD, GATE = range(3)
+WRITE, ADD, GATE, ACTIVATE = range(4)
 """What to do with the sums. A panel for GATE has 32 columns of the gate, then the 32 that they gate."""
 
 INPUT_BYTES_IN_CACHE = 320 * 1024
@@ -36,7 +36,9 @@ ITEMS_PER_THREAD = 24
 
 
 @kernel(parallel=True)
-def multiply(inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, out: Array, progress: Array) -> None:
+def multiply(
+    inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, curve: Array, out: Array, progress: Array
+) -> None:
     """With masks, a row skips the panels in which it may choose no token, and masked outputs are -inf.
 
     `progress` has a cache line for each thread.
@@ -44,12 +46,20 @@ def multiply(inputs: Array, panels: Array, bias: Array, masks: Array, mode: int,
     for thread in range(len(progress)):
         progress[thread, 0] = 0
     for thread in prange(len(progress)):
-        _multiply_items(inputs, panels, bias, masks, mode, out, progress, np.int64(thread))
+        _multiply_items(inputs, panels, bias, masks, mode, curve, out, progress, np.int64(thread))
 
 
 @helper
 def _multiply_items(
-    inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, out: Array, progress: Array, thread: Any
+    inputs: Array,
+    panels: Array,
+    bias: Array,
+    masks: Array,
+    mode: int,
+    curve: Array,
+    out: Array,
+    progress: Array,
+    thread: Any,
 ) -> None:
     """An item is a part of a band of rows, times a panel. A thread does its own items, then helps slower threads."""
     threads, tiles = len(progress), -(-len(inputs) // ROWS)
@@ -72,7 +82,7 @@ def _multiply_items(
             pace = -(-CACHE_LINE // height)
             upcoming = address_of(at(panels, panel + 1)) + first * pace * panels.strides[0] // CACHE_LINE
             rows = (top + first) * ROWS, min((top + end) * ROWS, len(inputs))
-            _multiply_item(inputs, panels, bias, masks, mode, out, rows, panel, upcoming, pace)
+            _multiply_item(inputs, panels, bias, masks, mode, curve, out, rows, panel, upcoming, pace)
 
 
 @helper
@@ -82,6 +92,7 @@ def _multiply_item(
     bias: Array,
     masks: Array,
     mode: int,
+    curve: Array,
     out: Array,
     span: tuple[int, int],
     panel: int,
@@ -89,20 +100,21 @@ def _multiply_item(
     pace: int,
 ) -> None:
     sums, addresses, rows = stack(CELLS, np.float32), stack(ROWS, np.int64), stack(ROWS, np.int64)
-    width, count = COLUMNS // 2 if mode == GATE else COLUMNS, 0
+    count, offsets = 0, at(bias, panel)
     for row in range(*span):
         if len(masks) and _allowed(masks, row, panel) == 0:
-            _finish_row(sums, 0, bias, masks, mode, out, row, panel)
+            for column in range(panel * COLUMNS, (panel + 1) * COLUMNS, LANES):
+                store_before(at(out, row), column, out.shape[1], splat(-np.inf))
         else:
             rows[count], addresses[count] = row, address_of(at(inputs, row))
             count += 1
-            for column in range(panel * width, (panel + 1) * width, LANES):
-                prefetch(at(out, row, column))
+            prefetch_outputs(mode, out, row, panel)
         if count == ROWS or (count and row == span[1] - 1):
             multiply_tile(addresses, count, at(panels, panel), panels.shape[1], sums, False, upcoming, pace)
             upcoming += pace * panels.strides[0] // CACHE_LINE
             for index in range(count):
-                _finish_row(sums, index * COLUMNS, bias, masks, mode, out, rows[index], panel)
+                allowed = _allowed(masks, rows[index], panel) if len(masks) else -1
+                finish_row(shifted(sums, index * COLUMNS), offsets, allowed, mode, curve, out, rows[index], panel)
             count = 0
 
 
@@ -114,22 +126,30 @@ def _allowed(masks: Array, row: int, panel: int) -> int:
 
 
 @helper
-def _finish_row(
-    sums: Pointer, start: int, bias: Array, masks: Array, mode: int, out: Array, row: int, panel: int
+def prefetch_outputs(mode: int, out: Array, row: int, panel: int) -> None:
+    width = COLUMNS // 2 if mode == GATE else COLUMNS
+    for column in range(panel * width, (panel + 1) * width, LANES):
+        prefetch_to_write(at(out, row, column))
+
+
+@helper
+def finish_row(
+    sums: Pointer, bias: Pointer, allowed: int, mode: int, curve: Array, out: Array, row: int, panel: int
 ) -> None:
-    target, width, offsets = at(out, row), out.shape[1], at(bias, panel)
+    target, width = at(out, row), out.shape[1]
     if mode == GATE:
         half = COLUMNS // 2
         for column in range(0, half, LANES):
-            gate = load(sums, start + column) + load(offsets, column)
-            gated = load(sums, start + half + column) + load(offsets, half + column)
-            store_before(target, panel * half + column, width, gate * gated / (exp2(gate * -LOG2_E) + 1.0))
+            gates = load(sums, column) + load(bias, column)
+            values = load(sums, half + column) + load(bias, half + column)
+            store_before(target, panel * half + column, width, apply_gate(values, gates, curve))
         return
-    allowed = _allowed(masks, row, panel) if len(masks) else -1
     for column in range(0, COLUMNS, LANES):
-        result = load(sums, start + column) + load(offsets, column)
+        result = load(sums, column) + load(bias, column)
         if mode == ADD:
             result = result + load_before(target, panel * COLUMNS + column, width, 0.0)
+        elif mode == ACTIVATE:
+            result = activate(result, curve)
         store_before(
             target, panel * COLUMNS + column, width, where(to_flags(allowed >> column), result, splat(-np.inf))
         )

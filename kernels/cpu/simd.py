@@ -188,13 +188,29 @@ def at(typing: Any, array: Any, *indices: Any) -> Any:
     return types.CPointer(array.dtype)(array, types.StarArgTuple.from_types(indices)), generate
 
 
+@intrinsic
+def shifted(typing: Any, pointer: Any, count: Any) -> Any:
+    return pointer(pointer, types.intp), lambda context, builder, signature, values: builder.gep(values[0], values[1:])
+
+
+@intrinsic
+def cast(typing: Any, pointer: Any, kind: Any) -> Any:
+    """The same address, as a pointer to a NumPy type or to what another pointer points to."""
+    result = types.CPointer(kind.dtype)
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.bitcast(values[0], context.get_value_type(result))
+
+    return result(pointer, kind), generate
+
+
 def _widen(builder: Any, vector: Any) -> Any:
     if vector.type == FLOATS:
         return vector
     return builder.bitcast(builder.shl(builder.zext(vector, WORDS), WORDS([16] * LANES)), FLOATS)
 
 
-def _narrow(builder: Any, vector: Any) -> Any:
+def narrow(builder: Any, vector: Any) -> Any:
     """To bfloat16, rounding to the nearest even."""
     if HAS_BFLOAT16:
         halves = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES), vector)
@@ -229,7 +245,7 @@ def load(typing: Any, pointer: Any, offset: Any) -> Any:
 def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address, layout, _ = _address(builder, values[0], pointer, values[1])
-        builder.store(values[2] if layout == FLOATS else _narrow(builder, values[2]), address, align=1)
+        builder.store(values[2] if layout == FLOATS else narrow(builder, values[2]), address, align=1)
 
     return types.void(pointer, types.intp, floats), generate
 
@@ -249,7 +265,7 @@ def _load_first(typing: Any, pointer: Any, offset: Any, count: Any, filler: Any)
 def _store_first(typing: Any, pointer: Any, offset: Any, count: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         address, layout, name = _address(builder, values[0], pointer, values[1])
-        stored = values[3] if layout == FLOATS else _narrow(builder, values[3])
+        stored = values[3] if layout == FLOATS else narrow(builder, values[3])
         lanes = _first_lanes(builder, values[2])
         call(builder, f"llvm.masked.store.{name}.p0", ir.VoidType(), stored, address, INT32(1), lanes)
 
@@ -268,6 +284,11 @@ def store_before(pointer: Pointer, offset: int, end: int, vector: Vector) -> Non
         store(pointer, offset, vector)
     else:
         _store_first(pointer, offset, end - offset, vector)
+
+
+@helper
+def first_bits(count: int) -> int:
+    return -1 if count >= 64 else (1 << max(count, 0)) - 1
 
 
 @intrinsic(prefer_literal=True)
@@ -289,12 +310,17 @@ def address_of(typing: Any, pointer: Any) -> Any:
     return types.intp(pointer), lambda context, builder, signature, values: builder.ptrtoint(values[0], INT64)
 
 
-@intrinsic
-def prefetch(typing: Any, pointer: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        emit_prefetch(builder, builder.bitcast(values[0], cgutils.voidptr_t), to_write=True)
+def _prefetcher(*, to_write: bool) -> Any:
+    def define(typing: Any, pointer: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+            emit_prefetch(builder, builder.bitcast(values[0], cgutils.voidptr_t), to_write=to_write)
 
-    return types.void(pointer), generate
+        return types.void(pointer), generate
+
+    return intrinsic(define)
+
+
+prefetch_to_read, prefetch_to_write = _prefetcher(to_write=False), _prefetcher(to_write=True)
 
 
 def emit_prefetch(builder: Any, address: Any, *, to_write: bool) -> None:

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from .jit import HAS_AVX512, HAS_BFLOAT16
-from .simd import BFLOAT, FLOATS, INT32, INT64, LANES, WORDS, broadcast, call, emit_prefetch
+from .simd import BFLOAT, FLOATS, INT32, INT64, LANES, WORDS, broadcast, call, emit_prefetch, floats, narrow
 
 ROWS = 6
 COLUMNS = 64
@@ -123,3 +123,77 @@ def _products(paired: bool) -> list[Any]:
         in_float32(lambda builder, cells: builder.shl(cells, WORDS([16] * LANES))),
         in_float32(lambda builder, cells: builder.and_(cells, WORDS([-(2**16)] * LANES))),
     ]
+
+
+# Kernels that write panels do so by pairs of rows, 16 columns at a time, whichever type the panel has.
+
+_PAIR = types.UniTuple(floats, 2)
+_SIXTEEN, _UPPER, _LOWER, _HALF = (WORDS([value] * LANES) for value in (16, -(2**16), 2**16 - 1, 2**15))
+
+
+@intrinsic
+def load_pair(typing: Any, panel: Any, pair: Any, column: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = _load_rows(builder, panel, *values)
+        return context.make_tuple(builder, _PAIR, [builder.bitcast(row, FLOATS) for row in rows])
+
+    return _PAIR(panel, types.intp, types.intp), generate
+
+
+@intrinsic
+def store_pair(typing: Any, panel: Any, pair: Any, column: Any, even: Any, odd: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        rows = values[3:]
+        if panel.dtype != types.float32:
+            turns = ir.VectorType(INT32, 2 * LANES)([lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)])
+            rows = [builder.shuffle_vector(*(narrow(builder, row) for row in rows), turns)]
+        _store_cells(builder, panel, *values[:3], rows)
+
+    return types.void(panel, types.intp, types.intp, floats, floats), generate
+
+
+@intrinsic
+def load_split_pair(typing: Any, panel: Any, remainders: Any, pair: Any, column: Any) -> Any:
+    """The very bits that `store_split_pair` was given."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        rows = _load_rows(builder, panel, values[0], *values[2:])
+        if panel.dtype != types.float32:
+            rests = _load_rows(builder, panel, *values[1:])
+            rows = [builder.add(row, builder.ashr(rest, _SIXTEEN)) for row, rest in zip(rows, rests, strict=True)]
+        return context.make_tuple(builder, _PAIR, [builder.bitcast(row, FLOATS) for row in rows])
+
+    return _PAIR(panel, remainders, types.intp, types.intp), generate
+
+
+@intrinsic
+def store_split_pair(typing: Any, panel: Any, remainders: Any, pair: Any, column: Any, even: Any, odd: Any) -> Any:
+    """A panel of bfloat16 gets the nearest values, and a second panel the 16 bits that those lack."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        rows = [builder.bitcast(row, WORDS) for row in values[4:]]
+        if panel.dtype != types.float32:
+            rests = builder.or_(builder.and_(rows[0], _LOWER), builder.shl(rows[1], _SIXTEEN))
+            _store_cells(builder, panel, *values[1:4], [rests])
+            first, second = (builder.add(row, _HALF) for row in rows)
+            rows = [builder.or_(builder.lshr(first, _SIXTEEN), builder.and_(second, _UPPER))]
+        _store_cells(builder, panel, values[0], *values[2:4], rows)
+
+    return types.void(panel, remainders, types.intp, types.intp, floats, floats), generate
+
+
+def _cell_addresses(builder: Any, kind: Any, panel: Any, pair: Any, column: Any) -> list[Any]:
+    start = builder.bitcast(builder.gep(panel, [builder.mul(pair, INT64(2 * COLUMNS))]), INT32.as_pointer())
+    rows = range(2 if kind.dtype == types.float32 else 1)
+    return [builder.gep(start, [builder.add(column, INT64(row * COLUMNS))]) for row in rows]
+
+
+def _load_rows(builder: Any, kind: Any, panel: Any, pair: Any, column: Any) -> list[Any]:
+    addresses = _cell_addresses(builder, kind, panel, pair, column)
+    cells = [builder.load(builder.bitcast(address, WORDS.as_pointer()), align=2) for address in addresses]
+    return cells if len(cells) == 2 else [builder.shl(cells[0], _SIXTEEN), builder.and_(cells[0], _UPPER)]
+
+
+def _store_cells(builder: Any, kind: Any, panel: Any, pair: Any, column: Any, cells: list[Any]) -> None:
+    for address, vector in zip(_cell_addresses(builder, kind, panel, pair, column), cells, strict=True):
+        builder.store(builder.bitcast(vector, WORDS), builder.bitcast(address, WORDS.as_pointer()), align=2)

@@ -1,4 +1,4 @@
-"""The Triton kernels behind the interface of the reference. Plain matrix products are torch's."""
+"""The Triton kernels behind the interface of the reference. Plain matrix products and conversions are torch's."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,140 +8,265 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from triton import cdiv
 
-from ..batch import BLOCK_SIZE, Batch, Integers, Masks
-from ..reference import Attention, Kernels, Norm, Plan, Rotary, Weight
-from . import attention, experts, rows, sampling
+from ..batch import Batch, Integers, Masks, StateBatch
+from ..reference import Kernels, Plan, StatePlan
+from ..specs import (
+    Activation,
+    Attention,
+    DeltaNet,
+    Experts,
+    Function,
+    Mamba,
+    Norm,
+    Recurrence,
+    Rotary,
+    Routing,
+    ShortConvolution,
+    Weight,
+)
+from . import attention, recurrence, sampling, tuning
 from . import cache as cache_kernels
-from .jit import padded
-from .plan import CudaPlan, lay_out, with_length
+from . import experts as expert_kernels
+from . import routing as routing_kernels
+from . import rows as row_kernels
+from .jit import cdiv, padded
+from .plan import CudaPlan, CudaStatePlan, Upload, lay_out, lay_out_states, with_length
 from .tiles import NARROW_TOKENS, WIDE_TOKENS
-
-_COLUMNS = 1024
-"""Values for each program of an elementwise kernel."""
-_HEADS = 8
-"""Heads for each program that rotates or merges."""
-_TILE_BYTES = 2**14
-"""Of a tile of keys. Several of those and the queries fit in the 99 KiB of shared memory of the smaller GPUs."""
-_SAMPLING_LANES = 4096
+from .tuning import COLUMNS, Gpu, heads_at_once, row_warps
 
 
 class CudaKernels(Kernels):
-    """Tensors are contiguous. Only `sample` waits for the device, so all else can be launched ahead or recorded."""
+    """Only `sample` waits for the device. What takes only tensors and fixed plans can be recorded as a graph."""
 
     recordable = asynchronous = True
 
-    def plan(self, batch: Batch) -> CudaPlan:
-        return lay_out(batch, self.upload, fixed=False)
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu | None = None) -> None:
+        super().__init__(device, dtype)
+        self.gpu = gpu or Gpu.of(device)
 
-    def fixed_plan(self, batch: Batch, buffer: Tensor) -> CudaPlan:
-        """A plan in `buffer`. Any other of as many tokens and logit rows launches the very same kernels."""
+    # Rows
 
-        def upload(array: Integers) -> Tensor:
-            return buffer[: len(array)].copy_(self.stage(array), non_blocking=True)
-
-        return lay_out(batch, upload, fixed=True)
-
-    def take_rows(self, source: Tensor, rows: Tensor, out: Tensor) -> None:
-        torch.index_select(source, 0, rows, out=out)
+    def take_rows(self, source: Tensor, rows: Tensor, out: Tensor, scale: float = 1) -> None:
+        row_kernels.take_rows[_elementwise(out)](source, rows, out, out.shape[1], float(scale), COLUMNS)
 
     def rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor) -> None:
-        size = inputs.shape[1]
-        warps = 4 if size <= 2048 else 8
-        rows.rms_norm[(len(inputs),)](inputs, norm.scale, out, size, norm.epsilon, padded(size), num_warps=warps)
+        _norm(inputs, norm, out, None)
+
+    def add_rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor, scale: float = 1) -> None:
+        _norm(inputs, norm, out, float(scale))
+
+    def gate(self, values: Tensor, gates: Tensor, function: Function, out: Tensor) -> None:
+        _gate(values, gates, Activation(function), out)
+
+    # Products
 
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        if weight.bias is None:
-            torch.mm(inputs, weight.matrix.T, out=out)
+        activation = weight.activation
+        if activation is None and out.dtype == inputs.dtype:
+            if weight.bias is None:
+                torch.mm(inputs, weight.matrix.T, out=out)
+            else:
+                torch.addmm(weight.bias, inputs, weight.matrix.T, out=out)
+            return
+        sums = functional.linear(inputs, weight.matrix, weight.bias)
+        if activation and activation.gated:
+            _gate(sums[:, weight.outputs :], sums[:, : weight.outputs], activation, out)
         else:
-            torch.addmm(weight.bias, inputs, weight.matrix.T, out=out)
+            function = activation.function if activation else None
+            row_kernels.activate[_elementwise(out)](sums, out, weight.outputs, function, COLUMNS)
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
         out.addmm_(inputs, weight.matrix.T)
         if weight.bias is not None:
             out += weight.bias
 
-    def gated_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        both = functional.linear(inputs, weight.matrix, weight.bias)
-        rows.gate[len(out), cdiv(weight.outputs, _COLUMNS)](both, out, weight.outputs, _COLUMNS)
+    def masked_linear(
+        self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor, softcap: float | None = None
+    ) -> None:
+        self._mask(functional.linear(inputs, weight.matrix, weight.bias), masks, softcap, out)
 
-    def masked_linear(self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor) -> None:
-        logits = functional.linear(inputs, weight.matrix, weight.bias)
-        if masks is None:
-            out.copy_(logits)
-        else:
-            self._mask(logits, masks, out)
+    def head_linear(self, inputs: Tensor, packed: Any, out: Tensor) -> None:
+        left, result = (each.unflatten(1, (len(packed), -1)).transpose(0, 1) for each in (inputs, out))
+        torch.bmm(left, packed.mT, out=result)
 
-    def pack_experts(self, gate_up: Tensor, down: Tensor) -> Any:
-        return gate_up.detach().contiguous(), down.detach().contiguous()
+    # Experts
 
-    def add_experts(self, inputs: Tensor, packed: Any, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
-        gate_up, down = packed
-        (count, size, inner_size), (tokens, per_token) = down.shape, chosen.shape
-        by_expert, pairs = chosen.flatten().sort()
-        starts = torch.searchsorted(by_expert, torch.arange(count + 1, device=self.device))
-        # Most of a tall tile is empty while each expert has few tokens.
-        height = 16 if len(pairs) <= 32 * count else 64
-        tiles = len(pairs) // height + min(count, len(pairs))
+    def route(self, inputs: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
+        (tokens, size), count, groups = inputs.shape, router.outputs, routing.groups
+        scores = inputs.new_empty(tokens, count, dtype=torch.float32)
+        tile = tuning.router_tile(self.gpu, inputs.dtype if inputs.dtype == router.matrix.dtype else torch.float32)
+        routing_kernels.score_experts[cdiv(tokens, tile.rows), cdiv(count, tile.columns)](
+            *(inputs, router.matrix, router.bias, scores, tokens, count, size, tile.rows, tile.columns, tile.depth),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        shares = scores.new_empty(tokens, routing.per_token)
+        chosen = torch.empty_like(shares, dtype=torch.int64)
+        routing_kernels.choose_experts[(tokens,)](
+            *(scores, routing.bias, routing.scales, chosen, shares, count, routing.per_token, routing.function),
+            *(routing.normalized, groups, routing.kept_groups, padded(groups, 1), padded(count // groups)),
+            num_warps=1,
+        )
+        return chosen, shares
 
-        def multiply(values: Tensor, weights: Tensor, outputs: int, pairs_per_input: int) -> Tensor:
-            results, gated = values.new_empty(len(pairs), outputs), weights is gate_up
-            width = 64 if gated else 128
-            experts.multiply[cdiv(outputs, width), tiles](
-                *(values, weights, pairs, starts, results, count, values.shape[1], outputs, pairs_per_input, gated),
-                *(padded(count), height, width, 128 // self.dtype.itemsize),
+    def pack_experts(self, matrices: Tensor, biases: Tensor | None = None, activation: Activation | None = None) -> Any:
+        outputs = matrices.shape[1] // (2 if activation and activation.gated else 1)
+        return Weight(matrices.contiguous(), None if biases is None else biases.contiguous(), outputs, activation)
+
+    def add_experts(self, inputs: Tensor, experts: Experts, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
+        first, count, per_token = experts.first, experts.count, chosen.shape[1]
+        pairs, starts = (chosen.new_empty(size, dtype=torch.int32) for size in (chosen.numel(), count + 1))
+        expert_kernels.group_pairs[(count,)](
+            chosen, pairs, starts, len(pairs), first, tuning.GROUPING_LANES, num_warps=8
+        )
+
+        def multiply(values: Tensor, input_shares: Tensor | None, weight: Weight, pairs_per_input: int) -> Tensor:
+            results, activation = values.new_empty(len(pairs), weight.outputs), weight.activation
+            gated = activation is not None and activation.gated
+            tile = tuning.experts_tile(self.gpu, self.dtype, len(pairs) / count, gated=gated)
+            tiles = len(pairs) // tile.rows + min(count, len(pairs))
+            expert_kernels.multiply[cdiv(weight.outputs, tile.columns), tiles](
+                *(values, input_shares, weight.matrix, weight.bias, pairs, starts, results),
+                *(count, values.shape[1], weight.outputs, pairs_per_input, gated, *_constants(activation)),
+                *(padded(count), tile.rows, tile.columns, tile.depth),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
             )
             return results
 
-        results = multiply(multiply(inputs, gate_up, inner_size, per_token), down, size, 1)
-        experts.add_shares[tokens, cdiv(size, _COLUMNS)](results, chosen, shares, out, count, per_token, size, _COLUMNS)
-
-    def copy_blocks(self, caches: list[Tensor], copies: list[tuple[int, int]]) -> None:
-        layers = np.array([(cache.data_ptr(), cache.stride(0) * cache.itemsize // 4) for cache in caches])
-        grid = len(caches), cdiv(int(layers[:, 1].max()), _COLUMNS)
-        cache_kernels.copy_blocks[grid](self.upload(layers), self.upload(with_length(np.array(copies))), _COLUMNS)
-
-    def store(self, qkv: Tensor, layer: Attention, rotary: Rotary | None, cache: Tensor, plan: Plan) -> None:
-        table, query_scale, key_scale, angles, epsilon = None, None, None, 0, 0.0
-        if rotary is not None:
-            table, angles = rotary.table, rotary.table.shape[2]
-            if rotary.query_norm is not None and rotary.key_norm is not None:
-                query_scale, key_scale = rotary.query_norm.scale, rotary.key_norm.scale
-                epsilon = rotary.query_norm.epsilon
-        cache_kernels.rotate_and_store[len(qkv), cdiv(layer.heads + 2 * layer.kv_heads, _HEADS)](
-            *(qkv, plan.positions, plan.slots, table, query_scale, key_scale, cache),
-            *(layer.heads, layer.kv_heads, layer.head_size, angles, epsilon, _HEADS, padded(layer.head_size)),
+        before, after = (shares, None) if experts.scales_inputs else (None, shares)
+        results = multiply(multiply(inputs, before, experts.up, per_token), None, experts.down, 1)
+        expert_kernels.add_shares[_elementwise(out)](
+            results, chosen, after, out, first, count, per_token, out.shape[1], COLUMNS
         )
 
-    def attend(self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor) -> None:
+    # Attention
+
+    def plan(self, batch: Batch) -> CudaPlan:
+        return lay_out(batch, self.upload, self.gpu.multiprocessors, fixed=False)
+
+    def fixed_plan(self, batch: Batch, buffer: Tensor) -> CudaPlan:
+        """A plan in `buffer`, of int64. Any other of as many tokens launches the very same kernels."""
+        return lay_out(batch, self._upload_to(buffer), self.gpu.multiprocessors, fixed=True)
+
+    def copy_blocks(self, memory: Tensor, copies: list[tuple[int, int, int]]) -> None:
+        if not copies:
+            return
+        units = np.array(copies, np.int64) // 16
+        if len(copies) == 1 or _are_independent(units):
+            grid = len(copies), cdiv(4 * int(units[:, 2].max()), tuning.COPY_WORDS)
+            cache_kernels.copy_ranges[grid](memory, self.upload(units), tuning.COPY_WORDS)
+        else:
+            self.copy_blocks(memory, copies[: len(copies) // 2])
+            self.copy_blocks(memory, copies[len(copies) // 2 :])
+
+    def store(self, qkv: Tensor, layer: Attention, rotary: Rotary, cache: Tensor | None, plan: Plan) -> None:
+        norms = rotary.query_norm, rotary.key_norm, rotary.value_norm
+        epsilon = next((norm.epsilon for norm in norms if norm), 0.0)
+        kv_heads, block_stride = (0, 0) if cache is None else (layer.kv_heads, cache.stride(0))
+        columns = padded(layer.head_size)
+        cache_kernels.rotate_and_store[len(qkv), cdiv(layer.heads + 2 * kv_heads, heads_at_once(columns))](
+            *(*_strided(qkv), *(norm.scale if norm else None for norm in norms), rotary.angles, rotary.query_scales),
+            *(cache, block_stride, plan.slots, layer.heads, kv_heads, layer.head_size, _angle_count(rotary), epsilon),
+            *(heads_at_once(columns), columns),
+            maxnreg=tuning.MOST_REGISTERS,
+        )
+
+    def store_latent(
+        self, queries: Tensor, keys: Tensor, layer: Attention, rotary: Rotary, cache: Tensor, plan: Plan
+    ) -> None:
+        scale, epsilon = (rotary.key_norm.scale, rotary.key_norm.epsilon) if rotary.key_norm else (None, 0.0)
+        columns = padded(layer.head_size - layer.latent)
+        cache_kernels.rotate_and_store_latent[len(keys), 1 + cdiv(layer.heads, heads_at_once(columns))](
+            *(*_strided(queries), *_strided(keys), scale, rotary.angles, *_strided(cache), plan.slots),
+            *(layer.heads, layer.head_size, layer.latent, _angle_count(rotary), epsilon),
+            *(heads_at_once(columns), columns, padded(layer.latent)),
+        )
+
+    def attend(
+        self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor, sinks: Tensor | None = None
+    ) -> None:
         assert isinstance(plan, CudaPlan)
-        heads, size, columns = layer.heads, layer.head_size, padded(layer.head_size)
+        heads, size = layer.heads, layer.value_size
         parts = qkv.new_empty(plan.parts or 1, heads, size, dtype=torch.float32)
         masses = parts.new_empty(len(parts), heads)
-        keys = max(16, min(BLOCK_SIZE, _TILE_BYTES // (columns * self.dtype.itemsize)))
-        for tiles, programs, tokens, height in (
-            (plan.narrow_tiles, plan.narrow_programs, NARROW_TOKENS, 16),
-            (plan.wide_tiles, plan.wide_programs, WIDE_TOKENS, 2 * keys if self.dtype.itemsize == 2 else 16),
+        counted_sinks = (masses, 0) if sinks is None else (sinks, heads)
+        last_visible = plan.last_visible if layer.bidirectional else plan.positions
+        for tiles, programs, wide in (
+            (plan.narrow_tiles, plan.narrow_room, False),
+            (plan.wide_tiles, plan.wide_room, True),
         ):
             if programs:
-                attention.attend[programs, layer.kv_heads, cdiv(tokens * heads // layer.kv_heads, height)](
-                    *(qkv, cache, plan.positions, plan.block_tables, tiles, plan.order, plan.part_starts),
-                    *(parts, masses, out, heads, layer.kv_heads, size),
-                    *(float(layer.scale), layer.window or 0, float(layer.softcap or 0), height, keys, columns),
-                    num_warps=8 if height > 64 else 4,
-                    num_stages=5 if height > 64 else 3,  # Half of the stages go to reading the block table.
+                tile = tuning.attention_tile(self.gpu, self.dtype, layer, wide=wide)
+                slices = cdiv((WIDE_TOKENS if wide else NARROW_TOKENS) * heads // layer.kv_heads, tile.rows)
+                if plan.is_fixed:
+                    programs = min(
+                        programs, tuning.fixed_programs(self.gpu, len(qkv), layer.kv_heads, slices, wide=wide)
+                    )
+                attention.attend[programs, layer.kv_heads, slices](
+                    *(*_strided(qkv), *_strided(cache), *counted_sinks, plan.positions, last_visible),
+                    *(plan.block_tables, tiles, plan.order, plan.part_starts, parts, masses, out),
+                    *(heads, layer.kv_heads, layer.head_size, layer.latent),
+                    *(float(layer.scale), float(layer.softcap or 0), layer.window or 0, layer.chunk or 0),
+                    *(tile.rows, tile.columns, tile.depth, padded(layer.head_size - size)),
+                    num_warps=tile.warps,
+                    num_stages=tile.stages,
                 )
         if plan.parts:
-            grid = len(qkv), cdiv(heads, _HEADS)
-            attention.merge_parts[grid](parts, masses, plan.part_starts, out, heads, size, _HEADS, columns)
+            columns = padded(size)
+            attention.merge_parts[len(qkv), cdiv(heads, heads_at_once(columns))](
+                parts, masses, plan.part_starts, *counted_sinks, out, heads, size, heads_at_once(columns), columns
+            )
+
+    # Recurrent layers
+
+    def plan_states(self, batch: StateBatch) -> CudaStatePlan:
+        return lay_out_states(batch, self.upload, fixed=False)
+
+    def fixed_state_plan(self, batch: StateBatch, buffer: Tensor) -> CudaStatePlan:
+        """As `fixed_plan`."""
+        return lay_out_states(batch, self._upload_to(buffer), fixed=True)
+
+    def recur(self, projected: Tensor, layer: Recurrence, states: Tensor, plan: StatePlan, out: Tensor) -> None:
+        assert isinstance(plan, CudaStatePlan)
+        convolution, is_short = layer.convolution, isinstance(layer, ShortConvolution)
+        taps, channels = convolution.weight.shape
+        convolved = out if is_short else projected.new_empty(len(projected), channels)
+        recurrence.convolve[plan.piece_programs, cdiv(channels, tuning.CONVOLUTION_COLUMNS)](
+            *(*_strided(projected), convolution.weight, convolution.bias, *_strided(states), plan.pieces, plan.targets),
+            *(convolved, channels, taps, is_short, tuning.CONVOLUTION_COLUMNS),
+        )
+        if isinstance(layer, ShortConvolution):
+            return
+
+        heads, size = layer.heads, layer.head_size
+        if isinstance(layer, Mamba):
+            key_heads, key_size, skips, limits = layer.groups, layer.state_size, layer.skip, layer.step_limits
+        else:
+            key_heads, key_size, skips, limits = layer.key_heads, layer.key_size, None, (0, 0)
+        columns = min(padded(size), tuning.STATE_WORDS // padded(key_size))
+        recurrence.scan[cdiv(size, columns), heads, plan.sequence_programs](
+            *(convolved, *_strided(projected), layer.decay, layer.step_bias, skips, *_strided(states)),
+            *(plan.sequences, plan.targets, out, heads, key_heads, size, key_size, taps, *map(float, limits)),
+            *(padded(key_size), columns),
+            num_warps=1,
+        )
+        if isinstance(layer, DeltaNet):
+            columns = padded(size)
+            recurrence.norm_and_gate[len(out), cdiv(heads, heads_at_once(columns))](
+                *(out, *_strided(projected[:, channels:]), layer.norm.scale),
+                *(heads, size, layer.norm.epsilon, heads_at_once(columns), columns),
+            )
+
+    # Sampling
 
     def apply_masks(self, logits: Tensor, masks: Masks | Tensor) -> None:
-        self._mask(logits, masks, logits)
+        self._mask(logits, masks, None, logits)
 
     def penalize(self, logits: Tensor, places: Integers, changes: NDArray[np.float32]) -> None:
-        grid = (cdiv(len(places), _COLUMNS),)
-        sampling.penalize[grid](logits, self.upload(with_length(places)), self.upload(changes), _COLUMNS)
+        grid = (cdiv(len(places), COLUMNS),)
+        sampling.penalize[grid](logits, self.upload(with_length(places)), self.upload(changes), COLUMNS)
 
     def sample(self, logits: Tensor, rows: NDArray[np.void]) -> list[int]:
         return self.launch_sample(logits, rows)()
@@ -152,7 +277,7 @@ class CudaKernels(Kernels):
         floats = [rows[name].view(np.uint32) for name in ("temperature", "top_p", "min_p")]
         settings = self.upload(np.stack(integers + floats, axis=1).view(np.int32))
         tokens = torch.empty(len(rows), dtype=torch.int32, device=self.device)
-        lanes = min(_SAMPLING_LANES, padded(size))
+        lanes = min(tuning.SAMPLING_LANES, padded(size))
         sampling.sample[(len(rows),)](logits, settings, tokens, size, lanes, num_warps=max(1, lanes // 256))
         on_host, copied = tokens.to("cpu", non_blocking=True), torch.get_device_module(self.device).Event()
         copied.record()
@@ -163,7 +288,48 @@ class CudaKernels(Kernels):
 
         return wait
 
-    def _mask(self, logits: Tensor, masks: Masks | Tensor, out: Tensor) -> None:
-        count, size = logits.shape
-        words = self.mask_words(masks)
-        sampling.mask_logits[count, cdiv(size, _COLUMNS)](logits, words, out, size, masks.shape[1], _COLUMNS)
+    def _mask(self, logits: Tensor, masks: Masks | Tensor | None, softcap: float | None, out: Tensor) -> None:
+        words, width = (None, 0) if masks is None else (self.mask_words(masks), masks.shape[1])
+        sampling.mask_logits[_elementwise(out)](logits, words, out, out.shape[1], width, float(softcap or 0), COLUMNS)
+
+    def _upload_to(self, buffer: Tensor) -> Upload:
+        return lambda array: buffer[: len(array)].copy_(self.stage(array), non_blocking=True)
+
+
+def _elementwise(out: Tensor) -> tuple[int, int]:
+    return len(out), cdiv(out.shape[1], COLUMNS)
+
+
+def _strided(tensor: Tensor) -> tuple[Tensor, int]:
+    return tensor, tensor.stride(0)
+
+
+def _constants(activation: Activation | None) -> tuple[Function | None, float, float]:
+    return (activation.function, float(activation.alpha), float(activation.limit)) if activation else (None, 0, 0)
+
+
+def _angle_count(rotary: Rotary) -> int:
+    return 0 if rotary.angles is None else rotary.angles.shape[2]
+
+
+def _norm(inputs: Tensor, norm: Norm, out: Tensor, sum_scale: float | None) -> None:
+    size = inputs.shape[1] // norm.groups
+    row_kernels.rms_norm[len(inputs), norm.groups](
+        *(*_strided(inputs), norm.scale, *_strided(out), sum_scale, size, norm.epsilon, padded(size)),
+        num_warps=row_warps(padded(size)),
+    )
+
+
+def _gate(values: Tensor, gates: Tensor, activation: Activation, out: Tensor) -> None:
+    row_kernels.gate[_elementwise(out)](
+        *(*_strided(values), *_strided(gates), *_strided(out)),
+        *(out.shape[1], gates.shape[1] == 1, *_constants(activation), COLUMNS),
+    )
+
+
+def _are_independent(copies: Integers) -> bool:
+    """Whether no copy writes what another reads or writes."""
+    sources, targets, lengths = copies[copies[:, 1].argsort()].T
+    ends = targets + lengths
+    reads_a_target = np.searchsorted(targets, sources + lengths) > np.searchsorted(ends, sources, side="right")
+    return not ((ends[:-1] > targets[1:]).any() or reads_a_target.any())

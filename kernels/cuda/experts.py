@@ -1,18 +1,45 @@
-"""All the experts of a layer as two grouped products and a sum.
+"""All the experts of a layer as a grouping, two grouped products and a sum.
 
-A pair is a token and one of its chosen experts, numbered token * PER_TOKEN + rank. `pairs` lists them by expert,
-and expert e has those from starts[e] up to starts[e + 1].
+A pair is a token and one of its chosen experts, numbered token * PER_TOKEN + rank. `pairs` lists this rank's by
+expert, and its expert e has those from starts[e] up to starts[e + 1].
 """
 
 import triton.language as tl
 
+from .functions import activated, gated
 from .jit import jit
+
+
+@jit
+def group_pairs(
+    chosen: tl.tensor,
+    pairs: tl.tensor,
+    starts: tl.tensor,
+    pair_count: tl.tensor,
+    FIRST: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """A program counts the pairs of the experts before its own, and then lists its own."""
+    own, lanes = tl.program_id(0), tl.arange(0, LANES)
+    earlier = tl.zeros((LANES,), tl.int32)
+    for offset in range(0, pair_count, LANES):
+        experts = tl.load(chosen + offset + lanes, mask=offset + lanes < pair_count, other=-1).to(tl.int32) - FIRST
+        earlier += ((experts >= 0) & (experts < own)).to(tl.int32)
+    place = tl.sum(earlier)
+    tl.store(starts + own, place)
+    for offset in range(0, pair_count, LANES):
+        is_own = tl.load(chosen + offset + lanes, mask=offset + lanes < pair_count, other=-1) == FIRST + own
+        tl.store(pairs + place + tl.cumsum(is_own.to(tl.int32), 0) - 1, offset + lanes, mask=is_own)
+        place += tl.sum(is_own.to(tl.int32))
+    tl.store(starts + own + 1, place, mask=own == tl.num_programs(0) - 1)
 
 
 @jit
 def multiply(
     inputs: tl.tensor,
+    input_shares: tl.tensor,
     matrices: tl.tensor,
+    biases: tl.tensor,
     pairs: tl.tensor,
     starts: tl.tensor,
     out: tl.tensor,
@@ -21,6 +48,9 @@ def multiply(
     OUTPUTS: tl.constexpr,
     PAIRS_PER_INPUT: tl.constexpr,
     GATED: tl.constexpr,
+    FUNCTION: tl.constexpr,
+    ALPHA: tl.constexpr,
+    LIMIT: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -32,31 +62,46 @@ def multiply(
     lasts = tl.load(starts + experts + 1, mask=experts < EXPERTS, other=0)
     tile_counts = (lasts - firsts + ROWS - 1) // ROWS
     is_earlier = tl.cumsum(tile_counts, 0) <= tile
-    expert = tl.sum(is_earlier.to(tl.int64))
+    expert = tl.sum(is_earlier.to(tl.int32))
     if expert < EXPERTS:
         own_tile = tile - tl.sum(tl.where(is_earlier, tile_counts, 0))
         places = tl.load(starts + expert) + own_tile * ROWS + tl.arange(0, ROWS)
         real = places < tl.load(starts + expert + 1)
-        rows = tl.load(pairs + places, mask=real, other=0)
-        columns, steps = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
-        left = inputs + (rows // PAIRS_PER_INPUT)[:, None] * INPUTS + steps[None, :]
-        matrix = matrices + expert * (2 if GATED else 1) * OUTPUTS * INPUTS
-        right = matrix + (columns % OUTPUTS)[None, :] * INPUTS + steps[:, None]
+        rows = tl.load(pairs + places, mask=real, other=0).to(tl.int64)[:, None]
+        columns, steps = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
+        matrix_rows = expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns % OUTPUTS
+        left = inputs + rows // PAIRS_PER_INPUT * INPUTS + steps[None, :]
+        right = matrices + matrix_rows * INPUTS + steps[:, None]
 
         result = tl.zeros((ROWS, COLUMNS), tl.float32)
-        gated = tl.zeros((ROWS, COLUMNS), tl.float32)
+        to_gate = tl.zeros((ROWS, COLUMNS), tl.float32)
         for offset in range(0, INPUTS, DEPTH):
-            inside = steps < INPUTS - offset
+            inside = (steps < INPUTS - offset) | (INPUTS % DEPTH == 0)
             values = tl.load(left + offset, mask=inside[None, :], other=0.0)
             weights = tl.load(right + offset, mask=inside[:, None], other=0.0)
             result = tl.dot(values, weights, result, input_precision="ieee")
             if GATED:
                 weights = tl.load(right + OUTPUTS * INPUTS + offset, mask=inside[:, None], other=0.0)
-                gated = tl.dot(values, weights, gated, input_precision="ieee")
+                to_gate = tl.dot(values, weights, to_gate, input_precision="ieee")
+
+        result = _scaled_and_biased(result, input_shares, rows, biases, matrix_rows)
         if GATED:
-            result *= tl.sigmoid(result) * gated
-        stored = real[:, None] & (columns < OUTPUTS)[None, :]
-        tl.store(out + rows[:, None] * OUTPUTS + columns[None, :], result, mask=stored)
+            to_gate = _scaled_and_biased(to_gate, input_shares, rows, biases, matrix_rows + OUTPUTS)
+            result = gated(to_gate, result, FUNCTION, ALPHA, LIMIT)
+        else:
+            result = activated(result, FUNCTION)
+        tl.store(out + rows * OUTPUTS + columns, result, mask=real[:, None] & (columns < OUTPUTS))
+
+
+@jit
+def _scaled_and_biased(
+    sums: tl.tensor, shares: tl.tensor, rows: tl.tensor, biases: tl.tensor, columns: tl.tensor
+) -> tl.tensor:
+    if shares is not None:
+        sums *= tl.load(shares + rows)
+    if biases is not None:
+        sums += tl.load(biases + columns).to(tl.float32)
+    return sums
 
 
 @jit
@@ -65,17 +110,21 @@ def add_shares(
     chosen: tl.tensor,
     shares: tl.tensor,
     out: tl.tensor,
+    FIRST: tl.constexpr,
     EXPERTS: tl.constexpr,
     PER_TOKEN: tl.constexpr,
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """The shares are None if they have scaled the inputs."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.load(out + token * SIZE + columns, mask=columns < SIZE, other=0.0).to(tl.float32)
     for rank in tl.static_range(PER_TOKEN):
         pair = token * PER_TOKEN + rank
-        expert = tl.load(chosen + pair)
+        expert = tl.load(chosen + pair) - FIRST
         computed = (columns < SIZE) & (expert >= 0) & (expert < EXPERTS)
         result = tl.load(results + pair * SIZE + columns, mask=computed, other=0.0).to(tl.float32)
-        total += tl.load(shares + pair) * result
+        if shares is not None:
+            result *= tl.load(shares + pair)
+        total += result
     tl.store(out + token * SIZE + columns, total, mask=columns < SIZE)

@@ -3,6 +3,7 @@
 import triton.language as tl
 
 from .. import batch, noise
+from .functions import tanh
 from .jit import jit
 
 NO_TOKEN, NOT_A_NUMBER = tl.constexpr(batch.NO_TOKEN), tl.constexpr(batch.NOT_A_NUMBER)
@@ -14,13 +15,23 @@ SETTINGS = tl.constexpr(6)
 
 @jit
 def mask_logits(
-    logits: tl.tensor, masks: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, WORDS: tl.constexpr, COLUMNS: tl.constexpr
+    logits: tl.tensor,
+    masks: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    WORDS: tl.constexpr,
+    SOFTCAP: tl.constexpr,
+    COLUMNS: tl.constexpr,
 ) -> None:
+    """The masks may be None."""
     row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    words = tl.load(masks + row * WORDS + tokens // 32, mask=tokens < SIZE, other=0)
     values = tl.load(logits + row * SIZE + tokens, mask=tokens < SIZE).to(tl.float32)
-    allowed = ((words >> (tokens % 32)) & 1) != 0
-    tl.store(out + row * SIZE + tokens, tl.where(allowed, values, -INFINITY), mask=tokens < SIZE)
+    if SOFTCAP > 0:
+        values = tanh(values / SOFTCAP) * SOFTCAP
+    if masks is not None:
+        words = tl.load(masks + row * WORDS + tokens // 32, mask=tokens < SIZE, other=0)
+        values = tl.where(((words >> (tokens % 32)) & 1) != 0, values, -INFINITY)
+    tl.store(out + row * SIZE + tokens, values, mask=tokens < SIZE)
 
 
 @jit

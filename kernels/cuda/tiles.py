@@ -3,6 +3,7 @@
 A long chunk fills wide tiles by itself. A short one, such as a sampled token and the forced ones after it, gets
 narrow tiles, with its keys split into parts if the GPU would otherwise be idle. Short chunks that start with the
 same blocks read those together, in wide tiles. A token with several parts has them merged afterwards.
+No tile covers the blocks that a window has passed.
 """
 
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..batch import BLOCK_SIZE, Batch, Integers
+from ..batch import BLOCK_SIZE, NO_BLOCK, Batch, Integers
 
 FIELDS = FIRST, COUNT, TABLE, START, END, PART = range(6)
 """The tokens order[FIRST:][:COUNT] see keys START to END through the flattened block tables from TABLE on."""
@@ -21,8 +22,6 @@ NARROW_TOKENS = 4
 WIDE_TOKENS = 128
 SHORT_CHUNK = 16
 SHORTEST_PART = 4 * BLOCK_SIZE
-EXTRA_TILES = 64
-"""Splitting adds at most this many narrow tiles to a step."""
 FEWEST_SHARERS = 8
 PREFIX_PARTS = 4
 
@@ -47,30 +46,34 @@ class Limits:
     parts: int
 
     @classmethod
-    def of(cls, tokens: int) -> "Limits":
-        parts = tokens * (1 + PREFIX_PARTS) + EXTRA_TILES * NARROW_TOKENS
+    def of(cls, tokens: int, splits: int) -> "Limits":
+        parts = tokens * (1 + PREFIX_PARTS) + splits * NARROW_TOKENS
         wide = tokens * PREFIX_PARTS // FEWEST_SHARERS if tokens >= FEWEST_SHARERS else 0
-        return cls(tokens + EXTRA_TILES, wide, 2 * tokens, parts)
+        return cls(tokens + splits, wide, 2 * tokens, parts)
 
 
-def cut_into_tiles(batch: Batch) -> Tiling:
+def cut_into_tiles(batch: Batch, splits: int) -> Tiling:
+    """Splitting adds at most `splits` narrow tiles."""
     counts = np.diff(batch.starts)
     own = np.zeros((len(counts), len(FIELDS)), np.int64)
     own[:, FIRST], own[:, COUNT] = batch.starts[:-1], counts
     own[:, TABLE] = np.arange(len(counts)) * batch.block_tables.shape[1]
+    passed = (batch.block_tables != NO_BLOCK).argmax(1)
+    own[:, START] = passed * BLOCK_SIZE
     own[:, END] = batch.positions[batch.starts[1:] - 1] + 1
     short = counts <= SHORT_CHUNK
 
-    order, prefixes = np.arange(len(batch.tokens)), []
-    for sharers, length in _shared_prefixes(batch, np.flatnonzero(short)):
-        owners, offsets = _spread(counts[sharers])
-        prefix = np.array([[len(order), len(owners), own[sharers[0], TABLE], 0, length, 0]])
-        prefixes.append(_split_keys(prefix, _span(length, PREFIX_PARTS)))
+    order, prefixes = np.arange(len(batch.positions)), []
+    for sharers, end in _shared_prefixes(batch, np.flatnonzero(short), passed[short]):
+        owners, offsets = spread(counts[sharers])
+        table, start = own[sharers[0], [TABLE, START]]
+        prefix = np.array([[len(order), len(owners), table, start, end, 0]])
+        prefixes.append(_split_keys(prefix, _span(end - start, PREFIX_PARTS)))
         order = np.concatenate([order, own[sharers[owners], FIRST] + offsets])
-        own[sharers, START], own[sharers, PART] = length, len(prefixes[-1])
+        own[sharers, START], own[sharers, PART] = end, len(prefixes[-1])
 
     keys = own[:, END] - own[:, START]
-    span = _span(int(keys[short] @ -(-counts[short] // NARROW_TOKENS)), EXTRA_TILES)
+    span = _span(int(keys[short] @ -(-counts[short] // NARROW_TOKENS)), splits)
     parts = np.where(short, own[:, PART] - (-keys // span), 1)
     own[parts == 1, PART] = WHOLE
     return Tiling(
@@ -81,21 +84,22 @@ def cut_into_tiles(batch: Batch) -> Tiling:
     )
 
 
-def _shared_prefixes(batch: Batch, sequences: Integers) -> Iterator[tuple[Integers, int]]:
-    """Groups of sequences with the same first blocks, and how many keys those hold."""
+def _shared_prefixes(batch: Batch, sequences: Integers, passed: Integers) -> Iterator[tuple[Integers, int]]:
+    """Groups of sequences whose blocks are the same at first, after as many `passed` ones, and where those end."""
     behind = batch.positions[batch.starts[sequences]] // BLOCK_SIZE
-    roots, sizes = np.unique(batch.block_tables[sequences, 0], return_counts=True)
+    own_roots = batch.block_tables[sequences, passed] + passed * 2**32
+    roots, sizes = np.unique(own_roots, return_counts=True)
     for root in roots[sizes >= FEWEST_SHARERS]:
-        members = batch.block_tables[sequences, 0] == root
-        tables = batch.block_tables[sequences[members]]
+        members, depth = own_roots == root, int(root // 2**32)
+        tables = batch.block_tables[sequences[members], depth:]
         trunk = np.sort(tables, axis=0)[len(tables) // 2]  # The median is the majority's block, if there is one.
         on_trunk = np.logical_and.accumulate(tables == trunk, axis=1)
-        on_trunk &= np.arange(tables.shape[1]) < behind[members, None]
+        on_trunk &= depth + np.arange(tables.shape[1]) < behind[members, None]
         sharers = on_trunk.sum(0)
         blocks_read = np.where(sharers >= FEWEST_SHARERS, sharers * np.arange(1, len(sharers) + 1), 0)
         if blocks_read.any():
             last = int(blocks_read.argmax())
-            yield sequences[members][on_trunk[:, last]], (last + 1) * BLOCK_SIZE
+            yield sequences[members][on_trunk[:, last]], (depth + last + 1) * BLOCK_SIZE
 
 
 def _span(keys: int, parts: int) -> int:
@@ -103,7 +107,7 @@ def _span(keys: int, parts: int) -> int:
 
 
 def _split_keys(tiles: Integers, span: int) -> Integers:
-    sources, steps = _spread(-((tiles[:, START] - tiles[:, END]) // span))
+    sources, steps = spread(-((tiles[:, START] - tiles[:, END]) // span))
     pieces = tiles[sources]
     pieces[:, START] += steps * span
     pieces[:, END] = np.minimum(pieces[:, END], pieces[:, START] + span)
@@ -112,14 +116,14 @@ def _split_keys(tiles: Integers, span: int) -> Integers:
 
 
 def _split_tokens(tiles: Integers, size: int) -> Integers:
-    sources, steps = _spread(-(-tiles[:, COUNT] // size))
+    sources, steps = spread(-(-tiles[:, COUNT] // size))
     pieces = tiles[sources]
     pieces[:, FIRST] += steps * size
     pieces[:, COUNT] = np.minimum(pieces[:, COUNT] - steps * size, size)
     return pieces
 
 
-def _spread(counts: Integers) -> tuple[Integers, Integers]:
+def spread(counts: Integers) -> tuple[Integers, Integers]:
     """Every (i, j) with j < counts[i]."""
     sources = np.repeat(np.arange(len(counts)), counts)
     return sources, np.arange(len(sources)) - (counts.cumsum() - counts)[sources]

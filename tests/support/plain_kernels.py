@@ -42,7 +42,7 @@ class PlainKernels(Kernels):
     """A row gets the same bits in any batch, a block takes as many bytes, and as many tokens are free."""
 
     free_tokens = CpuKernels.free_tokens
-    linear, add_linear, gated_linear = map(exactly, (Kernels.linear, Kernels.add_linear, Kernels.gated_linear))
+    linear, add_linear = map(exactly, (Kernels.linear, Kernels.add_linear))
 
     def __init__(self, dtype, threads):
         super().__init__(torch.device("cpu"), dtype)
@@ -52,8 +52,11 @@ class PlainKernels(Kernels):
         return *heads, math.prod(CpuKernels.block_shape(self, layer)) // math.prod(heads)
 
     def store(self, qkv, layer, rotary, cache, plan):
-        super().store(qkv, layer, rotary, cache[..., : layer.head_size], plan)
+        super().store(qkv, layer, rotary, None if cache is None else cache[..., : layer.head_size], plan)
 
-    def attend(self, qkv, layer, cache, plan, out):
+    def store_latent(self, queries, keys, layer, rotary, cache, plan):
+        super().store_latent(queries, keys, layer, rotary, cache[..., : layer.head_size], plan)
+
+    def attend(self, qkv, layer, cache, plan, out, sinks=None):
         with ExactSums():
-            super().attend(qkv, layer, cache[..., : layer.head_size], plan, out)
+            super().attend(qkv, layer, cache[..., : layer.head_size], plan, out, sinks)

@@ -13,11 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ....kernels.batch import Batch
+from ....kernels.batch import NO_STATE, Batch, StateBatch
 from ....kernels.cuda.backend import CudaKernels
-from ....kernels.cuda.plan import fixed_size
+from ....kernels.cuda.plan import fixed_size, fixed_state_size
 from ....params.errors import first_line
 from ..models.model import Model
+from ..models.probe import made_up_input
+from ..models.step import ModelInput, Step
+from ..scheduling.cache_kinds import PageLayout
 from .ranks import Ranks
 
 logger = logging.getLogger("rayform")
@@ -45,15 +48,23 @@ class Recorder:
 
 
 class CudaGraphs:
-    """For a model that returns its states in a buffer of its own. The caches' last block takes the padding."""
+    """The model returns its states in a buffer of its own. After `pages`, a page of each kind takes the padding."""
 
     def __init__(
-        self, model: Model, kernels: CudaKernels, caches: list[Tensor], max_sequences: int, max_blocks: int
+        self, model: Model, kernels: CudaKernels, layout: PageLayout, pages: int, max_sequences: int, max_blocks: int
     ) -> None:
-        self._model, self._kernels, self._caches, self._max_logits = model, kernels, caches, max_sequences
-        self._spare_block = len(caches[0]) - 1
-        size = fixed_size(SIZES[-1], (max_sequences + 1) * max_blocks)
-        self._buffer = torch.zeros(size, dtype=torch.int64, device=kernels.device)
+        def buffer(size: int) -> Tensor:
+            return torch.zeros(size, dtype=torch.int64, device=kernels.device)
+
+        self._model, self._kernels, self._layout, self._max_logits = model, kernels, layout, max_sequences
+        self._spare_blocks = layout.blocks_in_pages(pages)
+        most, table_entries = SIZES[-1], (max_sequences + 1) * max_blocks
+        self._rows = buffer(3 * most).view(3, most)
+        """The tokens, their positions and the logit rows."""
+        self._plans = {
+            kind: buffer(fixed_state_size(most) if kind.recurrent else fixed_size(most, table_entries))
+            for kind in layout.kinds
+        }
         self._sizes: list[int] = []
         self._replays: list[tuple[Callable[[], None], Tensor]] = []
 
@@ -67,24 +78,23 @@ class CudaGraphs:
                 self._sizes, self._replays = [], []
                 return
 
-    def fits(self, batch: Batch) -> bool:
-        return bool(self._sizes) and len(batch.tokens) <= self._sizes[-1]
+    def fits(self, inputs: ModelInput) -> bool:
+        return bool(self._sizes) and len(inputs.tokens) <= self._sizes[-1]
 
-    def replay(self, batch: Batch) -> Tensor:
-        index = bisect_left(self._sizes, len(batch.tokens))
-        self._kernels.fixed_plan(self._pad(batch, self._sizes[index]), self._buffer)
+    def replay(self, inputs: ModelInput) -> Tensor:
+        index = bisect_left(self._sizes, len(inputs.tokens))
+        self._load(inputs, self._sizes[index])
         replay, states = self._replays[index]
         replay()
-        return states[: len(batch.logit_rows)]
+        return states[: len(inputs.logit_rows)]
 
     def _record(self, size: int, recorder: Recorder, ranks: Ranks) -> str | None:
-        example, other = (self._pad(self._example(token), size) for token in (1, 0))
         # Nothing can be compiled or set up while recording, so the step is launched once before.
-        states = self._model.forward(self._kernels.fixed_plan(example, self._buffer), self._caches)
+        states = self._model.forward(self._load(self._example(1), size))
         expected = states[0].to(torch.float32, copy=True)
-        plan, fault = self._kernels.fixed_plan(other, self._buffer), None
+        step, fault = self._load(self._example(0), size), None
         try:
-            replay = recorder.record(lambda: self._model.forward(plan, self._caches))
+            replay = recorder.record(lambda: self._model.forward(step.restarted()))
         except Exception as error:
             fault = f"{type(error).__name__}: {first_line(error)}"
         if fault := ranks.first_fault(fault):
@@ -93,23 +103,45 @@ class CudaGraphs:
         self._replays.insert(0, (replay, states))
 
         states.zero_()
-        self._kernels.fixed_plan(example, self._buffer)
+        self._load(self._example(1), size)
         replay()
         matches = (states[0] - expected).norm() <= TOLERANCE * expected.norm()
         return ranks.first_fault(None if matches else f"a replay of {size} tokens gives other results")
 
-    def _example(self, token: int) -> Batch:
-        zero = np.zeros(1, np.int64)
-        return Batch(zero + token, zero, np.arange(2), np.zeros((1, 1), np.int32), zero, [])
+    def _example(self, token: int) -> ModelInput:
+        """Its blocks are in the cache's first pages, which nobody holds yet."""
+        blocks = {kind: np.array([block]) for kind, block in self._layout.blocks_in_pages(0).items()}
+        return made_up_input(np.array([token]), np.zeros(1, np.int64), np.arange(2), blocks)
 
-    def _pad(self, batch: Batch, size: int) -> Batch:
-        """The padding is one more sequence, all of whose tokens stand at position 0 of the spare block."""
-        tokens, positions, starts, tables = batch.tokens, batch.positions, batch.starts, batch.block_tables
-        if len(tokens) < size:
-            tokens, positions, starts = _extend(tokens, size), _extend(positions, size), np.append(starts, size)
-            tables = np.concatenate([tables, np.full_like(tables[:1], self._spare_block)])
-        return Batch(tokens, positions, starts, tables, _extend(batch.logit_rows, min(size, self._max_logits)), [])
+    def _load(self, inputs: ModelInput, size: int) -> Step:
+        """Put a step, padded to `size` tokens, where the graphs read it."""
+        kernels, rows = self._kernels, np.zeros(self._rows.shape, np.int64)
+        for row, values in zip(rows, (inputs.tokens, inputs.positions, inputs.logit_rows), strict=True):
+            row[: len(values)] = values
+        tokens, positions, logit_rows = self._rows.copy_(kernels.stage(rows), non_blocking=True)[:, :size]
+        plans = {
+            kind: kernels.fixed_state_plan(_pad_states(batch, size), self._plans[kind])
+            if isinstance(batch, StateBatch)
+            else kernels.fixed_plan(_pad(batch, size, self._spare_blocks[kind]), self._plans[kind])
+            for kind, batch in inputs.batches.items()
+        }
+        return Step(kernels, self._model.workspace, tokens, positions, logit_rows[: self._max_logits], plans)
 
 
-def _extend(values: Any, size: int) -> Any:
-    return np.concatenate([values, np.zeros(size - len(values), values.dtype)])
+def _pad(batch: Batch, size: int, spare_block: int) -> Batch:
+    """The padding is one more sequence, all of whose tokens stand at position 0 of the spare block."""
+    if len(batch.positions) == size:
+        return batch
+    tables = np.concatenate([batch.block_tables, np.full_like(batch.block_tables[:1], spare_block)])
+    return Batch(_extend(batch.positions, size, 0), np.append(batch.starts, size), tables)
+
+
+def _pad_states(batch: StateBatch, size: int) -> StateBatch:
+    if len(batch.targets) == size:
+        return batch
+    sources = np.append(batch.sources, NO_STATE)
+    return StateBatch(np.append(batch.starts, size), sources, _extend(batch.targets, size, NO_STATE))
+
+
+def _extend(values: Any, size: int, filler: int) -> Any:
+    return np.concatenate([values, np.full(size - len(values), filler, values.dtype)])

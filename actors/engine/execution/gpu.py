@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
 
 import torch
 
-from ....kernels.reference import Attention, Kernels
+from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
 from ....params.errors import first_line
-from ..models.checkpoint import FAMILY
+from ..models.loader import Loader
 from .ranks import Ranks
 
 logger = logging.getLogger("rayform")
@@ -27,10 +25,10 @@ def find_gpu(config: EngineConfig) -> torch.device | None:
     return None
 
 
-def checked_kernels(device: torch.device, dtype: torch.dtype, text_config: Any, ranks: Ranks) -> Kernels:
+def checked_kernels(device: torch.device, dtype: torch.dtype, loader: Loader, ranks: Ranks) -> Kernels:
     """The Triton kernels if they match the reference on this device, or else the reference."""
     try:
-        kernels, fault = _check_tuned(device, dtype, text_config, ranks), None
+        kernels, fault = _check_tuned(device, dtype, loader), None
     except Exception as error:  # No Triton, no C compiler for its launcher, a GPU that it does not know, and so on.
         fault = f"{type(error).__name__}: {first_line(error)}"
     if fault := ranks.first_fault(fault):
@@ -39,25 +37,13 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, text_config: Any, 
     return kernels
 
 
-def _check_tuned(device: torch.device, dtype: torch.dtype, config: Any, ranks: Ranks) -> Kernels:
+def _check_tuned(device: torch.device, dtype: torch.dtype, loader: Loader) -> Kernels:
     from ....kernels.cuda.backend import CudaKernels
-    from ....kernels.cuda.check import TOLERANCES, Shapes, cases, error_of
+    from ....kernels.cuda.check import first_fault
 
-    if getattr(config, "is_heterogeneous", False):  # Its layers differ. The probe after loading sees the others.
-        config = config.per_layer_config[0]
-    heads = config.num_attention_heads
-    kv_heads = len(ranks.share(getattr(config, "num_key_value_heads", None) or heads))
-    size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    window, softcap = getattr(config, "sliding_window", None), getattr(config, "attn_logit_softcapping", None)
-    layer = Attention(max(1, heads // ranks.size // kv_heads) * kv_heads, kv_heads, size, size**-0.5, window, softcap)
-    shapes = Shapes(layer, config.hidden_size, config.vocab_size)
-    if config.model_type in FAMILY and hasattr(config, "num_experts_per_tok"):
-        experts = len(ranks.share(config.num_experts))
-        shapes = replace(shapes, experts=experts, experts_per_token=config.num_experts_per_tok)
-    kernels = CudaKernels(device, dtype)
-    for case in cases(shapes):
-        if not (error := error_of(case, kernels, shapes)) <= TOLERANCES[dtype]:
-            raise ArithmeticError(f"{case.__name__} is off by {error:.2g}")
+    kernels, config = CudaKernels(device, dtype), loader.text_config
+    if fault := first_fault(kernels, config.hidden_size, config.vocab_size, loader.specs(dtype)):
+        raise ArithmeticError(fault)
     return kernels
 
 

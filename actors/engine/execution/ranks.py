@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ....kernels.batch import Batch
+from ..models.step import ModelInput
 from ..models.tensor_parallel import TensorParallel
 
 NEVER = timedelta(days=3650)
@@ -39,12 +39,12 @@ class Ranks(TensorParallel):
             dist.all_gather_object(faults, fault, self._hosts)
         return next(filter(None, faults), None)
 
-    def announce(self, batch: Batch) -> None:
+    def announce(self, inputs: ModelInput) -> None:
         if self.size > 1:
-            dist.broadcast_object_list([batch], 0, self._hosts)
+            dist.broadcast_object_list([inputs], 0, self._hosts)
 
-    def next_batch(self) -> Batch:
+    def next_input(self) -> ModelInput:
         message: list[Any] = [None]
         dist.broadcast_object_list(message, 0, self._hosts)
-        batch: Batch = message[0]
-        return batch
+        inputs: ModelInput = message[0]
+        return inputs

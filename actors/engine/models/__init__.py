@@ -1,5 +1,5 @@
-"""What a model is: its checkpoint, its layers, and the loading of its weights.
+"""What a model is: its checkpoint, the table of families, its caches, and the one loader.
 
-May import: kernels, params.
+May import: actors.engine.models.layers, actors.engine.scheduling.cache_kinds, kernels, params.
 Never imports: ray.
 """

@@ -1,17 +1,19 @@
 """All that is known of a model without its weights."""
 
-import contextlib
+import json
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from ....params.config import EngineConfig
 from ....params.errors import first_line
 from ....params.sampling import SamplingParams
+from .hub import optional_file
 
-FAMILY = ("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
-"""The model types whose layers are fused, and can be split across ranks."""
+_ADOPTED_TYPES = ("deepseek_v3", "nemotron_h", "paddleocr_vl", "phi3")
+"""They come with code that transformers has since taken in, so it is not run even where it is trusted."""
+_TOKENIZER_FILES = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
 DEFAULT_CONTEXT = 2048
 _GENERATION_DEFAULTS = {
     "presence_penalty": "presence_penalty",
@@ -31,9 +33,14 @@ class Checkpoint:
 
     def __init__(self, config: EngineConfig) -> None:
         self.name = config.model
-        self.source: dict[str, Any] = {"revision": config.revision, "trust_remote_code": config.trust_remote_code}
+        self.runs_own_code = config.trust_remote_code
         try:
-            self.model_config: Any = AutoConfig.from_pretrained(self.name, **self.source)
+            if self.runs_own_code:
+                described, _ = PreTrainedConfig.get_config_dict(self.name, revision=config.revision)
+                self.runs_own_code = described.get("model_type") not in _ADOPTED_TYPES
+            options = {"revision": config.revision, "trust_remote_code": self.runs_own_code}
+            self.model_config: Any = AutoConfig.from_pretrained(self.name, **options)
+            generation = self._generation_config(config.revision)
         except (OSError, ValueError) as error:
             raise ValueError(f"cannot load the model {self.name}: {_cause(self.name, error)}") from error
         self.text_config = self.model_config.get_text_config()
@@ -44,9 +51,6 @@ class Checkpoint:
         self.vocab_size: int = self.text_config.vocab_size
         self.max_model_len = self._context(config.max_model_len)
 
-        generation = GenerationConfig.from_model_config(self.model_config)
-        with contextlib.suppress(OSError):  # The file is optional.
-            generation = GenerationConfig.from_pretrained(self.name, revision=config.revision or "main")
         listed = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
         ends = dict.fromkeys([self.tokenizer.eos_token_id, *listed])
         self.end_tokens: list[int] = [token for token in ends if token is not None and token < self.vocab_size]
@@ -59,11 +63,23 @@ class Checkpoint:
             **{field: self._generation[key] for key, field in _GENERATION_DEFAULTS.items() if key in self._generation}
         )
 
+    def _generation_config(self, revision: str | None) -> Any:
+        if file := optional_file(self.name, "generation_config.json", revision):
+            return GenerationConfig.from_pretrained(file.parent)
+        return GenerationConfig.from_model_config(self.model_config)
+
     def _load_tokenizer(self, config: EngineConfig) -> Any:
         name = config.tokenizer or self.name
-        source = self.source if name == self.name else self.source | {"revision": None}
+        revision = config.tokenizer_revision or (config.revision if name == self.name else None)
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, **source)
+            for file in _TOKENIZER_FILES:  # transformers would take an outage for their absence.
+                optional_file(name, file, revision)
+            # With mistral-common installed, Mistral's models would get its tokenizer, which has no tokenizer.json.
+            options = {"revision": revision, "trust_remote_code": config.trust_remote_code, "mistral_format": False}
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+            if tokenizer.chat_template is None and self.text_config is not self.model_config:
+                template = optional_file(name, "chat_template.json", revision)  # It is the processor's.
+                tokenizer.chat_template = template and json.loads(template.read_bytes())["chat_template"]
         except (OSError, ValueError, TypeError) as error:
             raise ValueError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
@@ -73,38 +89,33 @@ class Checkpoint:
     def _refuse_misfit(self) -> None:
         """Refuse what the config shows to be out of reach. A probe after loading catches the rest."""
         config = self.text_config
-        layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
         reasons = {
             "quantised weights": getattr(self.model_config, "quantization_config", None),
             "an encoder": self.model_config.is_encoder_decoder,
             "bidirectional attention": getattr(config, "use_bidirectional_attention", None) in (True, "all"),
-            "chunked attention": getattr(config, "attention_chunk_size", None),
-            f"layers of type {', '.join(sorted(layer_types))}": layer_types,
+            "an indexer that picks the keys, which is not implemented": config.model_type == "qwen4_text",
         }
+        layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+        if (layer_types or getattr(config, "attention_chunk_size", None)) and not self._has_family():
+            reasons[f"layers of type {', '.join(sorted(layer_types)) or 'chunked_attention'}"] = True
         for reason, applies in reasons.items():
             if applies:
-                raise ValueError(f"{self.name} ({config.model_type}) is not supported: it has {reason}")
+                raise ValueError(f"{self.name} ({self.model_config.model_type}) is not supported: it has {reason}")
 
     def _refuse_bad_split(self, ranks: int) -> None:
-        config = self.model_config
-        if config.model_type not in FAMILY:
+        from .tensor_parallel import require_divisible
+
+        if not self._has_family():
             raise ValueError(
-                f"{self.name} ({config.model_type}) cannot be split, so tensor_parallel_size must be 1; "
-                f"the types that can are {', '.join(FAMILY)}"
+                f"{self.name} ({self.model_config.model_type}) cannot be split, so tensor_parallel_size must be 1; "
+                "only the fused families can, such as llama"
             )
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        experts = getattr(config, "num_experts", 0) or getattr(config, "num_local_experts", 0)
-        fitting = [
-            size
-            for size in range(1, min(heads, experts or heads) + 1)
-            if heads % size == 0 and (kv_heads % size == 0 or size % kv_heads == 0)
-        ]
-        if ranks not in fitting:
-            raise ValueError(
-                f"tensor_parallel_size {ranks} does not divide the model's {heads} attention heads and "
-                f"{kv_heads} KV heads{f', or exceeds its {experts} experts' if 0 < experts < ranks else ''}; "
-                f"set it to one of {', '.join(map(str, fitting))}"
-            )
+        require_divisible(self.text_config, ranks)
+
+    def _has_family(self) -> bool:
+        from .families import family_of  # It loads torch, which callers otherwise do without.
+
+        return family_of(self.model_config) is not None
 
     def _context(self, wanted: int | None) -> int:
         longest: int | None = getattr(self.text_config, "max_position_embeddings", None)

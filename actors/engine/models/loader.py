@@ -1,121 +1,131 @@
-"""From a checkpoint to a model that is known to run correctly on our KV cache."""
+"""From a checkpoint to a model: on fused layers if its type has a family, and otherwise on transformers' own."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
-from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
-from ....kernels.batch import Batch
 from ....kernels.reference import Kernels
+from ....kernels.specs import Attention
 from ....params.config import EngineConfig
 from ....params.errors import first_line
 from .checkpoint import Checkpoint
-from .fused import FusedModel, can_fuse
-from .model import Model, StockModel
-from .shards import Shard
+from .decoder import Decoder, embedding_name
+from .fallback import TransformersModel
+from .families import VISION_TYPES, Family, family_of
+from .model import Model
+from .probe import PROBE_LENGTH
+from .source import Source
 from .tensor_parallel import TensorParallel
-from .weights import RandomWeights, StoredWeights
-
-PROBE_LENGTH = 12
+from .weights import RandomWeights, StoredWeights, Weights
 
 
-def load_model(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    ranks: TensorParallel,
-    max_tokens: int,
-    require_room: Callable[[int], None],
-) -> Model:
-    stock = _load_weights(config, checkpoint, kernels, ranks, require_room)
-    length = min(PROBE_LENGTH, checkpoint.max_model_len)
-    sizes = checkpoint.max_model_len, max(max_tokens, 2 * length), max(config.max_num_seqs, 2)
-    if can_fuse(stock) and (ranks.size > 1 or config.load_format == "dummy"):
-        # Its own code cannot run a shard, and random weights have no right logits.
-        return FusedModel(stock, kernels, ranks, *sizes)
+class Loader:
+    """Making one reads no weights."""
 
-    # Most architectures that do not fit give wrong logits and no error, so only a comparison can tell.
-    probes = np.random.default_rng(0).integers(checkpoint.vocab_size, size=(2, length))
-    expected = stock(input_ids=torch.from_numpy(probes).to(kernels.device), use_cache=False).logits[:, -1].float()
-    misfit = f"{config.model} ({checkpoint.text_config.model_type}) is not supported"
-    model: Model
-    if can_fuse(stock):
-        model = FusedModel(stock, kernels, ranks, *sizes)
-    else:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, ranks: TensorParallel) -> None:
+        self._config, self._checkpoint, self._ranks = config, checkpoint, ranks
+        self.text_config = checkpoint.text_config
+        self.own_dtype: torch.dtype = checkpoint.model_config.dtype or self.text_config.dtype or torch.float32
+        self.family = family_of(checkpoint.model_config)
+        sees = self.family and checkpoint.model_config.model_type in VISION_TYPES
+        self._auto_class = cast(Any, AutoModelForImageTextToText if sees else AutoModelForCausalLM)
+        self._options = {"attn_implementation": "eager", "trust_remote_code": checkpoint.runs_own_code}
+        with self._reading(), torch.device("meta"):
+            self._skeleton = self._auto_class.from_config(copy.deepcopy(checkpoint.model_config), **self._options)
+        if not type(self._skeleton).__module__.startswith("transformers.models."):
+            self.family = None
+        if self.family is None and ranks.size > 1:
+            raise ValueError(f"{config.model} has its own code, so tensor_parallel_size must be 1")
+
+    @property
+    def parameter_count(self) -> int:
+        """About what one rank holds."""
+        if self.family is None:
+            return int(self._skeleton.num_parameters())
+        decoder = self._decoder
+        in_layers = sum(parameter.numel() for parameter in decoder.layers.parameters())
+        head = 0 if self._is_tied else self._skeleton.get_output_embeddings().weight.numel()
+        return int(decoder.num_parameters() - in_layers + in_layers // self._ranks.size + head)
+
+    def outline(self, kernels: Kernels) -> Decoder | None:
+        """The fused model without its values, on kernels whose device is meta."""
+        return self._fuse(self.family, RandomWeights(0, kernels.device), kernels, 1) if self.family else None
+
+    def specs(self, dtype: torch.dtype) -> list[Any]:
+        """What the model will ask of the kernels. Without a family that is a guess, and the probe sees the rest."""
+        if outline := self.outline(Kernels(torch.device("meta"), dtype)):
+            return outline.specs
+        config = self.text_config
+        heads = config.num_attention_heads
+        kv_heads = getattr(config, "num_key_value_heads", None) or heads
+        size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        window, softcap = getattr(config, "sliding_window", None), getattr(config, "attn_logit_softcapping", None)
+        return [Attention(heads, kv_heads, size, size**-0.5, window, softcap)]
+
+    def load(self, kernels: Kernels, max_tokens: int) -> Model:
+        max_tokens = max(max_tokens, 2 * PROBE_LENGTH)
+        if self.family is None:
+            return self._fall_back(kernels, max_tokens)
+        with self._reading():
+            weights: Weights
+            if self._config.load_format == "dummy":
+                weights = RandomWeights(
+                    getattr(self._checkpoint.text_config, "initializer_range", 0.02), kernels.device
+                )
+            else:
+                weights = StoredWeights(self._config, embedding_name(self._decoder))
+            return self._fuse(self.family, weights, kernels, max_tokens)
+
+    @property
+    def _decoder(self) -> Any:
+        decoder = self._skeleton.get_decoder()
+        return decoder if hasattr(decoder, "layers") else decoder.model
+
+    @property
+    def _is_tied(self) -> bool:
+        return self._skeleton.get_output_embeddings().weight is self._skeleton.get_input_embeddings().weight
+
+    def _fuse(self, family: Family, weights: Weights, kernels: Kernels, max_tokens: int) -> Decoder:
+        decoder, context = self._decoder, self._checkpoint.max_model_len
+        source = Source(decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset)
+        model = Decoder(family, source, self._is_tied, max_tokens, max(self._config.max_num_seqs, 2))
+        # Such a tensor stands for a setting that the family's row does not know of.
+        if unused := sorted(decoder.state_dict().keys() - source.used):
+            raise ValueError(f"rayform's layers for {decoder.config.model_type} have no place for {unused[0]}")
+        return model
+
+    def _fall_back(self, kernels: Kernels, max_tokens: int) -> Model:
+        config, checkpoint, options = self._config, self._checkpoint, self._options | {"dtype": kernels.dtype}
+        with self._reading():
+            if config.load_format == "dummy":
+                with torch.random.fork_rng(), kernels.device:
+                    torch.manual_seed(0)  # Every replica must have the same weights.
+                    model = self._auto_class.from_config(checkpoint.model_config, **options)
+            else:
+                model, report = self._auto_class.from_pretrained(
+                    config.model,
+                    config=checkpoint.model_config,
+                    revision=config.revision,
+                    use_safetensors=True if config.load_format == "safetensors" else None,
+                    output_loading_info=True,
+                    **options,
+                )
+                if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
+                    raise ValueError(f"they lack {len(missing)} tensors, such as {missing[0]}")
         try:
-            model = StockModel(stock, kernels)
+            return TransformersModel(model.to(kernels.device).eval(), kernels, checkpoint.max_model_len, max_tokens)
         except (ValueError, TypeError, AttributeError, KeyError) as error:
+            misfit = f"{config.model} ({checkpoint.text_config.model_type}) is not supported"
             raise ValueError(f"{misfit}: {first_line(error)}") from error
-    actual = _packed_logits(model, kernels, probes)
-    tolerance = 1e-3 if kernels.dtype == torch.float32 else 0.25
-    if actual.shape != expected.shape or not (actual - expected).norm() <= tolerance * expected.norm():
-        raise ValueError(f"{misfit}: on packed tokens and a paged cache, its logits differ from its own")
-    return model
 
-
-def _load_weights(
-    config: EngineConfig,
-    checkpoint: Checkpoint,
-    kernels: Kernels,
-    ranks: TensorParallel,
-    require_room: Callable[[int], None],
-) -> Any:
-    options = {"dtype": kernels.dtype, "attn_implementation": "eager", "trust_remote_code": config.trust_remote_code}
-    with _reading(config), torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(copy.deepcopy(checkpoint.model_config), **options)
-    shard = Shard(skeleton, ranks) if can_fuse(skeleton) else None
-    if shard is None and ranks.size > 1:
-        raise ValueError(f"{config.model} has its own code or activation, so tensor_parallel_size must be 1")
-    require_room(shard.parameter_count if shard else skeleton.num_parameters())
-    with _reading(config):
-        if shard and config.load_format == "dummy":
-            return shard.load(RandomWeights(skeleton.config.initializer_range, kernels.device), kernels.device)
-        if shard and (ranks.size > 1 or kernels.device.type == "cuda"):
-            if weights := StoredWeights.find(config):
-                return shard.load(weights, kernels.device)
-            if ranks.size > 1:
-                raise ValueError("only safetensors files can be split, so tensor_parallel_size must be 1")
-        if config.load_format == "dummy":
-            with torch.random.fork_rng(), kernels.device:
-                torch.manual_seed(0)  # Every replica must have the same weights.
-                return AutoModelForCausalLM.from_config(checkpoint.model_config, **options).eval()
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            config.model,
-            config=checkpoint.model_config,
-            revision=config.revision,
-            use_safetensors=True if config.load_format == "safetensors" else None,
-            output_loading_info=True,
-            **options,
-        )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
-        raise ValueError(f"the weights of {config.model} lack {len(missing)} tensors, such as {missing[0]}")
-    return model.to(kernels.device).eval()
-
-
-@contextmanager
-def _reading(config: EngineConfig) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SafetensorError) as error:
-        raise ValueError(f"cannot load the weights of {config.model}: {first_line(error)}") from error
-
-
-def _packed_logits(model: Model, kernels: Kernels, probes: Any) -> Tensor:
-    """The last logits of two sequences that share their steps, and read from the cache in the second."""
-    caches = [
-        torch.zeros(2, *kernels.block_shape(layer), dtype=kernels.dtype, device=kernels.device)
-        for layer in model.layers
-    ]
-    tables = np.array([[1], [0]], np.int32)
-    for positions in np.split(np.arange(probes.shape[1]), [probes.shape[1] - 1]):
-        starts = np.arange(3) * len(positions)
-        batch = Batch(probes[:, positions].flatten(), np.tile(positions, 2), starts, tables, starts[1:] - 1, [])
-        states = model.forward(kernels.plan(batch), caches)
-    return model.logits(states, None)
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError, SafetensorError) as error:
+            raise ValueError(f"cannot load the weights of {self._config.model}: {first_line(error)}") from error

@@ -1,79 +1,119 @@
-"""A model's tensors one at a time, of which only the wanted rows or columns are read."""
+"""A checkpoint's tensors by name. They are mapped from their files, so only the parts that are used are read."""
 
 import json
+import pickle
 import re
+import zipfile
 import zlib
-from pathlib import Path
-from typing import Any, Protocol, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
-from transformers.utils.hub import cached_file
+from torch import Tensor
 
 from ....params.config import EngineConfig
+from .hub import optional_file, required_file
 
-_MIXTRAL_NAMES = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_OLDER_NAMES = {
+    r"block_sparse_moe\.gate\.": "mlp.gate.",
+    r"block_sparse_moe\.(experts\.\d+)\.w1\.": r"mlp.\1.gate_proj.",
+    r"block_sparse_moe\.(experts\.\d+)\.w2\.": r"mlp.\1.down_proj.",
+    r"block_sparse_moe\.(experts\.\d+)\.w3\.": r"mlp.\1.up_proj.",
+    r"block_sparse_moe\.input_linear\.weight": "block_sparse_moe.experts.gate_up_proj",
+    r"block_sparse_moe\.output_linear\.weight": "block_sparse_moe.experts.down_proj",
+    r"block_sparse_moe\.router\.layer\.": "block_sparse_moe.router.",
+}
+"""As Mixtral and Granite were published, and as transformers names them now."""
+
+HEAD = "lm_head.weight"
 
 
 class Weights(Protocol):
+    """Names start inside the text decoder, such as `layers.0.mlp.up_proj.weight`, apart from HEAD."""
+
     def __contains__(self, name: str) -> bool: ...
 
-    def open(self, name: str, shape: tuple[int, ...]) -> Any:
-        """Something that gives a tensor when it is sliced."""
+    def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
+        """With `expert`, that one's part of a stack of such shapes."""
 
 
 class StoredWeights:
-    def __init__(self, paths: list[str]) -> None:
-        self._places: dict[str, tuple[Any, str]] = {}
-        for path in paths:
-            try:
-                file = safe_open(path, "pt")
-            except SafetensorError as error:
-                raise ValueError(f"{path} is damaged: {error}") from error
-            for key in file.keys():  # noqa: SIM118 (It is no mapping.)
-                name = re.sub(r"\w+", lambda word: _MIXTRAL_NAMES.get(word[0], word[0]), key)
-                self._places[name] = file, key
-
-    @classmethod
-    def find(cls, config: EngineConfig) -> Self | None:
-        """None if the model has no safetensors."""
-
-        def fetch(name: str, required: bool) -> Any:
-            options = {"revision": config.revision, "_raise_exceptions_for_missing_entries": required}
-            return cached_file(config.model, name, **options)
-
-        if index := fetch(SAFE_WEIGHTS_INDEX_NAME, required=False):
-            names = set(json.loads(Path(index).read_text())["weight_map"].values())
-            return cls([fetch(name, required=True) for name in sorted(names)])
-        single = fetch(SAFE_WEIGHTS_NAME, required=False)
-        return cls([single]) if single else None
+    def __init__(self, config: EngineConfig, embedding: str) -> None:
+        """Publishers put the decoder under many prefixes, so it is taken to be where the `embedding` is."""
+        self._stored = _open_files(config)
+        embeddings = [key for key in self._stored if f".{key}".endswith(f".{embedding}.weight")]
+        self._prefix = min(embeddings, key=len, default="").removesuffix(f"{embedding}.weight")
+        self._keys = {
+            _renamed(key.removeprefix(self._prefix)): key for key in self._stored if key.startswith(self._prefix)
+        }
+        if heads := [key for key in self._stored if key.endswith(HEAD)]:
+            self._keys[HEAD] = min(heads, key=len)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._keys
 
-    def open(self, name: str, shape: tuple[int, ...]) -> Any:
+    def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         if name not in self:
-            raise ValueError(f"they lack the tensor {name}")
-        file, key = self._places[name]
-        stored = file.get_slice(key)
-        if tuple(stored.get_shape()) != shape:
-            raise ValueError(f"{key} has the shape {stored.get_shape()}, and the config implies {list(shape)}")
-        return stored
+            raise ValueError(f"they lack the tensor {name if name == HEAD else self._prefix + name}")
+        tensor = self._stored[self._keys[name]]()
+        if expert is not None:
+            tensor = tensor[expert]
+            if tensor.shape != shape and tensor.shape[::-1] == shape:  # As Qwen3-VL's experts were published.
+                tensor = tensor.T
+        if tensor.shape != shape:
+            raise ValueError(
+                f"{self._keys[name]} has the shape {list(tensor.shape)}, and the config implies {list(shape)}"
+            )
+        return tensor
 
 
 class RandomWeights:
     """Each tensor is seeded by its name, so that all ranks and replicas hold parts of the same model."""
 
     def __init__(self, deviation: float, device: torch.device) -> None:
-        self._deviation, self._generator = deviation, torch.Generator(device)
+        self._deviation, self._device = deviation, device
 
     def __contains__(self, name: str) -> bool:
-        return False
+        return name != HEAD
 
-    def open(self, name: str, shape: tuple[int, ...]) -> Any:
-        self._generator.manual_seed(zlib.crc32(name.encode()))
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
-        return torch.empty(shape, device=self._generator.device).normal_(
-            mean, self._deviation, generator=self._generator
-        )
+    def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
+        values = torch.empty(shape, device=self._device)
+        if values.is_meta:
+            return values
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode(), expert or 0))
+        is_factor = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
+        return values.normal_(float(is_factor), self._deviation, generator=generator)
+
+
+def _open_files(config: EngineConfig) -> dict[str, Callable[[], Tensor]]:
+    """In the order in which transformers looks for them, so that a stale file beside a newer one loses in both."""
+    names = ["model.safetensors", "model.safetensors.index.json"]
+    if config.load_format != "safetensors":
+        names += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
+    for name in names:
+        if path := optional_file(config.model, name, config.revision):
+            shards = (
+                sorted(set(json.loads(path.read_bytes())["weight_map"].values())) if path.suffix == ".json" else [name]
+            )
+            paths = [required_file(config.model, shard, config.revision) for shard in shards]
+            return {key: read for path in paths for key, read in _open_file(str(path)).items()}
+    raise ValueError(f"it has no {' and no '.join(names[::2])}")
+
+
+def _open_file(path: str) -> dict[str, Callable[[], Tensor]]:
+    try:
+        if path.endswith(".safetensors"):
+            file = safe_open(path, "pt")
+            return {key: partial(file.get_tensor, key) for key in file.keys()}  # noqa: SIM118 (It is no mapping.)
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return {key: tensor.detach for key, tensor in tensors.items()}
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
+        raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def _renamed(name: str) -> str:
+    for older, newer in _OLDER_NAMES.items():
+        name = re.sub(older, newer, name)
+    return name

@@ -9,7 +9,7 @@ from ....params.sampling import RequestOutputKind, SamplingParams
 from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
 from ..models.checkpoint import Checkpoint
-from ..scheduling.block import Branches
+from ..scheduling.prefix_cache import PrefixNode
 from .detokenizer import decoder, token_decoder
 from .reasoning_parser import Phase, ReasoningParser
 from .request import EngineRequest
@@ -36,7 +36,7 @@ class InputProcessor:
         self._checkpoint = checkpoint
         self._tokenizer = tokenizer = checkpoint.tokenizer
         self._encoder = PromptEncoder(tokenizer)
-        self._shared_root: Branches | None = [] if config.enable_prefix_caching else None
+        self._shared_root = PrefixNode() if config.enable_prefix_caching else None
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer, checkpoint.vocab_size)
         self._token_decoder = functools.partial(token_decoder, tokenizer, self.vocabulary)
         parser = config.reasoning_parser
@@ -64,7 +64,7 @@ class InputProcessor:
             max_tokens=max_tokens,
             streamed=request.stream and params.output_kind is not RequestOutputKind.FINAL_ONLY,
             # Without prefix caching, a request's samples still share its prompt.
-            root=[] if self._shared_root is None else self._shared_root,
+            root=self._shared_root or PrefixNode(),
             phase=phase,
             separator=separator,
             reasoning_parser=parser,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ....params.sampling import SamplingParams
 from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
-from ..scheduling.block import Branches
+from ..scheduling.prefix_cache import PrefixNode
 from .detokenizer import Decode, DecodeToken
 from .reasoning_parser import Phase, ReasoningParser
 
@@ -23,7 +23,7 @@ class EngineRequest:
     noise_key: int
     max_tokens: int
     streamed: bool
-    root: Branches
+    root: PrefixNode
     """The tree of prefixes that it may reuse."""
     phase: Phase
     """That of its first token."""

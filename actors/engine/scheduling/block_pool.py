@@ -1,122 +1,109 @@
-"""Who holds which block of the KV cache, and which prefixes the blocks hold.
+"""The cache's memory: which blocks are held, and which is the next to be overwritten.
 
-Blocks form a tree of prefixes. A sequence shares the full blocks that it starts with, and gets a copy of the block
-in which it branches off, so that a prefix is reused to the token however large the blocks are.
+Blocks of different kinds differ in size. A page that nobody holds can change its kind, so the kinds divide the
+memory as the load needs it: long texts take it for full attention, and many short ones for windows or states.
 """
 
-from bisect import bisect_left, insort
+import itertools
 from collections import OrderedDict
-from operator import attrgetter
+from collections.abc import Callable
 
-from ....kernels.batch import BLOCK_SIZE
-from .block import Block
-from .sequence import Sequence
 
-_content = attrgetter("tokens")
+class Page:
+    __slots__ = ("blocks", "held", "index", "released_at")
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+        self.blocks: list[Block] = []
+        self.held = self.released_at = 0
+
+
+class Block:
+    __slots__ = ("index", "kind", "on_eviction", "page", "released_at", "users")
+
+    def __init__(self, page: Page, kind: int, index: int) -> None:
+        self.page, self.kind, self.index = page, kind, index
+        self.users = self.released_at = 0
+        self.on_eviction: Callable[[], object] | None = None
+        """Set while the prefix cache lists it."""
+
+    def evict(self) -> None:
+        forget, self.on_eviction, self.released_at = self.on_eviction, None, 0
+        if forget is not None:
+            forget()
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._unused = OrderedDict.fromkeys(map(Block, range(size)))  # The first is the next to be overwritten.
-        self._copies: list[tuple[int, int]] = []
+    """It overwrites what is empty first, and then what was released longest ago."""
+
+    def __init__(self, pages: int, blocks_per_page: list[int]) -> None:
+        self.size = pages
+        self._per_page = blocks_per_page
+        self._idle = OrderedDict.fromkeys(map(Page, range(pages)))
+        self._spare: list[OrderedDict[Block, None]] = [OrderedDict() for _ in blocks_per_page]
+        """By kind, the blocks that nobody holds in pages that are not idle."""
+        self._clock = itertools.count(1)
 
     @property
     def available(self) -> int:
-        return len(self._unused)
+        return len(self._idle)
 
-    def lookup(self, sequence: Sequence) -> tuple[list[Block], int]:
-        """The blocks that hold a sequence's longest cached prefix, and its length. The last may match only in part."""
-        path: list[Block] = []
-        branches, length = sequence.root, 0
-        while branches and length < sequence.first_logit:
-            wanted = sequence.tokens[length : min(length + BLOCK_SIZE, sequence.first_logit)]
-            place = bisect_left(branches, wanted, key=_content)
-            neighbours = branches[max(place - 1, 0) : place + 1]
-            matches = [common_length(block.tokens, wanted) for block in neighbours]
-            if matched := max(matches):
-                path.append(neighbours[matches.index(matched)])
-                branches, length = path[-1].children, length + matched
-            if matched < BLOCK_SIZE:
-                break
-        return path, length
+    def surplus(self, counts: list[int]) -> int:
+        """The pages that would stay idle beside so many more blocks of each kind. It is negative if they do not fit."""
+        kinds = zip(counts, self._spare, self._per_page, strict=True)
+        return len(self._idle) + sum(min(len(spare) - count, 0) // per_page for count, spare, per_page in kinds)
 
-    def admit(self, sequence: Sequence, path: list[Block], length: int, spare: int) -> bool:
-        """Give a sequence its cached prefix and room for all its known tokens, if `spare` blocks remain after that."""
-        shared = path[: length // BLOCK_SIZE]
-        needed = blocks_for(len(sequence.tokens)) - sum(block.users > 0 for block in shared)
-        if needed + spare > self.available:
-            return False
-        for block in shared:
-            self._hold(sequence, block)
-        self.reserve(sequence)
-        if length % BLOCK_SIZE:
-            self._copies.append((path[-1].index, sequence.blocks[len(shared)].index))
-        sequence.computed = sequence.published = length
-        return True
+    def allocate(self, counts: list[int]) -> list[list[Block]]:
+        """So many blocks of each kind, which must fit."""
+        surplus = self.surplus(counts)
+        taken: list[list[Block]] = [[] for _ in counts]
+        for kind, (count, spare) in enumerate(zip(counts, self._spare, strict=True)):
+            for _ in range(count):
+                block = next(iter(spare), None)
+                if block is None or (surplus and next(iter(self._idle)).released_at < block.released_at):
+                    surplus -= block is not None
+                    block = self._reformat(next(iter(self._idle)), kind)
+                block.evict()
+                self.hold(block)
+                taken[kind].append(block)
+        return taken
 
-    def reserve(self, sequence: Sequence) -> bool:
-        """Make room for all the known tokens of a sequence, if there is any."""
-        needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
-        if needed > self.available:
-            return False
-        for _ in range(needed):
-            block = next(iter(self._unused))
-            _unlink(block)
-            block.children = []
-            self._hold(sequence, block)
-        return True
-
-    def take_copies(self) -> list[tuple[int, int]]:
-        """The copies that must be made, in this order, before the next step writes to the cache."""
-        copies, self._copies = self._copies, []
-        return copies
-
-    def publish(self, sequence: Sequence) -> None:
-        """Let others reuse all that a sequence has computed."""
-        if sequence.computed <= sequence.published:
-            return
-        for depth in range(sequence.published // BLOCK_SIZE, blocks_for(sequence.computed)):
-            block = sequence.blocks[depth]
-            _unlink(block)
-            block.tokens = sequence.tokens[depth * BLOCK_SIZE : min((depth + 1) * BLOCK_SIZE, sequence.computed)]
-            block.siblings = sequence.blocks[depth - 1].children if depth else sequence.root
-            insort(block.siblings, block, key=_content)
-        sequence.published = sequence.computed
-
-    def release(self, sequence: Sequence) -> None:
-        self.publish(sequence)
-        for block in reversed(sequence.blocks):  # Leaves go first, since more sequences start as the trunk does.
-            block.users -= 1
-            if not block.users:
-                self._unused[block] = None
-                if block.siblings is None:
-                    self._unused.move_to_end(block, last=False)
-        sequence.blocks.clear()
-        del sequence.block_table[:]
-        sequence.computed = sequence.published = 0
-
-    def _hold(self, sequence: Sequence, block: Block) -> None:
-        if not block.users:
-            del self._unused[block]
+    def hold(self, block: Block) -> None:
         block.users += 1
-        sequence.blocks.append(block)
-        sequence.block_table.append(block.index)
+        if block.users > 1:
+            return
+        page, spare = block.page, self._spare[block.kind]
+        if not page.held:
+            del self._idle[page]
+            for each in page.blocks:
+                spare[each] = None
+                spare.move_to_end(each, last=bool(each.released_at))
+        del spare[block]
+        page.held += 1
 
+    def release(self, block: Block) -> None:
+        block.users -= 1
+        if block.users:
+            return
+        page, spare = block.page, self._spare[block.kind]
+        block.released_at = next(self._clock) if block.on_eviction else 0
+        spare[block] = None
+        spare.move_to_end(block, last=bool(block.released_at))
+        page.held -= 1
+        if not page.held:
+            for each in page.blocks:
+                del spare[each]
+            page.released_at = max(each.released_at for each in page.blocks)
+            self._idle[page] = None
+            self._idle.move_to_end(page, last=bool(page.released_at))
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_SIZE)
+    def evict_all(self) -> None:
+        for page in self._idle:
+            self._reformat(page, 0)
 
-
-def common_length(first: list[int] | str, second: list[int] | str) -> int:
-    if first == second:
-        return len(first)
-    shorter = min(len(first), len(second))
-    return next((index for index in range(shorter) if first[index] != second[index]), shorter)
-
-
-def _unlink(block: Block) -> None:
-    if block.siblings is not None:
-        start = bisect_left(block.siblings, block.tokens, key=_content)
-        del block.siblings[block.siblings.index(block, start)]
-        block.siblings, block.tokens = None, []
+    def _reformat(self, page: Page, kind: int) -> Block:
+        for block in page.blocks:
+            block.evict()
+        count = self._per_page[kind]
+        page.blocks, page.released_at = [Block(page, kind, page.index * count + each) for each in range(count)], 0
+        return page.blocks[0]

@@ -1,13 +1,134 @@
-"""What requests need of the prefix cache."""
+"""Which prefixes the cache holds, as a tree with a node for each block of tokens."""
 
-from .block import Block
-from .block_pool import common_length
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
 
-__all__ = ["PrefixNode", "common_length"]
+from ....kernels.batch import BLOCK_SIZE
+from .block_pool import Block
+from .cache_kinds import CacheKind, blocks_for
+
+_content = attrgetter("tokens")
 
 
-class PrefixNode(list[Block]):
-    """The root of a tree of prefixes."""
+class PrefixNode:
+    """One with no parent is the root of a tree."""
 
-    def __bool__(self) -> bool:
-        return True
+    __slots__ = ("blocks", "children", "parent", "snapshots", "tokens")
+
+    def __init__(self, parent: "PrefixNode | None" = None, tokens: list[int] | None = None) -> None:
+        self.parent = parent
+        self.tokens = tokens or []
+        self.children: list[PrefixNode] = []
+        """Sorted by their tokens, so that the best match is found by bisection."""
+        self.blocks: dict[int, Block] = {}
+        """By kind. A window's may be gone while the rest are still of use."""
+        self.snapshots: dict[tuple[int, ...], Block] = {}
+        """Recurrent states, each by the tokens that lead to it from the end of this node."""
+
+    def child(self, tokens: list[int]) -> "PrefixNode":
+        """A full node is shared by all who reach it. A partial one belongs to the sequence that will extend it."""
+        place = bisect_left(self.children, tokens, key=_content)
+        if len(tokens) == BLOCK_SIZE and place < len(self.children) and self.children[place].tokens == tokens:
+            return self.children[place]
+        node = PrefixNode(self, tokens)
+        insort(self.children, node, key=_content)
+        return node
+
+    def keep(self, block: Block, *, essential: bool) -> None:
+        """Without an `essential` block, nothing at or below this node is of any use."""
+        if known := self.blocks.get(block.kind):
+            if known.users:
+                return
+            known.on_eviction = None
+        self.blocks[block.kind] = block
+        block.on_eviction = self.remove if essential else partial(self._lose, block.kind)
+
+    def keep_snapshot(self, tokens: tuple[int, ...], state: Block) -> None:
+        if tokens not in self.snapshots:
+            self.snapshots[tokens] = state
+            state.on_eviction = partial(self.snapshots.pop, tokens)
+
+    def remove(self) -> None:
+        for block in self.blocks.values():
+            block.on_eviction = None
+        self.blocks.clear()
+        if self.parent is not None:
+            siblings = self.parent.children
+            del siblings[siblings.index(self, bisect_left(siblings, self.tokens, key=_content))]
+            self.parent = None
+
+    def _lose(self, kind: int) -> None:
+        del self.blocks[kind]
+        node = self
+        while (parent := node.parent) is not None and not node.blocks and not node.children:
+            node.remove()
+            node = parent
+
+
+@dataclass(slots=True)
+class Hit:
+    """A prefix that every layer can go on from."""
+
+    length: int
+    path: list[PrefixNode]
+    """The last node may match only in part."""
+    snapshot: Block | None
+    matched: int
+    """How far the tree follows the tokens. It is more than `length` where a window or a state is missing."""
+
+
+def lookup(root: PrefixNode, tokens: list[int], limit: int, kinds: list[CacheKind]) -> Hit:
+    path, matched = _longest_match(root, tokens, limit)
+    recurrent = any(kind.recurrent for kind in kinds)
+    windows = [(index, kind) for index, kind in enumerate(kinds) if kind.window or kind.chunk]
+    for length, snapshot in _resumable([root, *path], tokens, matched, recurrent):
+        nodes = path[: blocks_for(length)]
+        if all(
+            index in node.blocks
+            for index, kind in windows
+            for node in nodes[kind.first_visible(length) // BLOCK_SIZE :]
+        ):
+            return Hit(length, nodes, snapshot, matched)
+    return Hit(0, [], None, matched)
+
+
+def common_length(first: list[int] | str, second: list[int] | str) -> int:
+    if first == second:
+        return len(first)
+    shorter = min(len(first), len(second))
+    return next((index for index in range(shorter) if first[index] != second[index]), shorter)
+
+
+def _longest_match(node: PrefixNode, tokens: list[int], limit: int) -> tuple[list[PrefixNode], int]:
+    path: list[PrefixNode] = []
+    length = 0
+    while node.children and length < limit:
+        wanted = tokens[length : min(length + BLOCK_SIZE, limit)]
+        place = bisect_left(node.children, wanted, key=_content)
+        neighbours = node.children[max(place - 1, 0) : place + 1]
+        matches = [common_length(neighbour.tokens, wanted) for neighbour in neighbours]
+        if matched := max(matches):
+            node = neighbours[matches.index(matched)]
+            path.append(node)
+            length += matched
+        if matched < BLOCK_SIZE:
+            break
+    return path, length
+
+
+def _resumable(
+    parents: list[PrefixNode], tokens: list[int], matched: int, recurrent: bool
+) -> Iterator[tuple[int, Block | None]]:
+    """The lengths that are worth trying, longest first, each with its snapshot."""
+    for depth in reversed(range(blocks_for(matched))):
+        start, snapshots = depth * BLOCK_SIZE, parents[depth].snapshots
+        end = min(start + BLOCK_SIZE, matched)
+        if not recurrent:
+            yield end, None
+        elif snapshots:
+            for length in range(end, start, -1):
+                if snapshot := snapshots.get(tuple(tokens[start:length])):
+                    yield length, snapshot

@@ -1,9 +1,10 @@
 """Which tokens of which sequences the next step computes."""
 
 from collections import deque
+from itertools import islice
 
-from ....kernels.batch import BLOCK_SIZE
-from .block_pool import BlockPool
+from .cache_manager import CacheManager
+from .prefix_cache import Hit
 from .sequence import Sequence
 
 Chunk = tuple[Sequence, int]
@@ -19,8 +20,10 @@ class Scheduler:
     A sequence that awaits its token has nothing to compute. So steps that overlap fall to two sets that take turns.
     """
 
-    def __init__(self, pool: BlockPool, max_sequences: int, max_tokens: int, chunked: bool, overlapped: bool) -> None:
-        self.pool = pool
+    def __init__(
+        self, cache: CacheManager, max_sequences: int, max_tokens: int, chunked: bool, overlapped: bool
+    ) -> None:
+        self.cache, self.pool = cache, cache.pool
         self.max_sequences = max_sequences
         """In one step. It also bounds the rows of logits."""
         self.max_running = 2 * max_sequences if overlapped else max_sequences
@@ -44,8 +47,9 @@ class Scheduler:
         self._chunks, self._tokens_left, self._logits_left = [], self.max_tokens, self.max_sequences
         preemptions = self.preemptions
         for sequence in self.running:  # Preemption shortens the list, from its far end.
-            if self._make_room(sequence):
-                self._take(sequence)
+            count = self._affordable(sequence, sequence.computed)
+            if len(sequence.tokens) <= sequence.allocation.capacity or self._make_room(sequence, count):
+                self._take(sequence, count)
         if self.preemptions == preemptions:
             self._admit()
         return self._chunks
@@ -56,37 +60,38 @@ class Scheduler:
 
     def spare_tokens(self, step_size: int) -> int:
         """How many more tokens, with logits, the step just scheduled can take before it has `step_size`."""
+        if self.cache.has_states:  # A state cannot forget the tokens of a wrong draft.
+            return 0
         return min(step_size - (self.max_tokens - self._tokens_left), self._tokens_left, self._logits_left)
 
     def advance(self, chunks: list[Chunk]) -> None:
         """Record that a step has computed these chunks."""
         for sequence, count in chunks:
-            sequence.computed += count
-            # Decoded tokens are published a block at a time, which keeps most steps free of that work.
-            filled_block = sequence.computed // BLOCK_SIZE > sequence.published // BLOCK_SIZE
-            if filled_block or sequence.published == sequence.reused:
-                self.pool.publish(sequence)
+            self.cache.advance(sequence, count)
 
     def retire(self) -> None:
         """Free the blocks of the sequences that need no more steps."""
         for sequence in self.running:
             if not sequence.active:
-                self.pool.release(sequence)
+                self.cache.release(sequence)
         self.running = [sequence for sequence in self.running if sequence.active]
 
-    def _make_room(self, sequence: Sequence) -> bool:
-        while len(sequence.tokens) > len(sequence.blocks) * BLOCK_SIZE and not self.pool.reserve(sequence):
+    def _affordable(self, sequence: Sequence, start: int) -> int:
+        """How many of its tokens from `start` on still fit in this step."""
+        with_logits = max(sequence.first_logit - start, 0) + self._logits_left
+        return min(len(sequence.tokens) - start, self._tokens_left, with_logits)
+
+    def _make_room(self, sequence: Sequence, count: int) -> bool:
+        while not self.cache.reserve(sequence, sequence.computed + count):
             newest = self.running.pop()
-            self.pool.release(newest)
+            self.cache.release(newest)
             self.waiting.appendleft(newest)
             self.preemptions += 1
             if newest is sequence:
                 return False
         return True
 
-    def _take(self, sequence: Sequence) -> None:
-        affordable = max(sequence.first_logit - sequence.computed, 0) + self._logits_left
-        count = min(len(sequence.tokens) - sequence.computed, self._tokens_left, affordable)
+    def _take(self, sequence: Sequence, count: int) -> None:
         if count and len(self._chunks) < self.max_sequences:
             self._chunks.append((sequence, count))
             self._tokens_left -= count
@@ -97,33 +102,46 @@ class Scheduler:
         while self.waiting and self._tokens_left and len(held_back) < self._vacancies():
             sequence = self.waiting[0]
             if sequence.active:
-                path, cached = self.pool.lookup(sequence)
-                if self._better_after_neighbour(sequence, cached):
+                hit = self.cache.lookup(sequence)
+                if self._better_after_neighbour(sequence, hit.length):
                     held_back.append(sequence)
-                else:
-                    too_long = not self.chunked and len(sequence.tokens) - cached > self._tokens_left
-                    # The spare blocks let running sequences grow without pushing this one out again.
-                    if too_long or not self.pool.admit(sequence, path, cached, spare=len(self.running) // 4):
+                elif not self._start(sequence, hit):
+                    if self.running or not hit.length:
                         break
-                    if sequence.reused is None:
-                        sequence.reused = cached
-                    self.running.append(sequence)
-                    self._take(sequence)
+                    # Alone it always fits, unless its cached prefix lies scattered over the pages that it needs.
+                    self.pool.evict_all()
+                    continue
             self.waiting.popleft()
         self.waiting.extendleft(reversed(held_back))
+
+    def _start(self, sequence: Sequence, hit: Hit) -> bool:
+        if not self.chunked and len(sequence.tokens) - hit.length > self._tokens_left:
+            return False
+        count = self._affordable(sequence, hit.length)
+        # The spare blocks let running sequences grow without pushing this one out again.
+        spare, queue = len(self.running) // 4, islice(self.waiting, 1, None)
+        if not self.cache.admit(sequence, hit, hit.length + count, spare, queue):
+            return False
+        if sequence.reused is None:
+            sequence.reused = hit.length
+        self.running.append(sequence)
+        self._take(sequence, count)
+        return True
 
     def _vacancies(self) -> int:
         return min(self.max_running - len(self.running), self.max_sequences - len(self._chunks))
 
     def _better_after_neighbour(self, sequence: Sequence, cached: int) -> bool:
-        """Whether the last admitted sequence is about to compute more of this one's prefix."""
-        if not self.running:
+        """Whether the last admitted sequence is about to make more of this one's prefix reusable."""
+        if not self.running or (neighbour := self.running[-1]).root is not sequence.root:
             return False
-        neighbour = self.running[-1]
-        end = min(cached + WORTH_WAITING, sequence.first_logit)
-        return (
-            neighbour.root is sequence.root
-            and neighbour.computed < end
-            and cached < end
+        ends = (
+            neighbour.allocation.snapshots
+            if self.cache.has_states
+            else [min(cached + WORTH_WAITING, sequence.first_logit)]
+        )
+        return any(
+            max(neighbour.computed, cached) < end <= sequence.first_logit
             and neighbour.tokens[:end] == sequence.tokens[:end]
+            for end in ends
         )

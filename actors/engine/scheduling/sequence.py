@@ -2,28 +2,52 @@
 
 from abc import ABC, abstractmethod
 from array import array
+from dataclasses import dataclass, field
 
-from .block import Block, Branches
+from .block_pool import Block
+from .prefix_cache import PrefixNode
+
+
+@dataclass(slots=True)
+class Allocation:
+    """What a running sequence holds of the cache."""
+
+    tables: dict[int, "array[int]"]
+    """The block table of each kind that has one."""
+    blocks: dict[int, list[Block]]
+    """By kind, the blocks at the end of its table that the sequence has not passed."""
+    nodes: list[PrefixNode]
+    published: int
+    """How many of its tokens other sequences can find in the tree."""
+    admitted: int
+    """How many tokens it had when it was admitted."""
+    capacity: int = 0
+    """How many tokens every table has room for."""
+    state: Block | None = None
+    """Its own recurrent state."""
+    source: Block | None = None
+    """Where the state after its computed tokens is: its own, a snapshot, or nowhere at the start."""
+    snapshots: dict[int, Block] = field(default_factory=dict)
+    """By position: the one that it started from, those that it has taken, and those that it is going to take."""
 
 
 class Sequence(ABC):
-    """Known tokens, of which the first `computed` are in the KV cache. Each step closes some of that gap.
+    """Known tokens, of which the first `computed` are in the cache. Each step closes some of that gap.
 
     So there is no prefill or decode phase: a prompt, a sampled token, forced tokens and a preemption all just
     leave a gap.
     """
 
-    def __init__(self, tokens: list[int], root: Branches) -> None:
+    allocation: Allocation
+    """Set while it runs."""
+
+    def __init__(self, tokens: list[int], root: PrefixNode) -> None:
         self.tokens = tokens
         self.root = root
         """The tree of cached prefixes that it draws on and adds to."""
         self.computed = 0
-        self.published = 0
-        """How many of its tokens other sequences can find in the tree."""
         self.reused: int | None = None
         """How many tokens the cache held when it first ran."""
-        self.blocks: list[Block] = []
-        self.block_table = array("i")
         self.active = True
         """False once it needs no more steps."""
 

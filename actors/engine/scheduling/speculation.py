@@ -14,8 +14,7 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor
 
-from ....kernels.batch import BLOCK_SIZE
-from .block_pool import common_length
+from .prefix_cache import common_length
 from .scheduler import Chunk
 from .sequence import Sequence
 
@@ -41,7 +40,7 @@ def propose(chunks: list[Chunk], spare: int) -> dict[Sequence, list[int]]:
     drafts: dict[Sequence, list[int]] = {}
     for waiting, (sample, count) in zip(range(len(chunks), 0, -1), chunks, strict=True):
         if spare > 0 and sample.max_draft_tokens and sample.logits_in(count):
-            room = min(len(sample.blocks) * BLOCK_SIZE - len(sample.tokens), sample.max_draft_tokens)
+            room = min(sample.allocation.capacity - len(sample.tokens), sample.max_draft_tokens)
             if draft := _continuation(sample.tokens[-SEARCHED_TOKENS:])[: min(room, -(-2 * spare // (waiting + 1)))]:
                 drafts[sample] = draft
                 spare -= len(draft)

@@ -65,7 +65,7 @@ def reference_model(name):
 
 @torch.no_grad()
 def reference_logits(model, tokens):
-    return model(torch.tensor([tokens])).logits[0]
+    return model(torch.tensor([tokens]), use_cache=False).logits[0]
 
 
 def submit(engine, request_id, prompt, params, *, stream=False, uses=1):

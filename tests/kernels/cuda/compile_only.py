@@ -1,52 +1,152 @@
 """Builds the kernels for a GPU that is not there, with the arguments that the backend really passes.
 
-    python -m tests.kernels.cuda.compile_only 90
+    python -m tests.kernels.cuda.compile_only 90 qwen3 families
 
 It prints a line of JSON for each binary. It needs a process without TRITON_INTERPRET.
 """
 
-import functools
 import json
+import re
+import subprocess
 import sys
-from dataclasses import replace
+import tempfile
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from rayform.kernels.cuda import check
+from rayform.kernels.batch import SAMPLING_ROW, StateBatch
+from rayform.kernels.cuda import cases
 from rayform.kernels.cuda.backend import CudaKernels
-from rayform.kernels.reference import Attention
+from rayform.kernels.cuda.tuning import Gpu
+from rayform.kernels.specs import Activation, Attention, Experts, Norm, Rotary, Routing
 
-QWEN3 = check.Shapes(Attention(32, 8, 128, 128**-0.5), 4096, 151936, experts=8, experts_per_token=8)
-GEMMA2 = replace(QWEN3, attention=Attention(2, 1, 256, 1 / 16, window=4096, softcap=50.0))
+from .specs import delta_net, mamba, short_convolution
+
+GPUS = {
+    gpu.capability: gpu
+    for gpu in (
+        Gpu(75, 40, 64 * 1024),
+        Gpu(80, 108, 163 * 1024),
+        Gpu(89, 58, 99 * 1024),
+        Gpu(90, 132, 227 * 1024),
+        Gpu(120, 170, 99 * 1024),
+    )
+}
+BATCH = cases.mixed_batch(np.random.default_rng(0), [(0, 20), (600, 1)])
+TOKENS = len(BATCH.positions)
 
 
-def main(capability):
+def empty(kernels, *shape):
+    """No kernel runs, so no page of it is touched."""
+    return torch.empty(shape, dtype=kernels.dtype)
+
+
+def attention(kernels, layer):
+    size, plan, cache = layer.head_size, kernels.plan(BATCH), empty(kernels, 2, *kernels.block_shape(layer))
+    qkv, norm = empty(kernels, TOKENS, (layer.heads + 2 * layer.kv_heads) * size), Norm(torch.empty(size), 1e-6)
+    rotary = Rotary(norm, norm, angles=torch.empty(TOKENS, 2, 32 if layer.latent else size // 2))
+    if layer.latent:
+        kernels.store_latent(qkv, empty(kernels, TOKENS, size), layer, rotary, cache, plan)
+    else:
+        kernels.store(qkv, layer, rotary, cache, plan)
+    kernels.attend(qkv, layer, cache, plan, empty(kernels, TOKENS, layer.heads * layer.value_size))
+
+
+def experts(kernels, size, inner, routing, activation, token_counts, biased=False):
+    count = len(routing.scales)
+    up, down = (
+        kernels.pack_experts(empty(kernels, count, *shape), empty(kernels, count, shape[0]) if biased else None, own)
+        for shape, own in (((2 * inner, size), activation), ((size, inner), None))
+    )
+    for tokens in token_counts:
+        rows = empty(kernels, tokens, size)
+        choices = kernels.route(rows, kernels.pack(empty(kernels, count, size)), routing)
+        kernels.add_experts(rows, Experts(up, down, 0, count), *choices, rows)
+
+
+def qwen3(kernels):
+    """Qwen3-8B and Qwen3-30B-A3B."""
+    for size, kv_heads in ((4096, 8), (2048, 4)):
+        rows = empty(kernels, 1, size)
+        kernels.take_rows(rows, torch.zeros(1, dtype=torch.int64), rows)
+        kernels.rms_norm(rows, Norm(torch.empty(size), 1e-6), rows)
+        attention(kernels, Attention(32, kv_heads, 128, 128**-0.5))
+    gate_up = kernels.pack(empty(kernels, 2 * 12288, 16), None, Activation())
+    kernels.linear(empty(kernels, 1, 16), gate_up, empty(kernels, 1, 12288))
+    experts(kernels, 2048, 768, Routing(8, "softmax", True, torch.empty(128)), Activation(), [16, 1024])
+    logits = torch.empty(1, 151936)
+    head = kernels.pack(empty(kernels, 151936, 16))
+    kernels.masked_linear(empty(kernels, 1, 16), head, np.zeros((1, 4748), np.uint32), logits)
+    kernels.penalize(logits, np.zeros(1, np.int64), np.zeros((1, 3), np.float32))
+    kernels.sample(logits, np.zeros(1, SAMPLING_ROW))
+    kernels.copy_blocks(torch.empty(32, dtype=torch.uint8), [(0, 16, 16)])
+
+
+def largest_tiles(kernels):
+    """Those of `qwen3` that use the most shared memory."""
+    attention(kernels, Attention(32, 4, 128, 128**-0.5))
+    experts(kernels, 2048, 768, Routing(8, "softmax", True, torch.empty(128)), Activation(), [1024])
+
+
+def large_heads(kernels):
+    """Gemma's two kinds, and DeepSeek's on one of eight ranks."""
+    attention(kernels, Attention(8, 4, 256, 1 / 16, window=1024, softcap=50.0))
+    attention(kernels, Attention(8, 1, 512, 1.0, chunk=8192))
+    attention(kernels, Attention(16, 1, 576, 0.1, latent=512))
+
+
+def families(kernels):
+    """The other kernels, at the shapes of Qwen3.5, Nemotron-H, LFM2, gpt-oss and DeepSeek."""
+    trial = cases.Trial(kernels, kernels.dtype)
+    plan = kernels.plan_states(StateBatch(np.arange(2), np.zeros(1, np.int64), np.zeros(1, np.int64)))
+    for shape in (delta_net(16, 32, 128, 128), mamba(8, 128, 128, 64), short_convolution(2048)):
+        layer, inputs, outputs = cases.random_recurrence(trial, shape)
+        states = torch.empty(1, kernels.state_size(layer))
+        kernels.recur(empty(kernels, 1, inputs), layer, states, plan, empty(kernels, 1, outputs))
+    cases.activations(trial, 16, Activation("relu2", gated=False))
+    cases.norms(trial, 2880)
+    grouped = Routing(8, "sigmoid", True, torch.empty(32), torch.empty(32), groups=8, kept_groups=4)
+    experts(kernels, 2880, 2880, grouped, Activation("swiglu_oai", alpha=1.702, limit=7), [16], biased=True)
+
+
+def facts_of(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "name": binary.name,
+        "registers": registers,
+        "spilled": stack,
+        "shared": binary.metadata.shared,
+        "matrix_unit": "mma" in binary.asm["ptx"],
+        "prefetches": "cp.async" in binary.asm["ptx"],
+    }
+
+
+def main(capability, groups):
     target = GPUTarget("cuda", capability, 32)
     absent = SimpleNamespace(
         get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda device: 0
     )
     triton.runtime.driver.set_active(absent)
-    run = triton.JITFunction.run
+    run, seen = triton.JITFunction.run, set()
 
     def build(kernel, *arguments, warmup, **options):
         binary = run(kernel, *arguments, warmup=True, **options)
-        matrix_unit = "mma" in binary.asm["ptx"]
-        facts = {"bytes": len(binary.asm["cubin"]), "shared": binary.metadata.shared, "matrix_unit": matrix_unit}
-        print(json.dumps({"name": binary.name, "dtype": str(arguments[0].dtype), **facts}))
+        if binary.hash not in seen:
+            seen.add(binary.hash)
+            print(json.dumps({"group": group, **facts_of(binary)}), flush=True)
 
     triton.JITFunction.run = build
-    unrotated = functools.partial(check.attention, angles=0)
-    for cases, shapes, dtype in (
-        (check.cases(QWEN3), QWEN3, torch.bfloat16),
-        ([unrotated], GEMMA2, torch.float16),
-        ([check.attention], replace(QWEN3, attention=Attention(3, 1, 24, 0.2)), torch.float32),
-    ):
-        for case in cases:
-            case(check.Trial(CudaKernels(torch.device("cpu"), dtype), shapes, dtype))
+    dtype = torch.bfloat16 if capability >= 80 else torch.float16
+    for group in groups:
+        globals()[group](CudaKernels(torch.device("cpu"), dtype, GPUS[capability]))
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(int(sys.argv[1]), sys.argv[2:])

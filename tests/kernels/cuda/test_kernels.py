@@ -1,71 +1,186 @@
 """Each Triton kernel gives what the reference gives."""
 
-import functools
 import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from .support import DEVICE, DTYPES
+from .support import DEVICE, DTYPES, INTERPRETED
 
 # isort: split
-from rayform.kernels.batch import BLOCK_SIZE, NO_TOKEN, NOT_A_NUMBER, SAMPLING_ROW, Batch
-from rayform.kernels.cuda import backend, check
+from rayform.kernels.batch import NO_TOKEN, NOT_A_NUMBER, SAMPLING_ROW, Batch, StateBatch
+from rayform.kernels.cuda import cases, check, tuning
 from rayform.kernels.cuda.backend import CudaKernels
-from rayform.kernels.cuda.check import TOLERANCES, Shapes, error_of
-from rayform.kernels.reference import Attention, Kernels
+from rayform.kernels.cuda.check import TOLERANCES, error_of
+from rayform.kernels.reference import Kernels
+from rayform.kernels.specs import Activation, Attention, Rotary
+
+from .specs import delta_net, mamba, routing, short_convolution
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
 
 # No size is a power of two, so that every edge is masked.
-SHAPES = Shapes(
-    Attention(6, 2, 24, 0.2), hidden_size=80, vocab_size=5003, experts=5, experts_per_token=2, inner_size=72
-)
+SPECS = [
+    Attention(6, 2, 24, 0.2),
+    Activation(),
+    routing(37, 2),
+    short_convolution(520),
+    delta_net(1, 2, 12, 20),
+    mamba(1, 2, 12, 20),
+]
+CASES = check.cases_for(80, 5003, SPECS)
 TUNED, REFERENCE = CudaKernels(DEVICE, torch.float32), Kernels(DEVICE, torch.float32)
 
 
+def assert_matches(case, kernels=TUNED, **arguments):
+    assert error_of(partial(case, **arguments), kernels) <= TOLERANCES[kernels.dtype]
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("case", check.cases(SHAPES), ids=lambda case: case.__name__)
+@pytest.mark.parametrize("case", [pytest.param(case, id=name) for name, case in CASES])
 def test_matches_the_reference(case, dtype):
-    assert error_of(case, CudaKernels(DEVICE, dtype), SHAPES) <= TOLERANCES[dtype]
+    assert_matches(case, CudaKernels(DEVICE, dtype))
 
 
 @pytest.mark.parametrize(
-    ("layer", "rotation"),
+    "layer",
     [
-        pytest.param(Attention(1, 1, 32, 0.2, window=50), {"normed": False}, id="window shorter than the prefix"),
-        pytest.param(Attention(2, 1, 16, 1.0, window=150, softcap=2.0), {"angles": 0}, id="softcap, no rotation"),
-        pytest.param(Attention(1, 1, 160, 0.1), {"angles": 20}, id="large heads, partly rotated"),
+        pytest.param(Attention(1, 1, 32, 0.2, window=50), id="window shorter than the prefix"),
+        pytest.param(Attention(2, 1, 16, 1.0, window=150, softcap=2.0, bidirectional=True), id="softcap, both ways"),
+        pytest.param(Attention(1, 1, 16, 0.3, chunk=104), id="chunks"),
+        pytest.param(Attention(3, 1, 52, 0.1, latent=40), id="latent"),
     ],
 )
-def test_kinds_of_attention(layer, rotation):
-    case = functools.partial(check.attention, **rotation)
-    assert error_of(case, TUNED, replace(SHAPES, attention=layer)) <= TOLERANCES[torch.float32]
+def test_kinds_of_attention(layer):
+    assert_matches(cases.attention, CudaKernels(DEVICE, torch.float16), layer=layer)
 
 
-def test_attention_reads_nothing_that_an_earlier_owner_left_in_a_block():
-    layer, positions = Attention(2, 1, 16, 0.25), np.arange(5)
-    batch = Batch(positions, positions, np.array([0, 5]), np.array([[1]], np.int32), positions, [])
-    results = []
-    for kernels in (TUNED, REFERENCE):
-        qkv = torch.randn(5, 64, generator=torch.manual_seed(0)).to(DEVICE)
-        cache, out = torch.full((2, 2, BLOCK_SIZE, 1, 16), torch.nan, device=DEVICE), qkv.new_empty(5, 32)
-        kernels.store(qkv, layer, None, cache, kernels.plan(batch))
-        kernels.attend(qkv, layer, cache, kernels.plan(batch), out)
-        results.append(out)
+@pytest.mark.parametrize(
+    ("layer", "chunks"),
+    [
+        pytest.param(Attention(1, 1, 16, 0.25), [(2100, 17)], id="more blocks than are read at once"),
+        pytest.param(Attention(1, 1, 16, 0.25, window=5), [(60, 140)], id="passed blocks in a gap"),
+        pytest.param(Attention(2, 1, 512, 0.05), [(30, 17), (300, 1)], id="heads of 512"),
+        pytest.param(Attention(2, 1, 576, 0.05, latent=512), [(30, 17), (300, 1)], id="DeepSeek's heads"),
+    ],
+)
+def test_edges_of_attention(layer, chunks):
+    assert_matches(cases.attention, CudaKernels(DEVICE, torch.float16), layer=layer, chunks=chunks)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [Activation("gelu_tanh"), Activation("relu2", gated=False), Activation("swiglu_oai", alpha=1.702, limit=2)],
+    ids=lambda activation: activation.function,
+)
+def test_kinds_of_activation(activation):
+    assert_matches(cases.activations, size=24, activation=activation)
+    assert_matches(cases.experts, CudaKernels(DEVICE, torch.float16), size=24, activation=activation, per_token=1)
+
+
+ROUTINGS = [
+    pytest.param(routing(5, 1, "sigmoid", normalized=False), id="sigmoid"),
+    pytest.param(routing(6, 3, normalized=False, biased=True), id="biased softmax"),
+    pytest.param(routing(15, 4, "sigmoid", biased=True, groups=3, kept_groups=2), id="biased groups"),
+    pytest.param(routing(20, 2, groups=5, kept_groups=1), id="groups"),
+]
+
+
+@pytest.mark.parametrize("rules", ROUTINGS)
+def test_kinds_of_routing(rules):
+    assert_matches(cases.routes, size=24, routing=rules)
+
+
+@pytest.mark.parametrize("rules", ROUTINGS)
+def test_rows_that_are_not_numbers_choose_distinct_real_experts(rules):
+    trial, count = cases.Trial(TUNED, torch.float32), len(rules.scales)
+    rules = replace(rules, scales=trial.floats(count), bias=None if rules.bias is None else trial.floats(count))
+    inputs = trial.normal(4, 16)
+    inputs[0], inputs[1, 0], inputs[2], inputs[3] = math.nan, math.inf, -math.inf, 0
+    for row in TUNED.route(inputs, TUNED.pack(trial.matrix(count, 16)), rules)[0].tolist():
+        assert len(set(row) & set(range(count))) == rules.per_token
+
+
+@pytest.mark.parametrize("router_dtype", [torch.float16, torch.float32], ids=str)
+def test_the_router_tells_apart_scores_that_float16_would_tie(router_dtype):
+    kernels, matrix = CudaKernels(DEVICE, torch.float16), torch.zeros(3, 16, dtype=router_dtype, device=DEVICE)
+    matrix[:, 0], matrix[2, 1] = 8, 2**-10
+    inputs = torch.ones(1, 16, dtype=torch.float16, device=DEVICE)
+    rules = replace(routing(3, 1), scales=torch.ones(3, device=DEVICE))
+    assert kernels.route(inputs, kernels.pack(matrix), rules)[0].tolist() == [[2]]
+
+
+def test_grouping_takes_more_pairs_than_it_has_lanes(monkeypatch):
+    monkeypatch.setattr(tuning, "GROUPING_LANES", 32)
+    assert_matches(cases.experts, size=16, activation=Activation(), per_token=3)
+
+
+@pytest.mark.parametrize("layer", [delta_net(2, 4, 12, 20), mamba(2, 4, 12, 20, limits=(0.2, 0.5))])
+def test_heads_share_keys_and_split_their_states(monkeypatch, layer):
+    monkeypatch.setattr(tuning, "STATE_WORDS", 256)
+    assert_matches(cases.recurrence, layer=layer, runs=[(0, [1, 0]), (2, [2])])
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's programs have an order")
+def test_a_state_is_replaced_in_place_whichever_program_runs_first(monkeypatch):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    forward = builder.set_grid_idx
+    monkeypatch.setattr(builder, "set_grid_idx", lambda *own: forward(*(np.array(builder.grid_dim) - 1 - own)))
+    assert_matches(cases.recurrence, layer=mamba(1, 1, 12, 20))
+
+
+def test_copies_keep_their_order():
+    rng = np.random.default_rng(0)
+    for count in (0, 2, 2, 3, 3, 5, 8, 20):
+        lengths = rng.integers(1, 9, count)
+        ranges = [(*(rng.permutation(6)[:2] * 16 + rng.integers(8, size=2)), length) for length in lengths]
+        before = torch.from_numpy(rng.integers(256, size=96 * 16, dtype=np.uint8))
+        actual, expected = (before.to(DEVICE, copy=True) for _ in range(2))
+        for kernels, memory in ((TUNED, actual), (REFERENCE, expected)):
+            kernels.copy_blocks(memory, [tuple(16 * int(unit) for unit in own) for own in ranges])
+        assert torch.equal(actual, expected)
+
+
+def test_blocks_and_states_may_lie_beyond_32_bits():
+    """On a CPU, the pages that nothing touches take no memory."""
+    kernels, layer, stride = CudaKernels(DEVICE, torch.float16), Attention(1, 1, 16, 0.25), 2**30 + 16
+    trial = cases.Trial(kernels, torch.float16)
+    memory = torch.empty(2 * stride + 2**12, device=DEVICE)
+    recurrent, inputs, outputs = cases.random_recurrence(trial, mamba(1, 1, 4, 4))
+    qkv, projected, results = trial.normal(3, 48), trial.normal(1, inputs), []
+    for own_stride in (2**11, stride):
+        cache = memory.view(torch.float16).as_strided((3, 2, 64, 1, 16), (own_stride, 1024, 16, 16, 1))
+        plan, out = (
+            kernels.plan(Batch(np.arange(3), np.array([0, 3]), np.array([[2]], np.int32))),
+            trial.unwritten(3, 16),
+        )
+        kernels.store(qkv, layer, Rotary(), cache, plan)
+        kernels.attend(qkv, layer, cache, plan, out)
+        results.append([out, cache[2, :, :3].clone()])
+
+        states = memory.as_strided((3, kernels.state_size(recurrent)), (own_stride, 1))
+        states[2] = 1
+        plan, out = (
+            kernels.plan_states(StateBatch(np.arange(2), np.array([2]), np.array([2]))),
+            trial.unwritten(1, outputs),
+        )
+        kernels.recur(projected, recurrent, states, plan, out)
+        results[-1] += [out, states[2].clone()]
     torch.testing.assert_close(*results)
 
 
-@pytest.mark.parametrize("spoil", [lambda out: out[3].mul_(1.01), lambda out: out[0, :1].fill_(torch.nan)])
+@pytest.mark.parametrize("spoil", [lambda out: out[2].mul_(1.01), lambda out: out[0, :1].fill_(torch.nan)])
 def test_the_check_notices_one_wrong_row(spoil):
     class Spoiled(CudaKernels):
         def rms_norm(self, inputs, norm, out):
             super().rms_norm(inputs, norm, out)
             spoil(out)
 
-    assert error_of(check.rms_norm, Spoiled(DEVICE, torch.float32), SHAPES) > TOLERANCES[torch.float32]
+    assert check.first_fault(Spoiled(DEVICE, torch.float32), 80, 50, SPECS).startswith("norms is off by")
 
 
 def draw_on_both(logits, settings):
@@ -76,7 +191,7 @@ def draw_on_both(logits, settings):
 
 @pytest.mark.parametrize("coarse", [False, True], ids=["distinct", "ties"])
 def test_draws_are_those_of_the_reference(monkeypatch, coarse):
-    monkeypatch.setattr(backend, "_SAMPLING_LANES", 128)  # So that the top k share lanes, and outnumber them.
+    monkeypatch.setattr(tuning, "SAMPLING_LANES", 128)  # So that the top k share lanes, and outnumber them.
     settings = [
         (top_k, temperature, top_p, min_p)
         for top_k in (0, 1, 40, 200, 2**40)

@@ -1,6 +1,7 @@
 """The whole engine on the GPU's path gives the tokens of the CPU's, and falls back where it cannot."""
 
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -12,10 +13,15 @@ from tests.kernels.cuda.support import DEVICE, INTERPRETED, use_device
 from rayform import SamplingParams, StructuredOutputsParams
 from rayform.actors.engine.execution import cuda_graphs, gpu
 from rayform.actors.engine.execution.ranks import Ranks
+from rayform.actors.engine.models.checkpoint import Checkpoint
+from rayform.actors.engine.models.loader import Loader
 from rayform.actors.engine.sampling import masks
-from rayform.kernels.cuda import check
+from rayform.kernels.cuda import cases, check
 from rayform.kernels.cuda.backend import CudaKernels
 from rayform.kernels.reference import Kernels
+from rayform.kernels.specs import Attention, Routing
+from rayform.params.config import EngineConfig
+from tests.actors.engine.models.zoo import ZOO
 from tests.actors.engine.support import generate, save_tiny, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
@@ -33,7 +39,9 @@ MANY_USES = 10**6  # A constraint gets a table.
 def _gpu_path(monkeypatch):
     use_device(monkeypatch)
     monkeypatch.setattr(cuda_graphs, "SIZES", (4, 24))
-    monkeypatch.setattr(check, "cases", lambda shapes: [check.rms_norm])  # The rest have tests of their own.
+    monkeypatch.setattr(
+        check, "cases_for", lambda *_: [("norms", partial(cases.norms, size=64))]
+    )  # The rest have tests of their own.
 
 
 @pytest.fixture(scope="module")
@@ -87,6 +95,18 @@ def test_other_models(tmp_path, monkeypatch, caplog, model_type, changes, argume
     assert bool(replays) == (model_type == "qwen3_moe") and not caplog.records
 
 
+@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h", "lfm2", "gemma4", "deepseek_v3", "llama4"])
+def test_each_kind_of_cache_through_graphs(tmp_path, monkeypatch, caplog, name):
+    monkeypatch.setattr(cuda_graphs, "SIZES", (3,))
+    model, prompts = ZOO[name](tmp_path), [PREFIX[:33], [9]]
+    replays = spy(monkeypatch, cuda_graphs.CudaGraphs, "replay")
+    params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
+    assert tokens_of(on_gpu(model, kv_cache_memory_bytes=2**21), prompts, params) == tokens_of(
+        start(model), prompts, params
+    )
+    assert replays and not caplog.records
+
+
 @pytest.mark.parametrize("room", [64, 0], ids=["roomy", "always full"])
 def test_a_tables_masks_stay_on_the_device(dense, monkeypatch, room):
     monkeypatch.setattr(masks, "KEPT_MASKS", room)
@@ -121,12 +141,15 @@ def shared_constraint():
     ("model_type", "heads", "experts"),
     [("gpt2", (12, 12), 0), ("opt", (12, 12), 0), ("gemma4_text", (8, 4), 0), ("mixtral", (32, 8), 8)],
 )
-def test_the_self_check_finds_the_shapes_in_a_config(monkeypatch, caplog, model_type, heads, experts):
+def test_the_self_check_finds_the_shapes_in_a_config(dense, tmp_path, monkeypatch, caplog, model_type, heads, experts):
     found = []
-    monkeypatch.setattr(check, "cases", lambda shapes: found.append(shapes) or [])
-    kernels = gpu.checked_kernels(DEVICE, torch.float32, AutoConfig.for_model(model_type), Ranks())
+    monkeypatch.setattr(check, "cases_for", lambda hidden_size, vocab_size, specs: found.extend(specs) or [])
+    AutoConfig.for_model(model_type).save_pretrained(tmp_path)
+    config = EngineConfig(model=str(tmp_path), tokenizer=dense)
+    kernels = gpu.checked_kernels(DEVICE, torch.float32, Loader(config, Checkpoint(config), Ranks()), Ranks())
     assert type(kernels) is CudaKernels, caplog.text
-    assert [(each.attention.heads, each.attention.kv_heads, each.experts) for each in found] == [(*heads, experts)]
+    assert {(spec.heads, spec.kv_heads) for spec in found if isinstance(spec, Attention)} == {heads}
+    assert [len(spec.scales) for spec in found if isinstance(spec, Routing)] == [experts] * bool(experts)
 
 
 @pytest.mark.skipif(INTERPRETED, reason="the interpreter is too slow for it, and test_kernels.py has its parts")
@@ -143,7 +166,7 @@ def no_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "rayform.kernels.cuda.backend", None)
 
 
-@pytest.mark.parametrize(("spoil", "cause"), [(wrong_results, "rms_norm is off by"), (no_triton, "ModuleNotFound")])
+@pytest.mark.parametrize(("spoil", "cause"), [(wrong_results, "norms is off by"), (no_triton, "ModuleNotFound")])
 def test_kernels_that_fail_their_check_give_way_to_the_reference(dense, monkeypatch, caplog, spoil, cause):
     spoil(monkeypatch)
     engine = on_gpu(dense)

@@ -9,10 +9,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from rayform import SamplingParams
+from rayform.actors.engine.models import families
 from tests.actors.engine.support import complete, generate, reference_logits, reference_model, save_tiny, start
+
+from .support import PROBES, logits_of_ranks
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 ALTERNATING = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+LATENT = {"kv_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 8, "v_head_dim": 24}
+NEMOTRON_EXPERTS = {"n_routed_experts": 4, "moe_intermediate_size": 32, "moe_shared_expert_intermediate_size": 48}
+DENSE_GRANITE = {"num_local_experts": 0, "mamba_n_heads": 8, "mamba_d_state": 16, "mamba_proj_bias": True}
 ARCHITECTURES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "llama-scaled": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
@@ -27,6 +33,12 @@ ARCHITECTURES = {
     "gemma2": {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0, **ALTERNATING},
     "gemma3_text": ALTERNATING,
     "phi3": {"partial_rotary_factor": 0.5, "sliding_window": 40},
+    "phimoe": {"num_local_experts": 4, "sliding_window": 30},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "llama4_text": {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 32, "moe_layers": [1]},
+    "deepseek_v3": {"q_lora_rank": None, "rope_interleave": False, "num_key_value_heads": 4, "head_dim": 16, **LATENT},
+    "nemotron_h": {"hybrid_override_pattern": "E*", "moe_latent_size": 32, "mlp_bias": True, **NEMOTRON_EXPERTS},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "position_embedding_type": "rope", **DENSE_GRANITE},
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
 }
 
@@ -58,9 +70,9 @@ def test_half_precision_stays_close(model_type, dtype, tmp_path):
 @pytest.mark.parametrize(
     ("model_type", "changes", "cause"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
-        ("llama4_text", {"num_local_experts": 2, "intermediate_size_mlp": 32}, "chunked attention"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
+        ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}, "layers of type conv"),
+        ("llama4_text", {"num_local_experts": 2, "hidden_act": "gelu"}, "layers of type chunked_attention"),
+        ("deepseek_v2", {"first_k_dense_replace": 2, "num_key_value_heads": 4}, "keys and values differ in size"),
         ("bloom", {}, "attention interface"),
     ],
 )
@@ -79,6 +91,15 @@ def test_the_probe_catches_a_silent_misfit(tmp_path, monkeypatch):
         start(save_tiny(tmp_path, "gemma2"))
 
 
+def test_the_probe_crosses_a_long_window(tmp_path, monkeypatch):
+    """Here the window is lost on its way to our attention, as it would be if a model kept it in a new place."""
+    from transformers import AttentionMaskInterface
+
+    monkeypatch.setitem(AttentionMaskInterface._global_mapping, "rayform_masked", lambda **_: None)
+    with pytest.raises(ValueError, match="its logits differ from its own"):
+        start(save_tiny(tmp_path, "phimoe", num_local_experts=4, sliding_window=400))
+
+
 def test_dummy_weights_need_no_file_and_are_the_same_everywhere(tmp_path):
     folder = save_tiny(tmp_path)
     (tmp_path / "model.safetensors").unlink()
@@ -95,13 +116,52 @@ def test_a_file_that_is_cut_short(tmp_path):
         start(folder)
 
 
-def test_missing_tensors_are_not_made_up(tmp_path):
-    folder = save_tiny(tmp_path)
+@pytest.mark.parametrize(
+    ("model_type", "message"), [("llama", "lack the tensor"), ("gemma2", "lack 1 tensors, such as")]
+)
+def test_missing_tensors_are_not_made_up(tmp_path, model_type, message):
+    folder = save_tiny(tmp_path, model_type)
     weights = load_file(tmp_path / "model.safetensors")
     del weights["model.layers.1.mlp.up_proj.weight"]
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    with pytest.raises(ValueError, match=r"lack 1 tensors, such as model\.layers\.1\.mlp\.up_proj"):
+    with pytest.raises(ValueError, match=rf"{message} model\.layers\.1\.mlp\.up_proj"):
         start(folder)
+
+
+def test_a_stale_index_loses_to_the_single_file_beside_it(tmp_path):
+    folder = save_tiny(tmp_path)
+    stale = {name: -tensor for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    save_file(stale, tmp_path / "old.safetensors", {"format": "pt"})
+    index = {"metadata": {}, "weight_map": dict.fromkeys(stale, "old.safetensors")}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    expected = reference_logits(reference_model(folder), PROBES[0].tolist())[-1]
+    torch.testing.assert_close(logits_of_ranks(folder, 2)[0][0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_weights_that_torch_saved(tmp_path, zipped):
+    folder, file = save_tiny(tmp_path), tmp_path / "model.safetensors"
+    expected = logits_of_ranks(folder, 1)
+    torch.save(load_file(file), tmp_path / "pytorch_model.bin", _use_new_zipfile_serialization=zipped)
+    file.unlink()
+    torch.testing.assert_close(logits_of_ranks(folder, 1), expected)
+    with pytest.raises(ValueError, match=r"has no model\.safetensors$"):
+        start(folder, load_format="safetensors")
+
+
+def test_a_tensor_that_no_layer_reads_is_not_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setitem(families.FAMILIES, "gemma2", families.FAMILIES["llama"])
+    with pytest.raises(ValueError, match=r"have no place for layers\.0\.post_feedforward_layernorm"):
+        start(save_tiny(tmp_path, "gemma2"))
+
+
+def test_code_that_transformers_has_taken_in_is_not_run(tmp_path):
+    folder = Path(save_tiny(tmp_path, "phi3"))
+    classes = {"AutoConfig": "gone.Config", "AutoModelForCausalLM": "gone.Model"}
+    (folder / "config.json").write_text(
+        json.dumps(json.loads((folder / "config.json").read_text()) | {"auto_map": classes})
+    )
+    assert start(folder, trust_remote_code=True)._runner.model.recordable
 
 
 def test_the_tokenizer_may_come_from_elsewhere(tmp_path, tiny_folder):

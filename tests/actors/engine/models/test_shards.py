@@ -1,54 +1,20 @@
-"""What each rank loads. Here the ranks are threads, and their sum is made by hand."""
+"""What each rank loads."""
 
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
-from rayform.actors.engine.execution.ranks import Ranks
-from rayform.actors.engine.models import loader
 from rayform.actors.engine.models.checkpoint import Checkpoint
-from rayform.actors.engine.models.shards import Shard
-from rayform.actors.engine.models.weights import StoredWeights
+from rayform.actors.engine.models.loader import Loader
 from rayform.kernels.reference import Kernels
 from rayform.params.config import EngineConfig
 from tests.actors.engine.support import reference_logits, reference_model, save_tiny, start
 
-KERNELS = Kernels(torch.device("cpu"), torch.float32)
-PROBES = np.arange(20, 40).reshape(2, 10)
+from .support import KERNELS, PROBES, logits_of_ranks, team
+
 EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-
-
-class ThreadRanks(Ranks):
-    def __init__(self, rank, parts, barrier):
-        self.rank, self.size, self._parts, self._barrier = rank, len(parts), parts, barrier
-
-    @contextmanager
-    def adding_to(self, total):
-        self._parts[self.rank] = torch.zeros_like(total)
-        yield self._parts[self.rank]
-        self._barrier.wait()
-        total += sum(self._parts)
-        self._barrier.wait()
-
-
-def team(size):
-    parts, barrier = [None] * size, threading.Barrier(size, timeout=60)
-    return [ThreadRanks(rank, parts, barrier) for rank in range(size)]
-
-
-def logits_of_ranks(model, size, **arguments):
-    config = EngineConfig(model=model, tensor_parallel_size=size, **arguments)
-    checkpoint = Checkpoint(config)
-    shards = [loader.load_model(config, checkpoint, KERNELS, ranks, 32) for ranks in team(size)]
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(torch.no_grad()(lambda shard: loader._packed_logits(shard, KERNELS, PROBES)), shards))
 
 
 @pytest.mark.parametrize(
@@ -72,14 +38,10 @@ def test_four_shards_add_up_to_the_model(tmp_path, model_type, changes):
 @pytest.mark.parametrize(
     ("model_type", "changes"), [("qwen3", {"tie_word_embeddings": True}), ("mixtral", {"num_local_experts": 4})]
 )
-def test_the_only_shard_is_a_model_that_runs_by_itself(tmp_path, model_type, changes):
-    """That is how one GPU loads."""
+def test_the_only_shard_is_the_whole_model(tmp_path, model_type, changes):
     model = save_tiny(tmp_path, model_type, **changes)
-    whole, tokens = reference_model(model), PROBES[0].tolist()
-    with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(whole.config)
-    loaded = Shard(skeleton, Ranks()).load(StoredWeights.find(EngineConfig(model=model)), KERNELS.device)
-    torch.testing.assert_close(reference_logits(loaded, tokens), reference_logits(whole, tokens))
+    expected = torch.stack([reference_logits(reference_model(model), probe)[-1] for probe in PROBES.tolist()])
+    torch.testing.assert_close(logits_of_ranks(model, 1)[0], expected)
 
 
 def test_a_checkpoint_in_several_files_with_stacked_experts(tmp_path):
@@ -100,10 +62,18 @@ def test_dummy_weights_are_one_model_at_every_size(tmp_path):
 def test_a_rank_holds_only_its_share_of_the_layers(tmp_path, load_format):
     changes = EXPERTS | {"mlp_only_layers": [0], "num_key_value_heads": 4, "num_experts": 8}
     config = EngineConfig(model=save_tiny(tmp_path, "qwen3_moe", **changes), load_format=load_format)
-    shard = loader._load_weights(config, Checkpoint(config), KERNELS, team(4)[3])
+    packed = []
+
+    class Counting(Kernels):
+        def pack(self, matrix, *rest):
+            packed.append(matrix.untyped_storage())
+            return super().pack(matrix, *rest)
+
+    Loader(config, Checkpoint(config), team(4)[3]).load(Counting(KERNELS.device, KERNELS.dtype), 32)
     whole = dict(reference_model(config.model).named_parameters())
-    for name, part in shard.named_parameters():
-        assert part.untyped_storage().nbytes() * (4 if "_proj" in name else 1) == whole[name].nbytes, name
+    split = sum(values.nbytes for name, values in whole.items() if "_proj" in name)
+    unsplit = whole["lm_head.weight"].nbytes + whole["model.layers.1.mlp.gate.weight"].nbytes
+    assert sum({storage.data_ptr(): storage.nbytes() for storage in packed}.values()) == split // 4 + unsplit
 
 
 @pytest.mark.parametrize(
@@ -112,6 +82,7 @@ def test_a_rank_holds_only_its_share_of_the_layers(tmp_path, load_format):
         ("llama", {}, 3, "size 3 does not divide the model's 4 attention heads and 2 KV heads; .* one of 1, 2, 4$"),
         ("qwen3", {"num_attention_heads": 12, "num_key_value_heads": 3}, 2, "one of 1, 3, 6, 12$"),
         ("qwen3_moe", EXPERTS | {"num_experts": 2}, 4, "exceeds its 2 experts; set it to one of 1, 2$"),
+        ("qwen3_next", {"linear_num_value_heads": 6, "linear_num_key_heads": 3}, 2, "6 recurrent heads .* one of 1$"),
         ("gemma2", {}, 2, r"\(gemma2\) cannot be split, so tensor_parallel_size must be 1; .* llama"),
     ],
 )
@@ -120,7 +91,7 @@ def test_sizes_that_do_not_suit_the_model(tmp_path, model_type, changes, size, m
         logits_of_ranks(save_tiny(tmp_path, model_type, **changes), size)
 
 
-def test_checkpoints_that_cannot_be_split(tmp_path):
+def test_checkpoints_that_cannot_be_read(tmp_path):
     model = save_tiny(tmp_path)
     path, name = Path(model, "model.safetensors"), "model.layers.1.mlp.up_proj.weight"
     tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
@@ -128,7 +99,7 @@ def test_checkpoints_that_cannot_be_split(tmp_path):
         (lambda: save_file(tensors | {name: torch.zeros(2, 2)}, path), r"up_proj.weight has the shape \[2, 2\]"),
         (lambda: save_file({key: tensors[key] for key in tensors.keys() - {name}}, path), f"lack the tensor {name}"),
         (lambda: path.write_bytes(b"cut"), "is damaged"),
-        (path.unlink, "only safetensors files can be split"),
+        (path.unlink, "has no model.safetensors"),
     ]:
         spoil()
         with pytest.raises(ValueError, match=f"cannot load the weights of .*{message}"):

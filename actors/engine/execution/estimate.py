@@ -1,0 +1,39 @@
+"""How a model would run and what memory it would need, from its config alone."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ....kernels.reference import Kernels
+from ....params.config import EngineConfig
+from ..models.cache import LayerCache
+from ..models.checkpoint import Checkpoint
+from ..models.loader import Loader
+from ..models.tensor_parallel import TensorParallel
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For each rank, in the number type of the checkpoint unless `dtype` names another."""
+
+    is_fused: bool
+    dtype: str
+    weight_bytes: int
+    caches: list[LayerCache]
+
+    @classmethod
+    def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "Estimate":
+        loader = Loader(config, checkpoint, TensorParallel(config.tensor_parallel_size))
+        dtype = loader.own_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+        kernels = Kernels(torch.device("meta"), dtype)
+        if outline := loader.outline(kernels):
+            caches = outline.caches
+        else:
+            layer = LayerCache.of_attention(loader.specs(dtype)[0], kernels, checkpoint.max_model_len)
+            caches = [layer] * checkpoint.text_config.num_hidden_layers
+        return cls(
+            outline is not None, str(dtype).removeprefix("torch."), loader.parameter_count * dtype.itemsize, caches
+        )
+
+    def sequence_bytes(self, length: int) -> int:
+        return sum(cache.block_bytes * cache.kind.most_blocks(length, 1) for cache in self.caches)

@@ -1,0 +1,42 @@
+"""A model's files, in a folder or on the Hugging Face Hub."""
+
+from http import HTTPStatus
+from pathlib import Path
+
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import (
+    HfHubHTTPError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+from ....params.errors import first_line
+
+
+def optional_file(model: str, name: str, revision: str | None) -> Path | None:
+    """None only if the model has no such file. If the Hub cannot tell, that is an OSError, and not an absence."""
+    if Path(model).is_dir():
+        return path if (path := Path(model, name)).is_file() else None
+    known = try_to_load_from_cache(model, name, revision=revision)
+    is_known_absent = known is not None and not isinstance(known, str)
+    if is_known_absent and revision and constants.REGEX_COMMIT_OID.fullmatch(revision):
+        return None
+    try:
+        return Path(hf_hub_download(model, name, revision=revision))
+    except (RepositoryNotFoundError, RevisionNotFoundError):
+        raise
+    except (LocalEntryNotFoundError, HfHubHTTPError) as error:
+        # A mirror may answer with a bare 404. Offline, the cache is all that there is of the model.
+        answers = [
+            cause.response.status_code for cause in (error, error.__cause__) if isinstance(cause, HfHubHTTPError)
+        ]
+        if HTTPStatus.NOT_FOUND in answers or is_known_absent or constants.HF_HUB_OFFLINE:
+            return None
+        raise OSError(f"the Hugging Face Hub did not provide {name}: {first_line(error)}") from error
+
+
+def required_file(model: str, name: str, revision: str | None) -> Path:
+    if (path := optional_file(model, name, revision)) is None:
+        raise FileNotFoundError(f"it has no file {name}")
+    return path

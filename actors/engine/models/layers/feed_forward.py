@@ -1,0 +1,51 @@
+"""The dense feed-forward layer."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .....kernels.specs import Activation, Function
+from ..matrix import Matrix
+from ..source import Source
+from ..step import Step
+from .residual import Layer, project
+
+FUNCTIONS: dict[str, Function] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_new": "gelu_tanh",
+    "relu2": "relu2",
+}
+"""By transformers' names."""
+
+
+def activation_name(config: Any) -> str:
+    names = (getattr(config, key, None) for key in ("hidden_activation", "mlp_hidden_act", "hidden_act"))
+    return next(filter(None, names), "silu")
+
+
+class FeedForward(Layer):
+    def __init__(self, source: Source, gate: Matrix | None = None) -> None:
+        """The sigmoid of a `gate` with one output scales the result."""
+        if joined := source.find("gate_up_proj", "input_linear"):
+            parts = list(source.matrix(joined).halves())
+        else:
+            parts = [
+                source.matrix(name) for name in (source.find("gate_proj", "w1"), source.find("up_proj", "w3")) if name
+            ]
+        own = source.ranks.share_of_values(len(parts[0]))
+        activation = Activation(FUNCTIONS[activation_name(source.config)], gated=len(parts) == 2)
+        self._up = Matrix.stack([part.rows(own) for part in parts]).pack(source.kernels, activation)
+        self._down = source.matrix("down_proj", "w2", "output_linear").columns(own).pack(source.kernels)
+        self._gate = None if gate is None else gate.pack(source.kernels)
+        self.specs = (activation,)
+
+    def __call__(self, step: Step, inputs: Tensor, out: Tensor, add: bool) -> None:
+        inner = step.operand("inner", self._up.outputs)
+        step.kernels.linear(inputs, self._up, inner)
+        if self._gate is not None:
+            gates = step.result("gates", 1)
+            step.kernels.linear(inputs, self._gate, gates)
+            step.kernels.gate(inner, gates, "sigmoid", inner)
+        project(step, inner, self._down, out, add)

@@ -1,0 +1,45 @@
+"""Made-up steps, to check a model and to measure it."""
+
+import numpy as np
+from torch import Tensor
+
+from ....kernels.batch import NO_STATE, Batch, Integers, StateBatch
+from ..scheduling.cache_kinds import CacheKind, blocks_for
+from .cache import bind, lay_out
+from .model import Model
+from .step import ModelInput
+
+PROBE_LENGTH = 12
+
+
+def probe_tokens(vocab_size: int, max_model_len: int) -> Integers:
+    return np.random.default_rng(0).integers(vocab_size, size=(2, min(PROBE_LENGTH, max_model_len)))
+
+
+def probe_logits(model: Model, tokens: Integers) -> Tensor:
+    """The last logits of short sequences that share their steps, and read from the cache in the second."""
+    (count, length), layout = tokens.shape, lay_out(model.caches)
+    bind(model.caches, layout, count * len(layout.kinds), model.kernels)
+    blocks = [layout.blocks_in_pages(sequence * len(layout.kinds)) for sequence in reversed(range(count))]
+    first_blocks = {kind: np.array([own[kind] for own in blocks]) for kind in layout.kinds}
+    for positions in np.split(np.arange(length), [length - 1]):
+        starts = np.arange(count + 1) * len(positions)
+        inputs = made_up_input(tokens[:, positions].flatten(), np.tile(positions, count), starts, first_blocks)
+        states = model.forward(model.prepare(inputs))
+    return model.logits(states, None)
+
+
+def made_up_input(
+    tokens: Integers, positions: Integers, starts: Integers, blocks: dict[CacheKind, Integers]
+) -> ModelInput:
+    """Each sequence has one block of each kind, over and over, and the logits of its last token."""
+    batches: dict[CacheKind, Batch | StateBatch] = {}
+    for kind, own in blocks.items():
+        if kind.recurrent:
+            targets = np.full(len(tokens), NO_STATE)
+            targets[starts[1:] - 1] = own
+            batches[kind] = StateBatch(starts, np.where(positions[starts[:-1]] > 0, own, NO_STATE), targets)
+        else:
+            tables = np.repeat(own[:, None], blocks_for(int(positions.max()) + 1), axis=1)
+            batches[kind] = Batch(positions, starts, tables.astype(np.int32))
+    return ModelInput(tokens, positions, starts[1:] - 1, batches)

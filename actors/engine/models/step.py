@@ -1,0 +1,97 @@
+"""One forward pass: what the host says of it, and what the layers see of it on the device."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ....kernels.batch import Batch, Integers, StateBatch
+from ....kernels.reference import Kernels
+from ..scheduling.cache_kinds import CacheKind
+
+
+@dataclass(slots=True)
+class ModelInput:
+    """The new tokens of several sequences, packed end to end."""
+
+    tokens: Integers
+    positions: Integers
+    logit_rows: Integers
+    """The tokens whose logits are wanted, ascending."""
+    batches: dict[CacheKind, Batch | StateBatch]
+    """Where each kind of layer finds its cache."""
+    copies: list[tuple[int, int, int]] = field(default_factory=list)
+    """Bytes of the cache to copy before the step."""
+
+
+class Workspace:
+    """The activations of a model, a row for each token. Each is allocated once, by the first step that uses it."""
+
+    def __init__(self, kernels: Kernels, max_tokens: int) -> None:
+        self._kernels, self._max_tokens = kernels, max_tokens
+        self._buffers: dict[Hashable, Tensor] = {}
+
+    def rows(self, count: int, name: str, width: int, dtype: torch.dtype) -> Tensor:
+        if (key := (name, width, dtype)) not in self._buffers:
+            self._buffers[key] = self._kernels.zeros((self._max_tokens, width), dtype)
+        return self._buffers[key][:count]
+
+
+@dataclass
+class Step:
+    kernels: Kernels
+    workspace: Workspace
+    tokens: Tensor
+    positions: Tensor
+    logit_rows: Tensor
+    plans: dict[CacheKind, Any]
+    inputs: ModelInput | None = None
+    """None in a step that is recorded as a graph, which must not depend on what the host knows."""
+    carried: dict[str, Tensor] = field(default_factory=dict)
+    """What passes from layer to layer: the residual stream, as "hidden", and whatever else a family needs."""
+    _known: dict[Hashable, Tensor] = field(default_factory=dict)
+
+    def operand(self, name: str, width: int) -> Tensor:
+        """A buffer for what goes into a product."""
+        return self._buffer(name, width, self.kernels.dtype)
+
+    def result(self, name: str, width: int) -> Tensor:
+        """A buffer for what comes out of one."""
+        return self._buffer(name, width, self.kernels.sum_dtype)
+
+    def of_positions(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """Computed once for all the layers that ask."""
+        if function not in self._known:
+            self._known[function] = function(self.positions)
+        return self._known[function]
+
+    def restarted(self) -> "Step":
+        """The same step, before any layer has run."""
+        return replace(self, carried={}, _known={})
+
+    def narrowed(self, kinds: set[CacheKind]) -> "Step":
+        """The same step with only the tokens that need logits, for layers that read only caches of these kinds."""
+        step = self.restarted()
+        step.positions = self.positions[self.logit_rows] if kinds else self.logit_rows  # Or only their number counts.
+        step.plans = {kind: self.kernels.plan(self._logit_batch(kind)) for kind in kinds}
+        for name, values in self.carried.items():
+            step.carried[name] = step.result(f"narrowed {name}", values.shape[1])
+            self.kernels.take_rows(values, self.logit_rows, step.carried[name])
+        return step
+
+    def _logit_batch(self, kind: CacheKind) -> Batch:
+        assert self.inputs is not None
+        batch, rows = self.inputs.batches[kind], self.inputs.logit_rows
+        assert isinstance(batch, Batch)
+        sequences, starts = np.unique(batch.sequence_of_tokens()[rows], return_index=True)
+        last_visible = None if batch.last_visible is None else batch.last_visible[rows]
+        return Batch(batch.positions[rows], np.append(starts, len(rows)), batch.block_tables[sequences], last_visible)
+
+    def _buffer(self, name: str, width: int, dtype: torch.dtype) -> Tensor:
+        # The layers share one view, since a backend remembers on it what it has worked out.
+        if (view := self._known.get(key := (name, width, dtype))) is None:
+            view = self._known[key] = self.workspace.rows(len(self.positions), *key)
+        return view

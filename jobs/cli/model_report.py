@@ -1,0 +1,50 @@
+"""What `rayform check` says of the model."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+
+from ...actors.engine.execution.estimate import Estimate
+from ...actors.engine.models.checkpoint import Checkpoint
+from ...actors.engine.requests.reasoning_parser import unparsed_reasoning
+from ...actors.engine.scheduling.cache_kinds import CacheKind
+from ..spec.settings import Settings
+
+logger = logging.getLogger("rayform")
+
+
+def model_report(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
+    config, context = settings.engine, checkpoint.max_model_len
+    estimate = Estimate.of(config, checkpoint)
+    path = (
+        "rayform's fused layers" if estimate.is_fused else "transformers' layers (slower, one device, no CUDA graphs)"
+    )
+    kinds = Counter(_described(cache.kind) for cache in estimate.caches)
+    yield f"Model: {checkpoint.model_config.model_type}, on {path}"
+    yield f"Layers with a cache: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
+    each = f" on each of {config.tensor_parallel_size} ranks" if config.tensor_parallel_size > 1 else ""
+    lengths = sorted({min(context, 1000), context})
+    sequences = " and ".join(f"{_size(estimate.sequence_bytes(length))} at {length:,} tokens" for length in lengths)
+    yield f"Memory in {estimate.dtype}{each}: weights {_size(estimate.weight_bytes)}; one sequence {sequences}"
+
+    switches = (settings.task.chat_template_kwargs.get(name) for name in ("enable_thinking", "thinking"))
+    if (
+        config.reasoning_parser is None
+        and False not in switches
+        and (parser := unparsed_reasoning(checkpoint.tokenizer))
+    ):
+        logger.warning(
+            "the model's template lets it think, and no reasoning parser is set, so its thoughts would be taken for "
+            "the answer or masked out; set reasoning_parser (--reasoning-parser %s)",
+            parser,
+        )
+
+
+def _described(kind: CacheKind) -> str:
+    if kind.window or kind.chunk:
+        return f"with a {'window' if kind.window else 'chunk'} of {kind.window or kind.chunk:,}"
+    return "recurrent" if kind.recurrent else "full"
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"

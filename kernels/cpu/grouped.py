@@ -1,0 +1,111 @@
+"""Many matrices in one parallel product, each with its own rows: a layer's experts, or its heads.
+
+An entry is one choice of one token, numbered token * choices + choice. Each has a row of the output to itself.
+"""
+
+import numpy as np
+
+from .jit import Array, helper, kernel
+from .linear import finish_row, prefetch_outputs
+from .rows import rescale
+from .simd import LANES, address_of, at, claim, load_before, prange, shifted, stack, store_before
+from .tile import CACHE_LINE, CELLS, COLUMNS, ROWS, multiply_tile
+
+
+@kernel()
+def sort_entries(chosen: Array, first: int, count: int, band_rows: int) -> tuple[Array, Array]:
+    """The entries that chose one of these matrices, in their order, and bands of them as (matrix, start, end)."""
+    choices, places = chosen.reshape(-1), np.zeros(count, np.int64)
+    for choice in choices:
+        if first <= choice < first + count:
+            places[choice - first] += 1
+    bands = np.empty((count + len(choices) // band_rows, 3), np.int64)
+    start = made = 0
+    for matrix in range(count):
+        size, places[matrix] = places[matrix], start
+        parts = -(-size // band_rows)
+        for part in range(parts):
+            bands[made, 0] = matrix
+            bands[made, 1], bands[made, 2] = start + size * part // parts, start + size * (part + 1) // parts
+            made += 1
+        start += size
+    entries = np.empty(start, np.int64)
+    for entry, choice in enumerate(choices):
+        if first <= choice < first + count:
+            entries[places[choice - first]] = entry
+            places[choice - first] += 1
+    return entries, bands[:made]
+
+
+@kernel(parallel=True)
+def multiply_groups(
+    inputs: Array,
+    factors: Array,
+    entries: Array,
+    bands: Array,
+    panels: Array,
+    bias: Array,
+    mode: int,
+    curve: Array,
+    out: Array,
+    threads: int,
+) -> None:
+    """`inputs` has a row for each token or for each entry. `factors`, unless it is empty, scales each entry's."""
+    counter = np.empty(1, np.int64)
+    counter[0] = 0
+    for _ in prange(threads):
+        _multiply_bands(inputs, factors, entries, bands, panels, bias, mode, curve, out, counter)
+
+
+@helper
+def _multiply_bands(
+    inputs: Array,
+    factors: Array,
+    entries: Array,
+    bands: Array,
+    panels: Array,
+    bias: Array,
+    mode: int,
+    curve: Array,
+    out: Array,
+    counter: Array,
+) -> None:
+    """An item is a band times a panel. A thread claims one item ahead, and fetches its panel while it works."""
+    sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)
+    items, per_input = len(bands) * panels.shape[1], len(out) // len(inputs)
+    following = claim(at(counter, 0))
+    while following < items:
+        band, panel = divmod(following, panels.shape[1])
+        following = claim(at(counter, 0))
+        next_band, next_panel = divmod(min(following, items - 1), panels.shape[1])
+        upcoming = address_of(at(panels, bands[next_band, 0], next_panel))
+        matrix, start, size = bands[band, 0], bands[band, 1], bands[band, 2] - bands[band, 1]
+        tiles = -(-size // ROWS)
+        pace = -(-CACHE_LINE // tiles)
+        for tile in range(tiles):
+            # Tiles of equal height, since one of a row or two would wait for its own sums.
+            top, end = start + size * tile // tiles, start + size * (tile + 1) // tiles
+            for row in range(end - top):
+                addresses[row] = address_of(at(inputs, entries[top + row] // per_input))
+                prefetch_outputs(mode, out, entries[top + row], panel)
+            multiply_tile(addresses, end - top, at(panels, matrix, panel), panels.shape[2], sums, False, upcoming, pace)
+            upcoming += pace * panels.strides[1] // CACHE_LINE
+            for row in range(end - top):
+                entry, own = entries[top + row], shifted(sums, row * COLUMNS)
+                if len(factors):
+                    rescale(own, COLUMNS, at(factors, 0)[entry], own)
+                finish_row(own, at(bias, matrix, panel), -1, mode, curve, out, entry, panel)
+
+
+@kernel(parallel=True)
+def add_entries(results: Array, chosen: Array, first: int, count: int, shares: Array, out: Array) -> None:
+    """Add to each token the results of its entries, times their shares unless those are empty."""
+    choices, width = chosen.shape[1], out.shape[1]
+    for token in prange(len(out)):
+        for choice in range(choices):
+            if first <= chosen[token, choice] < first + count:
+                share = shares[token, choice] if len(shares) else np.float32(1)
+                source, target = at(results, np.int64(token) * choices + choice), at(out, token)
+                for offset in range(0, width, LANES):
+                    total = load_before(target, offset, width, 0.0) + load_before(source, offset, width, 0.0) * share
+                    store_before(target, offset, width, total)

@@ -1,0 +1,93 @@
+"""Every size of tile. They follow from the compiler's counts of registers and shared memory, not from timings."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ..specs import Attention
+from .jit import cdiv, padded
+
+COLUMNS = 1024
+"""Values for each program of an elementwise kernel, or of one that rotates, norms or merges several heads."""
+MOST_REGISTERS = 255
+"""Of a thread. Unless it is told that it may use them all, the assembler spills a few to stay at a rounder number."""
+COPY_WORDS = 4096
+GROUPING_LANES = 2048
+SAMPLING_LANES = 4096
+CONVOLUTION_COLUMNS = 512
+FIXED_SCANS = 64
+"""Sequences whose states a graph has programs for. Those stride through the rest."""
+STATE_WORDS = 2048
+"""Of a recurrent state, for each program. That is one warp, so a token's sums need no barrier."""
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    """The defaults serve the interpreter."""
+
+    capability: int = 89
+    multiprocessors: int = 8
+    shared_bytes: int = 99 * 1024
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Gpu":
+        if device.type != "cuda":
+            return cls()
+        facts = torch.cuda.get_device_properties(device)
+        shared_bytes = facts.shared_memory_per_block_optin  # type: ignore[attr-defined]
+        return cls(10 * facts.major + facts.minor, facts.multi_processor_count, shared_bytes)
+
+    def has_matrix_unit(self, dtype: torch.dtype) -> bool:
+        """Triton uses none before sm_80, and float32 would lose bits in it."""
+        return self.capability >= 80 and dtype.itemsize == 2
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """Of a product. In attention the columns are keys, and the depth is a whole head."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def attention_tile(gpu: Gpu, dtype: torch.dtype, layer: Attention, *, wide: bool) -> Tile:
+    depth = padded(layer.value_size)
+    if not gpu.has_matrix_unit(dtype):
+        return Tile(16 if depth <= 256 else 8, 16, depth, 4 if depth <= 128 else 8, 1)
+    keys, most_rows = (64, 128) if depth <= 128 else (32, 64) if depth <= 256 else (16, 32)
+    rows = most_rows if wide else min(padded(layer.heads // layer.kv_heads), most_rows // 2)
+    if rows == 128 and gpu.capability != 90:
+        keys = 32  # Only sm_90 multiplies queries that stay in shared memory. Beside them, 64 keys would spill.
+    is_large = rows * depth > 4096
+    return Tile(rows, keys, depth, 8 if is_large else 4, 2 if is_large and gpu.shared_bytes < 160 * 1024 else 3)
+
+
+def fixed_programs(gpu: Gpu, tokens: int, kv_heads: int, slices: int, *, wide: bool) -> int:
+    """The tiles of attention that a graph starts at once: enough to fill the GPU, since idle programs take time too."""
+    return (
+        cdiv(2 * gpu.multiprocessors, kv_heads * slices)
+        if wide
+        else max(tokens, cdiv(3 * gpu.multiprocessors, kv_heads))
+    )
+
+
+def router_tile(gpu: Gpu, dtype: torch.dtype) -> Tile:
+    return Tile(32, 32, 128, 4, 4) if gpu.has_matrix_unit(dtype) else Tile(16, 32, 32, 4, 2)
+
+
+def experts_tile(gpu: Gpu, dtype: torch.dtype, pairs_per_expert: float, *, gated: bool) -> Tile:
+    """A gated product has two such tiles. Most of a tall one is empty while each expert has few tokens."""
+    rows, columns = 16 if pairs_per_expert <= 32 else 64, 64 if gated else 128
+    return Tile(rows, columns, 64, 4, 4) if gpu.has_matrix_unit(dtype) else Tile(rows, columns // 2, 16, 4, 2)
+
+
+def heads_at_once(columns: int) -> int:
+    return max(1, COLUMNS // columns)
+
+
+def row_warps(columns: int) -> int:
+    """For a program that holds a whole row."""
+    return min(8, max(1, columns // 512))

@@ -1,0 +1,93 @@
+"""A model's files, from a Hub on loopback that can fail for some of them."""
+
+import hashlib
+import http.server
+import json
+import threading
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from rayform.actors.engine.models.checkpoint import Checkpoint
+from rayform.params.config import EngineConfig
+from tests.actors.engine.support import complete, save_tiny, small_tokenizer, start
+
+COMMIT = "1234abcd" * 5
+
+
+class Hub(http.server.BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        name = self.path.rpartition("/")[2]
+        file = self.server.folder / name
+        status = 504 if name == self.server.failing else 200 if file.is_file() else 404
+        content = file.read_bytes() if status == 200 else b""
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(content)))
+        if status == 200 or (status == 404 and not self.server.is_mirror):
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.send_header(
+                *(("ETag", f'"{hashlib.sha1(content).hexdigest()}"') if content else ("X-Error-Code", "EntryNotFound"))
+            )
+        self.end_headers()
+        return content
+
+    def do_GET(self):
+        self.wfile.write(self.do_HEAD())
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    folder = Path(save_tiny(tmp_path / "model"))
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.folder, server.failing, server.is_mirror = folder, None, False
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", address)
+        monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)
+        monkeypatch.setattr("transformers.tokenization_utils_base.list_repo_templates", lambda *_, **__: [])
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja", "tokenizer_config.json"])
+def test_an_outage_is_no_absence(hub, name):
+    config, hub.failing = EngineConfig(model="some/model", revision=COMMIT), name
+    with pytest.raises(ValueError, match=f"did not provide {name}"):
+        Checkpoint(config)
+    hub.failing = None
+    checkpoint = Checkpoint(config)
+    assert (checkpoint.end_tokens, checkpoint.tokenizer.chat_template) == ([2, 7], small_tokenizer().chat_template)
+
+
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_a_file_that_the_model_lacks_is_no_error(hub, is_mirror):
+    hub.is_mirror = is_mirror
+    (hub.folder / "generation_config.json").unlink()
+    assert Checkpoint(EngineConfig(model="some/model", revision=COMMIT)).end_tokens == [2]
+    assert complete(start("some/model", revision=COMMIT), "yes").valid
+
+
+def test_mistrals_own_tokenizer_is_passed_over(tmp_path, monkeypatch):
+    """transformers is made to believe that mistral-common is installed."""
+    from transformers.models.auto import tokenization_auto
+
+    small_tokenizer()
+    monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
+    for module in (tokenization_auto.__name__, "transformers.integrations.mistral.tokenizer"):
+        monkeypatch.setattr(f"{module}.is_mistral_common_available", lambda: True)
+    folder = save_tiny(tmp_path, "mistral")
+    (tmp_path / "tekken.json").write_text(json.dumps({"config": {}, "vocab": []}))
+    assert tokenization_auto._use_mistral_format(folder)
+    assert Checkpoint(EngineConfig(model=folder)).tokenizer.encode("the answer") == small_tokenizer().encode(
+        "the answer"
+    )
