@@ -13,8 +13,8 @@ from rayform.params.config import EngineConfig
 from rayform.params.requests import ChatPrompt, Request
 
 
-def start(**arguments: object) -> Engine:
-    engine = Engine(EngineConfig.from_arguments(workloads.MODEL, **workloads.ENGINE | arguments))
+def start(model: str = workloads.MODEL, **arguments: object) -> Engine:
+    engine = Engine(EngineConfig.from_arguments(model, **workloads.ENGINE | arguments))
     chat(engine, workloads.warm_up())
     return engine
 
