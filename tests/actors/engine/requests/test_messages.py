@@ -15,7 +15,8 @@ from tests.actors.engine.support import small_tokenizer
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 EVERY_FIELD = (
     "{{ tools | tojson }}{{ documents }}{% for m in messages %}<|im_start|>{{ m.role | upper }}{{ m.role }}"
-    " {{ m.name }}{{ m.reasoning_content }}{{ m.tool_call_id }}{{ '' + m.content }}{% for call in m.tool_calls %}<tool_call>"
+    " {{ m.name }}{{ m.reasoning_content }}{{ m.tool_call_id }}{{ '' + m.content }}"
+    "{% for call in m.tool_calls %}<tool_call>"
     "{{ call.function.name }}{% for key, value in call.function.arguments | items %} {{ key }}={{ value | tojson }}"
     "{% endfor %}{% endfor %}<|im_end|>{% endfor %}"
 )
