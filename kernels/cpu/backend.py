@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Any
 
 import numba
 import numpy as np
@@ -39,11 +38,12 @@ from .tile import COLUMNS, ROWS
 SLAB_BYTES = 2**27
 _NO_MASKS = np.empty((0, 0), np.uint32)
 _NO_VECTOR, _NO_SHARES, _NO_ANGLES = (np.empty((0,) * axes, np.float32) for axes in (1, 2, 3))
+_AttentionArguments = tuple[Array, Array, Array, attention.Rules, attention.Scratch]
 
 
 @dataclass(slots=True)
 class CpuPlan(Plan):
-    arguments: dict[Attention, tuple[Any, ...]] = field(default_factory=dict)
+    arguments: dict[Attention, _AttentionArguments] = field(default_factory=dict)
     """What `attention.attend` is told about each kind of layer in this step, once one has asked."""
 
 
@@ -59,7 +59,8 @@ class CpuKernels(Kernels):
         numba.set_num_threads(self._threads)
         self._free_space = pages(0)
         self._progress = np.zeros((self._threads, 16), np.int64)
-        self._no_cache = array_of(torch.empty(0, 0, dtype=dtype))
+        self._array_type = np.float32 if dtype == torch.float32 else np.uint16
+        self._no_cache = np.empty((0, 0), self._array_type)
         self._inner, self._results = Workspace(), Workspace()
         self._attention_scratch: dict[Attention, attention.Scratch] = {}
         self._scan_scratch: dict[bytes, scan.Scratch] = {}
@@ -221,9 +222,9 @@ class CpuKernels(Kernels):
         self, queries: Tensor, keys: Tensor, layer: Attention, rotary: Rotary, cache: Tensor, plan: Plan
     ) -> None:
         norm, slots = rotary.key_norm, array_of(plan.slots)
+        scale, epsilon = (array_of(norm.scale), norm.epsilon) if norm else (_NO_VECTOR, 0.0)
         cache_kernels.rotate_and_store_latent(
-            *(rows_of(queries), rows_of(keys), layer.heads, layer.latent),
-            *((array_of(norm.scale), norm.epsilon) if norm else (_NO_VECTOR, 0.0)),
+            *(rows_of(queries), rows_of(keys), layer.heads, layer.latent, scale, epsilon),
             *(_optional(rotary.angles, _NO_ANGLES), slots, rows_of(cache)),
             self._results.matrix(len(slots), layer.head_size, np.float32),
         )
@@ -237,7 +238,7 @@ class CpuKernels(Kernels):
             arguments = plan.arguments[layer] = self._attention_arguments(layer, plan.batch)
         attention.attend(rows_of(qkv), rows_of(cache), _optional(sinks), *arguments, array_of(out))
 
-    def _attention_arguments(self, layer: Attention, batch: Batch) -> tuple[Any, ...]:
+    def _attention_arguments(self, layer: Attention, batch: Batch) -> _AttentionArguments:
         positions, group = batch.positions, layer.heads // layer.kv_heads
         spans = np.zeros((len(positions), 2), np.int64)
         spans[:, 1] = batch.last_visible if layer.bidirectional and batch.last_visible is not None else positions
@@ -277,7 +278,7 @@ class CpuKernels(Kernels):
 
     def recur(self, projected: Tensor, layer: Recurrence, states: Tensor, plan: StatePlan, out: Tensor) -> None:
         layouts, batch = layout_of(layer, self.dtype.itemsize), plan.batch
-        slots = layouts, rows_of(states).view(self._no_cache.dtype), batch.starts, batch.sources, batch.targets
+        slots = layouts, rows_of(states).view(self._array_type), batch.starts, batch.sources, batch.targets
         taps, scratch = (
             (array_of(layer.convolution.weight), array_of(layer.convolution.bias)),
             self._scratch_for(layouts),

@@ -5,6 +5,8 @@ token, and values with one column a dimension, in as many panels as a head needs
 axes, so a latent is kept in both forms.
 """
 
+from typing import Any
+
 import numpy as np
 
 from ..batch import BLOCK_SIZE
@@ -81,7 +83,7 @@ def rotate_and_store_latent(
 
 
 @helper
-def _own_tokens(slots: Array, token: int) -> range:
+def _own_tokens(slots: Array, token: Any) -> range:
     """The values of two tokens share their cells, so the thread that has the first takes both."""
     if slots[token] % 2:
         return range(token, token if token > 0 and slots[token - 1] == slots[token] - 1 else token + 1)

@@ -28,6 +28,7 @@ from .simd import (
     load_before,
     maximum,
     prange,
+    prefetch_to_read,
     shifted,
     splat,
     stack,
@@ -61,6 +62,10 @@ _SHRINK, _RATE, _QUERY_DOTS, _KEY_DOTS, _MATRIX_SHARE = range(NOTES)
 logged key, its product with the token's query and key. For the head at hand, what is left of the matrix."""
 _READS = 2 * PERIOD
 _SUMS, _WEIGHTS = _READS * COLUMNS, _READS * PERIOD
+_SHORT_ITEM = 4 * PERIOD
+_EARLY_LINES = 8
+"""For each vector that it convolves, a thread fetches so much of the upcoming matrices, so that memory never idles.
+Its products fetch the rest."""
 _FOLD_AHEAD = 4096
 """How many bytes ahead a fold fetches the remainders."""
 
@@ -86,7 +91,7 @@ def scan(
     for thread in prange(len(spares)):
         own = spares[thread], queries[thread], vectors[thread], values[thread], notes[thread]
         layer = weight, bias, decay, step_bias, skip, norm, epsilon, low, high
-        _scan_parts(projected, layer, layouts, states, starts, sources, targets, own, counter, out)
+        _scan_parts(projected, layer, layouts, states, starts, sources, targets, own, len(spares), counter, out)
 
 
 @helper
@@ -99,6 +104,7 @@ def _scan_parts(
     sources: Array,
     targets: Array,
     scratch: Scratch,
+    threads: int,
     counter: Array,
     out: Array,
 ) -> None:
@@ -108,35 +114,34 @@ def _scan_parts(
     while following < items:
         sequence, part = divmod(following, layout.parts)
         token, end, start = starts[sequence], starts[sequence + 1], part * layout.size
-        # A long item has little to gain from that, and would keep the next one from an idle thread.
-        early = end - token < PERIOD
+        # A thread that held two long items would keep one from an idle thread.
+        early = end - token <= _SHORT_ITEM and following + threads < items
         if early:
             following = claim(at(counter, 0))
+        next_sequence, next_part = divmod(min(following, items - 1), layout.parts)
         if end > token:
             state = open_part(states, sources[sequence], targets[end - 1], start, layout.size, at(scratch[0], 0))
-            upcoming = state
-            if early and following < items and sources[following // layout.parts] != NO_STATE:
-                upcoming = at(states, sources[following // layout.parts], following % layout.parts * layout.size)
+            slot = targets[starts[next_sequence + 1] - 1]
+            upcoming = state if slot == NO_STATE else at(states, slot, next_part * layout.size)
             fetch(upcoming, layout.logged_keys * states.itemsize)
+            # A state that is to be copied needs all of its place in the cache, a slice for each token here.
+            stride = -(-layout.size // (end - token)) if early and slot != sources[next_sequence] else 0
             while token < end:
                 # A run of tokens ends where the log is full, or where a state is kept.
-                logged, count = counter_of(state)[0] % PERIOD, 0
-                while count == 0 or (
-                    token + count < end and logged + count < PERIOD and targets[token + count - 1] == NO_STATE
-                ):
-                    _prepare(at(projected, token + count), parameters, layout, part, state, scratch, count)
+                logged, count, more = counter_of(state)[0] % PERIOD, 0, True
+                while more:
+                    own, last = token + count, token + count + 1 == end
+                    fetch(shifted(upcoming, (own - starts[sequence]) * stride), stride * states.itemsize)
+                    next_token = starts[next_sequence] if last else own + 1
+                    _fetch_row(projected, next_token, layout, next_part if last else part, out)
+                    _prepare(at(projected, own), parameters, layout, part, state, scratch, count, upcoming)
                     count += 1
+                    more = not last and logged + count < PERIOD and targets[own] == NO_STATE
                 for head in range(layout.heads):
                     _run_head(parameters[4], layout, part, head, state, logged, count, scratch, upcoming)
                 for index in range(count):
-                    _finish(
-                        at(projected, token + index),
-                        parameters,
-                        layout,
-                        part,
-                        at(scratch[3], index),
-                        at(out, token + index),
-                    )
+                    row, results = at(projected, token + index), at(scratch[3], index)
+                    _finish(row, parameters, layout, part, results, at(out, token + index))
                 if logged + count == PERIOD:
                     _fold(layout, state, scratch)
                 token += count
@@ -146,8 +151,28 @@ def _scan_parts(
 
 
 @helper
+def _fetch_row(projected: Array, token: int, layout: Layout, part: int, out: Array) -> None:
+    """A part reads a few short pieces of each row, which the CPU does not foresee."""
+    key, width = part // layout.group_parts * layout.key_size, layout.heads * layout.head_size
+    for column in layout.queries, layout.keys:
+        fetch(at(projected, token, column + key), layout.key_size * projected.itemsize)
+    for column in layout.values, layout.gates:
+        fetch(at(projected, token, column + part * width), width * projected.itemsize)
+    for column in layout.rates, layout.steps:
+        prefetch_to_read(at(projected, token, column + part * layout.heads))
+    fetch(at(out, token, part * width), width * out.itemsize)
+
+
+@helper
 def _prepare(
-    row: Pointer, parameters: Parameters, layout: Layout, part: int, state: Pointer, scratch: Scratch, index: int
+    row: Pointer,
+    parameters: Parameters,
+    layout: Layout,
+    part: int,
+    state: Pointer,
+    scratch: Scratch,
+    index: int,
+    upcoming: Pointer,
 ) -> None:
     """All of one token that does not need the matrix. Its key joins the log."""
     weight, bias, decay, step_bias, skip, _, _, low, high = parameters
@@ -157,6 +182,7 @@ def _prepare(
     query, key = at(queries, index), shifted(state, layout.logged_keys + logged * room)
 
     history, group = shifted(state, layout.history), part // layout.group_parts
+    ahead = cast(shifted(upcoming, layout.matrices), np.uint8)
     for piece in range(2 + layout.heads):
         if piece < 2:
             channel = (layout.keys if piece else layout.queries) + group * size
@@ -164,12 +190,13 @@ def _prepare(
         else:
             channel = layout.values + (first_head + piece - 2) * layout.head_size
             end, width, target = channel + layout.head_size, layout.head_room, at(values, index, piece - 2)
+        convolve(row, weight, bias, channel, end, history, layout.channels, oldest, target)
         for offset in range(0, width, LANES):
-            inputs = load_before(row, channel + offset, end, 0.0)
-            mixed = convolve(
-                inputs, weight, bias, channel + offset, end, shifted(history, offset), layout.channels, oldest
-            )
+            mixed = load(target, offset) if channel + offset < end else splat(0.0)
             store(target, offset, times_sigmoid(mixed, mixed))
+            for line in range(_EARLY_LINES if index == 0 else 0):
+                prefetch_to_read(shifted(ahead, line * CACHE_LINE))
+            ahead = shifted(ahead, _EARLY_LINES * CACHE_LINE)
         history = shifted(history, width)
     for piece in range(2):
         factor = 1.0
@@ -231,11 +258,15 @@ def _run_head(
     store(decays, LANES, of_matrix)
 
     kept = np.float32(0) if delta else skip[part * layout.heads + head]
+    width, early = layout.heads * layout.head_room, layout.channels // LANES * _EARLY_LINES * CACHE_LINE
+    rest = max(width * room * queries.itemsize - early, 0)
+    pace = -(-rest * CACHE_LINE // (width * room * queries.itemsize))
     for first in range(0, layout.head_room, COLUMNS):
         column = head * layout.head_room + first
         matrix, log = layout.matrices + column * room, layout.logged_values + column * PERIOD
+        ahead = address_of(shifted(upcoming, layout.matrices)) + early + rest * column // width
         for top in range(0, count * reads, ROWS):
-            height, ahead = min(ROWS, count * reads - top), address_of(shifted(upcoming, matrix))
+            height = min(ROWS, count * reads - top)
             multiply_tile(
                 shifted(addresses, top),
                 height,
@@ -244,7 +275,7 @@ def _run_head(
                 shifted(sums, top * COLUMNS),
                 False,
                 ahead,
-                0 if top else CACHE_LINE,
+                0 if top else pace,
             )
         waiting = counter_of(upcoming)[0] % PERIOD + 1
         fetch(shifted(upcoming, log), waiting * COLUMNS * queries.itemsize)

@@ -147,7 +147,7 @@ def store_pair(typing: Any, panel: Any, pair: Any, column: Any, even: Any, odd: 
         if panel.dtype != types.float32:
             turns = ir.VectorType(INT32, 2 * LANES)([lane // 2 + lane % 2 * LANES for lane in range(2 * LANES)])
             rows = [builder.shuffle_vector(*(narrow(builder, row) for row in rows), turns)]
-        _store_cells(builder, panel, *values[:3], rows)
+        _store_cells(builder, panel, rows, *values[:3])
 
     return types.void(panel, types.intp, types.intp, floats, floats), generate
 
@@ -174,10 +174,10 @@ def store_split_pair(typing: Any, panel: Any, remainders: Any, pair: Any, column
         rows = [builder.bitcast(row, WORDS) for row in values[4:]]
         if panel.dtype != types.float32:
             rests = builder.or_(builder.and_(rows[0], _LOWER), builder.shl(rows[1], _SIXTEEN))
-            _store_cells(builder, panel, *values[1:4], [rests])
+            _store_cells(builder, panel, [rests], *values[1:4])
             first, second = (builder.add(row, _HALF) for row in rows)
             rows = [builder.or_(builder.lshr(first, _SIXTEEN), builder.and_(second, _UPPER))]
-        _store_cells(builder, panel, values[0], *values[2:4], rows)
+        _store_cells(builder, panel, rows, values[0], *values[2:4])
 
     return types.void(panel, remainders, types.intp, types.intp, floats, floats), generate
 
@@ -194,6 +194,6 @@ def _load_rows(builder: Any, kind: Any, panel: Any, pair: Any, column: Any) -> l
     return cells if len(cells) == 2 else [builder.shl(cells[0], _SIXTEEN), builder.and_(cells[0], _UPPER)]
 
 
-def _store_cells(builder: Any, kind: Any, panel: Any, pair: Any, column: Any, cells: list[Any]) -> None:
+def _store_cells(builder: Any, kind: Any, cells: list[Any], panel: Any, pair: Any, column: Any) -> None:
     for address, vector in zip(_cell_addresses(builder, kind, panel, pair, column), cells, strict=True):
         builder.store(builder.bitcast(vector, WORDS), builder.bitcast(address, WORDS.as_pointer()), align=2)
