@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import msgspec
 
-from . import checks
+from . import checks, media
 from .harmless import HARMLESS_VALUES, without_harmless
 from .reasoning import REASONING_PARSERS
 
@@ -66,6 +66,14 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     """A branch, tag or commit of the tokenizer. By default the model's, if the tokenizer is the model's own."""
     secrets: tuple[str, ...] = ()
     """The names of environment variables, such as HF_TOKEN, whose values the cluster's workers get in private."""
+    limit_mm_per_prompt: dict[str, int] | None = None
+    """The most images in a request, as {"image": 4}. A page counts as one, and 0 turns images off."""
+    mm_processor_kwargs: dict[str, Any] | None = None
+    """Options of the model's image processor, such as {"max_pixels": 1000000}."""
+    allowed_local_media_path: str | None = None
+    """A folder, besides the input's own, under which an image may be opened by its path."""
+    allowed_media_domains: tuple[str, ...] = ()
+    """The hosts from which an image may be fetched by its URL. By default there are none."""
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -73,6 +81,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         self._check_sizes()
         self._check_reasoning()
         self._check_secrets()
+        self._check_media()
 
     @classmethod
     def from_arguments(cls, /, model: str | os.PathLike[str], **arguments: Any) -> Self:
@@ -85,6 +94,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     @property
     def replica_range(self) -> tuple[int, int]:
         return (self.replicas, self.replicas) if isinstance(self.replicas, int) else self.replicas
+
+    @property
+    def max_images(self) -> int:
+        return (self.limit_mm_per_prompt or {}).get("image", media.DEFAULT_MAX_IMAGES)
 
     def _check_model(self) -> None:
         for field in ("model", "tokenizer", "revision", "tokenizer_revision"):
@@ -134,6 +147,12 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
             # What was given may hold a value, so it is not shown.
             raise ValueError("secrets must be names of environment variables, such as HF_TOKEN, without their values")
         self.secrets = tuple(names)
+
+    def _check_media(self) -> None:
+        self.limit_mm_per_prompt = media.limits(self.limit_mm_per_prompt) or None
+        self.mm_processor_kwargs = media.processor_options(self.mm_processor_kwargs) or None
+        self.allowed_local_media_path = media.folder(self.allowed_local_media_path)
+        self.allowed_media_domains = media.domains(self.allowed_media_domains)
 
 
 def _unsupported(name: str, value: object) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import json
 import typing
 from typing import Any, Self
 
@@ -27,6 +28,10 @@ class EngineArgs(_Fields):  # type: ignore[misc]
             options: dict[str, Any] = {"default": None if field.default is dataclasses.MISSING else field.default}
             if bool in kinds or (Any in kinds and field.name.startswith(("enable_", "disable_", "skip_", "use_"))):
                 options["action"] = argparse.BooleanOptionalAction
+            elif dict in map(typing.get_origin, kinds):
+                options["type"] = json.loads
+            elif typing.get_origin(field.type) is tuple:
+                options["nargs"] = "+"
             else:
                 options["type"] = str if str in kinds else _number_or_text
             parser.add_argument(f"--{field.name.replace('_', '-')}", **options)

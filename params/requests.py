@@ -12,10 +12,16 @@ class TextPrompt(msgspec.Struct, tag=0, array_like=True):
 
     text: str
     add_special_tokens: bool = True
+    images: list[bytes] = []
+    """Encoded files, in the order of their placeholders."""
+    processor_options: dict[str, Any] = {}
+    """The call's and the prompt's mm_processor_kwargs, which go over the engine's."""
 
 
 class TokensPrompt(msgspec.Struct, tag=1, array_like=True):
     token_ids: list[int]
+    images: list[bytes] = []
+    processor_options: dict[str, Any] = {}
 
 
 class ChatPrompt(msgspec.Struct, tag=2, array_like=True):
@@ -28,6 +34,9 @@ class ChatPrompt(msgspec.Struct, tag=2, array_like=True):
     """The time that the template sees, in ISO format, so that all rows of a job get one date. None is the clock's."""
     system_may_move: bool = False
     """If the template has no system role, the first message goes before the user's first, and is not lost."""
+    images: list[bytes] = []
+    """Each content part `{"type": "image"}` stands for the next of these files, with all its pages."""
+    processor_options: dict[str, Any] = {}
 
 
 Prompt = TextPrompt | TokensPrompt | ChatPrompt

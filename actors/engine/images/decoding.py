@@ -1,0 +1,136 @@
+"""Encoded files into upright RGB pictures. The limits are checked on the headers, before any pixel is decoded."""
+
+import contextlib
+import io
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from ....params import media
+
+# No others: some of Pillow's readers are little tested, and that of EPS starts Ghostscript.
+FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")
+
+_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"BM", b"GIF8")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF directory's NewSubfileType.
+_MAX_TIFF_DIRECTORIES = 4096
+
+
+def decode(data: bytes) -> list[Image.Image]:
+    """A picture for each page of a TIFF. Of an animation, it is the first frame. A bad file is a ValueError."""
+    check([data], _MAX_TIFF_DIRECTORIES)
+    with _opened(data) as file:
+        pictures = (upright_rgb(page) for page in _pages(file))
+        # The next page would be decoded into the same memory.
+        return [picture.copy() if picture is file and file.format == "TIFF" else picture for picture in pictures]
+
+
+def check(files: Sequence[bytes], max_images: int) -> list[int]:
+    """How many pages each of a request's files has. It reads only headers, and refuses what is past a limit."""
+    media.check_count(len(files), max_images)
+    counts, pixels = [], 0
+    for data in files:
+        with _opened(data) as file:
+            sizes = [page.size for page in _pages(file)]
+        for size in sizes:
+            check_size(*size)
+        counts.append(len(sizes))
+        pixels += sum(width * height for width, height in sizes)
+    media.check_count(sum(counts), max_images)
+    if pixels > media.MAX_REQUEST_PIXELS:
+        raise ValueError(f"the {sum(counts)} pages have {pixels:,} pixels; the limit is {media.MAX_REQUEST_PIXELS:,}")
+    return counts
+
+
+def check_size(width: int, height: int) -> None:
+    if not 0 < width * height <= media.MAX_PAGE_PIXELS:
+        raise ValueError(f"the image has {width} x {height} pixels; it must have 1 to {media.MAX_PAGE_PIXELS:,}")
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """As a viewer shows it on white. It is `image` itself if that needs no change."""
+    image.load()  # Before the orientation is read: a TIFF turns itself as it loads.
+    turn = _TURNS.get(orientation(image))
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        layer = image.convert({"La": "LA"}.get(image.mode, "RGBA")).convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    elif image.mode != "RGB":
+        image = image.convert("RGB")
+    if turn is not None:
+        image = image.transpose(turn)
+        image.info = {}  # Or whoever reads its EXIF would turn it again.
+    return image
+
+
+def orientation(image: Image.Image) -> int:
+    """By the metadata that has been read so far. Damaged EXIF does not spoil the picture."""
+    try:
+        return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # A PNG's own method would load it.
+    except Exception:
+        return 1
+
+
+@contextlib.contextmanager
+def naming_damage() -> Iterator[None]:
+    """Pillow's readers raise all kinds of errors on a bad file."""
+    try:
+        yield
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        raise ValueError(f"the image has more pixels than the limit of {media.MAX_PAGE_PIXELS:,}") from None
+    except Image.UnidentifiedImageError:
+        raise ValueError("the image is damaged or cut off: its header cannot be read") from None
+    except Exception as error:
+        raise ValueError(f"the image is damaged or cut off: {error or type(error).__name__}") from None
+
+
+@contextlib.contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    if not data:
+        raise ValueError("the image is empty")
+    media.check_file_size(len(data))
+    if not data.startswith(_SIGNATURES) and data[8:12] != b"WEBP":
+        raise ValueError(f"the image is not a PNG, JPEG, WebP, TIFF, BMP or GIF file: it starts with {data[:12]!r}")
+    with naming_damage(), Image.open(io.BytesIO(data), formats=FORMATS) as file:
+        yield file
+
+
+def _pages(file: Image.Image) -> Iterator[Image.Image]:
+    """Yields the file itself, moved to each page in turn."""
+    yield file
+    if file.format != "TIFF":
+        return
+    for index in range(1, _MAX_TIFF_DIRECTORIES):
+        try:
+            file.seek(index)
+        except EOFError:
+            return
+        if not file.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
+            yield file
+    raise ValueError(f"it lists {_MAX_TIFF_DIRECTORIES} pages or more")
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which makes a 16-bit scan white."""
+    stored = np.asarray(image)
+    values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
+    # Integers and floats of 32 bits have no agreed white, so it is the first usual one that holds the values.
+    whites = {"I": (255, 65535), "F": (1, 255, 65535)}.get(image.mode, (65535,))
+    brightest = float(values.max())
+    values *= 255 / next((white for white in whites if brightest <= white), brightest)
+    grey = Image.fromarray(values.round(out=values).clip(0, 255, out=values).astype(np.uint8))
+    if isinstance(transparent := image.info.get("transparency"), int):
+        grey.paste(255, mask=Image.fromarray(stored == transparent))
+    return grey

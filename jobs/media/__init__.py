@@ -1,0 +1,5 @@
+"""Where images come from: cells, arguments and conversations, read into encoded bytes under the rules of access.
+
+May import: jobs.storage, actors.engine.images.decoding, params.
+Never imports: ray, torch.
+"""

@@ -1,0 +1,56 @@
+"""Pictures in memory, into files that decode to the same pixels."""
+
+import io
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageFile
+
+from ...actors.engine.images import decoding
+from ...params import media
+
+# Compressing takes far longer than copying, so it pays only where the raw pixels would crowd the queues.
+MAX_RAW_PIXELS = 4_000_000
+
+
+def encode(image: Image.Image) -> bytes:
+    """Only the frame that it stands at counts. The image is not changed."""
+    decoding.check_size(*image.size)
+    with decoding.naming_damage():
+        if (original := _original_file(image)) is not None:
+            return original
+        picture, file = decoding.upright_rgb(image), io.BytesIO()
+        is_small = picture.width * picture.height <= MAX_RAW_PIXELS
+        picture.save(file, "BMP" if is_small else "PNG", compress_level=1)
+    return file.getvalue()
+
+
+def from_array(pixels: Any) -> Image.Image:
+    """From numpy or torch, with the channels last or first."""
+    array = np.asarray(pixels)
+    if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,), (4,)):
+        raise ValueError(f"an image array must be uint8 with 1, 3 or 4 channels, got {array.dtype} {pixels.shape}")
+    return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
+
+
+def _original_file(image: Image.Image) -> bytes | None:
+    """The file of an image that was only opened. Loading a list of those would keep all their pixels in memory."""
+    if not isinstance(image, ImageFile.ImageFile) or not image.tile:
+        return None
+    if image.fp is None or getattr(image.fp, "closed", False):
+        raise ValueError("its file was closed before it was loaded")
+    if image.format not in ("PNG", "JPEG", "MPO", "BMP", "GIF") or image.tell():
+        return None
+    position = image.fp.tell()
+    image.fp.seek(0)
+    data = image.fp.read(media.MAX_FILE_BYTES + 1)
+    image.fp.seek(position)
+    with Image.open(io.BytesIO(data), formats=decoding.FORMATS) as original:
+        return data if _header(original) == _header(image) else None
+
+
+def _header(image: Image.Image) -> tuple[object, ...]:
+    """What can be changed without loading the pixels."""
+    return image.size, image.mode, image.info.get("transparency"), decoding.orientation(image)

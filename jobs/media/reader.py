@@ -1,0 +1,152 @@
+"""Any form of an image, into the bytes of its file."""
+
+import base64
+import os
+import re
+import reprlib
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from concurrent.futures import Future
+from typing import Any
+from urllib.parse import unquote_to_bytes
+
+import numpy as np
+import pyarrow as pa
+from PIL import Image
+
+from ...params import media
+from ...params.config import EngineConfig
+from .fetching import fetch
+from .files import AllowedFolders
+from .pictures import encode, from_array
+
+RECENT_BYTES = 32 * 2**20
+RECENT_IMAGES = 256
+
+
+class MediaReader:
+    """Threads may share it. It takes a picture or a URL not to change, so it should last one call or one job."""
+
+    def __init__(self, config: EngineConfig, base_folder: str | None = None) -> None:
+        """`base_folder` is the input's, as a path or a URI. Without one, paths start at the working directory."""
+        self._arguments = config, base_folder
+        self._max_images = config.max_images
+        self._domains = config.allowed_media_domains
+        self._folders = AllowedFolders(base_folder, config.allowed_local_media_path)
+        self._recent = _Recent()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
+
+    def read(self, value: object) -> list[bytes]:
+        """The files of one image or a list of them. A bad one is a ValueError that names the cause."""
+        images = listed(value)
+        media.check_count(len(images), self._max_images)
+        files, nbytes = [], 0
+        for number, image in enumerate(images, start=1):
+            try:
+                files.append(self._read_one(image))
+                media.check_file_size(len(files[-1]))
+            except ValueError as error:
+                raise ValueError(f"image {number} of {len(images)}: {error}" if images[1:] else str(error)) from None
+            nbytes += len(files[-1])
+            media.check_request_size(nbytes)
+        return files
+
+    def _read_one(self, image: object) -> bytes:
+        if isinstance(image, Mapping) and image.keys() & {"bytes", "path", "url"}:
+            image = next((image[key] for key in ("bytes", "path", "url") if not _is_null(image.get(key))), None)
+        if _is_null(image):
+            raise ValueError("the image is null")
+        if isinstance(image, bytes | bytearray | memoryview):
+            return bytes(image)
+        if isinstance(image, str | os.PathLike):
+            return self._read_location(os.fsdecode(image))
+        if isinstance(image, Image.Image):
+            return self._recent.get(id(image), image, encode)
+        if _is_pixels(image):
+            return self._recent.get(id(image), image, lambda pixels: encode(from_array(pixels)))
+        raise ValueError(f"an image must be bytes, a path, a URL or a PIL image, got {reprlib.repr(image)}")
+
+    def _read_location(self, location: str) -> bytes:
+        if not location.strip():
+            raise ValueError("the image is empty")
+        if re.match(r"\s*data:", location, re.IGNORECASE):
+            return _read_data_url(location)
+        if re.match(r"\s*https?:/", location, re.IGNORECASE):
+            return self._recent.get(location, location.strip(), lambda url: fetch(url, self._domains))
+        return self._folders.read(location)
+
+
+def listed(value: Any) -> list[Any]:
+    """The images in a value that is one or many, still unread."""
+    if isinstance(value, pa.Scalar):
+        value = value.as_py()
+    if isinstance(value, Mapping) and isinstance(value.get("bytes"), list | np.ndarray):
+        # `datasets` stores a Sequence of structs as a struct of lists.
+        return [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
+    if isinstance(value, str | bytes | bytearray | memoryview | Mapping) or _is_pixels(value):
+        return [value]
+    if not isinstance(value, Iterable):
+        return [value]
+    return [item.as_py() if isinstance(item, pa.Scalar) else item for item in value]
+
+
+def _is_null(value: object) -> bool:
+    return value is None or (isinstance(value, float) and np.isnan(value)) or type(value).__name__ == "NAType"
+
+
+def _is_pixels(value: object) -> bool:
+    return getattr(value, "ndim", None) in (2, 3)
+
+
+def _read_data_url(url: str) -> bytes:
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise ValueError("the image's data URL has no comma before its data")
+    media.check_file_size(len(payload) // 3)  # No encoding is longer than that, and the exact size is checked later.
+    data = unquote_to_bytes(payload)
+    if not header.lower().endswith(";base64"):
+        return data
+    # It may be wrapped in lines, unpadded, or in the alphabet for URLs.
+    data = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+    except ValueError:
+        raise ValueError("the image's data URL is not valid base64") from None
+
+
+class _Recent:
+    """The files that were made last, so that an image which many requests share is encoded or fetched once."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        # Each entry holds its source, so that no other object gets the id that is its key.
+        self._making: dict[Hashable, Future[bytes]] = {}
+        self._made: OrderedDict[Hashable, tuple[object, bytes]] = OrderedDict()
+        self._nbytes = 0
+
+    def get(self, key: Hashable, source: Any, make: Callable[[Any], bytes]) -> bytes:
+        mine: Future[bytes] = Future()
+        with self._lock:
+            if key in self._made:
+                self._made.move_to_end(key)
+                return self._made[key][1]
+            future = self._making.setdefault(key, mine)
+        if future is mine:
+            try:
+                mine.set_result(make(source))
+                self._keep(key, source, mine.result())
+            except BaseException as error:
+                mine.set_exception(error)
+            finally:
+                del self._making[key]
+        return future.result()
+
+    def _keep(self, key: Hashable, source: object, data: bytes) -> None:
+        with self._lock:
+            self._made[key] = source, data
+            self._nbytes += len(data)
+            while len(self._made) > (1 if self._nbytes > RECENT_BYTES else RECENT_IMAGES):
+                self._nbytes -= len(self._made.popitem(last=False)[1][1])
