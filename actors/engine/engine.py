@@ -1,7 +1,10 @@
 """The loop: schedule, run the model, sample, report."""
 
+import os
+import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -12,7 +15,11 @@ from ...params.outputs import RequestOutput, TokenCounts
 from ...params.requests import Request
 from ..grammar.constraint import Constraint
 from .execution.model_runner import ModelRunner
-from .execution.packing import pack
+from .execution.packing import pack, shown_images
+from .images.cache import ImageCache
+from .images.lookahead import Lookahead
+from .images.processor import ImageProcessor
+from .images.tower import Tower
 from .models.checkpoint import Checkpoint
 from .requests.input_processor import InputProcessor
 from .requests.sample import Sample
@@ -25,6 +32,12 @@ from .scheduling.scheduler import Chunk, Scheduler
 from .scheduling.sequence import Sequence
 from .scheduling.speculation import Draft, propose, verify
 
+IMAGE_BYTES_PER_TOKEN = 2**16
+"""For each token of a step, of the pixels that are decoded ahead, and again of the tower's outputs that are cached."""
+LEAST_IMAGE_BYTES = 2**26
+IMAGE_THREADS = 8
+IMAGE_WAIT_SECONDS = 0.1
+
 
 class Step(NamedTuple):
     """A batch that the device has been given."""
@@ -34,6 +47,13 @@ class Step(NamedTuple):
     deliver_tokens: Callable[[], None]
 
 
+class Decoded(NamedTuple):
+    """A request with images, which may have been aborted while they were decoded."""
+
+    request_id: int
+    prepared: SequenceGroup | RequestOutput
+
+
 class Engine:
     """One copy of a model. Build it and step it on one thread; any thread may add and abort requests."""
 
@@ -41,8 +61,14 @@ class Engine:
     def __init__(self, config: EngineConfig) -> None:
         checkpoint = Checkpoint(config)
         self._inputs = InputProcessor(config, checkpoint)
-        self._runner = runner = ModelRunner(config, checkpoint)
-        self._inputs.context = runner.layout.longest_sequence(runner.pages, checkpoint.max_model_len, runner.max_tokens)
+        self._image_processor = ImageProcessor(config, checkpoint)
+        self._runner = runner = ModelRunner(config, checkpoint, self._image_processor)
+        self._images = ImageCache(max(IMAGE_BYTES_PER_TOKEN * runner.max_tokens, LEAST_IMAGE_BYTES))
+        self._lookahead = Lookahead(self._images, min(IMAGE_THREADS, config.cpus_per_replica or os.cpu_count() or 1))
+        self._decoding: set[int] = set()
+        """The requests with images that have yet to come out of the inbox."""
+        self._decoded = threading.Event()
+        self._inputs.context = runner.layout.longest_sequence(runner.pages, checkpoint.max_model_len, runner.widest)
         self._sampler = Sampler(runner.kernels, checkpoint.vocab_size, config.max_num_seqs)
         cache = CacheManager(runner.layout, runner.pages)
         self._overlapped = runner.kernels.asynchronous
@@ -53,21 +79,20 @@ class Engine:
         self.vocabulary = self._inputs.vocabulary
         self.counts = TokenCounts()
         self._groups: dict[int, SequenceGroup] = {}
-        self._inbox: deque[SequenceGroup | RequestOutput | int] = deque()
+        self._inbox: deque[SequenceGroup | RequestOutput | Decoded | int] = deque()
         """From other threads: requests to start, failures to report, and the ids of requests to abort."""
 
     @property
     def busy(self) -> bool:
-        return bool(self._groups or self._inbox or self._in_flight)
+        return bool(self._groups or self._decoding or self._inbox or self._in_flight)
 
     def add(self, request_id: int, request: Request, seed: int = 0, constraint: Constraint | None = None) -> None:
         """Tokenize a request and queue it. One that cannot run comes back from `step` as a failed output."""
-        try:
-            prepared = self._inputs.build(request_id, request, seed, constraint)
-            self._inbox.append(SequenceGroup(prepared, self._runner.kernels, self.counts))
-        except Exception as error:  # Whatever is wrong with one request must cost the others nothing.
-            samples = request.params.n if request.params else 1
-            self._inbox.append(RequestOutput.failed(request_id, first_line(error), samples))
+        if request.prompt.images:
+            self._decoding.add(request_id)
+            self._lookahead.submit(partial(self._prepare_with_images, request_id, request, seed, constraint))
+        else:
+            self._inbox.append(self._prepare(request_id, request, seed, constraint))
 
     def abort(self, request_id: int) -> None:
         self._inbox.append(request_id)
@@ -78,9 +103,13 @@ class Engine:
 
         A GPU gets its next batch before the last one's tokens are read, so that it need not wait for the host.
         """
+        if self._decoding:
+            self._await_images()
         outputs = self._read_inbox()
         chunks, step = self.scheduler.schedule(), None
         if chunks and (self._in_flight is None or self.scheduler.is_worth_its_own_step()):
+            if self._runner.tower and (failures := self._encode_images(self._runner.tower, chunks)):
+                return outputs + failures
             step = self._launch(chunks)
         if self._overlapped:
             step, self._in_flight = self._in_flight, step
@@ -91,11 +120,57 @@ class Engine:
         """In place of `step`, on every rank but 0: run this rank's part of the steps that rank 0 takes."""
         self._runner.follow()
 
+    def _prepare(
+        self, request_id: int, request: Request, seed: int, constraint: Constraint | None
+    ) -> SequenceGroup | RequestOutput:
+        try:
+            files = self._image_processor.read(request.prompt, partial(self._images.hold, request_id))
+            prepared = self._inputs.build(request_id, request, seed, constraint, files)
+            return SequenceGroup(prepared, self._runner.kernels, self.counts)
+        except Exception as error:  # Whatever is wrong with one request must cost the others nothing.
+            return RequestOutput.failed(request_id, first_line(error), request.params.n if request.params else 1)
+
+    def _prepare_with_images(self, request_id: int, request: Request, seed: int, constraint: Constraint | None) -> None:
+        if request_id in self._decoding:
+            self._inbox.append(Decoded(request_id, self._prepare(request_id, request, seed, constraint)))
+            self._decoded.set()
+
+    def _await_images(self) -> None:
+        self._decoded.clear()
+        self._lookahead.advance()
+        if not (self._groups or self._inbox or self._in_flight):
+            self._decoded.wait(IMAGE_WAIT_SECONDS)
+
+    def _encode_images(self, tower: Tower, chunks: list[Chunk]) -> list[RequestOutput]:
+        """Run the tower on the step's new images. If it fails on any, their requests fail and the step is dropped."""
+        shown = [(sequence, image) for sequence, count in chunks for image in shown_images(sequence, count)]
+        causes = tower.encode(dict.fromkeys(image for _, image in shown if image.features is None))
+        failures = []
+        for sequence, image in shown:
+            assert isinstance(sequence, Sample | ScoredSequence)
+            if image in causes and sequence.active:
+                failures.append(self._remove(sequence.request.id).fail(causes[image]))
+        if failures:
+            self.scheduler.retire()
+        return failures
+
+    def _remove(self, request_id: int) -> SequenceGroup:
+        self._images.release(request_id)
+        return self._groups.pop(request_id)
+
     def _read_inbox(self) -> list[RequestOutput]:
         outputs: list[RequestOutput] = []
         arrived: list[Sequence] = []
         for _ in range(len(self._inbox)):
-            match self._inbox.popleft():
+            if isinstance(news := self._inbox.popleft(), Decoded):
+                request_id, news = news
+                is_wanted = request_id in self._decoding
+                self._decoding.discard(request_id)
+                if not is_wanted or isinstance(news, RequestOutput):
+                    self._images.release(request_id)
+                if not is_wanted:
+                    continue
+            match news:
                 case SequenceGroup() as group:
                     self._groups[group.request.id] = group
                     arrived += group.start()
@@ -103,8 +178,10 @@ class Engine:
                 case RequestOutput() as failure:
                     outputs.append(failure)
                 case request_id if request_id in self._groups:
-                    self._groups.pop(request_id).abort()
+                    self._remove(request_id).abort()
                     self.scheduler.retire()
+                case request_id:
+                    self._decoding.discard(request_id)
         self.scheduler.add(arrived)
         return outputs
 
@@ -152,6 +229,6 @@ class Engine:
 
     def _report(self, group: SequenceGroup) -> list[RequestOutput]:
         if group.finished:
-            del self._groups[group.request.id]
+            self._remove(group.request.id)
         output = group.output()
         return [output] if output else []

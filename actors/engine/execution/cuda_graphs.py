@@ -79,7 +79,7 @@ class CudaGraphs:
                 return
 
     def fits(self, inputs: ModelInput) -> bool:
-        return bool(self._sizes) and len(inputs.tokens) <= self._sizes[-1]
+        return bool(self._sizes) and len(inputs.tokens) <= self._sizes[-1] and inputs.images is None
 
     def replay(self, inputs: ModelInput) -> Tensor:
         index = bisect_left(self._sizes, len(inputs.tokens))

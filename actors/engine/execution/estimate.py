@@ -6,6 +6,8 @@ import torch
 
 from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
+from ..images.processor import ImageProcessor
+from ..images.tower import Tower
 from ..models.cache import LayerCache
 from ..models.checkpoint import Checkpoint
 from ..models.loader import Loader
@@ -31,9 +33,9 @@ class Estimate:
         else:
             layer = LayerCache.of_attention(loader.specs(dtype)[0], kernels, checkpoint.max_model_len)
             caches = [layer] * checkpoint.text_config.num_hidden_layers
-        return cls(
-            outline is not None, str(dtype).removeprefix("torch."), loader.parameter_count * dtype.itemsize, caches
-        )
+        images = ImageProcessor(config, checkpoint)
+        count = loader.parameter_count + (0 if images.refusal else Tower(config, checkpoint, images).parameter_count)
+        return cls(outline is not None, str(dtype).removeprefix("torch."), count * dtype.itemsize, caches)
 
     def sequence_bytes(self, length: int) -> int:
         return sum(cache.block_bytes * cache.kind.most_blocks(length, 1) for cache in self.caches)

@@ -8,8 +8,11 @@ from torch import Tensor
 
 from ....kernels.batch import SAMPLING_ROW, mask_words
 from ....params.config import EngineConfig
+from ..images.processor import ImageProcessor
+from ..images.tower import Tower
 from ..models.cache import bind, lay_out
 from ..models.checkpoint import Checkpoint
+from ..models.families import two_way_tokens
 from ..models.loader import Loader
 from ..models.probe import made_up_input, probe_logits, probe_tokens
 from ..models.step import ModelInput
@@ -23,20 +26,25 @@ if TYPE_CHECKING:
 
 
 class ModelRunner:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, images: ImageProcessor) -> None:
         self._config, self._checkpoint = config, checkpoint
         self._ranks = ranks = Ranks(config.tensor_parallel_size)
         loader, context = Loader(config, checkpoint, ranks), checkpoint.max_model_len
         self.kernels = kernels = choose_kernels(config, loader, ranks)
         self.max_tokens = step_tokens(config, kernels, context)
-        require_room(config, kernels, loader.parameter_count)
+        self.widest = max(self.max_tokens, 0 if images.refusal else two_way_tokens(checkpoint.model_config))
+        """The most tokens in a step. It is more than `max_tokens` only for an image that cannot be split."""
+        self.tower = tower = None if images.refusal or ranks.rank else Tower(config, checkpoint, images)
+        require_room(config, kernels, loader.parameter_count + (tower.parameter_count if tower else 0))
         try:
-            self.model = loader.load(kernels, self.max_tokens)
+            self.model = loader.load(kernels, self.widest)
+            if tower:
+                tower.load(kernels)
             # Kernels compile on first use, which belongs to start-up and not to the first request.
             probe_logits(self.model, probe_tokens(checkpoint.vocab_size, context))
             self.layout = lay_out(self.model.caches)
             self.pages = ranks.least(
-                cache_pages(config, kernels, self.layout, context, self.max_tokens, self._largest_step)
+                cache_pages(config, kernels, self.layout, context, self.widest, self._largest_step)
             )
             graphed = kernels.recordable and self.model.recordable and not config.enforce_eager
             self._memory = self._new_cache(self.pages + graphed * len(self.layout.kinds))  # Graphs pad into pages.
@@ -69,7 +77,9 @@ class ModelRunner:
 
     def _largest_step(self) -> None:
         """The most tokens, at the end of the longest context, with the most logits. Only its memory matters."""
-        context, tokens = self._checkpoint.max_model_len, np.arange(self.max_tokens)
+        if self.tower:
+            self.tower.rehearse()
+        context, tokens = self._checkpoint.max_model_len, np.arange(self.widest)
         length, rows = min(context, len(tokens)), tokens[: self._config.max_num_seqs]
         starts = np.append(tokens[::length], len(tokens))
         # They are in the probe's cache, which is still bound.

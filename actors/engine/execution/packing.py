@@ -1,10 +1,15 @@
 """From the scheduler's chunks to the model's input."""
 
+from itertools import pairwise
+
 import numpy as np
+import torch
+from torch import Tensor
 
 from ....kernels.batch import NO_BLOCK, NO_STATE, Batch, Integers, StateBatch
-from ..models.step import ModelInput
+from ..models.step import ImageInput, ModelInput
 from ..scheduling.cache_manager import CacheManager
+from ..scheduling.images import Image
 from ..scheduling.scheduler import Chunk
 from ..scheduling.sequence import Sequence
 
@@ -26,9 +31,47 @@ def pack(chunks: list[Chunk], drafts: dict[Sequence, list[int]], cache: CacheMan
         kind: _states(chunks, starts) if kind.recurrent else _tables(chunks, index, positions, starts)
         for index, kind in enumerate(cache.kinds)
     }
-    return ModelInput(
+    inputs = ModelInput(
         np.array(tokens, np.int64), positions, np.array(logit_rows, np.int64), batches, cache.take_copies()
     )
+    if any(sequence.images for sequence, _ in chunks):
+        _add_images(inputs, chunks, ends)
+    return inputs
+
+
+def shown_images(sequence: Sequence, count: int) -> list[Image]:
+    """Those that have tokens in a chunk."""
+    runs = sequence.images.within(sequence.computed, sequence.computed + count) if sequence.images else ()
+    return [run.image for run in runs]
+
+
+def _add_images(inputs: ModelInput, chunks: list[Chunk], starts: list[int]) -> None:
+    places = inputs.positions
+    positions, last_visible = np.repeat(places[:, None], 3, axis=1), places.copy()
+    rows: list[int] = []
+    features: list[Tensor] = []
+    for (sequence, count), (top, bottom) in zip(chunks, pairwise(starts), strict=True):
+        if (images := sequence.images) is None:
+            continue
+        first = sequence.computed
+        if not (runs := list(images.within(first, first + count))):
+            positions[top:bottom] -= images.lag(first)
+            continue
+        positions[top:bottom] = images.positions(first, first + bottom - top)
+        for run in runs:
+            start, end = max(run.start, first), min(run.end, first + count)
+            assert run.image.features is not None
+            features.append(run.image.features[run.first + start - run.start :][: end - start])
+            rows += range(top + start - first, top + end - first)
+            if images.two_way:
+                last_visible[rows[start - end :]] = end - 1
+    inputs.positions = positions[:, 0].copy() if (positions == positions[:, :1]).all() else positions
+    if rows:
+        inputs.images = ImageInput(np.array(rows, np.int64), torch.cat(features))
+    if (last_visible > places).any():
+        for kind, batch in inputs.batches.items():
+            if isinstance(batch, Batch):
+                inputs.batches[kind] = Batch(places, batch.starts, batch.block_tables, last_visible)
 
 
 def _tables(chunks: list[Chunk], kind: int, positions: Integers, starts: Integers) -> Batch:

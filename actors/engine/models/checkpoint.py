@@ -77,9 +77,9 @@ class Checkpoint:
             # With mistral-common installed, Mistral's models would get its tokenizer, which has no tokenizer.json.
             options = {"revision": revision, "trust_remote_code": config.trust_remote_code, "mistral_format": False}
             tokenizer = AutoTokenizer.from_pretrained(name, **options)
-            if tokenizer.chat_template is None and self.text_config is not self.model_config:
-                template = optional_file(name, "chat_template.json", revision)  # It is the processor's.
-                tokenizer.chat_template = template and json.loads(template.read_bytes())["chat_template"]
+            is_blind = self.text_config is not self.model_config and "image" not in str(tokenizer.chat_template)
+            if is_blind and (template := optional_file(name, "chat_template.json", revision)):  # The processor's.
+                tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         except (OSError, ValueError, TypeError) as error:
             raise ValueError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import fields, is_dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from .families import Family
 from .matrix import Matrix, placed
 from .model import Model
 from .source import Source
-from .step import Step
+from .step import ImageInput, Step
 from .weights import HEAD
 
 
@@ -37,9 +38,12 @@ class Decoder(Model):
         super().__init__(kernels := source.kernels, max_tokens)
         scales = family.scales(source.config)
         self._embedding = placed(source.stored(f"{embedding_name(source.module)}.weight"), kernels)
-        self._prologue = family.prologue(source)
+        self._prologue = family.prologue(source) or (lambda step: None)
         layers = (source[f"layers.{index}"] for index in range(len(source.module.layers)))
-        self._branches = [branch for layer in layers for branch in family.branches(layer)]
+        by_layer = [family.branches(layer) for layer in layers]
+        self._branches = [branch for branches in by_layer for branch in branches]
+        self._layer_starts = list(accumulate(map(len, by_layer), initial=0))
+        self._filler = getattr(source.config, "pad_token_id", None) or 0
         norm = source.norm(source.find("norm", "norm_f", "embedding_norm") or "norm")
         if is_tied and HEAD not in source.weights:
             self._head = kernels.pack(self._embedding)
@@ -63,12 +67,15 @@ class Decoder(Model):
     def forward(self, step: Step) -> Tensor:
         width = self._embedding.shape[1]
         hidden = step.carried["hidden"] = step.result("hidden", width)
-        self.kernels.take_rows(self._embedding, step.tokens, hidden, self._embedding_scale)
-        if self._prologue:
+        if step.inputs and step.inputs.images:
+            done = self._start_with_images(step, step.inputs.images)
+        else:
+            self.kernels.take_rows(self._embedding, step.tokens, hidden, self._embedding_scale)
             self._prologue(step)
+            done = 0
         # Past the last layer that writes a cache, only tokens with logits matter. A graph cannot plan for just those.
         wide = self._readers if step.inputs is None else self._writers
-        for branch in self._branches[:wide]:
+        for branch in self._branches[done:wide]:
             branch(step)
         if not len(step.logit_rows):
             return hidden[:0]
@@ -81,5 +88,21 @@ class Decoder(Model):
 
     def logits(self, states: Tensor, masks: Masks | Tensor | None) -> Tensor:
         logits = self._logits[: len(states)]
+        if len(logits) < len(states):  # The prompt's logprobs, over an image that cannot be split across steps.
+            logits = logits.new_empty(len(states), logits.shape[1])
         self.kernels.masked_linear(states, self._head, masks, logits, self._logit_cap)
         return logits
+
+    def _start_with_images(self, step: Step, images: ImageInput) -> int:
+        """Embed the step, and run the layers after which images are added again. Returns how many branches ran."""
+        hidden, rows = step.carried["hidden"], self.kernels.upload(images.rows)
+        embeddings, *deepstack = images.features.to(hidden.device).to(hidden.dtype).unbind(1)
+        step.tokens = step.tokens.index_fill(0, rows, self._filler)  # Gemma 4 looks these up for each layer.
+        self.kernels.take_rows(self._embedding, step.tokens, hidden, self._embedding_scale)
+        hidden[rows] = embeddings
+        self._prologue(step)
+        for features, (start, end) in zip(deepstack, pairwise(self._layer_starts), strict=False):
+            for branch in self._branches[start:end]:
+                branch(step)
+            hidden[rows] += features
+        return self._layer_starts[len(deepstack)]

@@ -19,6 +19,9 @@ from .step import Step
 
 Builder = Callable[[Source], Layer]
 
+GEMMA4_IMAGE_TOKENS = 1120
+"""The largest `max_soft_tokens` that its processor takes."""
+
 
 class Scales(NamedTuple):
     embedding: float = 1
@@ -68,10 +71,23 @@ def _qwen3_next(layer: Source) -> list[Branch]:
     ]
 
 
+def two_way_tokens(model_config: Any) -> int:
+    """The most tokens of an image that see each other in both directions. For most models there are none."""
+    if model_config.model_type == "gemma3":
+        return int(model_config.mm_tokens_per_image)
+    is_two_way = getattr(model_config.get_text_config(), "use_bidirectional_attention", None) == "vision"
+    return GEMMA4_IMAGE_TOKENS if is_two_way else 0
+
+
 def _gemma(layer: Source) -> list[Branch]:
+    source = layer["self_attn"]
+    # Gemma 3 looks ahead within an image in all its layers, and Gemma 4, if at all, only in those with a window.
+    attention = SelfAttention(
+        source, bidirectional=layer.config.model_type == "gemma3_text" or source.module.is_sliding
+    )
     mlp = DenseBesideExperts(layer) if layer.find("experts") else FeedForward(layer["mlp"])
     branches = [
-        Branch.of(layer, "input_layernorm", SelfAttention(layer["self_attn"]), "post_attention_layernorm"),
+        Branch.of(layer, "input_layernorm", attention, "post_attention_layernorm"),
         Branch.of(layer, "pre_feedforward_layernorm", mlp, "post_feedforward_layernorm"),
     ]
     if layer.find("per_layer_projection"):

@@ -14,17 +14,28 @@ from ..scheduling.cache_kinds import CacheKind
 
 
 @dataclass(slots=True)
+class ImageInput:
+    """The tokens of a step that are parts of images."""
+
+    rows: Integers
+    features: Tensor
+    """[rows, levels, width]: their embeddings, then what is added to them after each of the first layers."""
+
+
+@dataclass(slots=True)
 class ModelInput:
     """The new tokens of several sequences, packed end to end."""
 
     tokens: Integers
     positions: Integers
+    """For rotation, and so not always the tokens' places. With images they may be [tokens, 3], for M-RoPE's axes."""
     logit_rows: Integers
     """The tokens whose logits are wanted, ascending."""
     batches: dict[CacheKind, Batch | StateBatch]
     """Where each kind of layer finds its cache."""
     copies: list[tuple[int, int, int]] = field(default_factory=list)
     """Bytes of the cache to copy before the step."""
+    images: ImageInput | None = None
 
 
 class Workspace:

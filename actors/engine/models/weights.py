@@ -69,6 +69,17 @@ class StoredWeights:
         return tensor
 
 
+class TowerWeights(StoredWeights):
+    """Names are those of transformers' model. Publishers differ from it mostly in the modules around the tower."""
+
+    def __init__(self, config: EngineConfig) -> None:
+        self._stored, self._prefix = _open_files(config), ""
+        self._keys = {_unwrapped(key): key for key in self._stored}
+
+    def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
+        return super().read(_unwrapped(name), shape)
+
+
 class RandomWeights:
     """Each tensor is seeded by its name, so that all ranks and replicas hold parts of the same model."""
 
@@ -111,6 +122,11 @@ def _open_file(path: str) -> dict[str, Callable[[], Tensor]]:
         return {key: tensor.detach for key, tensor in tensors.items()}
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
         raise ValueError(f"{path} is damaged: {error}") from error
+
+
+def _unwrapped(name: str) -> str:
+    parts = name.replace("mlp_AR.", "projector.").split(".")  # As PaddleOCR-VL was published.
+    return ".".join(part for part in parts if part not in ("model", "vision_model"))
 
 
 def _renamed(name: str) -> str:

@@ -1,6 +1,7 @@
 """Checks a request against the model, and makes it ready to run."""
 
 import functools
+from itertools import chain
 
 from ....kernels.noise import mix
 from ....params.config import EngineConfig
@@ -8,9 +9,13 @@ from ....params.requests import Request
 from ....params.sampling import RequestOutputKind, SamplingParams
 from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
+from ..images.placement import find_runs
 from ..models.checkpoint import Checkpoint
+from ..models.families import two_way_tokens
+from ..scheduling.images import PromptImages
 from ..scheduling.prefix_cache import PrefixNode
 from .detokenizer import decoder, token_decoder
+from .placeholders import Files
 from .reasoning_parser import Phase, ReasoningParser
 from .request import EngineRequest
 from .tokenization import PromptEncoder
@@ -43,11 +48,16 @@ class InputProcessor:
         self._reasoning_parser = ReasoningParser(parser, tokenizer, self.vocabulary) if parser else None
         self.context = checkpoint.max_model_len
 
-    def build(self, request_id: int, request: Request, seed: int, constraint: Constraint | None) -> EngineRequest:
+    def build(
+        self, request_id: int, request: Request, seed: int, constraint: Constraint | None, files: Files = ()
+    ) -> EngineRequest:
         """A request that cannot run is a ValueError."""
         params = request.params or self._checkpoint.default_params()
-        text, prompt = self._encoder.encode(request.prompt, None if params.truncate_prompt_tokens else self.context)
-        prompt = self._fit(prompt, params.truncate_prompt_tokens)
+        text, whole = self._encoder.encode(
+            request.prompt, None if params.truncate_prompt_tokens else self.context, files
+        )
+        prompt = self._fit(whole, params.truncate_prompt_tokens)
+        images = self._place(whole, files, len(whole) - len(prompt)) if files else None
         max_tokens = min(params.max_tokens or self.context, self.context - len(prompt))
         self._check(params, constraint, prompt, max_tokens)
         model_ends = self._checkpoint.end_tokens
@@ -60,6 +70,7 @@ class InputProcessor:
             constraint=constraint,
             prompt_text=text,
             prompt=prompt,
+            images=images,
             noise_key=mix(mix(0, seed if params.seed is None else params.seed), request.salt),
             max_tokens=max_tokens,
             streamed=request.stream and params.output_kind is not RequestOutputKind.FINAL_ONLY,
@@ -87,6 +98,13 @@ class InputProcessor:
                 f"max_model_len is {self.context}"
             )
         return prompt
+
+    def _place(self, prompt: list[int], files: Files, start: int) -> PromptImages | None:
+        runs = find_runs(prompt, list(chain.from_iterable(files)), start)
+        two_way = bool(two_way_tokens(self._checkpoint.model_config))
+        if two_way and runs and runs[-1].end == len(prompt) - start:
+            raise ValueError("the prompt ends inside an image")
+        return PromptImages(runs, two_way) if runs else None
 
     def _check(self, params: SamplingParams, constraint: Constraint | None, prompt: list[int], max_tokens: int) -> None:
         size = self.vocabulary.size

@@ -5,10 +5,13 @@ import json
 from typing import Any
 
 Message = dict[str, Any]
+Content = str | list[dict[str, str]]
+
+IMAGE_PART = {"type": "image"}
 
 
 def read_message(index: int, message: Message) -> Message:
-    """As vLLM hands it to a template: with text as its content, and no fields that are null."""
+    """As vLLM hands it to a template: with text as its content unless it has images, and no fields that are null."""
     if not isinstance(message.get("role"), str):
         raise ValueError(f"message {index} has no role")
     message = {field: value for field, value in message.items() if value is not None}
@@ -21,13 +24,19 @@ def read_message(index: int, message: Message) -> Message:
     return message | {"content": read_content(index, message.get("content", "" if calls else None))}
 
 
-def read_content(index: int, content: Any) -> str:
+def read_content(index: int, content: Any) -> Content:
     """The one place that knows the kinds of content parts."""
+    if isinstance(content, list) and IMAGE_PART in content:
+        return [part if part == IMAGE_PART else _text_part(_read_part(index, part)) for part in content]
     if isinstance(content, list):
         return "\n".join(_read_part(index, part) for part in content)
     if not isinstance(content, str):
         raise ValueError(f"the content of message {index} must be text, got {content!r:.80}")
     return content
+
+
+def as_parts(content: Content) -> list[dict[str, str]]:
+    return [_text_part(content)] if isinstance(content, str) else content
 
 
 def with_parsed_arguments(message: Message) -> Message:
@@ -42,16 +51,22 @@ def without_system_role(messages: list[Message]) -> list[Message]:
     system, *rest = messages
     for place, message in enumerate(rest):
         if message["role"] == "user":
-            rest[place] = message | {"content": f"{system['content']}\n\n{message['content']}"}
+            lead, content = f"{system['content']}\n\n", message["content"]
+            content = lead + content if isinstance(content, str) else [_text_part(lead), *content]
+            rest[place] = message | {"content": content}
             return rest
     return [system | {"role": "user"}, *rest]
+
+
+def _text_part(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
 
 
 def _read_part(index: int, part: Any) -> str:
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        raise ValueError(f"message {index} has a part of type {kind}, but only text is supported")
+        raise ValueError(f"message {index} has a part of type {kind}, but only text and images are supported")
     return text
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ....params.sampling import SamplingParams
 from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
+from ..scheduling.images import PromptImages
 from ..scheduling.prefix_cache import PrefixNode
 from .detokenizer import Decode, DecodeToken
 from .reasoning_parser import Phase, ReasoningParser
@@ -20,6 +21,7 @@ class EngineRequest:
     constraint: Constraint | None
     prompt_text: str | None
     prompt: list[int]
+    images: PromptImages | None
     noise_key: int
     max_tokens: int
     streamed: bool
@@ -44,6 +46,10 @@ class EngineRequest:
 
     def __post_init__(self) -> None:
         self.is_processed = self.has_penalties or bool(self.restrictions())
+
+    def keyed_prompt(self) -> list[int]:
+        """A copy of the prompt as sequences hold it."""
+        return self.images.keyed(self.prompt) if self.images else list(self.prompt)
 
     @property
     def has_penalties(self) -> bool:

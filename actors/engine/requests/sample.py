@@ -8,7 +8,7 @@ from ....kernels.noise import mix
 from ....params.outputs import CompletionOutput, FinishReason, Logprob
 from ....params.structured import ConstraintError
 from ..scheduling.sequence import Sequence
-from .detokenizer import Detokenizer
+from .detokenizer import CONTEXT_TOKENS, Detokenizer
 from .reasoning import ReasoningState
 from .reasoning_parser import Phase
 from .request import EngineRequest
@@ -24,7 +24,7 @@ class Sample(Sequence):
     """Call `start` once, then `take` with each sampled token, until it is no longer `active`."""
 
     def __init__(self, request: EngineRequest, index: int, attempt: int = 0) -> None:
-        super().__init__(list(request.prompt), request.root)
+        super().__init__(request.keyed_prompt(), request.root, request.images)
         params = request.params
         self.request, self.index, self.attempt = request, index, attempt
         self.output: list[int] = []
@@ -50,6 +50,11 @@ class Sample(Sequence):
     @property
     def first_logit(self) -> int:
         return len(self.tokens) - 1
+
+    @property
+    def last_tokens(self) -> list[int]:
+        """What its next token is decoded behind. `tokens` may end with the identity of an image."""
+        return (self.request.prompt[-CONTEXT_TOKENS:] + self.output[-CONTEXT_TOKENS:])[-CONTEXT_TOKENS:]
 
     @property
     def room(self) -> int:
@@ -177,8 +182,8 @@ class Sample(Sequence):
         if self.structured:  # It must be the very text that the masks saw.
             return Detokenizer(self.request.vocabulary.decode, [])
         if self._reasoning and self.phase is Phase.ANSWERING:
-            return self._reasoning.free_answer(self.tokens)
-        return Detokenizer(self.request.decode, self.tokens)
+            return self._reasoning.free_answer(self.request.prompt[-CONTEXT_TOKENS:] + self.output)
+        return Detokenizer(self.request.decode, self.last_tokens)
 
     def _take_answer(self, token: int, logprobs: Logprobs | None) -> None:
         structured = self.structured
@@ -236,7 +241,8 @@ class Sample(Sequence):
 
     def _record(self, token: int, logprobs: Logprobs | None) -> None:
         if self.logprobs is not None:
-            self.logprobs.append(logprobs or {token: Logprob(0.0, 1, self.request.token_decoder(self.tokens)(token))})
+            logprobs = logprobs or {token: Logprob(0.0, 1, self.request.token_decoder(self.last_tokens)(token))}
+            self.logprobs.append(logprobs)
         self.tokens.append(token)
         self.output.append(token)
 

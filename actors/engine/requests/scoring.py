@@ -24,7 +24,7 @@ class ScoredSequence(Sequence):
     """It needs the logits of all its tokens from some position on, which may take several steps."""
 
     def __init__(self, request: EngineRequest, tokens: list[int], position: int) -> None:
-        super().__init__(tokens, request.root)
+        super().__init__(tokens, request.root, request.images)
         self.request = request
         self._position = position
         self.active = position < len(tokens)
@@ -40,7 +40,7 @@ class ScoredSequence(Sequence):
 
 class PromptLogprobsSequence(ScoredSequence):
     def __init__(self, request: EngineRequest) -> None:
-        super().__init__(request, request.prompt[:-1], 0)
+        super().__init__(request, request.keyed_prompt()[:-1], 0)
         self.logprobs: list[dict[int, Logprob] | None] = [None]
         self.has_nan = False
 
@@ -50,7 +50,7 @@ class PromptLogprobsSequence(ScoredSequence):
 
     def token_decoders(self, rows: int) -> list[DecodeToken]:
         ends = range(self._position + 1, self._position + 1 + rows)
-        return [self.request.token_decoder(self.tokens[max(0, end - CONTEXT_TOKENS) : end]) for end in ends]
+        return [self.request.token_decoder(self.request.prompt[max(0, end - CONTEXT_TOKENS) : end]) for end in ends]
 
     def record(self, logprobs: list[dict[int, Logprob]]) -> None:
         self.has_nan |= any(math.isnan(entry.logprob) for entries in logprobs for entry in entries.values())

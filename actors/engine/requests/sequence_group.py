@@ -59,6 +59,10 @@ class SequenceGroup:
         for sequence in filter(None, [self._scored_prompt, *self._samples, *sequences]):
             sequence.active = False
 
+    def fail(self, error: str) -> RequestOutput:
+        self.abort()
+        return RequestOutput.failed(self.request.id, error, self.request.params.n)
+
     def note_reuse(self, sequence: Sequence) -> None:
         """The first of its sequences to run tells how much of the prompt the cache held."""
         if self._cached_tokens is None:

@@ -10,11 +10,13 @@ from tokenizers import Tokenizer
 
 from ....params.requests import ChatPrompt, Prompt, TextPrompt
 from .control_tokens import Escaper, any_of, control_tokens
-from .messages import Message, read_message, with_parsed_arguments, without_system_role
+from .messages import Content, Message, as_parts, read_message, with_parsed_arguments, without_system_role
+from .placeholders import Files, expand_text, expand_tokens, with_a_part_for_each_page
 
 CACHED_TEMPLATES = 8
 CACHED_TURNS = 256
 LONGEST_CACHED_TURN = 100_000  # characters
+PROBE = "314159265358"
 
 
 class PromptEncoder:
@@ -29,21 +31,25 @@ class PromptEncoder:
         self._escaper = functools.lru_cache(CACHED_TEMPLATES)(self._new_escaper)
         self._escaper_of = functools.lru_cache(CACHED_TEMPLATES)(functools.partial(Escaper, self._backend))
         self._encode_turn = functools.lru_cache(CACHED_TURNS)(self._encode)
+        self._needs_parts = functools.lru_cache(CACHED_TEMPLATES)(self._shows_only_parts)
         self._turn_starts = self._safe_boundaries()
 
-    def encode(self, prompt: Prompt, max_model_len: int | None = None) -> tuple[str | None, list[int]]:
+    def encode(
+        self, prompt: Prompt, max_model_len: int | None = None, files: Files = ()
+    ) -> tuple[str | None, list[int]]:
         """The text as the model sees it, and its tokens. A bad prompt is a ValueError.
 
         So is a text that cannot fit `max_model_len`, since tokenizing takes a hundred times a text's memory.
+        The tokens include those of the images in `files`, for each of which the text has only a placeholder.
         """
         if isinstance(prompt, ChatPrompt):
-            return self._encode_chat(prompt, max_model_len)
+            return self._encode_chat(prompt, max_model_len, files)
         if isinstance(prompt, TextPrompt):
             self._refuse_huge(prompt.text, max_model_len)
             # A chat template that was rendered by hand has written the start token already.
             started = prompt.text.startswith(self._tokenizer.bos_token or ())
-            return prompt.text, self._encode(prompt.text, prompt.add_special_tokens and not started)
-        return None, list(prompt.token_ids)
+            return prompt.text, self._encode(expand_text(prompt.text, files), prompt.add_special_tokens and not started)
+        return None, expand_tokens(prompt.token_ids, files, self._encode)
 
     def _refuse_huge(self, text: str, max_model_len: int | None) -> None:
         if max_model_len is not None and (tokens := len(text) // self._longest_token) > max_model_len:
@@ -54,24 +60,30 @@ class PromptEncoder:
         tokens: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return tokens
 
-    def _encode_chat(self, prompt: ChatPrompt, max_model_len: int | None) -> tuple[str, list[int]]:
+    def _encode_chat(self, prompt: ChatPrompt, max_model_len: int | None, files: Files) -> tuple[str, list[int]]:
         if not prompt.messages:
             raise ValueError("the conversation has no messages")
         arguments = _clock(prompt) | prompt.template_arguments
         escaper = self._escaper(str(arguments.get("chat_template") or ""))
         arguments |= {name: escaper.escape(arguments[name]) for name in ("tools", "documents") if name in arguments}
         messages = [read_message(index, message) for index, message in enumerate(prompt.messages)]
+        messages = with_a_part_for_each_page(messages, files)
         templated = bool(arguments.get("chat_template") or self._tokenizer.chat_template)
         if templated:
             text = self._render_any_form(messages, arguments, escaper, prompt.system_may_move)
+        elif files:
+            raise ValueError("a conversation with images needs a chat template, and the model has none")
         else:
             text = "\n\n".join(_escaped(message, escaper)["content"] for message in messages)
         shown = escaper.unescape(text)
         self._refuse_huge(shown, max_model_len)
-        if shown != text:
+        is_escaped, text = shown != text, expand_text(text, files)
+        if is_escaped:
             return shown, escaper.encode(text, add_special_tokens=not templated)
         if not templated:
             return text, self._encode(text, add_special_tokens=True)
+        if files:
+            return shown, self._encode(text)
         # Rows share whole turns, such as their instructions, and those are tokenized once.
         tokens: list[int] = []
         for turn in self._turn_starts.split(text):
@@ -79,6 +91,22 @@ class PromptEncoder:
         return text, tokens
 
     def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
+        if self._needs_parts(str(arguments.get("chat_template") or "")):
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
+        return self._apply_template(messages, arguments)
+
+    def _shows_only_parts(self, template: str) -> bool:
+        """SmolVLM's template, for one, walks a message's parts, and silently leaves out a content that is text."""
+
+        def shows(content: Content) -> bool:
+            with contextlib.suppress(ValueError):
+                messages = [{"role": "user", "content": content}]
+                return PROBE in self._apply_template(messages, {"chat_template": template or None})
+            return False
+
+        return not shows(PROBE) and shows(as_parts(PROBE))
+
+    def _apply_template(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         arguments = {"add_generation_prompt": not arguments.get("continue_final_message")} | arguments
         try:
             return str(self._tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False}))
@@ -125,7 +153,7 @@ class PromptEncoder:
 
 
 def _escaped(message: Message, escaper: Escaper) -> Message:
-    if message["role"] != "assistant":
+    if message["role"] != "assistant" or not isinstance(message["content"], str):
         return dict(escaper.escape(message))
     # The model's own earlier turns may hold its markup.
     return dict(escaper.escape(message), content=escaper.escape_special(message["content"]))

@@ -106,7 +106,7 @@ def _deliver(
     if logprobs is not None:
         drawn = [max(tokens[row], 0) for row in reporting]
         counts = [sample.request.params.logprobs or 0 for sample in reporting.values()]
-        decoders = [sample.request.token_decoder(sample.tokens) for sample in reporting.values()]
+        decoders = [sample.request.token_decoder(sample.last_tokens) for sample in reporting.values()]
         entries = report_logprobs(logprobs, drawn, counts, decoders)
         for row, token, entry in zip(reporting, drawn, entries, strict=True):
             if tokens[row] >= 0 and math.isnan(entry[token].logprob):  # A later step has hidden the NaN from the draw.

@@ -28,7 +28,10 @@ class CacheManager:
         self._copies: list[tuple[int, int, int]] = []
 
     def lookup(self, sequence: Sequence) -> Hit:
-        return lookup(sequence.root, sequence.tokens, sequence.first_logit, self.kinds)
+        hit = lookup(sequence.root, sequence.tokens, sequence.first_logit, self.kinds)
+        while sequence.images and (image := sequence.images.unbroken(hit.length)):
+            hit = lookup(sequence.root, sequence.tokens, image.start, self.kinds)
+        return hit
 
     def admit(self, sequence: Sequence, hit: Hit, end: int, spare: int, queue: Iterable[Sequence]) -> bool:
         """Give a sequence its prefix and room to compute up to `end`, if `spare` blocks of each table remain."""

@@ -79,7 +79,11 @@ class Scheduler:
     def _affordable(self, sequence: Sequence, start: int) -> int:
         """How many of its tokens from `start` on still fit in this step."""
         with_logits = max(sequence.first_logit - start, 0) + self._logits_left
-        return min(len(sequence.tokens) - start, self._tokens_left, with_logits)
+        count = min(len(sequence.tokens) - start, self._tokens_left, with_logits)
+        if sequence.images and (image := sequence.images.unbroken(start + count)):
+            # One that fits no step gets a larger step to itself.
+            return len(image) if image.start == start and not self._chunks else image.start - start
+        return count
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         while not self.cache.reserve(sequence, sequence.computed + count):
@@ -96,6 +100,8 @@ class Scheduler:
             self._chunks.append((sequence, count))
             self._tokens_left -= count
             self._logits_left -= sequence.logits_in(count)
+            if self._tokens_left < 0 or self._logits_left < 0:
+                self._tokens_left = self._logits_left = 0
 
     def _admit(self) -> None:
         held_back: list[Sequence] = []
@@ -120,7 +126,7 @@ class Scheduler:
         count = self._affordable(sequence, hit.length)
         # The spare blocks let running sequences grow without pushing this one out again.
         spare, queue = len(self.running) // 4, islice(self.waiting, 1, None)
-        if not self.cache.admit(sequence, hit, hit.length + count, spare, queue):
+        if (sequence.images and not count) or not self.cache.admit(sequence, hit, hit.length + count, spare, queue):
             return False
         if sequence.reused is None:
             sequence.reused = hit.length

@@ -5,6 +5,7 @@ from array import array
 from dataclasses import dataclass, field
 
 from .block_pool import Block
+from .images import PromptImages
 from .prefix_cache import PrefixNode
 
 
@@ -41,8 +42,10 @@ class Sequence(ABC):
     allocation: Allocation
     """Set while it runs."""
 
-    def __init__(self, tokens: list[int], root: PrefixNode) -> None:
+    def __init__(self, tokens: list[int], root: PrefixNode, images: PromptImages | None = None) -> None:
         self.tokens = tokens
+        """Those of an image are its identity, which is negative."""
+        self.images = images
         self.root = root
         """The tree of cached prefixes that it draws on and adds to."""
         self.computed = 0

@@ -8,7 +8,7 @@ next draw are there already.
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import cycle, islice
+from itertools import cycle, islice, takewhile
 from typing import Generic, TypeVar
 
 import torch
@@ -62,10 +62,11 @@ def _holds(draft: Draft[Sampled]) -> bool:
 
 
 def _continuation(tokens: list[int]) -> list[int]:
-    packed = array("i", tokens)
+    packed = array("q", tokens)
     text, width = packed.tobytes(), packed.itemsize
     for length in MATCH_LENGTHS:
         place = text.rfind(text[-length * width :], 0, -width)
         if place >= 0 and place % width == 0:
-            return list(islice(cycle(tokens[place // width + length :]), length))
+            draft = islice(cycle(tokens[place // width + length :]), length)
+            return list(takewhile((0).__le__, draft))  # It ends before an image.
     return []

@@ -29,6 +29,7 @@ class SelfAttention(Layer):
         rotates: bool = True,
         rotates_pairs: bool = False,
         query_scale: QueryScale | None = None,
+        bidirectional: bool = False,
     ) -> None:
         module, kernels, size = source.module, source.kernels, source.module.head_dim
         layer_type = getattr(module, "layer_type", None) or getattr(module, "attention_type", None)
@@ -47,7 +48,8 @@ class SelfAttention(Layer):
 
         if self.writes_cache:
             window = window or getattr(module, "sliding_window", None)
-            self._spec = Attention(len(own[0]) // size, len(own[1]) // size, size, module.scaling, window, chunk=chunk)
+            shape = len(own[0]) // size, len(own[1]) // size, size
+            self._spec = Attention(*shape, module.scaling, window, chunk=chunk, bidirectional=bidirectional)
             self.cache = LayerCache.of_attention(self._spec, kernels, source.max_model_len)
             source.shared[SelfAttention, layer_type] = self._spec, self.cache
         else:  # It reads what the last layer of its type has stored.

@@ -1,0 +1,64 @@
+"""The images that requests show, so that each is decoded and encoded once, and the latest of those that ended."""
+
+import threading
+from collections import OrderedDict, defaultdict
+from dataclasses import dataclass, field
+
+from ..scheduling.images import Image
+from .processor import Read
+
+MAX_IDLE_FILES = 4096
+
+
+@dataclass(eq=False, slots=True)
+class _File:
+    pages: list[Image] = field(default_factory=list)
+    users: int = 0
+    reading: threading.Lock = field(default_factory=threading.Lock)
+
+
+class ImageCache:
+    """Several threads may share one. The images that no request holds take at most `capacity` bytes."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._lock = threading.Lock()
+        self._files: dict[bytes, _File] = {}
+        self._held: dict[int, list[bytes]] = defaultdict(list)
+        self._idle: OrderedDict[bytes, int] = OrderedDict()
+        """Their sizes, oldest first."""
+        self._idle_bytes = 0
+        self._unencoded: set[Image] = set()
+
+    def pixel_bytes(self) -> int:
+        """Of the images that requests hold, and that the tower has not seen yet."""
+        with self._lock:
+            self._unencoded = {image for image in self._unencoded if image.features is None}
+            return sum(image.nbytes for image in self._unencoded)
+
+    def hold(self, request_id: int, key: bytes, read: Read) -> list[Image]:
+        """A file's pages. They are kept until the request is released, which it must be even if this fails."""
+        with self._lock:
+            file = self._files.setdefault(key, _File())
+            file.users += 1
+            self._held[request_id].append(key)
+            self._idle_bytes -= self._idle.pop(key, 0)
+        with file.reading:
+            file.pages = file.pages or read()
+        with self._lock:
+            self._unencoded.update(file.pages)
+        return file.pages
+
+    def release(self, request_id: int) -> None:
+        with self._lock:
+            for key in self._held.pop(request_id, ()):
+                file = self._files[key]
+                file.users -= 1
+                if not file.users:
+                    self._unencoded.difference_update(file.pages)
+                    self._idle[key] = sum(image.nbytes for image in file.pages)
+                    self._idle_bytes += self._idle[key]
+            while self._idle_bytes > self.capacity or len(self._idle) > MAX_IDLE_FILES:
+                key, size = self._idle.popitem(last=False)
+                self._idle_bytes -= size
+                del self._files[key]

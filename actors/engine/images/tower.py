@@ -1,0 +1,103 @@
+"""The vision half of a model. It is transformers' own, and only the first rank has it."""
+
+import copy
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, cast
+
+import torch
+from transformers import AutoModelForImageTextToText
+
+from ....kernels.reference import Kernels
+from ....params.config import EngineConfig
+from ....params.errors import first_line
+from ..models.checkpoint import Checkpoint
+from ..models.matrix import placed
+from ..models.weights import RandomWeights, TowerWeights, Weights
+from ..scheduling.images import Image
+from .processor import ImageProcessor
+
+BATCH_BYTES = {"cpu": 2**22, "cuda": 2**27}
+"""Of pixels. A CPU gains nothing from a batch whose activations outgrow its caches."""
+LARGEST_SIDE = 4096
+PIXELS_PER_TOKEN = 28 * 28
+
+
+class Tower:
+    """Making one reads no weights."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, processor: ImageProcessor) -> None:
+        self._config, self._checkpoint, self._processor = config, checkpoint, processor
+        with torch.device("meta"):
+            whole = cast(Any, AutoModelForImageTextToText).from_config(
+                copy.deepcopy(checkpoint.model_config), attn_implementation="sdpa", dtype=torch.float32
+            )
+        self._model, decoder = whole.model, whole.get_decoder()
+        for name, part in list(self._model.named_children()):
+            if part is decoder or "audio" in name:
+                setattr(self._model, name, None)
+        self.parameter_count = int(self._model.num_parameters())
+
+    def load(self, kernels: Kernels) -> None:
+        self._kernels, model = kernels, self._model.eval().requires_grad_(False)
+        stored = model.state_dict()
+        # Buffers that no checkpoint has, such as frequencies, are worked out while the rest has no values to fill.
+        for name, buffer in list(model.named_buffers()):
+            if name not in stored:
+                owner, _, attribute = name.rpartition(".")
+                setattr(model.get_submodule(owner), attribute, torch.empty_like(buffer, device=kernels.device))
+        model.initialize_weights()
+        is_dummy = self._config.load_format == "dummy"
+        try:
+            weights: Weights = RandomWeights(0.02, kernels.device) if is_dummy else TowerWeights(self._config)
+            tensors = {name: placed(weights.read(name, tuple(meta.shape)), kernels) for name, meta in stored.items()}
+        except (OSError, ValueError) as error:
+            raise ValueError(
+                f"cannot load the vision tower of {self._config.model}: {first_line(error)}; "
+                'limit_mm_per_prompt={"image": 0} runs without it'
+            ) from error
+        model.load_state_dict(tensors, assign=True)
+
+    def encode(self, images: Iterable[Image]) -> dict[Image, str]:
+        """Turn their pixels into features. Returns why it failed for those for which it did."""
+        failures: dict[Image, str] = {}
+        for batch in self._batches(images):
+            try:
+                self._run(batch)
+                continue
+            except Exception as error:  # Whatever is wrong with one image must cost the others nothing.
+                cause = f"the vision tower failed on an image: {type(error).__name__}: {first_line(error)}"
+            if len(batch) == 1:
+                failures[batch[0]] = cause
+            else:
+                for image in batch:
+                    failures |= self.encode([image])
+        return failures
+
+    def rehearse(self) -> None:
+        """A full batch of the largest images that fit the context. Only its memory matters."""
+        image = self._processor.blank(min(LARGEST_SIDE, math.isqrt(self._checkpoint.max_model_len * PIXELS_PER_TOKEN)))
+        self._run([image] * max(self._batch_bytes() // image.nbytes, 1))
+
+    def _batch_bytes(self) -> int:
+        return BATCH_BYTES[self._kernels.device.type] if self._processor.type.batched else 0
+
+    def _batches(self, images: Iterable[Image]) -> Iterator[list[Image]]:
+        by_shape: dict[torch.Size, list[Image]] = {}
+        for image in images:
+            batch = by_shape.setdefault(image.pixels["pixel_values"].shape[1:], [])
+            if batch and sum(other.nbytes for other in (*batch, image)) > self._batch_bytes():
+                yield batch[:]
+                batch.clear()
+            batch.append(image)
+        yield from by_shape.values()
+
+    def _run(self, images: list[Image]) -> None:
+        device = self._kernels.device
+        inputs = {name: torch.cat([image.pixels[name].to(device) for image in images]) for name in images[0].pixels}
+        inputs["pixel_values"] = inputs["pixel_values"].to(self._kernels.dtype)
+        output = self._model.get_image_features(**inputs, return_dict=True)
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        features = torch.stack([torch.cat(list(level)) for level in levels], dim=1)
+        for image, own in zip(images, features.split([image.tokens for image in images]), strict=True):
+            image.features, image.pixels = own.to("cpu", copy=True), {}
