@@ -18,9 +18,11 @@ import msgspec
 import ray
 
 from ..params import wire
+from ..params.attachments import Attachment
 from ..params.config import EngineConfig
 from ..params.outputs import RequestOutput, TokenCounts
 from .activity import Activity, measure_activity
+from .attachments import WorkerAttachments
 from .engine.models.identity import ModelIdentity, identify
 
 if TYPE_CHECKING:
@@ -52,6 +54,7 @@ class Worker:
         self._config = config
         self._rank = rank
         self._constraints = ConstraintCache(constraint_bytes)
+        self._attachments = WorkerAttachments()
         self._listener: socket.socket | None = None
         self._has_work = threading.Event()
         self._changed = threading.Condition()
@@ -90,11 +93,14 @@ class Worker:
     def vocabulary(self) -> bytes:
         return pickle.dumps(self._engine.vocabulary)
 
-    def accept(self, data: bytes, grammars: dict[str, "bytes | ray.ObjectRef[bytes]"]) -> list[str]:
+    def accept(
+        self, data: bytes, grammars: dict[str, "bytes | ray.ObjectRef[bytes]"], attached: dict[int, list[Attachment]]
+    ) -> list[str]:
         """Takes `wire.Work` and the grammars that are new here. Returns the keys of those that it has dropped."""
         work = msgspec.msgpack.decode(data, type=wire.Work)
         for request_id in work.aborts:
             self._engine.abort(request_id)
+            self._attachments.end(request_id)
         pickled = {key: each if isinstance(each, bytes) else ray.get(each) for key, each in grammars.items()}
         shared_params = functools.cache(wire.unpack_params)
         for request_id, body, index, seed in work.requests:
@@ -103,11 +109,14 @@ class Worker:
                 # Processors may keep state, so each request gets its own.
                 params = wire.unpack_params(packed) if packed.processors else shared_params(packed)
                 constraint = self._constraint(packed.constraint_key, pickled)
-                request = wire.decode_body(body, params)
+                files = self._attachments.load(request_id, attached[request_id]) if request_id in attached else ()
+                request = wire.decode_body(body, params, files)
             except Exception as error:
                 self._publish([RequestOutput.failed(request_id, wire.describe(error), packed.samples)], flush=True)
             else:
                 self._engine.add(request_id, request, seed, constraint)
+                if files:  # These are slow to add, so the engine does not wait for the rest.
+                    self._has_work.set()
         self._has_work.set()  # Only now, so that an idle engine starts on the whole batch.
         return [key for key in grammars if key not in self._constraints] + self._constraints.trim()
 
@@ -185,6 +194,9 @@ class Worker:
 
     def _publish(self, outputs: list[RequestOutput], flush: bool) -> None:
         encoded = [_encode(output) for output in outputs]
+        for request_id, finished, _ in encoded:
+            if finished:
+                self._attachments.end(request_id)
         with self._changed:
             self._outputs += encoded
             # The driver must hear of free places before the engine runs out of waiting requests.

@@ -11,49 +11,59 @@ from ray.exceptions import RayActorError, RayTaskError
 
 from ..actors.engine.models.identity import ModelIdentity
 from ..params import wire
+from ..params.attachments import Attachment, Holdings
 from ..params.config import EngineConfig
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Request
 from .driver.actor import SHUT_DOWN
+from .driver.policy import Policy
 from .packing import pack
 from .runtime.secrets import Secrets
 
 SUBMISSION_SIZE = 512
+MAX_WINDOW_BYTES = 4 * 2**30
 
 
 class Client:
     """It can be pickled, and used by many threads at once."""
 
-    def __init__(self, driver: Any, config: EngineConfig, secrets: Secrets) -> None:
+    def __init__(self, driver: Any, config: EngineConfig, secrets: Secrets, policy: Policy) -> None:
         self.secrets = secrets
         """For the processes that read and write beside the engines."""
         self._driver = driver
         self._session = ray.get_runtime_context().get_session_name()
         # Twice what the replicas hold, so that the driver always has their next batch.
         self._window = max(4 * config.max_num_seqs * config.replica_range[1], 2 * SUBMISSION_SIZE)
+        self._window_bytes = min(policy.replica_attached_bytes * (config.replica_range[1] + 1), MAX_WINDOW_BYTES)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"secrets": Secrets()}  # A pickle may go anywhere.
 
-    def run(self, requests: Iterable[Request], expected: int | None = None) -> Generator[RequestOutput, None, None]:
+    def run(
+        self, requests: Iterable[Request | RequestOutput], expected: int | None = None
+    ) -> Generator[RequestOutput, None, None]:
         """Yields outputs as they come, each with its request's position as `request_id`. Closing it aborts the rest.
 
-        Requests are read lazily, a bounded number ahead. A bad request yields a failed output; an exception means
-        that no request can run. `expected` is how many rows the whole job has.
+        Requests are read lazily, a bounded number and bounded bytes ahead. A bad request yields a failed output, and
+        one that failed before it got here is given as that output. An exception means that no request can run.
+        `expected` is how many rows the whole job has.
         """
         run_id = uuid.uuid4().hex
         unread = enumerate(requests)
         submitted = lease = None
         open_requests = 0
+        stored: Holdings[Attachment] = Holdings()
         try:
             while True:
-                while open_requests + SUBMISSION_SIZE <= self._window:
-                    if not (batch := list(itertools.islice(unread, SUBMISSION_SIZE))):
+                while open_requests + SUBMISSION_SIZE <= self._window and stored.nbytes < self._window_bytes:
+                    submission, attached, failures = pack(itertools.islice(unread, SUBMISSION_SIZE), expected or 0)
+                    if not (submission.requests or failures):
                         break
-                    submission, failures = pack(batch, expected or 0)
                     if submission.requests:
                         lease = lease or [self.call("hold", run_id)]  # In a list, Ray does not wait for it.
-                        submitted = self.call("submit", run_id, msgspec.msgpack.encode(submission), lease, submitted)
+                        attached = {place: stored.hold(place, each, self._store) for place, each in attached.items()}
+                        data = msgspec.msgpack.encode(submission)
+                        submitted = self.call("submit", run_id, data, attached, lease, submitted)
                         open_requests += len(submission.requests)
                     yield from failures
                 if not open_requests:
@@ -61,7 +71,9 @@ class Client:
                 for position, data in result(self.call("collect", run_id, submitted)):
                     output = wire.decode_output(data)
                     output.request_id = str(position)
-                    open_requests -= output.finished
+                    if output.finished:
+                        open_requests -= 1
+                        stored.release(position)
                     yield output
         finally:
             if submitted is not None and self.is_connected:
@@ -81,11 +93,18 @@ class Client:
         return ray.is_initialized() and ray.get_runtime_context().get_session_name() == self._session
 
     def call(self, method: str, *arguments: Any) -> "ray.ObjectRef[Any]":
+        self._check_connected()
+        reference: ray.ObjectRef[Any] = getattr(self._driver, method).remote(*arguments)
+        return reference
+
+    def _store(self, attachment: Attachment) -> Attachment:
+        self._check_connected()
+        return attachment._replace(reference=ray.put(attachment.reference))
+
+    def _check_connected(self) -> None:
         # Without this check, a call after `ray.shutdown()` would start a new Ray with Ray's own defaults.
         if not self.is_connected:
             raise RuntimeError(SHUT_DOWN)
-        reference: ray.ObjectRef[Any] = getattr(self._driver, method).remote(*arguments)
-        return reference
 
 
 def result(reference: "ray.ObjectRef[Any]") -> Any:

@@ -46,8 +46,9 @@ class Deployment:
         actor = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **connection.driver_options())
         uses_hub = engine_factory is None or getattr(engine_factory, "uses_hub", False)
         recipe = EngineRecipe(cloudpickle.dumps(engine_factory or real_engine), uses_hub, secrets)
-        driver = actor.remote(self.config, policy or Policy(), recipe, logger.getEffectiveLevel())
-        self.client = Client(driver, self.config, secrets)
+        policy = policy or Policy()
+        driver = actor.remote(self.config, policy, recipe, logger.getEffectiveLevel())
+        self.client = Client(driver, self.config, secrets, policy)
         self._group_prefix = placement.group_prefix(driver)
         self._monitor = DriverMonitor(driver, copy.copy(self.client))
         weakref.finalize(self.client, self._monitor.request_stop).atexit = False  # At exit, Ray ends the job's actors.

@@ -1,9 +1,14 @@
 """Turns a client's requests into a submission to the driver."""
 
 import functools
+import hashlib
 import zlib
+from collections.abc import Callable, Iterable
 
-from ..params import wire
+import msgspec
+
+from ..params import media, wire
+from ..params.attachments import Attachment
 from ..params.class_schema import pickle_class
 from ..params.outputs import RequestOutput
 from ..params.requests import ChatPrompt, Prompt, Request, TextPrompt
@@ -11,27 +16,66 @@ from ..params.sampling import SamplingParams
 
 # In bytes. Prompts that agree this far are worth running on the same replica, one after the other.
 PREFIX_LENGTHS = (64, 256, 1024, 4096)
+# A longer body travels as an attachment, so a bound on the number of the others also bounds their bytes.
+MAX_INLINE_BYTES = 128 * 2**10
+# A submission ends here. Images may be slow to read, and the engines should not wait for hundreds.
+SUBMISSION_BYTES = 8 * 2**20
+SUBMISSION_ATTACHMENTS = 32
+
+Attached = dict[int, list[Attachment]]
+"""By the request's position. Until the client stores them, their references are the bytes themselves."""
 
 
-def pack(requests: list[tuple[int, Request]], expected: int) -> tuple[wire.Submission, list[RequestOutput]]:
-    """Takes requests with their positions. Those that cannot be encoded come back as failed outputs."""
-    submission, failures = wire.Submission(expected=expected), []
-    index_by_identity: dict[int, int] = {}
+def pack(
+    requests: Iterable[tuple[int, Request | RequestOutput]], expected: int
+) -> tuple[wire.Submission, Attached, list[RequestOutput]]:
+    """Takes requests with their positions, until it has enough bytes. Those that cannot be encoded fail."""
+    submission, attached, failures = wire.Submission(expected=expected), {}, []
+    # It holds the params, so that no others get their id.
+    by_identity: dict[int, tuple[int, SamplingParams | None]] = {}
     index_by_value: dict[wire.PackedParams, int] = {}
-    pickle_once = functools.cache(pickle_class)
+    pickle_once, attach_once = functools.cache(pickle_class), functools.cache(_attachment)
+    nbytes, sizes = 0, {}
     for position, request in requests:
+        if isinstance(request, RequestOutput):
+            failures.append(msgspec.structs.replace(request, request_id=str(position)))
+            continue
         try:
-            if id(request.params) not in index_by_identity:
+            if id(request.params) not in by_identity:
                 packed, constraint = wire.pack_params(request.params, pickle_once)
-                index_by_identity[id(request.params)] = index_by_value.setdefault(packed, len(index_by_value))
+                by_identity[id(request.params)] = index_by_value.setdefault(packed, len(index_by_value)), request.params
                 if packed.constraint_key and constraint:
                     submission.constraints[packed.constraint_key] = constraint
-            index = index_by_identity[id(request.params)]
-            submission.requests.append((position, wire.encode_body(request), index, _prefixes(request.prompt)))
+            body, prefixes = wire.encode_body(request), _prefixes(request.prompt)
+            if request.prompt.images or len(body) > MAX_INLINE_BYTES:
+                body, prefixes, attached[position] = _detach(body, request.prompt.images, attach_once)
+                new = {each.key: each.nbytes for each in attached[position] if each.key not in sizes}
+                nbytes += sum(new.values())
+                sizes.update(new)
+            submission.requests.append((position, body, by_identity[id(request.params)][0], prefixes))
+            nbytes += len(body)
         except Exception as error:  # Pickling a logits processor can raise anything.
             failures.append(RequestOutput.failed(position, wire.describe(error), _samples(request.params)))
+        if nbytes >= SUBMISSION_BYTES or len(sizes) >= SUBMISSION_ATTACHMENTS:
+            break
     submission.params = list(index_by_value)
-    return submission, failures
+    return submission, attached, failures
+
+
+def _detach(
+    body: bytes, images: list[bytes], attach: Callable[[bytes], Attachment]
+) -> tuple[bytes, list[int], list[Attachment]]:
+    """What stays of the body, one hash for the requests that belong together, and the attachments."""
+    media.check_request_size(sum(map(len, images)))
+    attachments = [attach(image) for image in images]
+    shared = b"".join(attachment.key for attachment in attachments) or body[: MAX_INLINE_BYTES // 2]
+    if len(body) > MAX_INLINE_BYTES:
+        body, attachments = b"", [attach(body), *attachments]
+    return body, [zlib.crc32(shared)], attachments
+
+
+def _attachment(data: bytes) -> Attachment:
+    return Attachment(hashlib.sha256(data).digest(), len(data), data)
 
 
 def _samples(params: SamplingParams | None) -> int:

@@ -1,5 +1,5 @@
 """What users call: `LLM` and `BatchJob`.
 
-May import: jobs.execution, jobs.outputs, jobs.spec, cluster, actors.engine.models.checkpoint, params.
+May import: jobs.execution, jobs.media, jobs.outputs, jobs.spec, cluster, actors.engine.models.checkpoint, params.
 Never imports: torch.
 """

@@ -13,16 +13,17 @@ import msgspec
 from tqdm.auto import tqdm
 
 from ..cluster.deployment import Deployment
-from ..params import checks
+from ..params import checks, media
 from ..params.config import EngineConfig
 from ..params.engine_args import EngineArgs
 from ..params.outputs import RequestOutput, Stats
-from ..params.requests import Prompt, Request
+from ..params.requests import Request
 from ..params.sampling import SamplingParams
 from ..params.structured import ConstraintError
 from ..params.wire import BAD_CONSTRAINT
 from .llm_arguments import (
     Conversation,
+    GivenPrompts,
     ParamsForm,
     PromptForm,
     read_conversations,
@@ -30,6 +31,7 @@ from .llm_arguments import (
     read_prompts,
     refuse_unsupported,
 )
+from .media.requests import with_images
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -67,17 +69,17 @@ class LLM:
         lora_request: None = None,
         priority: None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Continues each prompt, and returns the outputs in the prompts' order.
 
         A request that fails has `finish_reason="error"` and is logged. It is a ValueError only if all fail.
         """
-        refuse_unsupported(lora_request=lora_request, priority=priority, mm_processor_kwargs=mm_processor_kwargs)
+        refuse_unsupported(lora_request=lora_request, priority=priority)
         tokenization = dict(tokenization_kwargs or {})
         add_special_tokens = checks.flag("add_special_tokens", tokenization.pop("add_special_tokens", True))
-        requests = self._requests(read_prompts(prompts, add_special_tokens), sampling_params, tokenization)
-        return self._answer(requests, use_tqdm)
+        given = read_prompts(prompts, add_special_tokens, media.processor_options(mm_processor_kwargs))
+        return self._answer(self._run(given, sampling_params, tokenization), len(given.prompts), use_tqdm)
 
     def chat(
         self,
@@ -93,11 +95,10 @@ class LLM:
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for conversations, which go through the model's chat template."""
-        refuse_unsupported(lora_request=lora_request, priority=priority, mm_processor_kwargs=mm_processor_kwargs)
-        checks.one_of("chat_template_content_format", chat_template_content_format, ("auto", "string"))
+        refuse_unsupported(lora_request=lora_request, priority=priority)
         arguments = {
             "chat_template": chat_template,
             "tools": tools,
@@ -105,20 +106,27 @@ class LLM:
             "continue_final_message": continue_final_message,
         }
         arguments = {name: value for name, value in arguments.items() if value is not None}
-        prompts = read_conversations(messages, self._with_set_template(arguments | dict(chat_template_kwargs or {})))
+        arguments = self._with_set_template(arguments | dict(chat_template_kwargs or {}))
+        given = read_conversations(messages, arguments, media.processor_options(mm_processor_kwargs))
+        formats = ("auto", "string", "openai") if given.images else ("auto", "string")  # Only images come as parts.
+        checks.one_of("chat_template_content_format", chat_template_content_format, formats)
         tokenization = dict(tokenization_kwargs or {})
         checks.one_of("add_special_tokens in a chat", tokenization.pop("add_special_tokens", False), (False,))
-        return self._answer(self._requests(prompts, sampling_params, tokenization), use_tqdm)
+        return self._answer(self._run(given, sampling_params, tokenization), len(given.prompts), use_tqdm)
 
     def stream(
-        self, prompts: PromptForm | Iterable[PromptForm], sampling_params: ParamsForm = None
+        self,
+        prompts: PromptForm | Iterable[PromptForm],
+        sampling_params: ParamsForm = None,
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields outputs as tokens arrive, by each request's `output_kind`. Leaving early frees the requests.
 
         An output's `request_id` is the position of its prompt, as a string.
         """
-        requests = self._requests(read_prompts(prompts, add_special_tokens=True), sampling_params, {}, stream=True)
-        return self._deployment.client.run(requests, len(requests))
+        given = read_prompts(prompts, True, media.processor_options(mm_processor_kwargs))
+        return self._run(given, sampling_params, {}, stream=True)
 
     def map_dataset(self, dataset: "Dataset", **task: Any) -> "Dataset":
         """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
@@ -158,33 +166,38 @@ class LLM:
         template = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
         return arguments | {"chat_template": template}
 
-    def _requests(
-        self, prompts: list[Prompt], sampling_params: ParamsForm, tokenization: dict[str, Any], stream: bool = False
-    ) -> list[Request]:
-        params = read_params(sampling_params, len(prompts))
+    def _run(
+        self, given: GivenPrompts, sampling_params: ParamsForm, tokenization: dict[str, Any], stream: bool = False
+    ) -> Generator[RequestOutput, None, None]:
+        """Checks the arguments at once. Nothing is read or sent until the outputs are asked for."""
+        params = read_params(sampling_params, len(given.prompts))
         keep = tokenization.pop("truncate_prompt_tokens", None)
         refuse_unsupported(**{f"tokenization_kwargs[{name!r}]": value for name, value in tokenization.items()})
         if keep is not None:
             distinct = {id(each): each or self.get_default_sampling_params() for each in params}
             changed = {key: _truncating(each, keep) for key, each in distinct.items()}
             params = [changed[id(each)] for each in params]
-        return [Request(prompt, each, stream=stream) for prompt, each in zip(prompts, params, strict=True)]
+        requests = [Request(prompt, each, stream=stream) for prompt, each in zip(given.prompts, params, strict=True)]
+        client, config = self._deployment.client, self._deployment.config
+        return client.run(with_images(requests, given.images, config) if given.images else requests, len(requests))
 
-    def _answer(self, requests: list[Request], use_tqdm: bool | Callable[..., Any]) -> list[RequestOutput]:
+    def _answer(
+        self, outputs: Generator[RequestOutput, None, None], count: int, use_tqdm: bool | Callable[..., Any]
+    ) -> list[RequestOutput]:
         with self._lock:
-            first_id, self._requests_made = self._requests_made, self._requests_made + len(requests)
+            first_id, self._requests_made = self._requests_made, self._requests_made + count
         by_position = {}
         new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
         with (
-            new_bar(total=len(requests), desc="Processed prompts", dynamic_ncols=True) as bar,
-            contextlib.closing(self._deployment.client.run(requests, len(requests))) as outputs,
+            new_bar(total=count, desc="Processed prompts", dynamic_ncols=True) as bar,
+            contextlib.closing(outputs),
         ):
             for output in outputs:
                 position = int(output.request_id)
                 output.request_id = str(first_id + position)
                 by_position[position] = output
                 bar.update()
-        ordered = [by_position[position] for position in range(len(requests))]
+        ordered = [by_position[position] for position in range(count)]
         _report_failures(ordered)
         return ordered
 

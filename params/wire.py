@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import cloudpickle
@@ -135,12 +135,16 @@ def decode_constraint(data: bytes) -> StructuredOutputsParams:
 
 
 def encode_body(request: Request) -> bytes:
-    """All of a request but its params, which many requests share."""
-    return msgspec.msgpack.encode((request.prompt, request.salt, request.stream))
+    """All of a request but its params and its images, which many requests may share."""
+    prompt = msgspec.structs.replace(request.prompt, images=[]) if request.prompt.images else request.prompt
+    return msgspec.msgpack.encode((prompt, request.salt, request.stream))
 
 
-def decode_body(data: bytes, params: SamplingParams | None) -> Request:
-    prompt, salt, stream = _body_decoder.decode(data)
+def decode_body(data: bytes, params: SamplingParams | None, attached: Sequence[bytes] = ()) -> Request:
+    """`attached` has the images. If `data` is empty, the body comes before them."""
+    prompt, salt, stream = _body_decoder.decode(data or attached[0])
+    if attached:
+        prompt.images = list(attached if data else attached[1:])
     return Request(prompt, params, salt, stream)
 
 

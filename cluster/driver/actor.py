@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
+from ...params.attachments import Attachment
 from ...params.config import EngineConfig
 from ...params.outputs import Stats
 from .dispatcher import Dispatcher
@@ -40,12 +41,19 @@ class Driver:
         await self._run(run_id).closed.wait()
         self._runs.pop(run_id, None)
 
-    async def submit(self, run_id: str, submission: bytes, lease: list[Awaitable[None]], after: None) -> None:
+    async def submit(
+        self,
+        run_id: str,
+        submission: bytes,
+        attached: dict[int, list[Attachment]],
+        lease: list[Awaitable[None]],
+        after: None,
+    ) -> None:
         run = self._run(run_id)
         if not run.is_leased:
             run.is_leased = True
             self._dispatcher.spawn(self._close_if_client_dies(run_id, lease[0]))
-        self._dispatcher.submit(run, msgspec.msgpack.decode(submission, type=wire.Submission))
+        self._dispatcher.submit(run, msgspec.msgpack.decode(submission, type=wire.Submission), attached)
 
     async def collect(self, run_id: str, after: None) -> list[tuple[int, bytes]]:
         """Waits for outputs of the run, and returns each with its request's position."""

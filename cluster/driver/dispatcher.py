@@ -12,6 +12,7 @@ from typing import Any
 
 from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
+from ...params.attachments import Attachment
 from ...params.config import EngineConfig
 from ...params.outputs import ReplicaStats, RequestOutput, Stats
 from .compiler_pool import CompilerPool
@@ -51,7 +52,7 @@ class Dispatcher:
         self._awaiting_masks: dict[str, list[PendingRequest]] = {}
         self._ids = itertools.count()
         self._seeds = random.Random(config.seed)
-        self._router = Router(config.max_num_seqs, policy.straggler_seconds)
+        self._router = Router(config.max_num_seqs, policy.straggler_seconds, policy.replica_attached_bytes)
         self._scaler = Scaler(config, policy)
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = asyncio.Event()
@@ -96,7 +97,7 @@ class Dispatcher:
         for task in self._tasks:
             task.cancel()
 
-    def submit(self, run: Run, submission: wire.Submission) -> None:
+    def submit(self, run: Run, submission: wire.Submission, attached: dict[int, list[Attachment]]) -> None:
         if error := self._broken or run.error:
             self.end(run, error)
             return
@@ -105,6 +106,9 @@ class Dispatcher:
             PendingRequest(next(self._ids), run, position, body, params[index], prefixes, self._new_seed(), now)
             for position, body, index, prefixes in submission.requests
         ]
+        if attached:
+            for request in requests:
+                request.attachments = attached.get(request.position, ())
         self._compile_grammars(requests, submission)
         for request in requests:
             self._requests[request.id] = run.requests[request.id] = request
@@ -251,6 +255,7 @@ class Dispatcher:
         del self._requests[request.id], request.run.requests[request.id]
         for replica in request.replicas:
             replica.abort(request)
+        request.attachments = ()  # A list of those that wait for a grammar may hold the request for long.
         if request.mask is not None:
             self.masks.release(request.mask)
 

@@ -31,4 +31,6 @@ class Policy:
     compiler_idle_seconds: float = 120
     driver_mask_bytes: int = 512 * 2**20
     worker_mask_bytes: int = 256 * 2**20
+    replica_attached_bytes: int = 128 * 2**20
+    """A replica gets no new images while its requests have this many bytes of them."""
     compile_function: CompileFunction = real_compile

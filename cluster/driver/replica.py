@@ -15,6 +15,7 @@ from ...actors.activity import Activity
 from ...actors.engine.models.identity import ModelIdentity
 from ...actors.worker import Worker
 from ...params import wire
+from ...params.attachments import Holdings
 from ...params.config import EngineConfig
 from ...params.outputs import TokenCounts
 from ..runtime.placement import group_prefix
@@ -30,6 +31,7 @@ class Replica:
         self.ready = False
         self.draining = False
         self.requests: dict[int, PendingRequest] = {}
+        self.attached: Holdings[None] = Holdings()
         self.grammars: set[str] = set()
         """The keys of the grammars that the worker holds."""
         self.latency = 0.0
@@ -105,16 +107,21 @@ class Replica:
             self.requests[request.id] = self._unsent[request.id] = request
             request.replicas.append(self)
             request.assigned_at = now
+            if request.attachments:
+                self.attached.hold(request.id, request.attachments, lambda _: None)
         self._has_work.set()
 
     def complete(self, request: PendingRequest) -> None:
         del self.requests[request.id]
+        if request.attachments:
+            self.attached.release(request.id)
         request.replicas.remove(self)
         self.finished += 1
         self.latency = time.monotonic() - request.assigned_at
 
     def abort(self, request: PendingRequest) -> None:
         del self.requests[request.id]
+        self.attached.release(request.id)
         if self._unsent.pop(request.id, None) is None:
             self._aborts.append(request.id)
             self._has_work.set()
@@ -123,10 +130,12 @@ class Replica:
         while True:
             await self._has_work.wait()
             self._has_work.clear()
+            attached = {each.id: each.attachments for each in self._unsent.values() if each.attachments}
             work, grammars = self._take_work()
             self.grammars.update(grammars)
             self.masks_shipped += len(grammars)
-            dropped = await self._workers[0].accept.remote(msgspec.msgpack.encode(work), grammars)
+            dropped = await self._workers[0].accept.remote(msgspec.msgpack.encode(work), grammars, attached)
+            del attached  # Or the object store would keep them until the next work.
             self.grammars.difference_update(dropped)
 
     def _take_work(self) -> tuple[wire.Work, dict[str, Any]]:

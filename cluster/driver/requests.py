@@ -2,9 +2,11 @@
 
 import asyncio
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from ...params.attachments import Attachment
 from ...params.wire import PackedParams
 from .mask_cache import Mask
 
@@ -39,8 +41,10 @@ class PendingRequest:
     body: bytes
     params: PackedParams
     prefixes: list[int]
+    """With attachments, there is one, which the requests with the same images share."""
     seed: int
     arrived_at: float
+    attachments: Sequence[Attachment] = ()
     mask: Mask | None = None
     replicas: list[Abortable] = field(default_factory=list)
     """The replica that runs it, and a second one if the first is slow."""

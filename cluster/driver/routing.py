@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 
+from .affinity import AffinityQueue
 from .replica import Replica
 from .requests import PendingRequest
 
@@ -13,40 +14,51 @@ MAX_TRACKED_PREFIXES = 2**16
 
 
 class Router:
-    """Load decides how many requests a replica gets. Prefix and grammar decide which."""
+    """Load decides how many requests a replica gets. Images, prefix and grammar decide which."""
 
-    def __init__(self, max_num_seqs: int, straggler_seconds: float) -> None:
+    def __init__(self, max_num_seqs: int, straggler_seconds: float, attached_bytes: int) -> None:
         self._window = 2 * max_num_seqs
         self._straggler_seconds = straggler_seconds
         self._queue: deque[PendingRequest] = deque()
+        self._attached = AffinityQueue(self._window, attached_bytes)
         self._suspects: deque[PendingRequest] = deque()
         self._prefix_owners: dict[int, Replica] = {}
 
     def add(self, requests: Iterable[PendingRequest]) -> None:
-        self._queue.extend(requests)
+        for request in requests:
+            (self._attached if request.attachments else self._queue).append(request)
 
     def requeue(self, requests: list[PendingRequest]) -> None:
         for request in reversed(requests):
-            (self._suspects if _is_suspect(request) else self._queue).appendleft(request)
+            queue = self._attached if request.attachments else self._queue
+            (self._suspects if _is_suspect(request) else queue).appendleft(request)
 
     def drop_done(self) -> None:
         self._queue = deque(request for request in self._queue if not request.done)
+        self._attached.drop_done()
         self._suspects = deque(request for request in self._suspects if not request.done)
 
     def dispatch(self, replicas: list[Replica]) -> None:
         available = [replica for replica in replicas if not replica.draining and not _holds_suspects(replica)]
         if self._suspects and available:
             self._isolate(available.pop(0))
+        # The queue that has waited longer goes first, so that neither starves the other.
+        if (first := self._attached.first) and not (self._queue and self._queue[0].id < first.id):
+            self._attached.dispatch(available)
+        self._refill(available, remember=len(replicas) > 1)
+        self._attached.dispatch(available)
+        for replica in available:
+            if not replica.requests:
+                self._hedge(replica, replicas)
+
+    def _refill(self, available: list[Replica], remember: bool) -> None:
         # Refills are big, so that neighbours in the queue stay together and the messages are few.
         available = [replica for replica in available if len(replica.requests) <= self._window * 3 // 4]
         count = min(len(self._queue), sum(self._window - len(replica.requests) for replica in available))
         if count:
             requests = _group_by_prefix([self._queue.popleft() for _ in range(count)])
-            for replica, batch in self._split(requests, available, remember=len(replicas) > 1).items():
+            for replica, batch in self._split(requests, available, remember).items():
                 replica.assign(batch)
-        for replica in available:
-            if not replica.requests:
-                self._hedge(replica, replicas)
 
     def _isolate(self, replica: Replica) -> None:
         """Runs a few suspects with nothing else, once the replica has finished what it holds."""

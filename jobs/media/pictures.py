@@ -16,6 +16,8 @@ MAX_RAW_PIXELS = 4_000_000
 def encode(image: Image.Image) -> bytes:
     """Only the frame that it stands at counts. The image is not changed."""
     decoding.check_size(*image.size)
+    if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
+        raise ValueError("the image's file was closed before the image was loaded")
     with decoding.naming_damage():
         if (original := _original_file(image)) is not None:
             return original
@@ -37,11 +39,9 @@ def from_array(pixels: Any) -> Image.Image:
 
 def _original_file(image: Image.Image) -> bytes | None:
     """The file of an image that was only opened. Loading a list of those would keep all their pixels in memory."""
-    if not isinstance(image, ImageFile.ImageFile) or not image.tile:
+    if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None or image.tell():
         return None
-    if image.fp is None or getattr(image.fp, "closed", False):
-        raise ValueError("its file was closed before it was loaded")
-    if image.format not in ("PNG", "JPEG", "MPO", "BMP", "GIF") or image.tell():
+    if image.format not in (*decoding.FORMATS, "MPO") or (image.format == "TIFF" and getattr(image, "is_animated", 0)):
         return None
     position = image.fp.tell()
     image.fp.seek(0)

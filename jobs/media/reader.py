@@ -1,6 +1,8 @@
 """Any form of an image, into the bytes of its file."""
 
 import base64
+import io
+import itertools
 import os
 import re
 import reprlib
@@ -61,6 +63,8 @@ class MediaReader:
             raise ValueError("the image is null")
         if isinstance(image, bytes | bytearray | memoryview):
             return bytes(image)
+        if isinstance(image, io.BytesIO):
+            return image.getvalue()
         if isinstance(image, str | os.PathLike):
             return self._read_location(os.fsdecode(image))
         if isinstance(image, Image.Image):
@@ -85,8 +89,9 @@ def listed(value: Any) -> list[Any]:
         value = value.as_py()
     if isinstance(value, Mapping) and isinstance(value.get("bytes"), list | np.ndarray):
         # `datasets` stores a Sequence of structs as a struct of lists.
-        return [dict(zip(value, fields, strict=True)) for fields in zip(*value.values(), strict=True)]
-    if isinstance(value, str | bytes | bytearray | memoryview | Mapping) or _is_pixels(value):
+        pairs = itertools.zip_longest(value["bytes"], listed(value.get("path", [])))
+        return [{"bytes": data, "path": path} for data, path in pairs]
+    if isinstance(value, str | bytes | bytearray | memoryview | Mapping | io.IOBase) or _is_pixels(value):
         return [value]
     if not isinstance(value, Iterable):
         return [value]
@@ -122,8 +127,8 @@ class _Recent:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        # Each entry holds its source, so that no other object gets the id that is its key.
         self._making: dict[Hashable, Future[bytes]] = {}
+        # Each entry holds its source, so that no other object gets the id that is its key.
         self._made: OrderedDict[Hashable, tuple[object, bytes]] = OrderedDict()
         self._nbytes = 0
 

@@ -114,7 +114,7 @@ def test_many_requests_pickle_their_class_once():
             return set, (list(self),)
 
     model = refusing(Counted({1}))
-    submission, failures = pack([(row, Request(TextPrompt(""), params_of(model))) for row in range(20)], 0)
+    submission, _, failures = pack([(row, Request(TextPrompt(""), params_of(model))) for row in range(20)], 0)
     assert (Counted.picklings, len(submission.constraints), failures) == (1, 1, [])
 
 

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ....params import media
 
@@ -23,6 +23,7 @@ _TURNS = {
     8: Image.Transpose.ROTATE_90,
 }
 _THUMBNAIL_OR_MASK = 0b101  # Bits of a TIFF directory's NewSubfileType.
+_WHITE_IS_ZERO = 0
 _MAX_TIFF_DIRECTORIES = 4096
 
 
@@ -90,7 +91,7 @@ def naming_damage() -> Iterator[None]:
         yield
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise ValueError(f"the image has more pixels than the limit of {media.MAX_PAGE_PIXELS:,}") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise ValueError("the image is damaged or cut off: its header cannot be read") from None
     except Exception as error:
         raise ValueError(f"the image is damaged or cut off: {error or type(error).__name__}") from None
@@ -127,9 +128,13 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     stored = np.asarray(image)
     values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
     # Integers and floats of 32 bits have no agreed white, so it is the first usual one that holds the values.
-    whites = {"I": (255, 65535), "F": (1, 255, 65535)}.get(image.mode, (65535,))
+    tags = getattr(image, "tag_v2", {})
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    whites = {"I": (255, 65535), "F": (1, 255, 65535)}.get(image.mode, (2**bits - 1,))
     brightest = float(values.max())
     values *= 255 / next((white for white in whites if brightest <= white), brightest)
+    if tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:  # Pillow inverts only up to 8 bits.
+        np.subtract(255, values, out=values)
     grey = Image.fromarray(values.round(out=values).clip(0, 255, out=values).astype(np.uint8))
     if isinstance(transparent := image.info.get("transparency"), int):
         grey.paste(255, mask=Image.fromarray(stored == transparent))

@@ -1,0 +1,27 @@
+"""A worker's copies of the attachments of its open requests."""
+
+import threading
+
+import ray
+
+from ..params.attachments import Attachment, Holdings
+
+
+class WorkerAttachments:
+    """Requests with the same image share one copy. The engine's thread never waits for a transfer."""
+
+    def __init__(self) -> None:
+        self._holdings: Holdings[bytes] = Holdings()
+        self._lock = threading.Lock()
+
+    def load(self, request_id: int, attachments: list[Attachment]) -> list[bytes]:
+        with self._lock:
+            files = {each.key: self._holdings[each.key] for each in attachments if each.key in self._holdings}
+        missing = {each.key: each.reference for each in attachments if each.key not in files}
+        files.update(zip(missing, ray.get(list(missing.values())), strict=True))
+        with self._lock:
+            return self._holdings.hold(request_id, attachments, lambda attachment: files[attachment.key])
+
+    def end(self, request_id: int) -> None:
+        with self._lock:
+            self._holdings.release(request_id)
