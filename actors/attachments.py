@@ -1,6 +1,7 @@
 """A worker's copies of the attachments of its open requests."""
 
 import threading
+from collections.abc import Iterable
 
 import ray
 
@@ -22,6 +23,8 @@ class WorkerAttachments:
         with self._lock:
             return self._holdings.hold(request_id, attachments, lambda attachment: files[attachment.key])
 
-    def end(self, request_id: int) -> None:
-        with self._lock:
-            self._holdings.release(request_id)
+    def end(self, request_ids: Iterable[int]) -> None:
+        if self._holdings:  # Text pays nothing.
+            with self._lock:
+                for request_id in request_ids:
+                    self._holdings.release(request_id)

@@ -100,7 +100,7 @@ class Worker:
         work = msgspec.msgpack.decode(data, type=wire.Work)
         for request_id in work.aborts:
             self._engine.abort(request_id)
-            self._attachments.end(request_id)
+        self._attachments.end(work.aborts)
         pickled = {key: each if isinstance(each, bytes) else ray.get(each) for key, each in grammars.items()}
         shared_params = functools.cache(wire.unpack_params)
         for request_id, body, index, seed in work.requests:
@@ -194,9 +194,7 @@ class Worker:
 
     def _publish(self, outputs: list[RequestOutput], flush: bool) -> None:
         encoded = [_encode(output) for output in outputs]
-        for request_id, finished, _ in encoded:
-            if finished:
-                self._attachments.end(request_id)
+        self._attachments.end(request_id for request_id, finished, _ in encoded if finished)
         with self._changed:
             self._outputs += encoded
             # The driver must hear of free places before the engine runs out of waiting requests.

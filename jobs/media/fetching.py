@@ -4,6 +4,7 @@ import base64
 import functools
 import http.client
 import io
+import re
 import socket
 import ssl
 import time
@@ -14,7 +15,7 @@ from typing import Any
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit, urlunsplit
 
 from ...params import media
-from ..storage.paths import without_secrets
+from ..storage.paths import is_uri, without_secrets
 from .files import shortened
 
 FETCH_SECONDS = 30
@@ -37,7 +38,7 @@ def fetch(url: str, domains: Collection[str]) -> bytes:
         cause = getattr(error, "strerror", None) or str(error)
     except http.client.HTTPException as error:  # Its text may quote the URL.
         cause = f"the exchange with the server failed ({type(error).__name__})"
-    shown = without_secrets(url.partition("#")[0]).partition(";")[0] if "://" in url[:8] else url.partition("/")[0]
+    shown = re.split("[#;]", without_secrets(url))[0] if is_uri(url) else url.partition("/")[0]
     raise ValueError(f"cannot fetch the image {shortened(shown)}: {cause}")
 
 
