@@ -25,7 +25,7 @@ MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 
 # In the order in which transformers prefers them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_CONFIG = ("config.json", "generation_config.json", "preprocessor_config.json", "processor_config.json")
+_CONFIG = ("config.json", "generation_config.json")
 _TOKENIZER = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
