@@ -1,10 +1,15 @@
 """The peak memory of a job's processes as its input grows, with engines that answer at once.
 
-    python benchmarks/job_memory.py [ROWS...]
+    python benchmarks/job_memory.py [ROWS...] [--images column|files]
 
-Each input is one Parquet file with one row group, and each row has a kilobyte of text that does not compress.
+The input is one Parquet file with one row group, and each row has a kilobyte of text that does not compress.
+With --images, each row is a PNG of 3 MB instead, in a Parquet column or in a file of its own.
 """
 
+import argparse
+import io
+import itertools
+import json
 import os
 import random
 import subprocess
@@ -17,28 +22,49 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import ray  # noqa: F401  # It bundles psutil.
+from PIL import Image
 
 import psutil  # isort: skip
 
 ROOT = Path(__file__).parents[1]
 JOB = """
-import sys
+import json, sys
 from pathlib import Path
 from tests.jobs.support import run
-run(Path(sys.argv[1]))
+run(Path(sys.argv[1]), **json.loads(sys.argv[2]))
 """
 ROLES = {"ShardStage": "stage", "ray::Driver": "driver", "ray::Worker": "engine"}
 MOST_GROWTH = 1.15
+IMAGES_IN_A_GROUP = 20
 
 
-def peak_memory(rows: int) -> Counter[str]:
+def write_input(folder: Path, rows: int, images: str | None) -> dict[str, object]:
+    """Returns the job's arguments for it."""
+    generator = random.Random(0)
+    if images is None:
+        texts = [generator.randbytes(500).hex() for _ in range(rows)]
+        pq.write_table(pa.table({"text": texts}), folder / "in.parquet", row_group_size=rows)
+        return {}
+    buffer = io.BytesIO()
+    Image.frombytes("RGB", (1000, 1000), generator.randbytes(3_000_000)).save(buffer, "PNG", compress_level=0)
+    scans = (buffer.getvalue() + str(row).encode() for row in range(rows))  # Readers ignore what follows its end.
+    if images == "files":
+        (folder / "in").mkdir()
+        for row, scan in enumerate(scans):
+            (folder / f"in/{row:06}.png").write_bytes(scan)
+        return {"prompt": "Read it.", "input": str(folder / "in")}
+    with pq.ParquetWriter(folder / "in.parquet", pa.schema({"scan": pa.binary()}), compression="none") as writer:
+        for _ in range(0, rows, IMAGES_IN_A_GROUP):
+            writer.write_table(pa.table({"scan": list(itertools.islice(scans, IMAGES_IN_A_GROUP))}))
+    return {"prompt": "Read it.", "image_columns": ["scan"]}
+
+
+def peak_memory(rows: int, images: str | None) -> Counter[str]:
     """Bytes by role. Each process counts its share of the pages that it shares, those of the object store too."""
     peaks: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
-        generator = random.Random(0)
-        texts = [generator.randbytes(500).hex() for _ in range(rows)]
-        pq.write_table(pa.table({"text": texts}), f"{folder}/in.parquet", row_group_size=rows)
-        job = psutil.Popen([sys.executable, "-c", JOB, folder], env=os.environ | {"PYTHONPATH": str(ROOT)})
+        arguments = json.dumps(write_input(Path(folder), rows, images))
+        job = psutil.Popen([sys.executable, "-c", JOB, folder, arguments], env=os.environ | {"PYTHONPATH": str(ROOT)})
         while job.poll() is None:
             peaks |= memory_now(job)
             time.sleep(0.25)
@@ -62,11 +88,15 @@ def memory_now(job: psutil.Process) -> Counter[str]:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", type=int)
+    parser.add_argument("--images", choices=["column", "files"])
+    arguments = parser.parse_args()
     roles = ["caller", *ROLES.values(), "rest of Ray", "all"]
     print(f"{'rows':>10}", *(f"{role:>12}" for role in roles), " (MiB)")
     totals = []
-    for rows in map(int, sys.argv[1:] or (10_000, 100_000)):
-        peaks = peak_memory(rows)
+    for rows in arguments.rows or ((200, 2000) if arguments.images else (10_000, 100_000)):
+        peaks = peak_memory(rows, arguments.images)
         totals.append(peaks["all"])
         print(f"{rows:>10,}", *(f"{peaks[role] / 2**20:>12.0f}" for role in roles), flush=True)
     if totals[-1] > MOST_GROWTH * totals[0]:

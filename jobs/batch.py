@@ -1,4 +1,4 @@
-"""The batch job: Parquet or JSON Lines in, typed Parquet out."""
+"""The batch job: Parquet, JSON Lines or image files in, typed Parquet out."""
 
 import os
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class BatchJob:
     arguments of `LLM`. Each output file has `shard_rows` rows of the input, of which only the first `limit` are run.
     A job resumes its own output, and refuses another job's unless `overwrite` is set.
 
-    `task` is `prompt` and `system`, or `messages_column`; and `sampling_params`, `params_column`,
+    `task` is `prompt` and `system`, or `messages_column`; and `image_columns`, `sampling_params`, `params_column`,
     `chat_template_kwargs`, `show_schema` and `output_prefix`.
     """
 

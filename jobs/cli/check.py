@@ -1,9 +1,11 @@
 """`rayform check`: what a job would do, found without weights or a cluster."""
 
+import functools
 import itertools
 import logging
 import statistics
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 import msgspec
 import pyarrow as pa
@@ -11,16 +13,22 @@ import pyarrow as pa
 from ...actors.engine.models.checkpoint import Checkpoint
 from ...actors.engine.requests.tokenization import PromptEncoder
 from ...actors.grammar.constraint import compile_constraint
+from ...params.config import EngineConfig
 from ...params.requests import Request
 from ...params.sampling import SamplingParams
 from ..execution.plan import Plan
-from ..spec.rows import BadRow, RowReader
+from ..spec.rows import BadRow
 from .model_report import model_report
+from .preview import printable
+
+if TYPE_CHECKING:
+    from ...actors.engine.images.processor import ImageProcessor
 
 logger = logging.getLogger("rayform")
 
 CHECKED_ROWS = 1000
-ROWS_AT_ONCE = 16  # They may be large.
+CHECKED_IMAGE_ROWS = 100  # Each is fetched and decoded.
+SHOWN_FAILURES = 20
 SHOWN_PROMPT = 4000  # characters
 
 
@@ -44,38 +52,66 @@ def report(plan: Plan) -> Iterator[str]:
 
 
 def _prompts(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
-    if not (checked := min(plan.rows, CHECKED_ROWS)):
+    if not plan.rows:
         return
-    encoder, context = PromptEncoder(checkpoint.tokenizer), checkpoint.max_model_len
-    spans = (range(start, min(start + ROWS_AT_ONCE, checked)) for start in range(0, checked, ROWS_AT_ONCE))
-    requests = map(RowReader(plan.settings.task, plan.source.schema).requests, plan.source.read(spans))
+    measure, context = _Measure(plan.settings.engine, checkpoint), checkpoint.max_model_len
+    [tables] = plan.source.read_in_pieces([range(min(plan.rows, CHECKED_ROWS))])
     lengths: list[int] = []
+    image_lengths: list[int] = []
     failures: list[str] = []
-    for row_index, row in enumerate(itertools.chain.from_iterable(requests)):
+    checked = with_images = 0
+    for row_index, row in enumerate(itertools.chain.from_iterable(map(plan.row_reader().requests, tables))):
         try:
-            text, tokens = _encode(row, encoder, context)
+            if isinstance(row, BadRow):
+                raise ValueError(row.error)
+            with_images += bool(row.prompt.images)
+            text, length, image_length = measure(row)
             if not lengths:
                 shown = text if len(text) <= SHOWN_PROMPT else f"{text[:SHOWN_PROMPT]}..."
                 yield f"Row {row_index}, as the model sees it:"
                 yield from (f"  | {line}" for line in shown.splitlines())
-            lengths.append(len(tokens))
-            if len(tokens) >= context and not (row.params and row.params.truncate_prompt_tokens):
-                raise ValueError(f"its prompt has {len(tokens):,} tokens, and the context is {context:,}")
+            lengths.append(length)
+            image_lengths += [image_length] if image_length else []
+            if length >= context and not (row.params and row.params.truncate_prompt_tokens):
+                raise ValueError(f"its prompt has {length:,} tokens, and the context is {context:,}")
         except ValueError as error:
             failures.append(f"row {row_index}: {error}")
+        checked += 1
+        if checked >= CHECKED_IMAGE_ROWS and (with_images or plan.settings.task.image_columns):
+            break
     scope = f"the first {checked:,} rows" if checked < plan.rows else f"all {checked:,} rows"
     if lengths:
-        spread = f"{min(lengths):,} to {max(lengths):,}, median {statistics.median_low(lengths):,}"
-        yield f"Prompt tokens in {scope}: {spread}; the context is {context:,}"
+        yield f"Prompt tokens in {scope}: {_spread(lengths)}; the context is {context:,}"
+    if image_lengths:
+        yield f"Image tokens in the {len(image_lengths):,} rows that have images: {_spread(image_lengths)}"
     if failures:
+        yield "Rows that would fail:" if len(failures) <= SHOWN_FAILURES else "The first rows that would fail:"
+        yield from (f"  {printable(failure)}" for failure in failures[:SHOWN_FAILURES])
         logger.warning("%s of %s would fail, such as %s", f"{len(failures):,}", scope, failures[0])
 
 
-def _encode(row: Request | BadRow, encoder: PromptEncoder, context: int) -> tuple[str, list[int]]:
-    if isinstance(row, BadRow):
-        raise ValueError(row.error)
-    text, tokens = encoder.encode(row.prompt, None if row.params and row.params.truncate_prompt_tokens else context)
-    return text or "", tokens
+class _Measure:
+    """A request's text as the model sees it, its tokens, and those of them that its images take."""
+
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
+        self._config, self._checkpoint = config, checkpoint
+        self._encoder = PromptEncoder(checkpoint.tokenizer)
+
+    def __call__(self, row: Request) -> tuple[str, int, int]:
+        files = self._processor.read(row.prompt) if row.prompt.images else []
+        context = None if row.params and row.params.truncate_prompt_tokens else self._checkpoint.max_model_len
+        text, tokens = self._encoder.encode(row.prompt, context, files)
+        return text or "", len(tokens), sum(image.tokens for pages in files for image in pages)
+
+    @functools.cached_property
+    def _processor(self) -> "ImageProcessor":
+        from ...actors.engine.images.processor import ImageProcessor  # A job of text need not wait for it to load.
+
+        return ImageProcessor(self._config, self._checkpoint)
+
+
+def _spread(counts: list[int]) -> str:
+    return f"{min(counts):,} to {max(counts):,}, median {statistics.median_low(counts):,}"
 
 
 def _type_lines(kind: pa.DataType, indent: str = "  ") -> list[str]:

@@ -54,13 +54,27 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "help": "An environment variable, such as HF_TOKEN, that the cluster gets in private. Repeat it for each.",
     },
     "chat_template_kwargs": {"metavar": "JSON", "help": 'For the chat template: {"enable_thinking": false}.'},
+    "image_columns": {
+        "multiple": True,
+        "metavar": "NAME",
+        "help": "A column of images: bytes, paths or URLs. They go before the text. Repeat the flag for each.",
+    },
+    "limit_mm_per_prompt": {"metavar": "JSON"},
+    "mm_processor_kwargs": {"metavar": "JSON"},
+    "allowed_local_media_path": {"metavar": "FOLDER"},
+    "allowed_media_domains": {
+        "multiple": True,
+        "metavar": "HOST",
+        "help": "A host from which an image may be fetched by its URL. Repeat the flag for each.",
+    },
 }
+_NAMES = {"json": "--json-schema", "image_columns": "--image-column"}
 _NO_FLAG = {"structural_tag", "detokenize"}  # Neither has a second value that a job accepts.
 
 
 class Flag(click.Option):
     def __init__(self, field: str, group: str, section: Section, **attributes: Any) -> None:
-        name = "--json-schema" if field == "json" else f"--{field.replace('_', '-')}"
+        name = _NAMES.get(field, f"--{field.replace('_', '-')}")
         if attributes.get("type") is bool:
             name = f"{name}/--no-{name[2:]}"
         super().__init__([name, field], default=None, **attributes)
@@ -85,11 +99,13 @@ def job_arguments(job_file: Path | None, flags: list[Flag], values: Mapping[str,
     """The arguments of `BatchJob`: those of the job file, with the flags over them."""
     from ..spec.job_file import read_grammar, read_job, read_schema
 
-    readers: dict[str, Any] = {"json": read_schema, "grammar": read_grammar, "chat_template_kwargs": _json_object}
+    readers: dict[str, Any] = {"json": read_schema, "grammar": read_grammar}
     arguments = {} if job_file is None else read_job(job_file)
     given = {flag: values[flag.field] for flag in flags if values[flag.field] not in (None, ())}
     _drop_alternatives(arguments, {flag.field for flag in given})
     for flag, value in given.items():
+        if flag.metavar == "JSON":
+            value = _json_object(flag, value)
         _section(arguments, flag.section)[flag.field] = readers[flag.field](value) if flag.field in readers else value
     engine = _section(arguments, ("engine",))
     if isinstance(engine.get("replicas"), str):
@@ -121,11 +137,11 @@ def _replicas(text: str) -> int | tuple[int, int]:
     return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
 
 
-def _json_object(text: str) -> Any:
+def _json_object(flag: Flag, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"--chat-template-kwargs is not valid JSON: {error}") from None
+        raise ValueError(f"{flag.opts[0]} is not valid JSON: {error}") from None
 
 
 def _scalar_fields(struct: type[msgspec.Struct]) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -5,6 +5,8 @@ import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 
+import pyarrow as pa
+
 from ..execution.plan import Plan
 from ..spec.rows import RowReader, cell_text
 
@@ -14,17 +16,19 @@ SHOWN_ROWS = 3
 def first_rows(plan: Plan) -> Iterator[str]:
     """The cells that each prompt was made of, and its answer."""
     task, width = plan.settings.task, max(60, shutil.get_terminal_size((240, 0)).columns)
-    asked = RowReader(task, plan.source.schema).columns
+    schema = plan.source.schema
+    paths = [name for name in task.image_columns or () if schema.field(name).type in (pa.string(), pa.large_string())]
+    asked = list(dict.fromkeys([*paths, *RowReader(task, schema).columns]))
     row_index, answer, error = (task.output_prefix + name for name in ("row_index", "generated_text", "error"))
     rows = plan.folder.first_rows(SHOWN_ROWS, [*asked, row_index, answer, error])
     for position in range(len(rows)):
         yield f"row {rows[row_index][position]}"
         for name in [*asked, answer, error]:
             with suppress(ValueError):  # A null is left out.
-                line = _printable(f"  {name}: {cell_text(name, rows[name][position])[:width]}")
+                line = printable(f"  {name}: {cell_text(name, rows[name][position])[:width]}")
                 yield line if len(line) <= width else f"{line[: width - 3]}..."
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """Neither a cell nor a model may steer the terminal."""
     return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)

@@ -1,7 +1,7 @@
 """Holds each part in a job's folder against the rows that it must have."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -69,13 +69,13 @@ class Audit:
         """Reads the input's rows of all parts. Parts of format 1 are read too, and the provenance gets their stamps."""
         writer = self.writer()
         for shard, rows in self._input_of(sorted([*self.stamps, *self._unstamped])):
+            now = writer.stamp(shard, rows).digests
             try:
                 stamp = self.stamps.get(shard) or self._stamp_from_rows(shard, writer)
             except DamagedPart as damage:
                 self.damaged[shard] = str(damage)
                 del self._schemas[shard], self._unstamped[shard]
                 continue
-            now = writer.stamp(shard, writer.as_stored(rows)).digests
             for file, before, after in zip(self._plan.files_of(shard), stamp.digests, now, strict=True):
                 if before != after:
                     raise ValueError(
@@ -137,14 +137,12 @@ class Audit:
         if list(zip(rows, samples, strict=True)) != expected:
             raise DamagedPart(_other_rows(span))
         first_samples = cells.take(table, [line for line, sample in enumerate(samples) if sample == 0])
-        stamp = writer.stamp(shard, writer.as_stored(first_samples))
+        stamp = writer.stamp(shard, [first_samples])
         stamp.summary = Summary.of_shard(table, task.output_prefix)
         return stamp
 
-    def _input_of(self, shards: list[int]) -> Iterator[tuple[int, pa.Table]]:
-        source = self._plan.source
-        tables = source.read(map(self._plan.span, shards)) if self._plan.rows else [source.schema.empty_table()]
-        return zip(shards, tables, strict=False)
+    def _input_of(self, shards: list[int]) -> Iterator[tuple[int, Iterable[pa.Table]]]:
+        return zip(shards, self._plan.source.read_in_pieces(map(self._plan.span, shards)), strict=True)
 
     def _not_ours(self, shard: int, reason: str) -> ValueError:
         return ValueError(

@@ -13,6 +13,7 @@ import ray.data
 from ...cluster.client import Client
 from ...params.config import EngineConfig
 from ...params.requests import ChatPrompt, Request
+from ..media.reader import MediaReader
 from ..outputs.columns import OutputColumns
 from ..spec.rows import BadRow, RowReader
 from ..spec.task import Task
@@ -22,6 +23,8 @@ from .stage_actor import StageActor, map_here
 logger = logging.getLogger("rayform")
 
 BLOCKS_AT_ONCE = 4
+IMAGE_ROWS = 32
+"""In a batch, for each replica. Ray Data cuts batches by rows, and these may have megabytes each."""
 
 
 def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset, **task: Any) -> ray.data.Dataset:
@@ -35,25 +38,26 @@ def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset,
     columns = OutputColumns(checked, schema, with_row_index=False)
     if schema is not None:
         columns.refuse_clashes(schema)
-    rows_at_once = config.max_num_seqs * config.replica_range[1]
+    rows = min(config.max_num_seqs, IMAGE_ROWS) if checked.image_columns else config.max_num_seqs
+    arguments = client, checked, columns, MediaReader(config)
     return map_here(
-        dataset, AnswerRows, (client, checked, columns), calls_at_once=BLOCKS_AT_ONCE, batch_size=rows_at_once
+        dataset, AnswerRows, arguments, calls_at_once=BLOCKS_AT_ONCE, batch_size=rows * config.replica_range[1]
     )
 
 
 class AnswerRows(StageActor):
     """Async, because Ray Data then overlaps the batches of one large block too, and the engines never drain."""
 
-    def __init__(self, client: Client, task: Task, columns: OutputColumns) -> None:
+    def __init__(self, client: Client, task: Task, columns: OutputColumns, media: MediaReader) -> None:
         super().__init__()
-        self._client, self._task, self._columns = client, task, columns
+        self._client, self._task, self._columns, self._media = client, task, columns, media
 
     async def __call__(self, rows: pa.Table) -> AsyncIterator[pa.Table]:
         yield await asyncio.to_thread(self._answer, rows)
 
     def _answer(self, rows: pa.Table) -> pa.Table:
         self._columns.refuse_clashes(rows.schema)
-        requests = RowReader(self._task, rows.schema).requests(rows)
+        requests = RowReader(self._task, rows.schema, self._media).requests(rows)
         return self._columns.append(rows, answer(self._client, _salted_by_prompt(requests)))
 
 
@@ -63,5 +67,6 @@ def _salted_by_prompt(rows: Iterator[Request | BadRow]) -> Iterator[Request | Ba
         if isinstance(row, Request):
             assert isinstance(row.prompt, ChatPrompt)
             conversation = json.dumps(row.prompt.messages, sort_keys=True, default=str)
-            row.salt = int.from_bytes(hashlib.sha256(conversation.encode()).digest()[:7])
+            images = b"".join(hashlib.sha256(image).digest() for image in row.prompt.images)
+            row.salt = int.from_bytes(hashlib.sha256(conversation.encode() + images).digest()[:7])
         yield row

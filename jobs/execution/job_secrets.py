@@ -16,17 +16,20 @@ from ..storage.paths import without_secrets
 KEY_FILE_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
 """Its value is the path of a file, which the cluster does not have."""
 
+_MEDIA = "allowed_local_media_path"
+
 
 class JobSecrets(msgspec.Struct):
     variables: dict[str, str]
     locations: dict[str, str]
-    """The input and the output, where their URIs may hold keys."""
+    """The input, the output and the folder of images, where their URIs may hold keys."""
     key_file: bytes | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         variables = Secrets.read(settings.engine.secrets).variables
         locations = {"input": settings.input, "output": settings.output}
+        locations[_MEDIA] = settings.engine.allowed_local_media_path or ""
         secrets = cls(variables, {name: uri for name, uri in locations.items() if uri != without_secrets(uri)})
         if path := variables.get(KEY_FILE_VARIABLE):
             try:
@@ -42,7 +45,7 @@ class JobSecrets(msgspec.Struct):
         return "JobSecrets(...)"
 
     def hide(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        return arguments | {name: without_secrets(uri) for name, uri in self.locations.items()}
+        return _located(arguments, {name: without_secrets(uri) for name, uri in self.locations.items()})
 
     @contextlib.contextmanager
     def installed(self, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -53,4 +56,11 @@ class JobSecrets(msgspec.Struct):
                 file.write(self.key_file)
                 file.flush()
                 os.environ[KEY_FILE_VARIABLE] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
-            yield arguments | self.locations
+            yield _located(arguments, self.locations)
+
+
+def _located(arguments: dict[str, Any], locations: dict[str, str]) -> dict[str, Any]:
+    located = arguments | locations
+    if _MEDIA in locations:
+        located["engine"] = arguments["engine"] | {_MEDIA: located.pop(_MEDIA)}
+    return located

@@ -4,8 +4,12 @@ import bisect
 import itertools
 import logging
 
+import msgspec
+
 from ...actors.grammar.compiler import check_constraint
+from ..inputs.image_files import PATH_COLUMN
 from ..inputs.source import Source
+from ..media.reader import MediaReader
 from ..outputs.columns import OutputColumns
 from ..outputs.folder import OutputFolder
 from ..spec.manifest import Provenance, manifest_of
@@ -20,10 +24,12 @@ class Plan:
 
     def __init__(self, settings: Settings) -> None:
         task, constraint = settings.task, settings.task.sampling_params.structured_outputs
-        self.settings = settings
         self.unenforced = [] if constraint is None else check_constraint(constraint)
         text_columns = [] if task.params_column is None else [task.params_column]  # A struct would merge schemas.
         self.source = Source(settings.input, output=settings.output, text_columns=text_columns)
+        if self.source.is_of_images and task.image_columns is None:
+            task = msgspec.structs.replace(task, image_columns=(PATH_COLUMN,))
+        self.settings = settings = msgspec.structs.replace(settings, task=task)
         self.rows = self.source.rows if settings.limit is None else min(settings.limit, self.source.rows)
         self.shards = range(max(1, -(-self.rows // settings.shard_rows)))  # No rows still make a file, with columns.
         schema = self.source.schema
@@ -41,6 +47,9 @@ class Plan:
     def earlier_runs(self) -> Provenance | None:
         """Those whose parts the job keeps. The answer lasts only while the job owns its folder."""
         return self.folder.earlier_runs(self.manifest, overwrite=self.settings.overwrite)
+
+    def row_reader(self) -> RowReader:
+        return RowReader(self.settings.task, self.source.schema, MediaReader(self.settings.engine, self.source.folder))
 
     def span(self, shard: int) -> range:
         """The shard's rows of the input."""

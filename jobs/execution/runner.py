@@ -47,7 +47,7 @@ def run(plan: Plan, *, use_tqdm: bool, engine_factory: EngineFactory | None = No
         if not plan.rows or not output.missing:
             output.begin()
             if output.missing:
-                output.writer.write(0, plan.source.schema.empty_table(), [])
+                output.writer.write(0, output.writer.stamp(0, []), [plan.source.schema.empty_table()], [])
             output.check()
         else:
             _run_missing(output, use_tqdm, engine_factory)

@@ -8,6 +8,7 @@ import pickle
 import threading
 from collections.abc import Generator
 from contextlib import closing, suppress
+from itertools import chain
 
 import msgspec
 import pyarrow as pa
@@ -16,10 +17,11 @@ from ...cluster.client import Client
 from ...params.requests import ChatPrompt, Request
 from ..outputs.parts import DamagedPart, part_name
 from ..outputs.summary import Summary
-from ..spec.rows import BadRow, RowReader
+from ..spec.rows import BadRow
 from .answering import answer
 from .plan import Plan
 from .shard_writer import ShardWriter
+from .spool import Spool
 from .stage_actor import StageActor
 
 
@@ -35,7 +37,7 @@ class ShardStage(StageActor):
         super().__init__()
         self._client, self._plan, self._writer, self._now = client, plan, writer, now
         self._expected = plan.rows_in(shards)
-        self._rows = RowReader(plan.settings.task, plan.source.schema)
+        self._rows = plan.row_reader()
         self._finished = plan.folder.finished_shards()  # Ray starts this actor again if it dies, and repeats its calls.
         self._reader = ShardReader(plan, [shard for shard in shards if shard not in self._finished])
         self._turn = threading.Lock()
@@ -48,7 +50,10 @@ class ShardStage(StageActor):
         if shard is None:  # Asks only whether this actor has started.
             return ShardReport(Summary())
         try:
-            return self._recall(shard) if shard in self._finished else self._run(shard)
+            if shard in self._finished:
+                return self._recall(shard)
+            with closing(self._reader.take(shard)) as rows:
+                return self._run(shard, rows)
         except (ValueError, OSError, RuntimeError, MemoryError) as error:
             return error
 
@@ -58,14 +63,13 @@ class ShardStage(StageActor):
                 return ShardReport(stamp.summary)
         return ShardReport(Summary())
 
-    def _run(self, shard: int) -> ShardReport:
-        rows, span = self._reader.take(shard), self._plan.span(shard)
-        stored_rows = self._writer.as_stored(rows)
+    def _run(self, shard: int, rows: Spool) -> ShardReport:
+        stamp = self._writer.stamp(shard, rows)  # First, so that an image file that is edited meanwhile is noticed.
         report = ShardReport(Summary())
 
         def requests() -> Generator[Request | BadRow, None, None]:
             with self._turn:  # The next shard follows this one's last request, so they finish one after another.
-                for row_index, row in zip(span, self._rows.requests(rows), strict=True):
+                for row_index, row in enumerate(chain.from_iterable(map(self._rows.requests, rows)), stamp.first_row):
                     if isinstance(row, Request):
                         assert isinstance(row.prompt, ChatPrompt)
                         row.salt, row.prompt.now = row_index, self._now
@@ -74,7 +78,7 @@ class ShardStage(StageActor):
 
         with closing(requests()) as unsent:
             results = answer(self._client, unsent, self._expected)
-        report.summary = self._writer.write(shard, stored_rows, results)
+        report.summary = self._writer.write(shard, stamp, rows, results)
         return report
 
 
@@ -82,19 +86,19 @@ class ShardReader:
     """One pass over the input, shared by calls that come nearly in order. A row group cannot be entered midway."""
 
     def __init__(self, plan: Plan, shards: list[int]) -> None:
-        self._unread = zip(shards, plan.source.read(map(plan.span, shards)), strict=True)
-        self._early: dict[int, pa.Table] = {}
-        self._error: ValueError | None = None
+        self._unread = zip(shards, plan.source.read_in_pieces(map(plan.span, shards)), strict=True)
+        self._early: dict[int, Spool] = {}
+        self._error: ValueError | OSError | None = None
         self._lock = threading.Lock()
 
-    def take(self, shard: int) -> pa.Table:
+    def take(self, shard: int) -> Spool:
         with self._lock:
             while shard not in self._early:
                 if self._error is not None:
                     raise self._error
                 try:
                     number, rows = next(self._unread)
-                    self._early[number] = rows
-                except ValueError as error:
+                    self._early[number] = Spool(rows)
+                except (ValueError, OSError) as error:
                     self._error = error
             return self._early.pop(shard)

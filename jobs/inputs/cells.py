@@ -5,9 +5,9 @@ import pyarrow as pa
 MAX_CELL_BYTES = 16 * 2**20  # About four million tokens. A tokenizer needs a hundred times a text's size.
 
 
-def require_small(column: str, cell: pa.Scalar) -> None:
-    if (size := _bytes_in(cell)) > MAX_CELL_BYTES:
-        raise ValueError(f"column {column!r} has a cell of {size:,} bytes, and the limit is {MAX_CELL_BYTES:,}")
+def require_small(column: str, cell: pa.Scalar, limit: int = MAX_CELL_BYTES) -> None:
+    if (size := _bytes_in(cell)) > limit:
+        raise ValueError(f"column {column!r} has a cell of {size:,} bytes, and the limit is {limit:,}")
 
 
 def _bytes_in(cell: pa.Scalar) -> int:

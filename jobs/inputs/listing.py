@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from pyarrow import fs
 
 from .base import Format
+from .image_files import ImageFiles
 from .json_lines import JsonLines
 from .parquet import Parquet
 from .table_formats import refuse_enclosing_table, refuse_table
@@ -17,10 +18,13 @@ logger = logging.getLogger("rayform")
 
 _PARQUET = re.compile(r"[^.]*|.*\.(parquet|parq|pq)(\.\w+)?", re.IGNORECASE)  # Hive and Athena write no suffix.
 _JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.(gz|bz2|zst|lz4))?", re.IGNORECASE)
+_IMAGE = re.compile(r".*\.(png|jpe?g|jfif|webp|tiff?|bmp|gif)", re.IGNORECASE)
 _MARKER = re.compile(r"[._][^=]*|\..*|.*(\.crc|\.md5|\.sha\d+|_\$folder\$)")
 
 
 def format_of(path: str) -> type[Format]:
+    if _IMAGE.fullmatch(path):
+        return ImageFiles
     return JsonLines if _JSON_LINES.fullmatch(path) else Parquet
 
 
@@ -41,7 +45,7 @@ def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | No
         for file in ([match] if match.is_file else _files_in(filesystem, match.path, skipped_folder))
         if skipped_folder is None or not file.path.startswith(f"{skipped_folder}/")
     }
-    return str(root), _data_among([files[path] for path in sorted(files)])
+    return str(root), _data_among(filesystem, [files[path] for path in sorted(files)])
 
 
 def _children(filesystem: fs.FileSystem, folder: str) -> list[fs.FileInfo]:
@@ -75,12 +79,20 @@ def _files_in(filesystem: fs.FileSystem, folder: str, skipped_folder: str | None
             yield from [child] if child.is_file else _files_in(filesystem, child.path, skipped_folder)
 
 
-def _data_among(files: list[fs.FileInfo]) -> list[fs.FileInfo]:
+def _data_among(filesystem: fs.FileSystem, files: list[fs.FileInfo]) -> list[fs.FileInfo]:
     lines = [file for file in files if format_of(file.path) is JsonLines]
     parquet = [file for file in files if _PARQUET.fullmatch(file.base_name) and format_of(file.path) is Parquet]
+    images = [file for file in files if format_of(file.path) is ImageFiles]
+    if images and not any("." in file.base_name or _starts_as_parquet(filesystem, file) for file in parquet):
+        parquet = []  # Such as a README.
     if parquet and (mixed := [file for file in lines if file.extension != "json"]):
         raise ValueError(f"the input has both {parquet[0].path} and {mixed[0].path}; choose one format with a glob")
-    data = parquet or lines
+    data = parquet or lines or images
     if data and (others := sorted({file.path for file in files} - {file.path for file in data})):
         logger.warning("skipping %d of the input's files, which are not data, such as %s", len(others), others[0])
     return data
+
+
+def _starts_as_parquet(filesystem: fs.FileSystem, file: fs.FileInfo) -> bool:
+    with filesystem.open_input_stream(file.path) as stream:
+        return bool(stream.read(4) == b"PAR1")

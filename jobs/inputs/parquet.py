@@ -13,6 +13,8 @@ from pyarrow import fs
 from .base import BATCH_BYTES, BATCH_ROWS, THREADS, blaming
 from .pandas_metadata import RangeIndex, are_ids, lasting_notes, range_index, with_index
 
+FIRST_BATCH_ROWS = 4
+
 
 class _Footer(NamedTuple):
     rows: int
@@ -49,11 +51,14 @@ class Parquet:
         return counts, _merged(first_with or {schema: name}, has_many_dictionaries)
 
     def tables(self, path: str) -> Iterator[pa.Table]:
-        index, position = self._indexes.get(path), 0
+        index, position, fitting = self._indexes.get(path), 0, FIRST_BATCH_ROWS
         with self._open(path) as file:
             for group in range(file.num_row_groups):  # Nested dictionaries cannot be read across groups.
                 rows = _batch_rows(file.metadata.row_group(group))
-                for batch in file.iter_batches(rows, row_groups=[group], use_threads=False):
+                for batch in file.iter_batches(min(rows, fitting), row_groups=[group], use_threads=False):
+                    # The footer counts a value that repeats only once, so batches grow as far as they prove small.
+                    fitting = min(8 * fitting, 1 + BATCH_BYTES * len(batch) // max(1, _decoded_bytes(batch)))
+                    file.reader.set_batch_size(min(rows, fitting))
                     table = pa.Table.from_batches([batch])
                     if index:
                         ids = index.ids[position : position + len(table)]
@@ -86,6 +91,11 @@ class Parquet:
 
 def _batch_rows(group: pq.RowGroupMetaData) -> int:
     return int(min(BATCH_ROWS, 1 + BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)))
+
+
+def _decoded_bytes(batch: pa.RecordBatch) -> int:
+    """Without dictionaries, which are as large however few rows use them."""
+    return sum(column.get_total_buffer_size() for column in batch.columns if "dictionary<" not in str(column.type))
 
 
 def _merged(schemas: Mapping[pa.Schema, str], has_many_dictionaries: bool) -> pa.Schema:

@@ -14,13 +14,18 @@ import pyarrow as pa
 from pyarrow import fs
 
 from ..storage.filesystems import locate
-from ..storage.paths import without_secrets
+from ..storage.paths import is_uri, without_secrets
+from ..storage.uris import Uri
 from .base import THREADS, blaming
+from .image_files import ImageFiles
 from .listing import data_files, format_of
 
 logger = logging.getLogger("rayform")
 
 TAIL_BYTES = 64 * 1024
+HASHED_AT_ONCE = 4 * 2**20
+PIECE_BYTES = 32 * 2**20
+"""Of the tables in which a span of rows comes. The last batch may take one past it."""
 
 
 class MissingInput(ValueError):
@@ -35,7 +40,10 @@ class InputFile(msgspec.Struct):
     bytes: int
     rows: int
     tail_sha256: str
-    """A hash of its end, where Parquet has its statistics. It tells most edits that keep the size."""
+    """A hash of its end, where Parquet has its statistics. It tells most edits that keep the size.
+
+    An image file has none: the part that holds its row has a hash of all of it.
+    """
 
 
 class Source:
@@ -49,16 +57,22 @@ class Source:
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
         if not found:
-            raise MissingInput(f"found no Parquet or JSON Lines file at {shown}")
-        sizes = {str(PurePosixPath(info.path).relative_to(self._root)): info.size for info in found if info.size}
+            raise MissingInput(f"found no Parquet, JSON Lines or image file at {shown}")
+        self._format = format_of(found[0].path)(self._filesystem)
+        self.is_of_images = isinstance(self._format, ImageFiles)
+        self.folder = _folder_of(location, pattern, self._root)
+        """Where the paths in its cells start from."""
+        kept = [info for info in found if info.size or self.is_of_images]
+        sizes = {str(PurePosixPath(info.path).relative_to(self._root)): info.size for info in kept}
         if not sizes:
             raise ValueError(f"the input {shown} is empty")
         if empty := [info.path for info in found if not info.size and not format_of(info.path).may_be_empty]:
             logger.warning("skipping %d of the input's files, which have no bytes, such as %s", len(empty), empty[0])
-        self._stamps = {info.path: _stamp(info) for info in found if info.size}
-        self._format = format_of(found[0].path)(self._filesystem)
+        self._stamps = {info.path: _stamp(info) for info in kept}
         with ThreadPoolExecutor(THREADS) as threads:
-            tails = list(threads.map(self._tail_hash, sizes, sizes.values()))
+            tails = (
+                [""] * len(sizes) if self.is_of_images else list(threads.map(self._tail_hash, sizes, sizes.values()))
+            )
         counts, self.schema = self._format.scan({name: self.path_of(name) for name in sizes}, text_columns)
         self.files = list(itertools.starmap(InputFile, zip(sizes, sizes.values(), counts, tails, strict=True)))
         self.rows = sum(counts)
@@ -75,22 +89,34 @@ class Source:
             now = threads.map(self._filesystem.get_file_info, self._stamps)
             return list(map(_stamp, now)) != list(self._stamps.values())
 
+    def file_digests(self, names: Iterable[str]) -> list[str]:
+        """Of whole files. One that cannot be read has the empty digest."""
+        with ThreadPoolExecutor(THREADS) as threads:
+            return list(threads.map(self._file_digest, names))
+
     def read(self, spans: Iterable[range]) -> Iterator[pa.Table]:
         """A table for each of the ascending, disjoint spans of rows, in one pass that holds little else."""
-        spans = iter(spans)
+        return (pa.concat_tables(pieces) for pieces in self.read_in_pieces(spans))
+
+    def read_in_pieces(self, spans: Iterable[range]) -> Iterator[Iterator[pa.Table]]:
+        """Likewise, for spans that may not fit in memory. Each must be read to its end before the next."""
+        spans, ahead = itertools.tee(spans)
+        slices = self._slices(ahead)
+        return (_pieces(slices, len(span)) for span in spans)
+
+    def _slices(self, spans: Iterator[range]) -> Iterator[pa.Table]:
+        """The spans' rows, in tables of which none has rows of two spans."""
         span = next(spans, None)
-        pieces: list[pa.Table] = []
         for stretch, tables in self._stretches():
             position = stretch.start
             while span is not None and position < stretch.stop and span.start < stretch.stop:
                 table = next(tables)
                 while span is not None and span.start < position + len(table):
                     start = max(span.start, position)
-                    pieces.append(table.slice(start - position, span.stop - start))
+                    yield table.slice(start - position, span.stop - start)
                     if span.stop > position + len(table):
                         break
-                    yield pa.concat_tables(pieces)
-                    span, pieces = next(spans, None), []
+                    span = next(spans, None)
                 position += len(table)
             if span is None:
                 return
@@ -105,7 +131,7 @@ class Source:
     def _tables(self, file: InputFile) -> Iterator[pa.Table]:
         path = self.path_of(file.name)
         with blaming(path, self._format.name):
-            if self._filesystem.get_file_info(path).size != file.bytes:
+            if not self.is_of_images and self._filesystem.get_file_info(path).size != file.bytes:
                 raise ValueError("it has changed since the job started")
             for table in self._format.tables(path):
                 yield self._conformed(table, _partition_values(file.name))
@@ -127,6 +153,36 @@ class Source:
         path = self.path_of(name)
         with blaming(path, self._format.name), self._filesystem.open_input_file(path) as file:
             return hashlib.sha256(file.read_at(min(size, TAIL_BYTES), max(0, size - TAIL_BYTES))).hexdigest()
+
+    def _file_digest(self, name: str) -> str:
+        digest = hashlib.sha256()
+        try:
+            with self._filesystem.open_input_file(self.path_of(name)) as file:
+                while block := file.read(HASHED_AT_ONCE):
+                    digest.update(block)
+        except (FileNotFoundError, PermissionError):
+            return ""
+        return digest.hexdigest()[:32]
+
+
+def _pieces(slices: Iterator[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The next `rows` rows."""
+    while rows:
+        piece, size = [], 0
+        while rows and size < PIECE_BYTES:
+            piece.append(table := next(slices))
+            rows -= len(table)
+            size += table.get_total_buffer_size()
+        yield pa.concat_tables(piece)
+
+
+def _folder_of(location: str, pattern: str, root: str) -> str:
+    """`root` as a location: the input's, less what `pattern` has below it."""
+    if not is_uri(location):
+        return root
+    uri, below = Uri.parse(location), len(PurePosixPath(pattern).relative_to(root).parts)
+    place = uri.place.rstrip("/").rsplit("/", below)[0]
+    return f"{uri.scheme}://{uri.user}{place}{'?' * bool(uri.query)}{uri.query}"
 
 
 def _stamp(info: fs.FileInfo) -> tuple[int | None, int | None]:

@@ -14,18 +14,25 @@ _DECODED_AT_ONCE = 256
 _OFFSET_BYTES = 8
 
 
-def digest(table: pa.Table) -> str:
-    """A hash of the values and their order. Parts store it, so it must never change.
+class Digest:
+    """A hash of the values of rows and their order. Parts store it, so it must never change.
 
-    Chunks, slices, dictionaries, the width of offsets and what lies under a null make no difference to it.
+    Tables, chunks, slices, dictionaries, the width of offsets and what lies under a null make no difference to it.
     """
-    streams: defaultdict[tuple[str, ...], hashlib._Hash] = defaultdict(hashlib.sha256)
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        for chunk in column.chunks:
-            for place, content in _streams(chunk, (name,)):
-                if len(content):
-                    streams[place].update(content)
-    return hashlib.sha256(b"".join(streams[place].digest() for place in sorted(streams))).hexdigest()[:32]
+
+    def __init__(self) -> None:
+        self._streams: defaultdict[tuple[str, ...], hashlib._Hash] = defaultdict(hashlib.sha256)
+
+    def add(self, table: pa.Table) -> None:
+        for name, column in zip(table.column_names, table.columns, strict=True):
+            for chunk in column.chunks:
+                for place, content in _streams(chunk, (name,)):
+                    if len(content):
+                        self._streams[place].update(content)
+
+    def __str__(self) -> str:
+        joined = b"".join(self._streams[place].digest() for place in sorted(self._streams))
+        return hashlib.sha256(joined).hexdigest()[:32]
 
 
 def row_bytes(table: pa.Table) -> NDArray[np.int64]:

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ..spec.manifest import Provenance, differences
 from .ownership import Claim, ownership
 from .parts import Footer, part_name, shard_of
-from .store import Store
+from .store import Content, Store
 
 MANIFEST = "_manifest.json"
 SUCCESS = "_SUCCESS"
@@ -91,7 +91,7 @@ class OutputFolder:
     def write_manifest(self, manifest: dict[str, Any], provenance: Provenance) -> None:
         self._commit(MANIFEST, json.dumps(manifest | msgspec.to_builtins(provenance), indent=2).encode() + b"\n")
 
-    def write_part(self, shard: int, content: pa.Buffer) -> None:
+    def write_part(self, shard: int, content: Content) -> None:
         self._commit(part_name(shard), content)
 
     def delete_parts(self, shards: Iterable[int]) -> None:
@@ -113,7 +113,7 @@ class OutputFolder:
             changes = [f"its {MANIFEST} is damaged"]
         raise self.of_another_job(changes)
 
-    def _commit(self, name: str, content: bytes | pa.Buffer) -> None:
+    def _commit(self, name: str, content: Content) -> None:
         self._store.commit(name, content, self._require_ownership)
 
     def _delete(self, name: str) -> None:

@@ -28,7 +28,7 @@ class Stamp(msgspec.Struct, kw_only=True):
     """The `id` in the manifest."""
     first_row: int
     digests: list[str]
-    """Of the input's rows, one for each file that they came from."""
+    """Of the input's rows, one for each file that they came from. That of an image file is of its bytes."""
     summary: Summary = msgspec.field(default_factory=Summary)
 
 
@@ -75,12 +75,11 @@ def shard_of(name: str) -> int | None:
     return int(match[1]) if match and part_name(int(match[1])) == name else None
 
 
-def encode(tables: Iterable[pa.Table], schema: pa.Schema, stamp: Stamp, prefix: str) -> pa.Buffer:
+def write(file: pa.NativeFile, tables: Iterable[pa.Table], schema: pa.Schema, stamp: Stamp, prefix: str) -> None:
     """A part with a row group for each table, of which it holds one at a time. They are counted into the stamp."""
-    buffer = pa.BufferOutputStream()
     # The writer cannot slice a view type that is inside a struct, so it gets those unsliced and in one batch.
     views = [field for field in schema if pa.types.is_nested(field.type) and "_view" in str(field.type)]
-    with pq.ParquetWriter(buffer, schema, compression="zstd", write_batch_size=2**30 if views else None) as writer:
+    with pq.ParquetWriter(file, schema, compression="zstd", write_batch_size=2**30 if views else None) as writer:
         for table in tables:
             for field in views if len(table) else ():
                 whole = pa.concat_arrays(table[field.name].chunks)
@@ -88,7 +87,6 @@ def encode(tables: Iterable[pa.Table], schema: pa.Schema, stamp: Stamp, prefix: 
             writer.write_table(table)
             stamp.summary.add(Summary.of_shard(table, prefix))
         writer.add_key_value_metadata({_STAMP: msgspec.json.encode(stamp)})
-    return buffer.getvalue()
 
 
 def decode(content: bytes) -> pa.Table:

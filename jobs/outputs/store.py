@@ -15,6 +15,9 @@ from ..storage.paths import without_secrets
 
 DRAFT = re.compile(r"\.rayform-[0-9a-f]{32}\.tmp")
 
+Content = bytes | Callable[[pa.NativeFile], None]
+"""A file's bytes, or what writes them."""
+
 
 class Store:
     def __init__(self, location: str) -> None:
@@ -43,10 +46,13 @@ class Store:
         with self.open(name) as file:
             return bytes(file.read())
 
-    def write(self, name: str, content: bytes | pa.Buffer) -> None:
+    def write(self, name: str, content: Content) -> None:
         """In place, so a reader may see a part of it."""
         with self._filesystem.open_output_stream(self._path_of(name)) as stream:
-            stream.write(content)
+            if callable(content):
+                content(stream)
+            else:
+                stream.write(content)
 
     def delete(self, name: str) -> None:
         try:
@@ -55,7 +61,7 @@ class Store:
             if self.has(name):
                 raise
 
-    def commit(self, name: str, content: bytes | pa.Buffer, require_ownership: Callable[[], None]) -> None:
+    def commit(self, name: str, content: Content, require_ownership: Callable[[], None]) -> None:
         """Writes a draft, and then gives it its name.
 
         Ownership is checked between the two. A job that takes the folder over deletes all drafts, so a writer that

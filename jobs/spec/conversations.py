@@ -1,5 +1,6 @@
 """Conversations in the shapes that Arrow, pandas, Polars and `datasets` store, made into lists of plain dicts."""
 
+import io
 import json
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -62,6 +63,8 @@ class _Exact:
 def _plain(value: Any, *, stored: bool, by_pandas: bool = False) -> Any:
     if isinstance(value, str | bytes):
         return str(value) if isinstance(value, str) else value
+    if _is_image(value):
+        return value
     if isinstance(value, _Exact):
         return value.value
     if isinstance(value, pa.Scalar):
@@ -84,6 +87,13 @@ def _plain(value: Any, *, stored: bool, by_pandas: bool = False) -> Any:
     if isinstance(value, float) and by_pandas:  # It turns integers with gaps into floats.
         return int(value) if value.is_integer() else None if math.isnan(value) else value
     return value
+
+
+def _is_image(value: Any) -> bool:
+    """Of the kinds that would pass for a list."""
+    if isinstance(value, bytearray | memoryview | io.IOBase):
+        return True
+    return getattr(value, "ndim", None) in (2, 3) and str(getattr(value, "dtype", "")).endswith("uint8")
 
 
 def _is_list(value: object) -> bool:

@@ -21,10 +21,11 @@ def read_job(path: Path) -> dict[str, Any]:
     job = _read_json(path, "job file") if path.suffix.lower() == ".json" else _read_yaml(path)
     if not isinstance(job, dict):
         raise ValueError(f"{path} must hold keys and values, such as `model: NAME`")
-    for key in ("input", "output"):
-        if isinstance(job.get(key), str):
-            job[key] = absolute(job[key], path.parent)
     engine, params = _section(job, "engine"), _section(job, "sampling_params")
+    for section, key in ((job, "input"), (job, "output"), (engine, "allowed_local_media_path")):
+        # An empty one allows no folder, as in vLLM.
+        if isinstance(section.get(key), str) and (section is job or section[key]):
+            section[key] = absolute(section[key], path.parent)
     for section, key in ((job, "model"), (engine, "tokenizer")):
         if isinstance(section.get(key), str):
             section[key] = model_location(section[key], path.parent)

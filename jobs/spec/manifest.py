@@ -27,6 +27,7 @@ ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
     "load_format",
     "max_model_len",
     "reasoning_parser",
+    "mm_processor_kwargs",
 )
 
 

@@ -9,11 +9,15 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from ...params.media import check_request_size
 from ...params.requests import ChatPrompt, Request
 from ...params.sampling import SamplingParams
 from ...params.structured import KINDS, StructuredOutputsParams
-from ..inputs.cells import require_small
+from ..inputs.cells import MAX_CELL_BYTES, require_small
+from ..media.ahead import read_ahead
+from ..media.reader import MediaReader
 from .conversations import parse_json, read_conversation
+from .row_images import MAX_CELL_BYTES_WITH_IMAGES, read_cell, require_image_column, with_images
 from .spelling import require_known
 from .task import CONSTRAINT_FIELDS, Task, sampling_params_from
 from .template import Template, placeholders
@@ -29,47 +33,73 @@ class BadRow(msgspec.Struct):
 class RowReader:
     """A task, bound to the input's columns. A column that is missing or of a useless type is a ValueError."""
 
-    def __init__(self, task: Task, schema: pa.Schema) -> None:
-        self._task = task
+    def __init__(self, task: Task, schema: pa.Schema, media: MediaReader | None = None) -> None:
+        """Without `media`, the requests have only the rows' text."""
+        self._task, self._media = task, media
+        self._image_columns = task.image_columns or ()
+        for name in self._image_columns:
+            require_image_column(schema, name)
         self._template = Template(task.prompt or "", schema.names)
         _require_column(schema, task.messages_column, "a list of messages", "list")
         _require_column(schema, task.params_column, "a struct", "struct", "map")
         named = [*self._template.columns, task.messages_column, task.params_column]
         self.columns = list(dict.fromkeys(name for name in named if name is not None))
+        """Those that are read as text."""
         self._params_of_text = lru_cache(maxsize=64)(self._parse_params)
 
     def warnings(self, schema: pa.Schema) -> Iterator[str]:
-        if self._task.prompt is not None and not self._template.columns:
+        if self._task.prompt is not None and not self._template.columns and not self._image_columns:
             yield "the prompt names no {column}, so every row gets the same one"
         yield from self._template.warnings
         for written, _ in placeholders(self._task.system or "", schema.names):
             yield f"{written} in the system message stays as it is: only the prompt is a template"
 
     def requests(self, table: pa.Table) -> Iterator[Request | BadRow]:
+        """Paths and URLs are read ahead, in threads."""
+        if self._image_columns or self._task.messages_column is not None:
+            return read_ahead(self._request, self._cells(table), _image_bytes)
+        return map(self._request, self._cells(table))
+
+    def _cells(self, table: pa.Table) -> Iterator[dict[str, pa.Scalar]]:
         for batch in table.to_batches():
-            columns = {name: batch.column(name) for name in self.columns}
+            columns = {name: batch.column(name) for name in (*self.columns, *self._image_columns)}
             for position in range(batch.num_rows):
-                yield self._request({name: column[position] for name, column in columns.items()})
+                yield {name: column[position] for name, column in columns.items()}
 
     def _request(self, cells: dict[str, pa.Scalar]) -> Request | BadRow:
         task, params = self._task, self._task.sampling_params
         try:
-            for name, cell in cells.items():
-                require_small(name, cell)
+            for name in self.columns:
+                is_conversation = name == task.messages_column
+                require_small(name, cells[name], MAX_CELL_BYTES_WITH_IMAGES if is_conversation else MAX_CELL_BYTES)
             if task.params_column is not None:
                 params = self._params(task.params_column, cells[task.params_column])
-            if task.messages_column is not None:
-                messages = _messages(task.messages_column, cells[task.messages_column])
-            else:
-                text = self._template.fill({name: cell_text(name, cells[name]) for name in self._template.columns})
-                messages = [{"role": "system", "content": task.system}] if task.system is not None else []
-                messages.append({"role": "user", "content": text})
+            messages, images = self._conversation(cells)
             shown = params.structured_outputs if task.show_schema else None
             if shown is not None:
                 messages = _with_instruction(messages, _instruction(shown))
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             return BadRow(str(error), params)
-        return Request(ChatPrompt(messages, task.chat_template_kwargs, system_may_move=shown is not None), params)
+        prompt = ChatPrompt(messages, task.chat_template_kwargs, system_may_move=shown is not None, images=images)
+        return Request(prompt, params)
+
+    def _conversation(self, cells: dict[str, pa.Scalar]) -> tuple[list[dict[str, Any]], list[bytes]]:
+        task, column = self._task, self._task.messages_column
+        if column is not None:
+            messages = _messages(column, cells[column])
+        else:
+            text = self._template.fill({name: cell_text(name, cells[name]) for name in self._template.columns})
+            messages = [{"role": "system", "content": task.system}] if task.system is not None else []
+            messages.append({"role": "user", "content": text})
+        images: list[bytes] = []
+        if self._media is not None and (self._image_columns or column is not None):
+            for name in self._image_columns:
+                images += read_cell(name, cells[name], self._media)
+                check_request_size(sum(map(len, images)))
+            messages, images = with_images(messages, images, self._media)
+        if column is not None:  # What is left beside the images is held to the limit of any text.
+            require_small(column, pa.scalar(repr(messages)) if images else cells[column])
+        return messages, images
 
     def _params(self, column: str, cell: pa.Scalar) -> SamplingParams:
         try:
@@ -82,6 +112,10 @@ class RowReader:
 
     def _parse_params(self, text: str) -> SamplingParams:
         return _overridden(self._task.sampling_params, parse_json(text) if text.strip() else None)
+
+
+def _image_bytes(row: Request | BadRow) -> int:
+    return sum(map(len, row.prompt.images)) if isinstance(row, Request) else 0
 
 
 def _require_column(schema: pa.Schema, name: str | None, expected: str, *kinds: str) -> None:

@@ -30,7 +30,7 @@ class Settings(msgspec.Struct, kw_only=True):
     engine: EngineConfig
     task: Task
     input: str
-    """Parquet or JSON Lines: a file, a folder or a glob, here or at a URI such as s3://bucket/key."""
+    """Parquet, JSON Lines or images: a file, a folder or a glob, here or at a URI such as s3://bucket/key."""
     output: str
     """The folder for the Parquet files. Running the job again resumes it."""
     shard_rows: int = DEFAULT_SHARD_ROWS

@@ -22,6 +22,8 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The system message, as plain text."""
     messages_column: str | None = None
     """A column of whole conversations, instead of prompt and system."""
+    image_columns: tuple[str, ...] | None = None
+    """Columns of images, which go before the text. For an input of image files, the default is `path`."""
     sampling_params: SamplingParams
     params_column: str | None = None
     """A column of each row's own sampling params, as a struct or JSON text."""
@@ -39,6 +41,8 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
             raise ValueError("set exactly one of prompt and messages_column")
         if self.system is not None and self.messages_column is not None:
             raise ValueError("system goes with prompt; with messages_column, each conversation has its own")
+        if self.image_columns is not None:
+            self.image_columns = tuple(checks.strings("image_columns", self.image_columns))
         if not isinstance(self.chat_template_kwargs, dict):
             checks.refuse("chat_template_kwargs", "a dict", self.chat_template_kwargs)
         self.show_schema = checks.flag("show_schema", self.show_schema)

@@ -1,7 +1,11 @@
 """Jobs on stub engines, and the files around them."""
 
+import base64
+import io
+
 import pyarrow as pa
 import pyarrow.parquet as pq
+from PIL import Image
 
 from rayform.jobs.execution import runner
 from rayform.jobs.execution.plan import Plan
@@ -18,6 +22,20 @@ def write_input(folder, table, **options):
 
 def numbered(count):
     return {"id": range(count), "text": [f"Is {number} an even number?" for number in range(count)]}
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def png(colour):
+    return encoded(Image.new("RGB", (32, 32), colour))
+
+
+def data_url(file):
+    return "data:image/png;base64," + base64.b64encode(file).decode()
 
 
 def plan(folder, **arguments):

@@ -30,6 +30,7 @@ _TOKENIZER = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),
 )
+_PROCESSOR = ("preprocessor_config.json", "processor_config.json")
 _CHAT_TEMPLATE = ("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja")
 
 
@@ -42,6 +43,8 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     tokenizer_commit: str | None = None
     tokenizer: str | None = None
     chat_template: str | None = None
+    processor: str | None = None
+    """Only a folder with an image processor has one, and an output from before images has none to compare."""
 
     def pin(self, config: EngineConfig) -> EngineConfig:
         """The config that loads these very commits, wherever its branches have moved since."""
@@ -61,6 +64,8 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
             "tokenizer": "the tokenizer differs",
             "chat_template": "the chat template differs",
         }
+        if self.processor is not None:
+            phrases["processor"] = "the image processor differs"
         return [phrase for field, phrase in phrases.items() if getattr(self, field) != getattr(new, field)]
 
 
@@ -106,7 +111,10 @@ def _model_digests(folder: Path, config: EngineConfig) -> dict[str, str]:
     is_small = sum(file.stat().st_size for file in weights) <= WHOLE_WEIGHTS_BYTES
     with ThreadPoolExecutor(16) as threads:  # On a network's disk, each sample is a round trip.
         digests = list(threads.map(_file_digest if is_small else _sampled_digest, weights))
-    return {"weights": _digest(digests), "config": _digest(_files(folder, [*_CONFIG, *_code(config)]))}
+    parts = {"weights": _digest(digests), "config": _digest(_files(folder, [*_CONFIG, *_code(config)]))}
+    if processor := _files(folder, _PROCESSOR):
+        parts["processor"] = _digest(processor)
+    return parts
 
 
 def _tokenizer_digests(folder: Path, config: EngineConfig) -> dict[str, str]:

@@ -146,3 +146,20 @@ def test_no_mistake_shows_the_secret_of_a_uri(rayform, flags):
 def test_an_error_that_nothing_expects_is_one_line_too(rayform):
     with mock.patch("rayform.jobs.cli.main.job_arguments", side_effect=KeyError("lost")):
         assert rayform(f"run {JOB}") == (1, "", "error: unexpected KeyError: 'lost'; --verbose shows the traceback\n")
+
+
+def test_the_flags_and_keys_for_images(rayform, tmp_path):
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/job.yaml").write_text("image_columns: [2031, no]\nengine:\n  allowed_local_media_path: ../scans")
+    line = f"run jobs/job.yaml {JOB} --allowed-media-domains a.test --allowed-media-domains b.test"
+    line += """ --limit-mm-per-prompt '{"image": 2}' --mm-processor-kwargs '{"max_pixels": 9}'"""
+    with mock.patch("rayform.jobs.execution.plan.Plan", side_effect=ValueError) as planned:
+        rayform(line)
+        rayform(f"{line} --image-column front --image-column back")
+    from_file, from_flags = (call.args[0] for call in planned.call_args_list)
+    assert (from_file.task.image_columns, from_flags.task.image_columns) == (("2031", "no"), ("front", "back"))
+    engine = from_file.engine
+    assert engine.allowed_local_media_path == str(tmp_path / "scans")
+    assert engine.allowed_media_domains == ("a.test", "b.test")
+    assert (engine.max_images, engine.mm_processor_kwargs) == (2, {"max_pixels": 9})
+    assert "--mm-processor-kwargs is not valid JSON" in rayform(f"run {JOB} --mm-processor-kwargs x")[2]

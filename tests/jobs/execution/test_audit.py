@@ -184,7 +184,8 @@ def test_an_edit_while_the_job_runs_is_refused_at_its_end(tmp_path):
         out.begin()
         for shard in job.shards:
             [rows] = job.source.read([job.span(shard)])
-            out.writer.write(shard, rows, [(job.settings.task.sampling_params, answered("yes"))] * len(rows))
+            answers = [(job.settings.task.sampling_params, answered("yes"))] * len(rows)
+            out.writer.write(shard, out.writer.stamp(shard, [rows]), [rows], answers)
             if shard == 0:
                 swap_rows(edited)
                 os.utime(edited, (1e9, 1e9))

@@ -103,3 +103,12 @@ def test_a_key_file_travels_and_leaves_no_file(tmp_path, monkeypatch):
         assert copy.stat().st_nlink == 0
     with pytest.raises(ValueError, match=f"cannot read the file that {KEY_FILE_VARIABLE} names: No such"):
         JobSecrets.of(Settings.from_arguments(job))
+
+
+def test_the_keys_of_a_folder_of_images_stay_out_of_the_package():
+    engine = {"allowed_local_media_path": "s3://key:hunter2@bucket/scans"}
+    settings = Settings.from_arguments({"model": "m", "input": "in", "output": "out", "prompt": "a", "engine": engine})
+    secrets, arguments = JobSecrets.of(settings), settings.as_arguments()
+    assert "hunter2" not in str(secrets.hide(arguments))
+    with secrets.installed(secrets.hide(arguments)) as restored:
+        assert restored == arguments

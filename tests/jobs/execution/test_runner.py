@@ -20,7 +20,7 @@ from rayform.jobs.execution.dataset import map_dataset
 from rayform.jobs.spec import manifest
 from rayform.params.config import EngineConfig
 from tests.jobs.outputs.test_folder import awkward_table, write_all
-from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, run, shard_files, write_input
+from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, png, run, shard_files, write_input
 from tests.support.clusters import is_running, live_actors, wait_for
 from tests.support.stub import Stub, prompt_text
 
@@ -274,6 +274,16 @@ def test_a_dataset_keeps_its_types_and_equal_prompts_share_their_noise(stage):
         assert table[name].type == rows[name].type
         assert sorted(map(str, table[name])) == sorted(map(str, rows[name]))
     assert len(set(table["generated_text"].to_pylist())) == 3
+
+
+def test_rows_that_differ_only_in_their_image_get_their_own_noise(stage):
+    scans = [png("red"), png("blue"), png("red"), None]
+    rows = ray.data.from_arrow(pa.table({"id": range(4), "scan": scans}))
+    answers = sorted(stage(rows, prompt="What is it?", image_columns=["scan"]).take_all(), key=lambda row: row["id"])
+    red, blue, red_again, _ = (row["generated_text"] for row in answers)
+    assert red == red_again != blue
+    assert [row["error"] for row in answers] == [None, None, None, "column 'scan' is null"]
+    assert [row["scan"] for row in answers] == scans
 
 
 def test_a_dataset_of_conversations_is_lazy_and_checked_at_once(stage):

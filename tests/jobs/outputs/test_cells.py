@@ -10,9 +10,16 @@ import pytest
 
 from rayform.jobs.cli.preview import first_rows
 from rayform.jobs.outputs import columns
-from rayform.jobs.outputs.cells import digest, row_bytes, take
+from rayform.jobs.outputs.cells import Digest, row_bytes, take
 from tests.jobs.outputs.test_folder import views, write_all
 from tests.jobs.support import output, plan, shard_files, write_input
+
+
+def digest(*tables):
+    total = Digest()
+    for table in tables:
+        total.add(table)
+    return str(total)
 
 
 def test_a_digest_is_what_earlier_versions_stored():
@@ -25,6 +32,7 @@ def test_a_digest_is_what_earlier_versions_stored():
 def test_a_digest_follows_the_values_and_not_their_chunks(name):
     table = views().select([name])
     assert digest(pa.concat_tables([table.slice(0, 1), table.slice(1, 0), table.slice(1)])) == digest(table)
+    assert digest(table.slice(0, 2), table.slice(2)) == digest(table)
     assert digest(take(table, [1, 2])) == digest(table.slice(1))
     assert row_bytes(table.slice(1)).tolist() == row_bytes(table).tolist()[1:]
     if name != "nothing":

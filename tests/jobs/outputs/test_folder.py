@@ -34,7 +34,8 @@ def write_all(job, text="yes", *, finish=False):
         out.begin()
         ran = out.missing
         for shard, rows in zip(ran, job.source.read(map(job.span, ran)), strict=True):
-            out.writer.write(shard, out.writer.as_stored(rows), [(params, answered(text, params.n))] * len(rows))
+            answers = [(params, answered(text, params.n))] * len(rows)
+            out.writer.write(shard, out.writer.stamp(shard, [rows]), [rows], answers)
         if finish:
             out.check()
             out.finish()

@@ -1,8 +1,10 @@
 """Conversations as real libraries store them are those that were written by hand, in `LLM.chat` and in a job."""
 
+import io
 import json
 
 import datasets
+import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -11,6 +13,7 @@ import pydantic
 import pytest
 
 from rayform.jobs.llm_arguments import read_conversations
+from rayform.jobs.spec.conversations import read_conversation
 from rayform.jobs.spec.rows import RowReader
 from rayform.jobs.spec.task import Task
 
@@ -117,3 +120,11 @@ def test_what_was_written_by_hand_stays_as_it_is():
     chat = calls({"port": None, "depth": 2.0})
     expected = [[*chat, {"role": "assistant", "content": "Noon."}]]
     assert messages_of([*chat, Reply(role="assistant", content="Noon.")]) == json.dumps(expected, sort_keys=True)
+
+
+@pytest.mark.parametrize(
+    "image", [bytearray(b"ab"), memoryview(b"ab"), io.BytesIO(b"ab"), np.zeros((2, 2, 3), "uint8")]
+)
+def test_an_image_is_not_taken_for_a_list(image):
+    [message] = read_conversation([{"role": "user", "content": [{"type": "image", "image": image}]}], stored=False)
+    assert message["content"][0]["image"] is image

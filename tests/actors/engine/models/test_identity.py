@@ -46,6 +46,17 @@ def test_a_copy_with_other_files_beside_it_is_the_same_model(folder, tmp_path):
     assert of(copy, trust_remote_code=True) != of(folder, trust_remote_code=True)
 
 
+@pytest.mark.parametrize("name", ["preprocessor_config.json", "processor_config.json"])
+def test_an_image_processor_counts_once_it_is_recorded(folder, name):
+    without = of(folder)
+    (folder / name).write_text('{"size": 1}')
+    recorded = of(folder)
+    assert without.processor is None
+    assert without.differences(recorded) == []
+    (folder / name).write_text('{"size": 2}')
+    assert recorded.differences(of(folder)) == ["the image processor differs"]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "difference"),
     [
