@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import jsonschema
+import pyarrow.parquet as pq
 import yaml
 
 from rayform import SamplingParams
@@ -16,8 +17,9 @@ from rayform.params.config import EngineConfig
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
-def run(program):
-    result = subprocess.run([sys.executable, EXAMPLES / program], capture_output=True, text=True, check=False)
+def run(program, *arguments):
+    command = [sys.executable, EXAMPLES / program, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -41,6 +43,24 @@ def test_sampling():
 def test_questions_in_a_subprocess():
     schema = json.loads((EXAMPLES / "questions/schema.json").read_text())
     jsonschema.validate(json.loads(run("questions/questions.py")), schema)
+
+
+def test_receipts(tmp_path):
+    run("receipts/draw.py", tmp_path / "scans")
+    places = ["--input", tmp_path / "scans", "--output", tmp_path / "out"]
+    subprocess.run(["rayform", "run", EXAMPLES / "receipts/job.yaml", *places], check=True)
+    rows = pq.read_table(tmp_path / "out").to_pylist()
+    assert {row["path"]: (row["parsed"]["shop"].title(), row["parsed"]["total"]) for row in rows} == {
+        "corner-bakery.png": ("Corner Bakery", 7.5),
+        "green-market.png": ("Green Market", 12.25),
+        "harbor-books.png": ("Harbor Books", 31.0),
+    }
+
+
+def test_the_settings_for_a_picture_are_well_formed():
+    settings = yaml.safe_load((EXAMPLES / "questions/smolvlm.yaml").read_text())
+    config = EngineConfig.from_arguments(settings["model"], **settings["engine"])
+    assert (config.enable_prefix_caching, config.max_num_seqs, settings["vision"]) == (False, 1, True)
 
 
 def test_the_settings_for_four_gpus_are_well_formed():

@@ -1,6 +1,6 @@
-"""Write questions and answers about a passage, with the settings in YAML and the model in a subprocess.
+"""Write questions and answers about a passage or a picture, with the settings in YAML and the model in a subprocess.
 
-Usage: python questions.py [smollm2.yaml | qwen3-30b-a3b.yaml]
+Usage: python questions.py [smollm2.yaml | smolvlm.yaml | qwen3-30b-a3b.yaml]
 """
 
 import json
@@ -10,13 +10,14 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import yaml
+from PIL import Image, ImageDraw
 
 from rayform import LLM, SamplingParams, StructuredOutputsParams
 
 HERE = Path(__file__).parent
 INSTRUCTIONS = (
-    "Write three questions about the passage, with short answers, as a JSON list such as "
-    '[{"qa_number": 1, "question": "What turns the wheel?", "answer": "The river"}].'
+    "Write three questions about the {subject}, with short answers, as a JSON list such as "
+    '[{{"qa_number": 1, "question": "What turns the wheel?", "answer": "The river"}}].'
 )
 PASSAGE = (
     "A canal lock is a chamber with a gate at each end. To raise a boat, the keeper shuts the lower gate and lets "
@@ -25,10 +26,28 @@ PASSAGE = (
 )
 
 
+def draw_picture() -> Image.Image:
+    picture = Image.new("RGB", (512, 384), "skyblue")
+    pen = ImageDraw.Draw(picture)
+    pen.ellipse((400, 30, 480, 110), "yellow")
+    pen.rectangle((0, 270, 512, 384), "navy")
+    pen.polygon([(120, 250), (360, 250), (320, 300), (160, 300)], "red")
+    pen.polygon([(240, 70), (240, 240), (340, 240)], "white")
+    return picture
+
+
+def conversation(sees: bool) -> list[dict]:
+    if not sees:
+        instructions = INSTRUCTIONS.format(subject="passage")
+        return [{"role": "system", "content": instructions}, {"role": "user", "content": PASSAGE}]
+    picture = {"type": "image_pil", "image_pil": draw_picture()}
+    return [{"role": "user", "content": [picture, {"type": "text", "text": INSTRUCTIONS.format(subject="picture")}]}]
+
+
 def write_questions(settings_file: Path) -> list[dict]:
     settings = yaml.safe_load(settings_file.read_text(encoding="utf-8"))
     schema = StructuredOutputsParams(json=(settings_file.parent / settings["schema"]).read_text(encoding="utf-8"))
-    messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": PASSAGE}]
+    messages = conversation(sees=settings.get("vision", False))
     with LLM(settings["model"], **settings["engine"]) as llm:
         [output] = llm.chat(messages, SamplingParams(**settings["sampling"], structured_outputs=schema), use_tqdm=False)
     [answer] = output.outputs
