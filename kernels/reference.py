@@ -200,26 +200,22 @@ class Kernels:
         """
         batch = plan.batch
         queries = qkv[:, : layer.heads * layer.head_size].unflatten(1, (layer.kv_heads, -1, layer.head_size))
-        lasts = (
-            self.upload(batch.last_visible)
-            if layer.bidirectional and batch.last_visible is not None
-            else plan.positions
-        )
-        firsts = (plan.positions + 1 - layer.window).clamp(min=0) if layer.window else torch.zeros_like(lasts)
-        if layer.chunk:
-            firsts = plan.positions - plan.positions % layer.chunk
+        positions = batch.positions
+        lasts = batch.last_visible if layer.bidirectional and batch.last_visible is not None else positions
+        reach = positions % layer.chunk if layer.chunk else np.minimum(positions, (layer.window or 2**62) - 1)
+        earliest, latest = self.upload(positions - reach), self.upload(lasts)
         for table, (start, end) in zip(batch.block_tables, itertools.pairwise(batch.starts), strict=True):
-            places = torch.arange(int(firsts[start]), int(lasts[start:end].max()) + 1, device=self.device)
-            blocks = self.upload(table)[places // BLOCK_SIZE]
-            places, blocks = places[blocks != NO_BLOCK], blocks[blocks != NO_BLOCK]
-            cached = cache[blocks, :, places % BLOCK_SIZE].float()
+            span = np.arange(positions[start] - reach[start], lasts[start:end].max() + 1)
+            span = span[table[span // BLOCK_SIZE] != NO_BLOCK]
+            places = self.upload(span)
+            cached = cache[self.upload(table[span // BLOCK_SIZE]), :, places % BLOCK_SIZE].float()
             keys, values = cached[:, 0], cached[:, -1, :, -layer.value_size :]
             for first in range(start, end, _QUERIES_AT_ONCE):
                 tokens = slice(first, min(first + _QUERIES_AT_ONCE, end))
                 scores = torch.einsum("qhgd,khd->hgqk", queries[tokens].float(), keys) * layer.scale
                 if layer.softcap:
                     scores = layer.softcap * torch.tanh(scores / layer.softcap)
-                scores.masked_fill_((places < firsts[tokens, None]) | (places > lasts[tokens, None]), -torch.inf)
+                scores.masked_fill_((places < earliest[tokens, None]) | (places > latest[tokens, None]), -torch.inf)
                 weights = scores.softmax(-1)
                 if sinks is not None:
                     weights *= (scores.logsumexp(-1, keepdim=True) - sinks.view(layer.kv_heads, -1, 1, 1)).sigmoid()

@@ -122,8 +122,8 @@ def routes(trial: Trial, size: int, routing: Routing) -> list[Tensor]:
     # Rounding may turn a near tie either way, so a token counts only if a nudge leaves its choice alone.
     scores, nudges = inputs.float() @ matrix.float().T + router_bias.float(), trial.floats(12, count, scale=0.003)
     one, other = (choose_experts(scores + sign * nudges, routing)[0].sort().values for sign in (1, -1))
-    is_firm, (chosen, order) = (one == other).all(1), chosen.sort()
-    return [chosen[is_firm], shares.gather(1, order)[is_firm]]
+    is_firm, (chosen, order) = (one == other).all(1, keepdim=True), chosen.sort()
+    return [chosen * is_firm, shares.gather(1, order) * is_firm]
 
 
 def experts(trial: Trial, size: int, activation: Activation, per_token: int) -> list[Tensor]:
