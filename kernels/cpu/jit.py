@@ -18,7 +18,8 @@ HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
 HAS_MATRIX_UNIT = "+amx-bf16" in _FEATURES
 
 # numba notices a change only in a kernel's own file, not in the files that it calls into.
-_SOURCES = sorted([*Path(__file__).parent.glob("*.py"), *Path(__file__).parent.parent.glob("*.py")])
+_FOLDER = Path(__file__).parent
+_SOURCES = sorted([*_FOLDER.glob("*.py"), _FOLDER.parent / "batch.py", _FOLDER.parent / "noise.py"])
 _VERSION = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).hexdigest()[:12]
 
 
