@@ -115,7 +115,7 @@ class Worker:
                 self._publish([RequestOutput.failed(request_id, wire.describe(error), packed.samples)], flush=True)
             else:
                 self._engine.add(request_id, request, seed, constraint)
-                if files:  # These are slow to add, so the engine does not wait for the rest.
+                if files:  # These may be slow to arrive, so the engine does not wait for the rest.
                     self._has_work.set()
         self._has_work.set()  # Only now, so that an idle engine starts on the whole batch.
         return [key for key in grammars if key not in self._constraints] + self._constraints.trim()

@@ -41,7 +41,9 @@ def _original_file(image: Image.Image) -> bytes | None:
     """The file of an image that was only opened. Loading a list of those would keep all their pixels in memory."""
     if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None or image.tell():
         return None
-    if image.format not in (*decoding.FORMATS, "MPO") or (image.format == "TIFF" and getattr(image, "is_animated", 0)):
+    if image.format not in (*decoding.FORMATS, "MPO") or (
+        image.format == "TIFF" and getattr(image, "is_animated", False)
+    ):
         return None
     position = image.fp.tell()
     image.fp.seek(0)
