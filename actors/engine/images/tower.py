@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
@@ -16,6 +17,7 @@ from ..models.matrix import placed
 from ..models.weights import RandomWeights, TowerWeights, Weights
 from ..scheduling.images import Image
 from .processor import ImageProcessor
+from .tower_attention import TowerAttention
 
 BATCH_BYTES = {"cpu": 2**22, "cuda": 2**27}
 """Of pixels. A CPU gains nothing from a batch whose activations outgrow its caches."""
@@ -96,7 +98,9 @@ class Tower:
         device = self._kernels.device
         inputs = {name: torch.cat([image.pixels[name].to(device) for image in images]) for name in images[0].pixels}
         inputs["pixel_values"] = inputs["pixel_values"].to(self._kernels.dtype)
-        output = self._model.get_image_features(**inputs, return_dict=True)
+        is_tuned = device.type == "cpu" and type(self._kernels) is not Kernels
+        with TowerAttention(self._kernels) if is_tuned else nullcontext():
+            output = self._model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         features = torch.stack([torch.cat(list(level)) for level in levels], dim=1)
         for image, own in zip(images, features.split([image.tokens for image in images]), strict=True):
