@@ -130,7 +130,11 @@ class Kernels:
 
     # Experts
 
-    def route(self, inputs: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
+    def pack_router(self, matrix: Tensor, bias: Tensor | None = None) -> Any:
+        """The matrix may be in float32 whatever `dtype` is, since rounding it would choose other experts."""
+        return Weight(matrix, bias, len(matrix))
+
+    def route(self, inputs: Tensor, router: Any, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's experts and their shares, as [tokens, per_token] in int64 and float32, in any order."""
         bias = None if router.bias is None else router.bias.float()
         return choose_experts(functional.linear(inputs.float(), router.matrix.float(), bias), routing)

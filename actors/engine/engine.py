@@ -68,7 +68,7 @@ class Engine:
         self._decoding: set[int] = set()
         """The requests with images that have yet to come out of the inbox."""
         self._decoded = threading.Event()
-        self._inputs.context = runner.layout.longest_sequence(runner.pages, checkpoint.max_model_len, runner.widest)
+        self._inputs.context = runner.context
         self._sampler = Sampler(runner.kernels, checkpoint.vocab_size, config.max_num_seqs)
         cache = CacheManager(runner.layout, runner.pages)
         self._overlapped = runner.kernels.asynchronous

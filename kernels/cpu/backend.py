@@ -157,13 +157,19 @@ class CpuKernels(Kernels):
 
     # Experts
 
-    def route(self, inputs: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
-        assert isinstance(router, Panels)
+    def pack_router(self, matrix: Tensor, bias: Tensor | None = None) -> list[Panels]:
+        """What rounding to `dtype` takes from the matrix is a second one."""
+        rounded = matrix.to(self.dtype)
+        parts = [pack_panels(rounded, bias, None, self.zeros)]
+        if (rest := matrix - rounded).any():
+            parts.append(pack_panels(rest.to(self.dtype), None, None, self.zeros))
+        return parts
+
+    def route(self, inputs: Tensor, router: list[Panels], routing: Routing) -> tuple[Tensor, Tensor]:
         tokens = array_of(inputs)
-        scores = self._results.matrix(len(tokens), router.outputs, np.float32)
-        linear.multiply(
-            tokens, router.cells, router.offsets, _NO_MASKS, linear.WRITE, router.curve, scores, self._progress
-        )
+        scores = self._results.matrix(len(tokens), router[0].outputs, np.float32)
+        for part, mode in zip(router, (linear.WRITE, linear.ADD), strict=False):
+            linear.multiply(tokens, part.cells, part.offsets, _NO_MASKS, mode, part.curve, scores, self._progress)
         chosen, shares = (np.empty((len(tokens), routing.per_token), dtype) for dtype in (np.int64, np.float32))
         choose_experts(
             *(scores, routing.function == "softmax", _optional(routing.bias), routing.groups, routing.kept_groups),

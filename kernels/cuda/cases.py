@@ -117,7 +117,9 @@ def routes(trial: Trial, size: int, routing: Routing) -> list[Tensor]:
     bias = None if routing.bias is None else trial.floats(count, scale=0.1)
     routing = replace(routing, scales=trial.floats(count).exp(), bias=bias)
     inputs, matrix, router_bias = trial.normal(12, size), trial.matrix(count, size), trial.normal(count)
-    chosen, shares = kernels.route(inputs, kernels.pack(matrix, router_bias), routing)
+    chosen, shares = kernels.route(
+        inputs, kernels.pack_router(matrix.float() if bias is not None else matrix, router_bias), routing
+    )
 
     # Rounding may turn a near tie either way, so a token counts only if a nudge leaves its choice alone.
     scores, nudges = inputs.float() @ matrix.float().T + router_bias.float(), trial.floats(12, count, scale=0.003)

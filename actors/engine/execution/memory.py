@@ -50,8 +50,8 @@ def cache_pages(
         budget = gpu.cache_bytes(config, largest_step)
         remedy = "raise gpu_memory_utilization or tensor_parallel_size until {} bytes are left for it"
     elif budget is None:
-        many_short = CPU_CACHE_SEQUENCES * layout.pages_for(CPU_CACHE_TOKENS // CPU_CACHE_SEQUENCES, step_tokens)
-        wanted = max(CPU_CACHE_BYTES, max(many_short, layout.pages_for(max_model_len, step_tokens)) * layout.page_bytes)
+        many_short = CPU_CACHE_SEQUENCES * layout.bytes_for(CPU_CACHE_TOKENS // CPU_CACHE_SEQUENCES)
+        wanted = max(CPU_CACHE_BYTES, many_short, layout.pages_for(max_model_len, step_tokens) * layout.page_bytes)
         budget = min(wanted, host_bytes() // 4 // config.tensor_parallel_size)
     pages, needed = max(budget, 0) // layout.page_bytes, layout.pages_for(config.max_model_len or 1, step_tokens)
     if pages < needed:

@@ -24,6 +24,9 @@ from .ranks import Ranks
 if TYPE_CHECKING:
     from .cuda_graphs import CudaGraphs
 
+REHEARSED_CONTEXT = 2**17
+"""Some models have millions of tokens, over which one step would take minutes."""
+
 
 class ModelRunner:
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, images: ImageProcessor) -> None:
@@ -46,6 +49,8 @@ class ModelRunner:
             self.pages = ranks.least(
                 cache_pages(config, kernels, self.layout, context, self.widest, self._largest_step)
             )
+            self.context = self.layout.longest_sequence(self.pages, context, self.widest)
+            """The model's, or what the cache can hold."""
             graphed = kernels.recordable and self.model.recordable and not config.enforce_eager
             self._memory = self._new_cache(self.pages + graphed * len(self.layout.kinds))  # Graphs pad into pages.
             self._graphs = self._record_graphs() if graphed else None
@@ -79,7 +84,7 @@ class ModelRunner:
         """The most tokens, at the end of the longest context, with the most logits. Only its memory matters."""
         if self.tower:
             self.tower.rehearse()
-        context, tokens = self._checkpoint.max_model_len, np.arange(self.widest)
+        context, tokens = min(self._checkpoint.max_model_len, REHEARSED_CONTEXT), np.arange(self.widest)
         length, rows = min(context, len(tokens)), tokens[: self._config.max_num_seqs]
         starts = np.append(tokens[::length], len(tokens))
         # They are in the probe's cache, which is still bound.
@@ -96,7 +101,7 @@ class ModelRunner:
         from .cuda_graphs import CudaGraphs
 
         assert isinstance(self.kernels, CudaKernels)
-        max_blocks = blocks_for(self._checkpoint.max_model_len)
+        max_blocks = blocks_for(self.context)
         graphs = CudaGraphs(self.model, self.kernels, self.layout, self.pages, self._config.max_num_seqs, max_blocks)
         graphs.record(self.max_tokens, self._ranks)
         return graphs

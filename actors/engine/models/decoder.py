@@ -29,6 +29,18 @@ def _shapes(spec: Any) -> Hashable:
     return spec.shape if isinstance(spec, Tensor) else spec
 
 
+def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor | None]:
+    """No head where it is the embedding. A file may hold either of a tied pair, or both, and then they may differ."""
+    name = f"{embedding_name(source.module)}.weight"
+    if is_tied and HEAD not in source.weights:
+        return source.stored(name), None
+    head = source.weights.read(HEAD, tuple(source.module.get_parameter(name).shape))
+    if is_tied and (name not in source.weights or torch.equal(source.stored(name), head)):
+        source.used.add(name)
+        return head, None
+    return source.stored(name), head
+
+
 class Decoder(Model):
     """It reads and packs one layer at a time, so that the weights are never in memory twice."""
 
@@ -37,7 +49,8 @@ class Decoder(Model):
     def __init__(self, family: Family, source: Source, is_tied: bool, max_tokens: int, max_logits: int) -> None:
         super().__init__(kernels := source.kernels, max_tokens)
         scales = family.scales(source.config)
-        self._embedding = placed(source.stored(f"{embedding_name(source.module)}.weight"), kernels)
+        embedding, head = _embedding_and_head(source, is_tied)
+        self._embedding = placed(embedding, kernels)
         self._prologue = family.prologue(source) or (lambda step: None)
         layers = (source[f"layers.{index}"] for index in range(len(source.module.layers)))
         by_layer = [family.branches(layer) for layer in layers]
@@ -45,10 +58,7 @@ class Decoder(Model):
         self._layer_starts = list(accumulate(map(len, by_layer), initial=0))
         self._filler = getattr(source.config, "pad_token_id", None) or 0
         norm = source.norm(source.find("norm", "norm_f", "embedding_norm") or "norm")
-        if is_tied and HEAD not in source.weights:
-            self._head = kernels.pack(self._embedding)
-        else:
-            self._head = Matrix(source.weights.read(HEAD, tuple(self._embedding.shape))).pack(kernels)
+        self._head = kernels.pack(self._embedding) if head is None else Matrix(head).pack(kernels)
         self._logits, self._logit_cap = kernels.zeros((max_logits, self._head.outputs), torch.float32), scales.logit_cap
 
         # The residual stream is held divided by the branches' scale, which a norm notices only in its epsilon.

@@ -1,10 +1,12 @@
 """A model's files, in a folder or on the Hugging Face Hub."""
 
+import re
 from http import HTTPStatus
 from pathlib import Path
 
-from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import (
+    CachedRepoTreeNotFoundError,
     HfHubHTTPError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
@@ -18,9 +20,8 @@ def optional_file(model: str, name: str, revision: str | None) -> Path | None:
     """None only if the model has no such file. If the Hub cannot tell, that is an OSError, and not an absence."""
     if Path(model).is_dir():
         return path if (path := Path(model, name)).is_file() else None
-    known = try_to_load_from_cache(model, name, revision=revision)
-    is_known_absent = known is not None and not isinstance(known, str)
-    if is_known_absent and revision and constants.REGEX_COMMIT_OID.fullmatch(revision):
+    is_known_absent = _is_known_absent(model, name, revision)
+    if is_known_absent and revision and re.fullmatch("[0-9a-f]{40}", revision):
         return None
     try:
         return Path(hf_hub_download(model, name, revision=revision))
@@ -33,7 +34,19 @@ def optional_file(model: str, name: str, revision: str | None) -> Path | None:
         ]
         if HTTPStatus.NOT_FOUND in answers or is_known_absent or constants.HF_HUB_OFFLINE:
             return None
-        raise OSError(f"the Hugging Face Hub did not provide {name}: {first_line(error)}") from error
+        raise OSError(
+            f"the Hugging Face Hub did not provide {name}: {first_line(error)} (HF_HUB_OFFLINE=1 uses what is cached)"
+        ) from error
+
+
+def _is_known_absent(model: str, name: str, revision: str | None) -> bool:
+    """The cache notes the files that it has asked for in vain, and has the list of a model that was downloaded whole."""
+    if (known := try_to_load_from_cache(model, name, revision=revision)) is not None:
+        return not isinstance(known, str)
+    try:
+        return all(file.path != name for file in get_cached_repo_tree(model, revision=revision))
+    except CachedRepoTreeNotFoundError:
+        return False
 
 
 def required_file(model: str, name: str, revision: str | None) -> Path:

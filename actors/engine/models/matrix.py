@@ -46,6 +46,13 @@ class Matrix:
         bias = None if self.bias is None else placed(self.bias, kernels)
         return kernels.pack(placed(self.weight, kernels), bias, activation)
 
+    def pack_router(self, kernels: Kernels) -> Any:
+        """Some checkpoints keep their routers in float32."""
+        dtype = torch.float32 if self.weight.dtype == torch.float32 else kernels.dtype
+        return kernels.pack_router(
+            placed(self.weight, kernels, dtype), None if self.bias is None else placed(self.bias, kernels)
+        )
+
 
 def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activation | None = None) -> Any:
     weights = torch.empty(len(experts), *experts[0].weight.shape, dtype=kernels.dtype, device=kernels.device)

@@ -43,8 +43,11 @@ class StoredWeights:
     def __init__(self, config: EngineConfig, embedding: str) -> None:
         """Publishers put the decoder under many prefixes, so it is taken to be where the `embedding` is."""
         self._stored = _open_files(config)
-        embeddings = [key for key in self._stored if f".{key}".endswith(f".{embedding}.weight")]
-        self._prefix = min(embeddings, key=len, default="").removesuffix(f"{embedding}.weight")
+        marks = f"{embedding}.weight", "layers.0."  # A file may hold a tied embedding only as the head.
+        prefixes = (
+            [key[: f".{key}".index(f".{mark}")] for key in self._stored if f".{mark}" in f".{key}"] for mark in marks
+        )
+        self._prefix = min(next(filter(None, prefixes), [""]), key=len)
         self._keys = {
             _renamed(key.removeprefix(self._prefix)): key for key in self._stored if key.startswith(self._prefix)
         }

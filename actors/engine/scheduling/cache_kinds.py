@@ -49,11 +49,17 @@ class PageLayout:
         }
 
     def pages_for(self, length: int, step_tokens: int) -> int:
-        """Enough for one sequence. Blocks that come and go may each end up in a page of their own."""
-        return sum(
-            -(-kind.most_blocks(length, step_tokens) // (per_page if kind.is_full else 1))
-            for kind, per_page in zip(self.kinds, self.blocks_per_page, strict=True)
-        )
+        """Enough for one sequence. A window's blocks may start in the middle of a page."""
+        pages = 0
+        for kind, per_page in zip(self.kinds, self.blocks_per_page, strict=True):
+            blocks = kind.most_blocks(length, step_tokens)
+            pages += min(blocks, -(-blocks // per_page) + 1, -(-blocks_for(length) // per_page))
+        return pages
+
+    def bytes_for(self, length: int) -> int:
+        """What one sequence among many holds as it generates."""
+        kinds = zip(self.kinds, self.blocks_per_page, strict=True)
+        return sum(kind.most_blocks(length, 1) * self.page_bytes // per_page for kind, per_page in kinds)
 
     def longest_sequence(self, pages: int, limit: int, step_tokens: int) -> int:
         return bisect_right(range(1, limit + 1), pages, key=lambda length: self.pages_for(length, step_tokens))

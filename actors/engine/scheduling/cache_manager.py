@@ -46,8 +46,8 @@ class CacheManager:
         own = Allocation(tables, shared, hit.path[:whole], hit.length, len(sequence.tokens), source=hit.snapshot)
         if hit.snapshot and sequence.reused is not None and not hit.snapshot.users:
             own.state = hit.snapshot  # It left this behind when it was preempted, and takes it back.
-        elif hit.snapshot:
-            own.snapshots[hit.length] = hit.snapshot
+        else:
+            own.origin = hit.snapshot
         for block in (*held, *branched):
             self.pool.hold(block)
         needed = self._missing(own, len(sequence.tokens), end)
@@ -86,9 +86,11 @@ class CacheManager:
             self._publish(sequence)
         if own.state is not None:
             own.source = own.snapshots.get(end, own.state)
-            for position, snapshot in own.snapshots.items():
+            for position, snapshot in list(own.snapshots.items()):
                 if start < position <= end:
                     _publish_state(sequence, position, snapshot)
+                if position < end:
+                    self.pool.release(own.snapshots.pop(position))
         for index, kind in self._windows.items():
             table, blocks = own.tables[index], own.blocks[index]
             for depth in range(len(table) - len(blocks), kind.first_visible(end) // BLOCK_SIZE):
@@ -103,7 +105,7 @@ class CacheManager:
                 _publish_state(sequence, sequence.computed, own.state)
             self.pool.release(own.state)
         # Leaves go first, since more sequences start as the trunk does.
-        for blocks in (*own.blocks.values(), list(own.snapshots.values())):
+        for blocks in (*own.blocks.values(), list(filter(None, [own.origin, *own.snapshots.values()]))):
             for block in reversed(blocks):
                 self.pool.release(block)
         del sequence.allocation

@@ -29,7 +29,9 @@ class Allocation:
     source: Block | None = None
     """Where the state after its computed tokens is: its own, a snapshot, or nowhere at the start."""
     snapshots: dict[int, Block] = field(default_factory=dict)
-    """By position: the one that it started from, those that it has taken, and those that it is going to take."""
+    """By position, those that it is going to take, and any that is its source."""
+    origin: Block | None = None
+    """The snapshot that it started from. It stays held, like the blocks of a prefix, for the next who starts there."""
 
 
 class Sequence(ABC):

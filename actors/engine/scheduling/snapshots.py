@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import islice
 
 from ....kernels.batch import BLOCK_SIZE
 from .prefix_cache import Hit, common_length
@@ -9,16 +10,17 @@ from .sequence import Sequence
 
 WORTH_A_SNAPSHOT = 32
 """The tokens that a snapshot must save, over all who will start from it."""
+LOOKAHEAD = 512
 
 
 def plan_snapshots(sequence: Sequence, hit: Hit, queue: Iterable[Sequence]) -> list[int]:
     """Ascending positions. The `queue` behind a sequence is sorted, so it shows where later prompts branch off."""
     branches = Counter([hit.matched])  # One that has branched off here before suggests more.
     shared, is_last = len(sequence.tokens), True
-    for follower in queue:
+    for follower in islice(queue, LOOKAHEAD):
         is_last = False
         shared = common_length(sequence.tokens[:shared], follower.tokens[:shared])
-        if shared <= hit.length or follower.root is not sequence.root:
+        if shared <= hit.length + 1 or follower.root is not sequence.root:
             break
         branches[min(shared, follower.first_logit)] += 1
     positions, followers = [hit.length], branches.total()

@@ -11,8 +11,8 @@ from .support import REFERENCE, assert_close, needs_onednn, noise
 
 def assert_routes_as_reference(tuned, count, routing):
     x, matrix, bias = noise(tuned, 50, 32), noise(tuned, count, 32) / 4, noise(tuned, count)
-    actual = tuned.route(x, tuned.pack(matrix, bias), routing)
-    expected = REFERENCE.route(x, REFERENCE.pack(matrix, bias), routing)
+    actual = tuned.route(x, tuned.pack_router(matrix, bias), routing)
+    expected = REFERENCE.route(x, REFERENCE.pack_router(matrix, bias), routing)
     assert torch.equal(actual[0].sort().values, expected[0].sort().values)
     assert_close(*(torch.zeros(50, count).scatter(1, *each) for each in (actual, expected)), torch.float32)
 
@@ -42,7 +42,7 @@ def test_a_matrix_unit_routes_in_full_precision():
 @pytest.mark.parametrize("groups", [(1, 1), (4, 2)])
 def test_a_row_of_nans_still_gets_distinct_experts(tuned, groups):
     routing = Routing(3, "softmax", True, torch.ones(8), None, *groups)
-    chosen, _ = tuned.route(noise(tuned, 1, 8) * torch.nan, tuned.pack(noise(tuned, 8, 8)), routing)
+    chosen, _ = tuned.route(noise(tuned, 1, 8) * torch.nan, tuned.pack_router(noise(tuned, 8, 8)), routing)
     assert len(set(chosen[0].tolist()) & set(range(8))) == 3
 
 
@@ -83,3 +83,11 @@ def test_a_matrix_for_each_head(tuned, tokens, heads, inputs, outputs):
         actual = torch.empty_like(expected, dtype=dtype)
         tuned.head_linear(x, tuned.pack_heads(matrices), actual)
         assert_close(actual, expected, dtype)
+
+
+def test_a_router_in_float32_keeps_its_digits(tuned):
+    """In bfloat16 the two rows are the same."""
+    matrix, inputs = torch.ones(2, 8), torch.ones(1, 8, dtype=tuned.dtype)
+    matrix[1] += 1e-3
+    chosen, _ = tuned.route(inputs, tuned.pack_router(matrix), Routing(1, "softmax", True, torch.ones(2)))
+    assert chosen.tolist() == [[1]]

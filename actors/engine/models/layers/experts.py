@@ -18,7 +18,7 @@ class MixtureOfExperts(Layer):
     def __init__(
         self, source: Source, router: Matrix, routing: Routing, experts: Experts, shared: FeedForward | None = None
     ) -> None:
-        self._router, self._routing, self._experts = router.pack(source.kernels), routing, experts
+        self._router, self._routing, self._experts = router.pack_router(source.kernels), routing, experts
         self._shared = shared
         self._latent = None
         if hasattr(source.module, "fc1_latent_proj") and source["fc1_latent_proj"].find("weight"):

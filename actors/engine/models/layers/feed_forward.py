@@ -21,8 +21,9 @@ FUNCTIONS: dict[str, Function] = {
 
 
 def activation_name(config: Any) -> str:
-    names = (getattr(config, key, None) for key in ("hidden_activation", "mlp_hidden_act", "hidden_act"))
-    return next(filter(None, names), "silu")
+    keys = ("hidden_activation", "mlp_hidden_act", "hidden_act")
+    # A file may have keys that its type does not know, and that transformers ignores.
+    return next((getattr(config, key) for key in keys if hasattr(type(config), key)), "silu")
 
 
 class FeedForward(Layer):

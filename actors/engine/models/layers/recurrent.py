@@ -22,6 +22,8 @@ class Recurrent(Layer):
         self, source: Source, spec: Recurrence, inputs: Matrix, own: range, norm: SplitNorm | None = None
     ) -> None:
         """`own` are this rank's values among the recurrence's results."""
+        if (activation := getattr(source.module, "activation", "silu")) not in ("silu", "swish"):
+            raise ValueError(f"a recurrent layer with the activation {activation} is not supported")
         self._spec, self._norm, self._width = spec, norm, len(own)
         self._input = inputs.pack(source.kernels)
         self._output = source.matrix("out_proj").columns(own).pack(source.kernels)

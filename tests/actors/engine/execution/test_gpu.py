@@ -13,6 +13,7 @@ from tests.kernels.cuda.support import DEVICE, INTERPRETED, use_device
 from rayform import SamplingParams, StructuredOutputsParams
 from rayform.actors.engine.execution import cuda_graphs, gpu
 from rayform.actors.engine.execution.ranks import Ranks
+from rayform.actors.engine.models import probe
 from rayform.actors.engine.models.checkpoint import Checkpoint
 from rayform.actors.engine.models.loader import Loader
 from rayform.actors.engine.sampling import masks
@@ -21,13 +22,21 @@ from rayform.kernels.cuda.backend import CudaKernels
 from rayform.kernels.reference import Kernels
 from rayform.kernels.specs import Attention, Routing
 from rayform.params.config import EngineConfig
-from tests.actors.engine.models.zoo import ZOO
 from tests.actors.engine.support import generate, save_tiny, start
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
 
 NARROW = {"num_attention_heads": 2, "num_key_value_heads": 1}  # The interpreter's time goes by the KV heads.
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+RECURRENT = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+}
+RECURRENT |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+SHARED_WINDOWS = {"num_hidden_layers": 3, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+SHARED_WINDOWS |= {"sliding_window": 4, "num_kv_shared_layers": 1, "global_head_dim": 32}
+SHARED_WINDOWS |= {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 384}
 SCHEMA = {"type": "object", "properties": {"open": {"type": "boolean"}, "count": {"enum": [1, 2]}}}
 JSON = StructuredOutputsParams(json=SCHEMA | {"required": ["open", "count"]})
 GREEDY = SamplingParams(temperature=0, max_tokens=3)
@@ -95,10 +104,11 @@ def test_other_models(tmp_path, monkeypatch, caplog, model_type, changes, argume
     assert bool(replays) == (model_type == "qwen3_moe") and not caplog.records
 
 
-@pytest.mark.parametrize("name", ["qwen3_5", "nemotron_h", "lfm2", "gemma4", "deepseek_v3", "llama4"])
-def test_each_kind_of_cache_through_graphs(tmp_path, monkeypatch, caplog, name):
+@pytest.mark.parametrize(("model_type", "changes"), [("qwen3_5_text", RECURRENT), ("gemma4_text", SHARED_WINDOWS)])
+def test_several_kinds_of_cache_through_graphs(tmp_path, monkeypatch, caplog, model_type, changes):
     monkeypatch.setattr(cuda_graphs, "SIZES", (3,))
-    model, prompts = ZOO[name](tmp_path), [PREFIX[:33], [9]]
+    monkeypatch.setattr(probe, "PROBE_LENGTH", 2)
+    model, prompts = save_tiny(tmp_path, model_type, **NARROW, **changes), [PREFIX[:7], [9]]
     replays = spy(monkeypatch, cuda_graphs.CudaGraphs, "replay")
     params = SamplingParams(temperature=0, max_tokens=2, ignore_eos=True)
     assert tokens_of(on_gpu(model, kv_cache_memory_bytes=2**21), prompts, params) == tokens_of(

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, snapshot_download
 
 from rayform.actors.engine.models.checkpoint import Checkpoint
 from rayform.params.config import EngineConfig
@@ -33,7 +33,16 @@ class Hub(http.server.BaseHTTPRequestHandler):
         return content
 
     def do_GET(self):
-        self.wfile.write(self.do_HEAD())
+        if "/tree/" not in self.path:
+            self.wfile.write(self.do_HEAD())
+            return
+        files = [
+            {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "0" * 40}
+            for file in self.server.folder.iterdir()
+        ]
+        self.send_response(200)
+        self.end_headers()
+        self.wfile.write(json.dumps(files).encode())
 
     def log_message(self, *_):
         pass
@@ -67,6 +76,12 @@ def test_an_outage_is_no_absence(hub, name):
     hub.failing = None
     checkpoint = Checkpoint(config)
     assert (checkpoint.end_tokens, checkpoint.tokenizer.chat_template) == ([2, 7], small_tokenizer().chat_template)
+
+
+def test_a_model_that_was_downloaded_whole_needs_no_hub(hub):
+    snapshot_download("some/model", revision=COMMIT)
+    hub.failing = "special_tokens_map.json"
+    assert Checkpoint(EngineConfig(model="some/model", revision=COMMIT)).end_tokens == [2, 7]
 
 
 @pytest.mark.parametrize("is_mirror", [False, True])

@@ -22,6 +22,7 @@ DENSE_GRANITE = {"num_local_experts": 0, "mamba_n_heads": 8, "mamba_d_state": 16
 ARCHITECTURES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "llama-scaled": {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}},
+    "llama-stray": {"hidden_activation": "gelu_pytorch_tanh"},
     "llama-gelu": {"hidden_act": "gelu"},
     "mistral": {"sliding_window": 20},
     "qwen2": {"use_sliding_window": True, "tie_word_embeddings": True, **ALTERNATING},
@@ -147,6 +148,22 @@ def test_weights_that_torch_saved(tmp_path, zipped):
     torch.testing.assert_close(logits_of_ranks(folder, 1), expected)
     with pytest.raises(ValueError, match=r"has no model\.safetensors$"):
         start(folder, load_format="safetensors")
+
+
+@pytest.mark.parametrize("stored", [["lm_head"], ["lm_head", "model.embed_tokens"]])
+def test_a_tied_embedding_under_either_name(tmp_path, stored):
+    folder, file = save_tiny(tmp_path, tie_word_embeddings=True), tmp_path / "model.safetensors"
+    expected, tensors = logits_of_ranks(folder, 1), {name: each.clone() for name, each in load_file(file).items()}
+    embedding = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors | {f"{name}.weight": embedding.clone() for name in stored}, file)
+    torch.testing.assert_close(logits_of_ranks(folder, 1), expected)
+
+
+def test_an_activation_that_a_recurrent_kernel_lacks_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="recurrent layer with the activation relu2"):
+        start(
+            save_tiny(tmp_path, "qwen3_5_text", hidden_act="relu2", layer_types=["linear_attention", "full_attention"])
+        )
 
 
 def test_a_tensor_that_no_layer_reads_is_not_passed_over(tmp_path, monkeypatch):

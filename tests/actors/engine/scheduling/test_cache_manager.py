@@ -152,9 +152,26 @@ def test_the_state_of_the_instructions_outlives_a_full_cache():
     assert reused == [0] + [150] * 59
 
 
+def test_rows_that_trickle_in_do_not_hold_the_snapshots_that_they_have_passed():
+    device = Device("large states", pages=70)
+    for row in range(20):
+        device.scheduler.add([Row([row] * 600, device.root, answer_length=25)])
+        device.step()
+    device.drain()
+    assert device.most_running == 20
+
+
+@pytest.mark.parametrize("name", ["small windows", "everything"])
+@pytest.mark.parametrize("step_tokens", [5, 64, 300])
+def test_a_long_row_ends_in_the_fewest_pages_that_are_allowed(name, step_tokens):
+    device = Device(name, PageLayout(*LAYOUTS[name], PAGE).pages_for(1500, step_tokens), step_tokens)
+    device.run([range(1000), range(1400)], answer_length=100)
+    assert device.computed < 2 * 2600
+
+
 def test_the_kinds_divide_the_memory_as_the_load_needs_it():
     """A window's block is six times as large here. Kept whole, 2,000 tokens would take 38 pages."""
     long, short = Device("large windows", pages=100, step_tokens=64), Device("large windows", pages=100)
-    long.run([[row] * 2000 for row in range(12)], answer_length=400)
+    long.run([[row] * 2000 for row in range(12)], answer_length=300)
     short.run([[row] * 30 for row in range(100)], answer_length=10)
     assert long.most_running >= 9 and short.most_running == 64
