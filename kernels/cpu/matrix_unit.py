@@ -1,6 +1,5 @@
 """For CPUs with Intel's AMX, whose matrix unit outruns any vector code. oneDNN drives it."""
 
-
 import torch
 from torch import Tensor
 

@@ -40,7 +40,7 @@ def optional_file(model: str, name: str, revision: str | None) -> Path | None:
 
 
 def _is_known_absent(model: str, name: str, revision: str | None) -> bool:
-    """The cache notes the files that it has asked for in vain, and has the list of a model that was downloaded whole."""
+    """The cache notes the files that it asked for in vain, and has the list of a model that was downloaded whole."""
     if (known := try_to_load_from_cache(model, name, revision=revision)) is not None:
         return not isinstance(known, str)
     try:

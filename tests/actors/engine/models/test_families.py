@@ -47,9 +47,9 @@ def test_prompts_share_their_start_across_small_steps(model):
 
 
 def test_under_preemption(model):
-    layout = start(model, max_num_batched_tokens=48)._runner.layout
-    pages = layout.pages_for(200, 48)
-    engine = start(model, max_num_batched_tokens=48, kv_cache_memory_bytes=pages * layout.page_bytes)
+    runner = start(model, max_num_batched_tokens=48)._runner
+    pages = runner.layout.pages_for(200, runner.widest)
+    engine = start(model, max_num_batched_tokens=48, kv_cache_memory_bytes=pages * runner.layout.page_bytes)
     assert_like_transformers(model, generate(engine, [*UNRELATED, *PROMPTS], GREEDY))
     assert engine.scheduler.preemptions > 0
 
