@@ -1,6 +1,8 @@
 """A matrix in its few bits, as every checkpoint format hands it to the kernels."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -8,7 +10,28 @@ from torch import Tensor
 
 Kind = Literal["int8", "fp8", "int4", "mxfp4"]
 
+SMALLEST_GROUP = 16
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
+_LARGEST_CODES = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
+_VALUES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
+"""Rounding goes through float32, which should stay in a CPU's cache, and never takes much of a GPU's memory."""
+
+
+@dataclass(frozen=True, slots=True)
+class Scheme:
+    """How a matrix is quantised. Matrices of one scheme can be stacked, and run on the same kernel."""
+
+    kind: Kind
+    group: int | None = None
+    """None where a row has one scale."""
+    has_zeros: bool = False
+
+    @property
+    def bits(self) -> int:
+        return 8 if self.kind in _LARGEST_CODES else 4
+
+    def __str__(self) -> str:
+        return f"{self.kind} in groups of {self.group}" if self.group else f"{self.kind} with a scale for each row"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,17 +48,65 @@ class Quantized:
     zeros: Tensor | None = None
     """[outputs, groups] of uint8, only for int4. Without them, its zero is 8."""
 
+    @classmethod
+    def round(cls, matrix: Tensor, kind: Kind, device: torch.device) -> "Quantized":
+        """The nearest int8 or fp8 values, with a scale for each row."""
+        dtype, largest = _LARGEST_CODES[kind]
+        codes, scales = (
+            torch.empty(matrix.shape, dtype=dtype, device=device),
+            torch.empty(len(matrix), 1, device=device),
+        )
+        step = max(1, _VALUES_AT_ONCE.get(device.type, matrix.numel()) // matrix.shape[1])
+        for rows, own_codes, own_scales in zip(matrix.split(step), codes.split(step), scales.split(step), strict=True):
+            values = rows.to(device).to(torch.float32, copy=True)
+            own_scales.copy_(values.abs().amax(1, keepdim=True).clamp_(min=1e-20) / largest)
+            values /= own_scales
+            own_codes.copy_(values if dtype.is_floating_point else values.round_())
+        return cls(kind, codes, scales, matrix.shape[1])
+
+    @classmethod
+    def cat(cls, parts: Sequence["Quantized"]) -> "Quantized":
+        """One with the rows of them all, which have one scheme."""
+        first = parts[0]
+        codes = torch.cat([part.codes.view(torch.uint8) for part in parts]).view(first.codes.dtype)
+        zeros = [part.zeros for part in parts if part.zeros is not None]
+        scales = torch.cat([part.scales for part in parts])
+        return replace(first, codes=codes, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.codes), self.codes.shape[1] * (2 if self.kind in ("int4", "mxfp4") else 1)
+        return len(self.codes), self.codes.shape[1] * (1 if self.kind in _LARGEST_CODES else 2)
+
+    @property
+    def scheme(self) -> Scheme:
+        return Scheme(self.kind, self.group if self.scales.shape[1] > 1 else None, self.zeros is not None)
 
     def __len__(self) -> int:
         return len(self.codes)
 
+    def __getitem__(self, rows: slice | Tensor) -> "Quantized":
+        return self.map(lambda tensor: tensor[rows])
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
+        """With each of its tensors changed. Codes pass as bytes, since torch lacks most operations on float8."""
+        codes = change(self.codes.view(torch.uint8)).view(self.codes.dtype)
+        zeros = None if self.zeros is None else change(self.zeros)
+        return replace(self, codes=codes, scales=change(self.scales), zeros=zeros)
+
+    def columns(self, start: int, stop: int) -> "Quantized":
+        """A cut inside a group leaves smaller groups, which repeat its scale."""
+        is_within_one = start // self.group == (stop - 1) // self.group
+        group, per_byte = stop - start if is_within_one else math.gcd(self.group, start), 8 // self.scheme.bits
+        if start % per_byte or stop % per_byte or (group % SMALLEST_GROUP and not is_within_one):
+            raise ValueError(f"a matrix of {self.scheme} cannot be split at input {start}; lower tensor_parallel_size")
+        groups = torch.arange(start, stop, group, device=self.scales.device) // self.group
+        codes, zeros = self.codes[:, start // per_byte : stop // per_byte], self.zeros
+        return Quantized(self.kind, codes, self.scales[:, groups], group, None if zeros is None else zeros[:, groups])
+
     def dequantize(self) -> Tensor:
         """[outputs, inputs], in float32."""
         groups = torch.arange(self.shape[1], device=self.codes.device) // self.group
-        if self.kind in ("int8", "fp8"):
+        if self.kind in _LARGEST_CODES:
             values = self.codes.float()
         else:
             nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(1)
@@ -43,4 +114,4 @@ class Quantized:
                 values = torch.tensor(_FP4_VALUES, device=nibbles.device)[nibbles.long()]
             else:
                 values = nibbles.float() - (8 if self.zeros is None else self.zeros[:, groups])
-        return values * self.scales.float()[:, groups]
+        return values * (self.scales if self.scales.shape[1] == 1 else self.scales[:, groups]).float()

@@ -1,7 +1,7 @@
 """Every operation of a step in plain torch. Tuned backends override these methods and are tested against them."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch.nn import functional
 from . import recurrence
 from .batch import BLOCK_SIZE, NO_BLOCK, NO_TOKEN, NOT_A_NUMBER, Batch, Integers, Masks, StateBatch
 from .noise import waiting_times
+from .quantized import Quantized
 from .specs import Activation, Attention, Experts, Function, Norm, Recurrence, Rotary, Routing, Weight
 
 _QUERIES_AT_ONCE = 128
@@ -99,16 +100,26 @@ class Kernels:
 
     # Products
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> Weight:
-        """Prepare an [outputs, inputs] matrix. It and its bias are in `dtype`."""
+    def pack(
+        self, matrix: Tensor | Quantized, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Weight:
+        """Prepare an [outputs, inputs] matrix, which is contiguous. Its bias is in `dtype`, as it is if dense."""
         return Weight(matrix, bias, len(matrix) // (2 if activation and activation.gated else 1), activation)
+
+    def pack_tied(self, matrix: Tensor) -> tuple[Any, Weight]:
+        """An embedding that is also the head: a table for `take_rows`, and a weight. They share memory if they can.
+
+        The matrix is as the checkpoint has it, in any floating type, and must not be kept.
+        """
+        table = matrix.to(self.device, self.dtype, copy=True)
+        return table, self.pack(table)
 
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
         """With the weight's activation, if it has one."""
-        out.copy_(activated(functional.linear(inputs, weight.matrix, weight.bias), weight.activation))
+        out.copy_(activated(_product(inputs, weight), weight.activation))
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        out += functional.linear(inputs, weight.matrix, weight.bias)
+        out += _product(inputs, weight)
 
     def masked_linear(
         self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor, softcap: float | None = None
@@ -139,8 +150,10 @@ class Kernels:
         bias = None if router.bias is None else router.bias.float()
         return choose_experts(functional.linear(inputs.float(), router.matrix.float(), bias), routing)
 
-    def pack_experts(self, matrices: Tensor, biases: Tensor | None = None, activation: Activation | None = None) -> Any:
-        """Prepare [experts, outputs, inputs] matrices, as the `up` or the `down` of `Experts`."""
+    def pack_experts(
+        self, matrices: Tensor | Sequence[Quantized], biases: Tensor | None = None, activation: Activation | None = None
+    ) -> Any:
+        """Prepare [experts, outputs, inputs] matrices of one scheme, as the `up` or the `down` of `Experts`."""
         return [
             self.pack(each, None if biases is None else biases[index], activation)
             for index, each in enumerate(matrices)
@@ -285,6 +298,12 @@ class Kernels:
         """As `sample`, but returns a function that waits for the tokens, and for nothing that was launched later."""
         tokens = self.sample(logits, rows)
         return lambda: tokens
+
+
+def _product(inputs: Tensor, weight: Weight) -> Tensor:
+    matrix = weight.matrix
+    dense = matrix.dequantize().to(inputs.dtype) if isinstance(matrix, Quantized) else matrix
+    return functional.linear(inputs, dense, weight.bias)
 
 
 def activated(sums: Tensor, activation: Activation | None) -> Tensor:

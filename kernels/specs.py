@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from torch import Tensor
 
+from .quantized import Quantized
+
 Function = Literal["silu", "gelu_tanh", "relu2", "sigmoid", "swiglu_oai"]
 
 
@@ -25,7 +27,7 @@ class Activation:
 class Weight:
     """A linear layer, in the layout that its backend likes."""
 
-    matrix: Tensor
+    matrix: Tensor | Quantized
     bias: Tensor | None
     outputs: int
     """After the activation, if it has one."""

@@ -13,6 +13,18 @@ from .harmless import HARMLESS_VALUES, without_harmless
 from .reasoning import REASONING_PARSERS
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
+QUANTIZED_ON_LOAD = ("int8", "fp8")
+CHECKPOINT_METHODS = {
+    "awq": ("awq",),
+    "awq_marlin": ("awq",),
+    "compressed-tensors": ("compressed-tensors",),
+    "fp8": ("fp8",),
+    "gptq": ("gptq",),
+    "gptq_marlin": ("gptq",),
+    "moe_wna16": ("awq", "gptq"),
+    "mxfp4": ("mxfp4",),
+}
+"""vLLM's values of `quantization`, and the `quant_method` of the checkpoints that each one names."""
 
 
 class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -74,6 +86,8 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     """A folder, besides the input's own, under which an image may be opened by its path."""
     allowed_media_domains: tuple[str, ...] = ()
     """The hosts from which an image may be fetched by its URL. By default there are none."""
+    quantization: str | None = None
+    """int8 or fp8 rounds the weights to 8 bits as they load. A quantised checkpoint needs no setting."""
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -110,6 +124,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         self.dtype = DTYPE_ALIASES.get(dtype, dtype)
         checks.one_of("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
         checks.one_of("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        if self.quantization is not None:
+            checks.one_of(
+                "quantization", self.quantization, list(dict.fromkeys([*QUANTIZED_ON_LOAD, *CHECKPOINT_METHODS]))
+            )
         checks.one_of("generation_config", self.generation_config, ("auto", "vllm"))
         self.trust_remote_code = checks.flag("trust_remote_code", self.trust_remote_code)
         self.seed = checks.optional_integer("seed", self.seed, 0)

@@ -40,7 +40,6 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "logprobs_mode": ("raw_logprobs",),
     "model_impl": ("auto", "vllm", "transformers"),
     "pipeline_parallel_size": (1,),
-    "quantization": (None,),
     "runner": ("auto", "generate"),
     "skip_tokenizer_init": (False,),
     "speculative_config": (None,),

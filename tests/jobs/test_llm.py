@@ -193,8 +193,8 @@ def test_a_bad_or_unsupported_argument_is_refused_by_name(llm, method, arguments
 def test_a_bad_model_or_engine_argument_is_refused_in_one_line(tmp_path):
     with pytest.raises(ValueError, match=r"^cannot load the model .*config.json$"):
         LLM(tmp_path)
-    with pytest.raises(ValueError, match="quantization is not supported"):
-        LLM(MODEL, quantization="awq")
+    with pytest.raises(ValueError, match="kv_cache_dtype is not supported"):
+        LLM(MODEL, kv_cache_dtype="fp8")
 
 
 def test_a_dataset_runs_beside_the_replicas(llm):

@@ -131,7 +131,8 @@ def test_engine_arguments():
     assert (config.dtype, config.replica_range, config.reasoning_parser) == ("float16", (0, 2), None)
     for arguments, message in [
         ({"max_model_length": 5}, "did you mean max_model_len"),
-        ({"quantization": "awq"}, "quantization is not supported"),
+        ({"quantization": "bitsandbytes"}, "quantization must be one of"),
+        ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is not supported"),
         ({"replicas": (3, 2)}, "maximum of replicas"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"enable_reasoning": True}, "reasoning_parser must be one of"),

@@ -92,7 +92,8 @@ class Loader:
 
     def _fuse(self, family: Family, weights: Weights, kernels: Kernels, max_tokens: int) -> Decoder:
         decoder, context = self._decoder, self._checkpoint.max_model_len
-        source = Source(decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset)
+        rounding = None if kernels.device.type == "meta" else cast(Any, self._config.quantization)
+        source = Source(decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset, rounding)
         model = Decoder(family, source, self._is_tied, max_tokens, max(self._config.max_num_seqs, 2))
         # Such a tensor stands for a setting that the family's row does not know of.
         if unused := sorted(decoder.state_dict().keys() - source.used):

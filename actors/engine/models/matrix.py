@@ -1,21 +1,24 @@
 """A linear layer on its way from a checkpoint to the kernels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ....kernels.quantized import Kind, Quantized
 from ....kernels.reference import Kernels
 from ....kernels.specs import Activation, Weight
 
 
 @dataclass(frozen=True)
 class Matrix:
-    weight: Tensor
+    weight: Tensor | Quantized
     """[outputs, inputs]"""
     bias: Tensor | None = None
+    rounding: Kind | None = None
+    """What it is rounded to when it is packed, if it is dense."""
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -24,13 +27,18 @@ class Matrix:
     def inputs(self) -> int:
         return self.weight.shape[1]
 
+    def dense(self) -> Tensor:
+        return self.weight if isinstance(self.weight, Tensor) else self.weight.dequantize()
+
     def rows(self, rows: range | Tensor) -> "Matrix":
         index = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
-        return Matrix(self.weight[index], None if self.bias is None else self.bias[index])
+        return replace(self, weight=self.weight[index], bias=None if self.bias is None else self.bias[index])
 
     def columns(self, columns: range) -> "Matrix":
         """The results of the parts are summed, so only the first part has the bias."""
-        return Matrix(self.weight[:, columns.start : columns.stop], None if columns.start else self.bias)
+        weight, start, stop = self.weight, columns.start, columns.stop
+        own = weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
+        return replace(self, weight=own, bias=None if start else self.bias)
 
     def halves(self) -> tuple["Matrix", "Matrix"]:
         return self.rows(range(len(self) // 2)), self.rows(range(len(self) // 2, len(self)))
@@ -38,26 +46,40 @@ class Matrix:
     @staticmethod
     def stack(parts: Sequence["Matrix"]) -> "Matrix":
         """One with the rows of them all."""
-        biases = [part.weight.new_zeros(len(part)) if part.bias is None else part.bias for part in parts]
-        has_bias = any(part.bias is not None for part in parts)
-        return Matrix(torch.cat([part.weight for part in parts]), torch.cat(biases) if has_bias else None)
+        bias = next((part.bias for part in parts if part.bias is not None), None)
+        if bias is not None:
+            bias = torch.cat([bias.new_zeros(len(part)) if part.bias is None else part.bias for part in parts])
+        weights: list[Any] = [part.weight for part in parts]
+        weight = torch.cat(weights) if isinstance(weights[0], Tensor) else Quantized.cat(weights)
+        return Matrix(weight, bias, parts[0].rounding)
 
     def pack(self, kernels: Kernels, activation: Activation | None = None) -> Weight:
         bias = None if self.bias is None else placed(self.bias, kernels)
-        return kernels.pack(placed(self.weight, kernels), bias, activation)
+        return kernels.pack(self._placed(kernels), bias, activation)
 
     def pack_router(self, kernels: Kernels) -> Any:
-        """Some checkpoints keep their routers in float32."""
-        dtype = torch.float32 if self.weight.dtype == torch.float32 else kernels.dtype
+        """Some checkpoints keep their routers in float32. None is rounded, since that would choose other experts."""
+        weight = self.dense()
+        dtype = torch.float32 if weight.dtype == torch.float32 else kernels.dtype
         return kernels.pack_router(
-            placed(self.weight, kernels, dtype), None if self.bias is None else placed(self.bias, kernels)
+            placed(weight, kernels, dtype), None if self.bias is None else placed(self.bias, kernels)
         )
+
+    def _placed(self, kernels: Kernels) -> Tensor | Quantized:
+        weight = self.weight
+        if isinstance(weight, Quantized):
+            return weight.map(lambda tensor: placed(tensor, kernels, tensor.dtype))
+        return Quantized.round(weight, self.rounding, kernels.device) if self.rounding else placed(weight, kernels)
 
 
 def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activation | None = None) -> Any:
-    weights = torch.empty(len(experts), *experts[0].weight.shape, dtype=kernels.dtype, device=kernels.device)
-    for target, expert in zip(weights, experts, strict=True):
-        target.copy_(expert.weight)
+    weights: Any
+    if isinstance(experts[0].weight, Quantized) or experts[0].rounding:
+        weights = [expert._placed(kernels) for expert in experts]
+    else:
+        weights = torch.empty(len(experts), *experts[0].weight.shape, dtype=kernels.dtype, device=kernels.device)
+        for target, expert in zip(weights, experts, strict=True):
+            target.copy_(expert.weight)
     biases = [placed(expert.bias, kernels) for expert in experts if expert.bias is not None]
     return kernels.pack_experts(weights, torch.stack(biases) if biases else None, activation)
 

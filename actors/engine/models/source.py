@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....kernels.quantized import Kind
 from ....kernels.reference import Kernels
 from ....kernels.specs import Norm
 from .matrix import Matrix, placed
@@ -26,6 +27,8 @@ class Source:
     max_model_len: int
     norm_offset: float = 0
     """Some families store a norm's scale less one."""
+    quantization: Kind | None = None
+    """What dense matrices are rounded to."""
     prefix: str = ""
     shared: dict[Any, Any] = field(default_factory=dict)
     """What a layer leaves for later ones."""
@@ -54,7 +57,9 @@ class Source:
     def matrix(self, *names: str) -> Matrix:
         """The linear layer that has one of these names."""
         linear = self[self.find(*names) or names[0]]
-        return Matrix(linear.stored("weight"), linear.stored("bias") if linear.find("bias") else None)
+        return Matrix(
+            linear.stored("weight"), linear.stored("bias") if linear.find("bias") else None, self.quantization
+        )
 
     def norm(self, name: str, size: int = 0, *, offset: float | None = None) -> Norm:
         """`size` is for one that has no scale."""

@@ -84,7 +84,7 @@ def mixture(
 def shared_expert(source: Source) -> FeedForward | None:
     name = source.find("shared_expert", "shared_experts")
     gate = source.matrix("shared_expert_gate") if source.find("shared_expert_gate") else None
-    return FeedForward(source[name], gate) if name else None
+    return FeedForward(source[name], gate and replace(gate, rounding=None)) if name else None
 
 
 def load_experts(source: Source, activation: Activation | None = None, *, transposed: bool = False) -> Experts:
@@ -109,9 +109,10 @@ def _expert(source: Source, name: str, index: int, transposed: bool) -> Matrix:
     if source.prefix + name in source.weights:
         weight = source.stored(name, index)
         bias = source.stored(f"{name}_bias", index) if source.find(f"{name}_bias") else None
-        return Matrix(weight.T if transposed else weight, bias)
+        return Matrix(weight.T if transposed else weight, bias, source.quantization)
     source.used.add(source.prefix + name)
     outputs, inputs = getattr(source.module, name).shape[1:][:: -1 if transposed else 1]
     parts = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
     shape = outputs // len(parts), inputs
-    return Matrix.stack([Matrix(source.weights.read(f"{source.prefix}{index}.{part}.weight", shape)) for part in parts])
+    weights = (source.weights.read(f"{source.prefix}{index}.{part}.weight", shape) for part in parts)
+    return Matrix.stack([Matrix(weight, None, source.quantization) for weight in weights])

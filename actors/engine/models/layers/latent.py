@@ -33,7 +33,7 @@ class LatentAttention(Layer):
         keys = source.matrix("kv_a_proj_with_mqa").rows(torch.cat([latent + order, torch.arange(latent)]))
         self._keys, self._key_norm = keys.pack(kernels), source.norm("kv_a_layernorm")
 
-        expansion = source.matrix("kv_b_proj").weight.unflatten(0, (module.num_heads, -1))[heads.start : heads.stop]
+        expansion = source.matrix("kv_b_proj").dense().unflatten(0, (module.num_heads, -1))[heads.start : heads.stop]
         absorb = expansion.new_zeros(len(heads), turned + latent, plain + turned)
         absorb[:, torch.arange(turned), plain + order] = 1
         absorb[:, turned:, :plain] = expansion[:, :plain].mT
