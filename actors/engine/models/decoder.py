@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ....kernels.batch import Masks
-from ....kernels.specs import Norm
+from ....kernels.specs import Norm, Weight
 from .families import Family
 from .matrix import Matrix, placed
 from .model import Model
@@ -41,6 +41,14 @@ def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor |
     return source.stored(name), head
 
 
+def _pack_ends(source: Source, embedding: Tensor, head: Tensor | None) -> tuple[Any, Weight]:
+    """int8 rounds the head too, which is much of a small model's work. fp8 is too coarse for logits."""
+    kernels, rounding = source.kernels, source.quantization if source.quantization == "int8" else None
+    if head is None and rounding is None:
+        return kernels.pack_tied(embedding)
+    return placed(embedding, kernels), Matrix(embedding if head is None else head, None, rounding).pack(kernels)
+
+
 class Decoder(Model):
     """It reads and packs one layer at a time, so that the weights are never in memory twice."""
 
@@ -50,7 +58,8 @@ class Decoder(Model):
         super().__init__(kernels := source.kernels, max_tokens)
         scales = family.scales(source.config)
         embedding, head = _embedding_and_head(source, is_tied)
-        self._embedding = placed(embedding, kernels)
+        self._embedding, self._head = _pack_ends(source, embedding, head)
+        self._width = embedding.shape[1]
         self._prologue = family.prologue(source) or (lambda step: None)
         layers = (source[f"layers.{index}"] for index in range(len(source.module.layers)))
         by_layer = [family.branches(layer) for layer in layers]
@@ -58,7 +67,6 @@ class Decoder(Model):
         self._layer_starts = list(accumulate(map(len, by_layer), initial=0))
         self._filler = getattr(source.config, "pad_token_id", None) or 0
         norm = source.norm(source.find("norm", "norm_f", "embedding_norm") or "norm")
-        self._head = kernels.pack(self._embedding) if head is None else Matrix(head).pack(kernels)
         self._logits, self._logit_cap = kernels.zeros((max_logits, self._head.outputs), torch.float32), scales.logit_cap
 
         # The residual stream is held divided by the branches' scale, which a norm notices only in its epsilon.
@@ -75,7 +83,7 @@ class Decoder(Model):
         self._readers = 1 + max(index for index, part in enumerate(parts) if part.cache)
 
     def forward(self, step: Step) -> Tensor:
-        width = self._embedding.shape[1]
+        width = self._width
         hidden = step.carried["hidden"] = step.result("hidden", width)
         if step.inputs and step.inputs.images:
             done = self._start_with_images(step, step.inputs.images)
