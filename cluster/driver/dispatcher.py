@@ -18,7 +18,7 @@ from ...params.outputs import ReplicaStats, RequestOutput, Stats
 from .compiler_pool import CompilerPool
 from .mask_cache import MaskCache
 from .metrics import Metrics
-from .policy import Policy
+from .policy import Policy, max_running
 from .replica import Replica
 from .replica_pool import ReplicaPool
 from .requests import PendingRequest, Run
@@ -52,7 +52,7 @@ class Dispatcher:
         self._awaiting_masks: dict[str, list[PendingRequest]] = {}
         self._ids = itertools.count()
         self._seeds = random.Random(config.seed)
-        self._router = Router(config.max_num_seqs, policy.straggler_seconds, policy.replica_attached_bytes)
+        self._router = Router(max_running(config), policy.straggler_seconds, policy.replica_attached_bytes)
         self._scaler = Scaler(config, policy)
         self._tasks: set[asyncio.Task[None]] = set()
         self._started = asyncio.Event()

@@ -3,6 +3,12 @@
 from dataclasses import dataclass
 
 from ...actors.compiler import CompileFunction, real_compile
+from ...params.config import EngineConfig
+
+
+def max_running(config: EngineConfig) -> int:
+    """The requests that one engine works on at once. On a GPU that is two steps' worth, which take turns."""
+    return config.max_num_seqs * (2 if config.device == "cuda" else 1)
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ MAX_TRACKED_PREFIXES = 2**16
 class Router:
     """Load decides how many requests a replica gets. Images, prefix and grammar decide which."""
 
-    def __init__(self, max_num_seqs: int, straggler_seconds: float, attached_bytes: int) -> None:
-        self._window = 2 * max_num_seqs
+    def __init__(self, max_running: int, straggler_seconds: float, attached_bytes: int) -> None:
+        self._window = 2 * max_running
         self._straggler_seconds = straggler_seconds
         self._queue: deque[PendingRequest] = deque()
         self._attached = AffinityQueue(self._window, attached_bytes)
