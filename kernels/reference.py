@@ -294,6 +294,10 @@ class Kernels:
             tokens = torch.where((temperature > 0) & best.isfinite(), drawn, tokens)
         return tokens.masked_fill(best == -torch.inf, NO_TOKEN).masked_fill(has_nan, NOT_A_NUMBER)[:, 0].tolist()
 
+    def draw(self, logits: Tensor, rows: NDArray[np.void]) -> Tensor:
+        """As `sample`, but the tokens stay on the device, in int32."""
+        return self.upload(np.array(self.sample(logits, rows), np.int32))
+
     def launch_sample(self, logits: Tensor, rows: NDArray[np.void]) -> Callable[[], list[int]]:
         """As `sample`, but returns a function that waits for the tokens, and for nothing that was launched later."""
         tokens = self.sample(logits, rows)

@@ -1,6 +1,5 @@
 """The Triton kernels behind the interface of the reference. Plain matrix products and conversions are torch's."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -269,9 +268,9 @@ class CudaKernels(Kernels):
         sampling.penalize[grid](logits, self.upload(with_length(places)), self.upload(changes), COLUMNS)
 
     def sample(self, logits: Tensor, rows: NDArray[np.void]) -> list[int]:
-        return self.launch_sample(logits, rows)()
+        return self.draw(logits, rows).tolist()
 
-    def launch_sample(self, logits: Tensor, rows: NDArray[np.void]) -> Callable[[], list[int]]:
+    def draw(self, logits: Tensor, rows: NDArray[np.void]) -> Tensor:
         size, keys = logits.shape[1], rows["noise_key"]
         integers = [column.astype(np.uint32) for column in (keys, keys >> 32, rows["top_k"].clip(0, size))]
         floats = [rows[name].view(np.uint32) for name in ("temperature", "top_p", "min_p")]
@@ -279,14 +278,7 @@ class CudaKernels(Kernels):
         tokens = torch.empty(len(rows), dtype=torch.int32, device=self.device)
         lanes = min(tuning.SAMPLING_LANES, padded(size))
         sampling.sample[(len(rows),)](logits, settings, tokens, size, lanes, num_warps=max(1, lanes // 256))
-        on_host, copied = tokens.to("cpu", non_blocking=True), torch.get_device_module(self.device).Event()
-        copied.record()
-
-        def wait() -> list[int]:
-            copied.synchronize()
-            return on_host.tolist()
-
-        return wait
+        return tokens
 
     def _mask(self, logits: Tensor, masks: Masks | Tensor | None, softcap: float | None, out: Tensor) -> None:
         words, width = (None, 0) if masks is None else (self.mask_words(masks), masks.shape[1])
