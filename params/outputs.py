@@ -18,6 +18,20 @@ class Logprob(WithVars, msgspec.Struct, array_like=True):
 
 
 @also_dataclass
+class Span(WithVars, msgspec.Struct):
+    """Where a quote stands: `source[start:end]` is its value."""
+
+    path: str
+    """A JSON pointer into the answer, such as "/people/0"."""
+    start: int
+    end: int
+
+    def __getitem__(self, key: str) -> Any:
+        """So that code which reads the column `spans` can read these too."""
+        return vars(self)[key]
+
+
+@also_dataclass
 class CompletionOutput(WithVars, msgspec.Struct, omit_defaults=True):
     """One sample of a request."""
 
@@ -42,6 +56,8 @@ class CompletionOutput(WithVars, msgspec.Struct, omit_defaults=True):
     reasoning: str | None = None
     probabilities: dict[str, float] | None = None
     """Each choice's probability, with `score_choices`."""
+    spans: list[Span] | None = None
+    """Where each quote of a valid answer stands in the source. None if the schema has no quotes."""
 
     def finished(self) -> bool:
         return self.finish_reason is not None

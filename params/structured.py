@@ -1,6 +1,8 @@
 """What an answer must look like."""
 
+import dataclasses
 import json
+from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
@@ -8,6 +10,7 @@ import msgspec
 from .class_schema import ClassSchema
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
+MAX_QUOTED_CHARACTERS = 4_000_000
 
 
 class ConstraintError(ValueError):
@@ -18,11 +21,11 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown
     """A constraint on the answer: exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
 
     json: Any = None
-    """A JSON Schema, as a dict, JSON text or a Pydantic class. A class also checks each answer itself."""
+    """A JSON Schema, as a dict, JSON text, a dataclass, a TypedDict or a Pydantic class, which also checks answers."""
     regex: str | None = None
     """A regular expression that the whole answer matches."""
-    choice: list[str] | None = None
-    """The possible answers, as literal text."""
+    choice: list[str] | dict[str, str] | None = None
+    """The possible answers, as literal text. A mapping gives each a description, for a chat's system message."""
     grammar: str | None = None
     """A grammar in GBNF or Lark."""
     json_object: bool | None = None
@@ -39,12 +42,16 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown
     """Close the answer in time, instead of letting `max_tokens` cut it off."""
     score_choices: bool = False
     """Report each choice's probability in `probabilities`."""
+    source: str | None = None
+    """The text from which the schema's quotes are copied. It is the request's own, and the schema compiles once."""
 
     def __post_init__(self) -> None:
         if hasattr(model := self.json, "model_json_schema"):
             self.json = model.model_json_schema()
             if hasattr(model, "model_validate_json") and isinstance(self.json, dict):
                 self.json = ClassSchema(self.json, model if isinstance(model, type) else type(model))
+        elif isinstance(model, type) and (dataclasses.is_dataclass(model) or hasattr(model, "__required_keys__")):
+            self.json = _schema_of_fields(model)
         if self.structural_tag is not None:
             raise ConstraintError("structural_tag is not supported")
         given = [kind for kind in KINDS if getattr(self, kind) is not None]
@@ -52,6 +59,8 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown
             raise ConstraintError(f"set exactly one of {', '.join(KINDS)}; got {' and '.join(given) or 'none'}")
         self._check_constraint()
         self._check_options()
+        if self.source is not None:
+            self._check_source(self.source)
 
     @property
     def kind(self) -> str:
@@ -76,12 +85,12 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown
     def _check_constraint(self) -> None:
         value = getattr(self, self.kind)
         if self.kind == "choice":
-            if not isinstance(value, list | tuple) or not value:
+            if not isinstance(value, list | tuple | Mapping) or not value:
                 raise ConstraintError(f"choice must be a non-empty list of strings, got {value!r:.80}")
             for index, label in enumerate(value):
                 if not isinstance(label, str):
                     raise ConstraintError(f"choice[{index}] must be a string, got {label!r:.80}")
-            self.choice = list(value)
+            self.choice = _described(value) if isinstance(value, Mapping) else list(value)
         elif self.kind == "json_object":
             if value is not True:
                 raise ConstraintError(f"json_object must be True, got {value!r:.80}")
@@ -109,6 +118,18 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown
         if self.score_choices and self.choice is None:
             raise ConstraintError(f"score_choices needs choice, not {self.kind}")
 
+    def _check_source(self, source: object) -> None:
+        if not isinstance(source, str):
+            raise ConstraintError(f"source must be a string, got {source!r:.80}")
+        if self.json is None:
+            raise ConstraintError(f"source is for the quotes of a json schema, and cannot go with {self.kind}")
+        if len(source) > MAX_QUOTED_CHARACTERS:
+            raise ConstraintError(f"source has {len(source):,} characters, and the limit is {MAX_QUOTED_CHARACTERS:,}")
+        try:
+            source.encode()
+        except UnicodeEncodeError as error:
+            raise ConstraintError(f"source holds a lone surrogate, at position {error.start}") from None
+
 
 class GuidedDecodingParams(StructuredOutputsParams):
     """The older name of `StructuredOutputsParams`, for `SamplingParams(guided_decoding=...)`."""
@@ -128,3 +149,21 @@ class GuidedDecodingParams(StructuredOutputsParams):
     def modernized(self) -> StructuredOutputsParams:
         fields = StructuredOutputsParams.__struct_fields__
         return StructuredOutputsParams(**{name: getattr(self, name) for name in fields})
+
+
+def _schema_of_fields(model: type) -> dict[str, Any]:
+    """A dataclass or a TypedDict has no schema of its own."""
+    try:
+        from pydantic import TypeAdapter
+
+        return TypeAdapter(model).json_schema()
+    except Exception as error:  # Pydantic may be missing, and has many errors of its own.
+        raise ConstraintError(f"json={model.__name__} needs Pydantic to write its schema: {error!s:.200}") from None
+
+
+def _described(labels: Mapping[str, object]) -> dict[str, str]:
+    """A label may go without a description."""
+    for label, description in labels.items():
+        if not isinstance(description, str | None):
+            raise ConstraintError(f"the description of choice {label!r:.80} must be a string, got {description!r:.80}")
+    return {label: str(description or "") for label, description in labels.items()}

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from .jobs.llm import LLM
     from .params.engine_args import EngineArgs
     from .params.outputs import CompletionOutput, RequestOutput
+    from .params.quote import Quote
     from .params.sampling import SamplingParams
     from .params.structured import ConstraintError, StructuredOutputsParams
 
@@ -25,6 +26,7 @@ __all__ = [
     "CompletionOutput",
     "ConstraintError",
     "EngineArgs",
+    "Quote",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",
@@ -40,6 +42,7 @@ _HOMES = {
     "CompletionOutput": ".params.outputs",
     "ConstraintError": ".params.structured",
     "EngineArgs": ".params.engine_args",
+    "Quote": ".params.quote",
     "RequestOutput": ".params.outputs",
     "SamplingParams": ".params.sampling",
     "StructuredOutputsParams": ".params.structured",

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from ...params.class_schema import ClassSchema
+from ...params.outputs import Span
 from ...params.structured import ConstraintError, StructuredOutputsParams
+from .answers import JsonChecker
 from .closing import MAX_REMEMBERED, Closer
 from .compiler import Grammar, compile_grammar
 from .cursor import Cursor
 from .matcher import Matcher
-from .schema.document import Document
-from .schema.validator import JsonValidator, parse_json
+from .schema.validator import parse_json
 from .table import TableMatcher
 from .translation import read_texts
 from .vocabulary import Vocabulary
@@ -38,12 +39,8 @@ class Constraint:
         self._vocabulary = vocabulary
         masks = grammar.masks
         self._tier = Matcher(masks, vocabulary) if isinstance(masks, str) else TableMatcher(masks, vocabulary)
-        self._class = None
         if isinstance(self.params.json, ClassSchema):  # Now, so that one that cannot load fails before any sampling.
-            from .schema.pydantic_classes import PydanticClass
-
-            self._class = PydanticClass(self.params.json)
-            self._validator = JsonValidator(Document(self._class.schema_for_validation()))
+            self._checker = JsonChecker(self.params)
 
     def __repr__(self) -> str:
         return f"<Constraint {self.params.kind}, unenforced={self.unenforced}>"
@@ -72,7 +69,7 @@ class Constraint:
     def error(self, text: str) -> str | None:
         """Why `text` is not a valid answer, in one line, or None if it is."""
         if self.params.is_json:
-            return self._validator.error(text) or (self._class.error(text) if self._class else None)
+            return self._checker.error(text, self.params.source)
         if self.params.choice is not None:
             return None if text in self.params.choice else f"the answer is not a choice: {text!r:.80}"
         return self._mismatch(text)
@@ -81,9 +78,15 @@ class Constraint:
         """The value of a valid answer: what its JSON stands for, or else the text itself."""
         return parse_json(text) if self.params.is_json else text
 
+    def spans(self, text: str) -> list[Span] | None:
+        """Where the quotes of a valid answer stand in the source. None if the schema has no quotes."""
+        if self.params.source is None or not self._checker.has_quotes:
+            return None
+        return self._checker.spans(parse_json(text), self.params.source)
+
     @cached_property
-    def _validator(self) -> JsonValidator:
-        return JsonValidator(Document(self.params.schema()))
+    def _checker(self) -> JsonChecker:
+        return JsonChecker(self.params)
 
     @cached_property
     def _closer(self) -> Closer | None:

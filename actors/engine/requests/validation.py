@@ -21,7 +21,7 @@ def validate(
         return
     for answer in dict.fromkeys([stop.text_before, stop.text_through]):
         if (error := constraint.error(answer)) is None:
-            output.valid, output.parsed = True, constraint.parse(answer)
+            output.valid, output.parsed, output.spans = True, constraint.parse(answer), constraint.spans(answer)
             return
     if isinstance(stop.reason, str):
         error = f"cut off by the stop string {stop.reason!r}: {error}"

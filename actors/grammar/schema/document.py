@@ -2,18 +2,19 @@
 
 import json
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 import jsonschema_rs
 
+from ....params.quote import QUOTE_KEYWORD
 from ....params.structured import ConstraintError
 from ..language.regexes import Pattern, read_pattern
 from ..limits import MAX_SCHEMA_NESTING, MAX_SOURCE_CHARACTERS
 from .dialects import standardize
 from .keywords import ignored_keywords
-from .paths import Path, follow, pointer, subschemas
+from .paths import Path, follow, pointer, subschemas, subschemas_and_targets
 from .wrappers import unwrapped
 
 _DRAFT_URIS = {
@@ -46,6 +47,15 @@ class Document:
         self.draft = self._settle_draft()
         for path, subschema in subschemas(self.root):
             self._index(path, subschema)
+
+    @cached_property
+    def has_quotes(self) -> bool:
+        marks = {path: part.get(QUOTE_KEYWORD, False) for path, part in subschemas_and_targets(self.root)}
+        for path, mark in marks.items():
+            if not isinstance(mark, bool):
+                place = pointer((*path, QUOTE_KEYWORD))
+                raise ConstraintError(f"the schema is malformed at {place}: {mark!r:.80} is not true or false")
+        return any(marks.values())
 
     def warnings(self) -> list[str]:
         """Of the keywords that constrain nothing, though they may look as if they did."""

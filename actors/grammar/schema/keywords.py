@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any
 
+from ....params.quote import QUOTE_KEYWORD
 from .formats import KNOWN_FORMATS
 from .paths import APPLICATORS, SCHEMA_MAPS, Path, Subschema, local_target, pointer
 
@@ -27,7 +28,7 @@ _ASSERTIONS = {
     *APPLICATORS,
     *(SCHEMA_MAPS - {"$defs", "definitions"}),
     *FIRST_DRAFT,
-    *("type", "enum", "required", "pattern", "format", "uniqueItems"),
+    *("type", "enum", "required", "pattern", "format", "uniqueItems", QUOTE_KEYWORD),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *(end + noun for end in ("min", "max") for noun in ("Length", "Items", "Properties")),
 }
@@ -74,7 +75,7 @@ def _ignored(root: Any, schema: dict[str, Any], draft: int) -> Iterator[tuple[st
     for keyword, value in schema.items():
         if keyword not in _KEYWORDS:
             is_label = keyword in _LABELS and not isinstance(value, dict)
-            if not (is_label or keyword in _ANNOTATIONS or keyword.lower().startswith("x-")):
+            if not (is_label or keyword in _ANNOTATIONS or _is_extension(keyword)):
                 yield keyword, ""
         elif FIRST_DRAFT.get(keyword, 0) > draft:
             yield keyword, f"the schema is read as draft {draft}, and it came with draft {FIRST_DRAFT[keyword]}"
@@ -85,8 +86,15 @@ def _ignored(root: Any, schema: dict[str, Any], draft: int) -> Iterator[tuple[st
             _, names = local_target(root, value.get("$ref")) or ((), value)
             if names.get("type") in ("integer", "number", "boolean"):
                 yield keyword, _NO_KEY
+        elif keyword == QUOTE_KEYWORD and value is True and "string" not in schema.get("type", "string"):
+            yield keyword, "only a string can be a quote" + ("; put it in items" if "array" in schema["type"] else "")
         elif keyword == "format" and (meant := _misspelt_format(str(value))):
             yield keyword, f"no format is named {value!r:.80}; did you mean {meant!r}?"
+
+
+def _is_extension(keyword: str) -> bool:
+    """Another tool's keyword, and not a misspelling of ours."""
+    return keyword.lower().startswith("x-") and keyword.lower() not in ("x-quote", "x-quotes", "x-quoted", "x-qoute")
 
 
 @lru_cache(maxsize=256)

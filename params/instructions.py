@@ -1,0 +1,32 @@
+"""Tells the model, in a chat's system message, what a mask cannot tell it."""
+
+from typing import Any
+
+import msgspec
+
+from .requests import ChatPrompt, Prompt
+from .sampling import SamplingParams
+
+
+def label_instruction(labels: list[str] | dict[str, str]) -> str:
+    described = labels if isinstance(labels, dict) else dict.fromkeys(labels, "")
+    lines = (f"{label}: {description}" if description else label for label, description in described.items())
+    return "\n".join(["Answer with exactly one of these:", *lines])
+
+
+def with_instruction(messages: list[dict[str, Any]], instruction: str) -> list[dict[str, Any]]:
+    if not messages or messages[0].get("role") != "system":
+        return [{"role": "system", "content": instruction}, *messages]
+    first, *rest = messages
+    content, addition = first.get("content") or "", f"\n\n{instruction}"
+    content = [*content, {"type": "text", "text": addition}] if isinstance(content, list) else f"{content}{addition}"
+    return [first | {"content": content}, *rest]
+
+
+def with_label_descriptions(prompt: Prompt, params: SamplingParams | None) -> Prompt:
+    """A prompt that is not a chat has no system message, and stays as it is."""
+    labels = params.structured_outputs.choice if params and params.structured_outputs else None
+    if not (isinstance(prompt, ChatPrompt) and isinstance(labels, dict)):
+        return prompt
+    messages = with_instruction(prompt.messages, label_instruction(labels))
+    return msgspec.structs.replace(prompt, messages=messages, system_may_move=True)
