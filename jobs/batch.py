@@ -33,11 +33,16 @@ class BatchJob:
         shard_rows: int = DEFAULT_SHARD_ROWS,
         limit: int | None = None,
         overwrite: bool = False,
+        sample_rows: int | None = None,
+        append: bool = False,
+        retry: bool = False,
+        min_valid: float | None = None,
         **task: Any,
     ) -> None:
         places = {"model": model, "input": input, "output": output}
         options = {"engine": engine, "shard_rows": shard_rows, "limit": limit, "overwrite": overwrite}
-        self._settings = Settings.from_arguments(places | options | task)
+        reruns = {"sample_rows": sample_rows, "append": append, "retry": retry, "min_valid": min_valid}
+        self._settings = Settings.from_arguments(places | options | reruns | task)
 
     def run(self, *, use_tqdm: bool = True) -> Summary:
         """Runs the rows that the output lacks, here or on the cluster that RAY_ADDRESS names.

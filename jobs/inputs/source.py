@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePosixPath
 from urllib.parse import unquote
@@ -94,14 +94,17 @@ class Source:
         with ThreadPoolExecutor(THREADS) as threads:
             return list(threads.map(self._file_digest, names))
 
-    def read(self, spans: Iterable[range]) -> Iterator[pa.Table]:
-        """A table for each of the ascending, disjoint spans of rows, in one pass that holds little else."""
+    def read(self, spans: Iterable[Sequence[int]]) -> Iterator[pa.Table]:
+        """A table for each of the ascending, disjoint spans of rows, in one pass that holds little else.
+
+        A span is a range, or a list of ascending positions.
+        """
         return (pa.concat_tables(pieces) for pieces in self.read_in_pieces(spans))
 
-    def read_in_pieces(self, spans: Iterable[range]) -> Iterator[Iterator[pa.Table]]:
+    def read_in_pieces(self, spans: Iterable[Sequence[int]]) -> Iterator[Iterator[pa.Table]]:
         """Likewise, for spans that may not fit in memory. Each must be read to its end before the next."""
         spans, ahead = itertools.tee(spans)
-        slices = self._slices(ahead)
+        slices = self._slices(itertools.chain.from_iterable(map(_runs, ahead)))
         return (_pieces(slices, len(span)) for span in spans)
 
     def _slices(self, spans: Iterator[range]) -> Iterator[pa.Table]:
@@ -163,6 +166,15 @@ class Source:
         except (FileNotFoundError, PermissionError):
             return ""
         return digest.hexdigest()[:32]
+
+
+def _runs(span: Sequence[int]) -> Iterator[range]:
+    if isinstance(span, range):
+        yield from [span] if span else []
+        return
+    for _, run in itertools.groupby(enumerate(span), lambda pair: pair[1] - pair[0]):
+        rows = [row for _, row in run]
+        yield range(rows[0], rows[-1] + 1)
 
 
 def _pieces(slices: Iterator[pa.Table], rows: int) -> Iterator[pa.Table]:

@@ -39,12 +39,29 @@ class Settings(msgspec.Struct, kw_only=True):
     """Run only this many of the first rows."""
     overwrite: bool = False
     """Delete an earlier job's files from the output, and start over."""
+    sample_rows: int | None = None
+    """Run only a random sample of this many rows, which the seed fixes."""
+    append: bool = False
+    """Add the input files that the output has not seen."""
+    retry: bool = False
+    """Run again the samples that are not valid. Sampling params may differ from the first run's."""
+    min_valid: float | None = None
+    """Fail unless this share of the samples is valid, such as 0.95. By default one is enough."""
 
     def __post_init__(self) -> None:
         self.input, self.output = _location("input", self.input), _location("output", self.output)
         self.shard_rows = checks.integer("shard_rows", self.shard_rows, 1)
         self.limit = checks.optional_integer("limit", self.limit, 0)
-        self.overwrite = checks.flag("overwrite", self.overwrite)
+        self.sample_rows = checks.optional_integer("sample_rows", self.sample_rows, 1)
+        if self.limit is not None and self.sample_rows is not None:
+            raise ValueError("limit takes the first rows and sample_rows random ones; set only one of them")
+        for name in ("overwrite", "append", "retry"):
+            setattr(self, name, checks.flag(name, getattr(self, name)))
+        if self.overwrite and (self.append or self.retry):
+            name = "append" if self.append else "retry"
+            raise ValueError(f"overwrite deletes the rows that {name} keeps; set only one of them")
+        if self.min_valid is not None:
+            self.min_valid = checks.number("min_valid", self.min_valid, 0, 1)
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
