@@ -1,5 +1,5 @@
 """Reading a job's input: finding its files, and a module for each format.
 
-May import: jobs.storage.
+May import: jobs.storage, params.
 Never imports: ray, torch.
 """

@@ -7,8 +7,11 @@ from typing import ClassVar, Protocol
 import pyarrow as pa
 from pyarrow import fs
 
+from .options import ReadOptions
+
 BATCH_ROWS = 512
 BATCH_BYTES = 16 * 2**20  # Large rows come in smaller batches.
+REQUEST_BYTES = 8 * 2**20  # Of a file that is read from end to end.
 THREADS = 16  # Each look at a remote file is a round trip.
 
 
@@ -19,7 +22,11 @@ class Format(Protocol):
     may_be_empty: ClassVar[bool]
     """Whether a file of no bytes is a sound one with no rows."""
 
-    def __init__(self, filesystem: fs.FileSystem) -> None: ...
+    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions) -> None: ...
+
+    @property
+    def faults(self) -> Mapping[tuple[str, int], str]:
+        """Why a row that the scan met cannot be trusted, by its file's path and its position there."""
 
     def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
         """The rows in each file, and a schema that holds them all. `paths` are by the files' names.

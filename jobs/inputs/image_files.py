@@ -6,6 +6,7 @@ from typing import ClassVar
 import pyarrow as pa
 from pyarrow import fs
 
+from .options import ReadOptions
 PATH_COLUMN = "path"
 
 
@@ -15,7 +16,8 @@ class ImageFiles:
     name: ClassVar = "images"
     may_be_empty: ClassVar = True
 
-    def __init__(self, filesystem: fs.FileSystem) -> None:
+    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions | None = None) -> None:
+        self.faults: dict[tuple[str, int], str] = {}
         self._names: dict[str, str] = {}
 
     def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from pyarrow import fs
 
-from .base import BATCH_BYTES, BATCH_ROWS, blaming
+from .options import ReadOptions
+from .base import BATCH_BYTES, BATCH_ROWS, REQUEST_BYTES, blaming
 from .json_text import cause_of, unique_keys
 
 logger = logging.getLogger("rayform")
@@ -20,7 +21,6 @@ MAX_DEPTH = 16
 MAX_COLUMNS = 16_384
 MAX_LINE_BYTES = 256 * 2**20
 MAX_MARKUP_BYTES = 16 * 2**20  # Of a line, outside its strings. In memory, `[],` is twenty times that size.
-REQUEST_BYTES = 8 * 2**20
 
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
@@ -33,7 +33,8 @@ class JsonLines:
     name: ClassVar = "JSON Lines"
     may_be_empty: ClassVar = True
 
-    def __init__(self, filesystem: fs.FileSystem) -> None:
+    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions | None = None) -> None:
+        self.faults: dict[tuple[str, int], str] = {}
         self._filesystem = filesystem
 
     def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:

@@ -6,9 +6,13 @@ import re
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 
+import msgspec
 from pyarrow import fs
 
 from .base import Format
+from .csv_files import CsvFiles
+from .text_files import TextFiles
+from .options import ReadOptions
 from .image_files import ImageFiles
 from .json_lines import JsonLines
 from .parquet import Parquet
@@ -19,13 +23,39 @@ logger = logging.getLogger("rayform")
 _PARQUET = re.compile(r"[^.]*|.*\.(parquet|parq|pq)(\.\w+)?", re.IGNORECASE)  # Hive and Athena write no suffix.
 _JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.(gz|bz2|zst|lz4))?", re.IGNORECASE)
 _IMAGE = re.compile(r".*\.(png|jpe?g|jfif|webp|tiff?|bmp|gif)", re.IGNORECASE)
+_CSV = re.compile(r".*\.(csv|tsv|tab|psv)(\.(gz|bz2|zst|lz4))?", re.IGNORECASE)
+_TEXT = re.compile(r".*\.(txt|md|markdown)(\.(gz|bz2|zst|lz4))?", re.IGNORECASE)
+_ADVICE = {
+    re.compile(r".*\.(xls[xmb]?|ods|numbers)", re.IGNORECASE): "is a workbook; save its sheet as CSV UTF-8",
+    re.compile(r".*\.(zip|7z|xz|tar|tgz|tar\.\w+)", re.IGNORECASE): "is packed in a way that is not read; unpack it",
+}
 _MARKER = re.compile(r"[._][^=]*|\..*|.*(\.crc|\.md5|\.sha\d+|_\$folder\$)")
 
 
 def format_of(path: str) -> type[Format]:
     if _IMAGE.fullmatch(path):
         return ImageFiles
-    return JsonLines if _JSON_LINES.fullmatch(path) else Parquet
+    if _JSON_LINES.fullmatch(path):
+        return JsonLines
+    if _PARQUET.fullmatch(PurePosixPath(path).name):
+        return Parquet
+    return CsvFiles if _CSV.fullmatch(path) else TextFiles if _TEXT.fullmatch(path) else Parquet
+
+
+def reader_for(path: str, filesystem: fs.FileSystem, options: ReadOptions) -> Format:
+    """For the input whose first file this is. An option that it would ignore is a ValueError."""
+    kind, given = format_of(path), msgspec.to_builtins(options)
+    if options.csv_delimiter is not None and (kind is TextFiles or (kind is Parquet and not _is_parquet(filesystem, path))):
+        kind = CsvFiles  # Excel saves tab-separated text as .txt, and databases use any suffix.
+    if kind is Parquet and not _is_parquet(filesystem, path):
+        for pattern, advice in _ADVICE.items():
+            if pattern.fullmatch(path):
+                raise ValueError(f"{path} {advice}")
+    for name in given:
+        if kind is not CsvFiles and (kind is not TextFiles or name != "input_encoding"):
+            hint = "; csv_delimiter makes it CSV" * (kind is TextFiles)
+            raise ValueError(f"{name} does not apply to this input, which is read as {kind.name}{hint}")
+    return kind(filesystem, options)
 
 
 def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | None) -> tuple[str, list[fs.FileInfo]]:
@@ -82,17 +112,27 @@ def _files_in(filesystem: fs.FileSystem, folder: str, skipped_folder: str | None
 def _data_among(filesystem: fs.FileSystem, files: list[fs.FileInfo]) -> list[fs.FileInfo]:
     lines = [file for file in files if format_of(file.path) is JsonLines]
     parquet = [file for file in files if _PARQUET.fullmatch(file.base_name) and format_of(file.path) is Parquet]
-    images = [file for file in files if format_of(file.path) is ImageFiles]
-    if images and not any("." in file.base_name or _starts_as_parquet(filesystem, file) for file in parquet):
+    images, sheets, texts = (
+        [file for file in files if format_of(file.path) is kind] for kind in (ImageFiles, CsvFiles, TextFiles)
+    )
+    if (images or sheets or texts) and not any(_is_parquet(filesystem, file.path) for file in parquet):
         parquet = []  # Such as a README.
     if parquet and (mixed := [file for file in lines if file.extension != "json"]):
         raise ValueError(f"the input has both {parquet[0].path} and {mixed[0].path}; choose one format with a glob")
-    data = parquet or lines or images
+    data = parquet or lines or images or sheets or texts
     if data and (others := sorted({file.path for file in files} - {file.path for file in data})):
-        logger.warning("skipping %d of the input's files, which are not data, such as %s", len(others), others[0])
+        logger.warning(
+            "skipping %d of the input's files, which are not data in its format (%s), such as %s; a glob picks others",
+            len(others),
+            format_of(data[0].path).name,
+            others[0],
+        )
     return data
 
 
-def _starts_as_parquet(filesystem: fs.FileSystem, file: fs.FileInfo) -> bool:
-    with filesystem.open_input_stream(file.path) as stream:
+def _is_parquet(filesystem: fs.FileSystem, path: str) -> bool:
+    """By its suffix, or else by its start."""
+    if "." in (name := PurePosixPath(path).name) and _PARQUET.fullmatch(name):
+        return True
+    with filesystem.open_input_stream(path, compression=None) as stream:
         return bool(stream.read(4) == b"PAR1")

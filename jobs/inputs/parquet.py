@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
+from .options import ReadOptions
 from .base import BATCH_BYTES, BATCH_ROWS, THREADS, blaming
 from .pandas_metadata import RangeIndex, are_ids, lasting_notes, range_index, with_index
 
@@ -28,7 +29,8 @@ class Parquet:
     name: ClassVar = "Parquet"
     may_be_empty: ClassVar = False
 
-    def __init__(self, filesystem: fs.FileSystem) -> None:
+    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions | None = None) -> None:
+        self.faults: dict[tuple[str, int], str] = {}
         self._filesystem = filesystem
         self._indexes: dict[str, RangeIndex] = {}  # By path, where they become a column.
 
