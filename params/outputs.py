@@ -113,3 +113,5 @@ class Stats(TokenCounts):
     """Requests sent again because their worker died."""
     replicas: list[ReplicaStats] = []
     """The replicas that are ready now."""
+    fallbacks: list[str] = []
+    """Each way in which a replica has run slower than its GPU allows, with the cause and the remedy."""

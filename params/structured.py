@@ -17,7 +17,14 @@ class ConstraintError(ValueError):
     """A constraint that is malformed, that no answer can meet, or that is past a limit."""
 
 
-class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
+class _KeywordOnly(msgspec.Struct, kw_only=True):
+    """These come after the positional fields of every subclass."""
+
+    source: str | None = None
+    """The text from which the schema's quotes are copied. It is the request's own, and the schema compiles once."""
+
+
+class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
     """A constraint on the answer: exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
 
     json: Any = None
@@ -42,8 +49,6 @@ class StructuredOutputsParams(msgspec.Struct, omit_defaults=True, forbid_unknown
     """Close the answer in time, instead of letting `max_tokens` cut it off."""
     score_choices: bool = False
     """Report each choice's probability in `probabilities`."""
-    source: str | None = None
-    """The text from which the schema's quotes are copied. It is the request's own, and the schema compiles once."""
 
     def __post_init__(self) -> None:
         if hasattr(model := self.json, "model_json_schema"):
