@@ -6,6 +6,7 @@ from collections.abc import Generator, Iterable
 from typing import Any
 
 import msgspec
+import numpy as np
 import ray
 from ray.exceptions import RayActorError, RayTaskError
 
@@ -13,6 +14,7 @@ from ..actors.engine.models.identity import ModelIdentity
 from ..params import wire
 from ..params.attachments import Attachment, Holdings
 from ..params.config import EngineConfig
+from ..params.lora import Adapter
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Request
 from .driver.actor import SHUT_DOWN
@@ -79,6 +81,11 @@ class Client:
             if submitted is not None and self.is_connected:
                 self.call("close", run_id, submitted)
 
+    def share(self, adapter: Adapter) -> Adapter:
+        """The same adapter with its bytes in the object store. As an array, a node's workers read them in place."""
+        self._check_connected()
+        return msgspec.structs.replace(adapter, data=ray.put(np.frombuffer(adapter.data, np.uint8)))
+
     def model_identity(self, expected: int = 1) -> ModelIdentity:
         """The model of every replica, once one is ready. From none, it starts those that `expected` requests need."""
         identity: ModelIdentity = result(self.call("model_identity", expected))
@@ -98,6 +105,8 @@ class Client:
         return reference
 
     def _store(self, attachment: Attachment) -> Attachment:
+        if isinstance(attachment.reference, ray.ObjectRef):
+            return attachment
         self._check_connected()
         return attachment._replace(reference=ray.put(attachment.reference))
 

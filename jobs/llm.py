@@ -21,6 +21,7 @@ from ..params.requests import Request
 from ..params.sampling import SamplingParams
 from ..params.structured import ConstraintError
 from ..params.wire import BAD_CONSTRAINT
+from .llm_adapters import AdaptersForm, SharedAdapters, read_lora_requests
 from .llm_arguments import (
     Conversation,
     GivenPrompts,
@@ -53,6 +54,7 @@ class LLM:
         self._checkpoint = Checkpoint(config)
         self._own_template = copy.copy(self._checkpoint.tokenizer.chat_template)
         self._deployment = Deployment(config)
+        self._adapters = SharedAdapters(self._deployment.client)
         self._lock = threading.Lock()
         self._requests_made = 0
 
@@ -66,7 +68,7 @@ class LLM:
         sampling_params: ParamsForm = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: AdaptersForm = None,
         priority: None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
@@ -75,18 +77,18 @@ class LLM:
 
         A request that fails has `finish_reason="error"` and is logged. It is a ValueError only if all fail.
         """
-        refuse_unsupported(lora_request=lora_request, priority=priority)
+        refuse_unsupported(priority=priority)
         tokenization = dict(tokenization_kwargs or {})
         add_special_tokens = checks.flag("add_special_tokens", tokenization.pop("add_special_tokens", True))
         given = read_prompts(prompts, add_special_tokens, media.processor_options(mm_processor_kwargs))
-        return self._answer(self._run(given, sampling_params, tokenization), len(given.prompts), use_tqdm)
+        return self._answer(self._run(given, sampling_params, lora_request, tokenization), len(given.prompts), use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Iterable[Conversation],
         sampling_params: ParamsForm = None,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: None = None,
+        lora_request: AdaptersForm = None,
         priority: None = None,
         chat_template: str | None = None,
         chat_template_content_format: str = "auto",
@@ -98,7 +100,7 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for conversations, which go through the model's chat template."""
-        refuse_unsupported(lora_request=lora_request, priority=priority)
+        refuse_unsupported(priority=priority)
         arguments = {
             "chat_template": chat_template,
             "tools": tools,
@@ -112,7 +114,7 @@ class LLM:
         checks.one_of("chat_template_content_format", chat_template_content_format, formats)
         tokenization = dict(tokenization_kwargs or {})
         checks.one_of("add_special_tokens in a chat", tokenization.pop("add_special_tokens", False), (False,))
-        return self._answer(self._run(given, sampling_params, tokenization), len(given.prompts), use_tqdm)
+        return self._answer(self._run(given, sampling_params, lora_request, tokenization), len(given.prompts), use_tqdm)
 
     def stream(
         self,
@@ -120,13 +122,14 @@ class LLM:
         sampling_params: ParamsForm = None,
         *,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: AdaptersForm = None,
     ) -> Generator[RequestOutput, None, None]:
         """Yields outputs as tokens arrive, by each request's `output_kind`. Leaving early frees the requests.
 
         An output's `request_id` is the position of its prompt, as a string.
         """
         given = read_prompts(prompts, True, media.processor_options(mm_processor_kwargs))
-        return self._run(given, sampling_params, {}, stream=True)
+        return self._run(given, sampling_params, lora_request, {}, stream=True)
 
     def map_dataset(self, dataset: "Dataset", **task: Any) -> "Dataset":
         """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
@@ -167,7 +170,12 @@ class LLM:
         return arguments | {"chat_template": template}
 
     def _run(
-        self, given: GivenPrompts, sampling_params: ParamsForm, tokenization: dict[str, Any], stream: bool = False
+        self,
+        given: GivenPrompts,
+        sampling_params: ParamsForm,
+        lora_request: AdaptersForm,
+        tokenization: dict[str, Any],
+        stream: bool = False,
     ) -> Generator[RequestOutput, None, None]:
         """Checks the arguments at once. Nothing is read or sent until the outputs are asked for."""
         params = read_params(sampling_params, len(given.prompts))
@@ -179,7 +187,9 @@ class LLM:
             params = [changed[id(each)] for each in params]
         requests = [Request(prompt, each, stream=stream) for prompt, each in zip(given.prompts, params, strict=True)]
         client, config = self._deployment.client, self._deployment.config
-        return client.run(with_images(requests, given.images, config) if given.images else requests, len(requests))
+        adapters = read_lora_requests(lora_request, len(requests), config)
+        ready = with_images(requests, given.images, config) if given.images else requests
+        return client.run(self._adapters.attach(ready, adapters) if any(adapters) else ready, len(requests))
 
     def _answer(
         self, outputs: Generator[RequestOutput, None, None], count: int, use_tqdm: bool | Callable[..., Any]

@@ -1,4 +1,4 @@
-"""What is too large to pass through the driver: a request's images, and its body if that is long."""
+"""What is too large to pass through the driver: a request's images, its adapter, and its body if that is long."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,6 +11,7 @@ class Attachment(NamedTuple):
     key: bytes
     """The hash of its bytes."""
     nbytes: int
+    """What it counts toward the windows of bytes."""
     reference: Any
     """To the bytes in Ray's object store, from which a worker takes them."""
 

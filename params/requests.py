@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from .lora import Adapter
 from .sampling import SamplingParams
 
 
@@ -50,3 +51,4 @@ class Request(msgspec.Struct):
     """Mixed into the seed, so that rows with the same params do not share their noise. It fits 64 bits."""
     stream: bool = False
     """Report progress by `params.output_kind`. Otherwise only the finished output is reported."""
+    adapter: Adapter | None = None

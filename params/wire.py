@@ -9,6 +9,7 @@ import cloudpickle
 import msgspec
 
 from .class_schema import ClassSchema, pickle_class
+from .lora import Adapter
 from .outputs import RequestOutput, TokenCounts
 from .requests import Prompt, Request
 from .sampling import RequestOutputKind, SamplingParams
@@ -135,21 +136,24 @@ def decode_constraint(data: bytes) -> StructuredOutputsParams:
 
 
 def encode_body(request: Request) -> bytes:
-    """All of a request but its params and its images, which many requests may share."""
+    """All of a request but its params, its images and its adapter's bytes, which many requests may share."""
     prompt = msgspec.structs.replace(request.prompt, images=[]) if request.prompt.images else request.prompt
-    return msgspec.msgpack.encode((prompt, request.salt, request.stream))
+    adapter = request.adapter and msgspec.structs.replace(request.adapter, data=None)
+    return msgspec.msgpack.encode((prompt, request.salt, request.stream, adapter))
 
 
 def decode_body(data: bytes, params: SamplingParams | None, attached: Sequence[bytes] = ()) -> Request:
-    """`attached` has the images. If `data` is empty, the body comes before them."""
-    prompt, salt, stream = _body_decoder.decode(data or attached[0])
+    """`attached` has the images, then the adapter. If `data` is empty, the body comes before them."""
+    prompt, salt, stream, adapter = _body_decoder.decode(data or attached[0])
+    if adapter:
+        adapter, attached = msgspec.structs.replace(adapter, data=attached[-1]), attached[:-1]
     if attached:
         prompt.images = list(attached if data else attached[1:])
-    return Request(prompt, params, salt, stream)
+    return Request(prompt, params, salt, stream, adapter)
 
 
 _params_decoder = msgspec.msgpack.Decoder(SamplingParams)
-_body_decoder = msgspec.msgpack.Decoder(tuple[Prompt, int, bool])
+_body_decoder = msgspec.msgpack.Decoder(tuple[Prompt, int, bool, Adapter | None])
 
 # MessagePack has no room for some JSON values, such as integers past 64 bits, so `parsed` travels as JSON text.
 _JSON_TEXT = 1

@@ -84,6 +84,8 @@ class Decoder(Model):
 
     def forward(self, step: Step) -> Tensor:
         width = self._width
+        if self.adapters:
+            self.adapters.attach(step)
         hidden = step.carried["hidden"] = step.result("hidden", width)
         if step.inputs and step.inputs.images:
             done = self._start_with_images(step, step.inputs.images)
@@ -98,6 +100,8 @@ class Decoder(Model):
         if not len(step.logit_rows):
             return hidden[:0]
         step = step.narrowed({branch.layer.cache.kind for branch in self._branches[wide:] if branch.layer.cache})
+        if self.adapters:
+            self.adapters.attach(step, step.logit_rows)
         for branch in self._branches[wide:]:
             branch(step)
         states = step.operand("states", width)

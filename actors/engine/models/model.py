@@ -8,6 +8,7 @@ from torch import Tensor
 from ....kernels.batch import Masks, StateBatch
 from ....kernels.reference import Kernels
 from .cache import LayerCache
+from .lora.slots import AdapterSlots
 from .step import ModelInput, Step, Workspace
 
 
@@ -19,6 +20,7 @@ class Model(ABC):
     caches: list[LayerCache]
     specs: list[Any]
     """What its layers ask of the kernels, for their self-check."""
+    adapters: AdapterSlots | None = None
 
     def __init__(self, kernels: Kernels, max_tokens: int) -> None:
         self.kernels = kernels

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,8 @@ from ....kernels.batch import Batch, Integers, StateBatch
 from ....kernels.reference import Kernels
 from ..scheduling.cache_kinds import CacheKind
 
+NO_SLOT = -1
+
 
 @dataclass(slots=True)
 class ImageInput:
@@ -20,6 +22,24 @@ class ImageInput:
     rows: Integers
     features: Tensor
     """[rows, levels, width]: their embeddings, then what is added to them after each of the first layers."""
+
+
+class Factors(NamedTuple):
+    """An adapter's update of one matrix, which is b @ a."""
+
+    a: Tensor
+    """[rank, inputs]"""
+    b: Tensor
+    """[outputs, rank], with the adapter's scale in it."""
+
+
+@dataclass(slots=True)
+class AdapterInput:
+    slots: Integers
+    """That of each token's adapter, or NO_SLOT."""
+    active: set[int]
+    loads: dict[int, dict[str, Factors]]
+    """What goes into slots before the step, by module."""
 
 
 @dataclass(slots=True)
@@ -36,6 +56,7 @@ class ModelInput:
     copies: list[tuple[int, int, int]] = field(default_factory=list)
     """Bytes of the cache to copy before the step."""
     images: ImageInput | None = None
+    adapters: AdapterInput | None = None
 
 
 class Workspace:

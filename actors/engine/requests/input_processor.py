@@ -5,6 +5,7 @@ from itertools import chain
 
 from ....kernels.noise import mix
 from ....params.config import EngineConfig
+from ....params.lora import NOT_ENABLED, Adapter
 from ....params.requests import Request
 from ....params.sampling import RequestOutputKind, SamplingParams
 from ...grammar.constraint import Constraint
@@ -12,6 +13,8 @@ from ...grammar.vocabulary import Vocabulary
 from ..images.placement import find_runs
 from ..models.checkpoint import Checkpoint
 from ..models.families import two_way_tokens
+from ..models.lora.cache import AdapterCache
+from ..scheduling.adapters import LoadedAdapter
 from ..scheduling.images import PromptImages
 from ..scheduling.prefix_cache import PrefixNode
 from .detokenizer import decoder, token_decoder
@@ -47,12 +50,15 @@ class InputProcessor:
         parser = config.reasoning_parser
         self._reasoning_parser = ReasoningParser(parser, tokenizer, self.vocabulary) if parser else None
         self.context = checkpoint.max_model_len
+        self.adapters: AdapterCache | None = None
 
     def build(
         self, request_id: int, request: Request, seed: int, constraint: Constraint | None, files: Files = ()
     ) -> EngineRequest:
         """A request that cannot run is a ValueError."""
         params = request.params or self._checkpoint.default_params()
+        adapter = self._load(request.adapter) if request.adapter else None
+        shared_root = adapter.root if adapter and self._shared_root else self._shared_root
         text, whole = self._encoder.encode(
             request.prompt, None if params.truncate_prompt_tokens else self.context, files
         )
@@ -75,7 +81,7 @@ class InputProcessor:
             max_tokens=max_tokens,
             streamed=request.stream and params.output_kind is not RequestOutputKind.FINAL_ONLY,
             # Without prefix caching, a request's samples still share its prompt.
-            root=self._shared_root or PrefixNode(),
+            root=shared_root or PrefixNode(),
             phase=phase,
             separator=separator,
             reasoning_parser=parser,
@@ -85,7 +91,13 @@ class InputProcessor:
             decode=decoder(self._tokenizer, params.skip_special_tokens, params.spaces_between_special_tokens),
             token_decoder=self._token_decoder if params.detokenize else lambda before: lambda token: None,
             vocabulary=self.vocabulary,
+            adapter=adapter,
         )
+
+    def _load(self, adapter: Adapter) -> LoadedAdapter:
+        if self.adapters is None:
+            raise ValueError(NOT_ENABLED)
+        return self.adapters.get(adapter)
 
     def _fit(self, prompt: list[int], truncation: int | None) -> list[int]:
         if truncation is not None:

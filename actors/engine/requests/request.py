@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ....params.sampling import SamplingParams
 from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
+from ..scheduling.adapters import LoadedAdapter
 from ..scheduling.images import PromptImages
 from ..scheduling.prefix_cache import PrefixNode
 from .detokenizer import Decode, DecodeToken
@@ -41,6 +42,7 @@ class EngineRequest:
     token_decoder: Callable[[list[int]], DecodeToken]
     """For the logprobs of the token that follows these."""
     vocabulary: Vocabulary
+    adapter: LoadedAdapter | None = None
     is_processed: bool = field(init=False)
     """Whether anything besides a mask changes its logits."""
 

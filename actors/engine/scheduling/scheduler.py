@@ -3,6 +3,7 @@
 from collections import deque
 from itertools import islice
 
+from .adapters import AdapterLimit
 from .cache_manager import CacheManager
 from .prefix_cache import Hit
 from .sequence import Sequence
@@ -21,7 +22,13 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: CacheManager, max_sequences: int, max_tokens: int, chunked: bool, overlapped: bool
+        self,
+        cache: CacheManager,
+        max_sequences: int,
+        max_tokens: int,
+        chunked: bool,
+        overlapped: bool,
+        max_adapters: int = 0,
     ) -> None:
         self.cache, self.pool = cache, cache.pool
         self.max_sequences = max_sequences
@@ -29,6 +36,7 @@ class Scheduler:
         self.max_running = 2 * max_sequences if overlapped else max_sequences
         self.max_tokens = max_tokens
         self.chunked = chunked
+        self.adapters = AdapterLimit[Sequence](max_adapters, self.max_running) if max_adapters else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.preemptions = 0
@@ -38,6 +46,8 @@ class Scheduler:
     def add(self, sequences: list[Sequence], *, urgent: bool = False) -> None:
         """Queue sequences that arrive together. Sorting puts those with a common prefix side by side."""
         ordered = sorted(sequences, key=lambda sequence: sequence.tokens)
+        if self.adapters:
+            ordered.sort(key=lambda sequence: sequence.adapter.key if sequence.adapter else "")
         if urgent:
             self.waiting.extendleft(reversed(ordered))
         else:
@@ -106,6 +116,8 @@ class Scheduler:
     def _admit(self) -> None:
         held_back: list[Sequence] = []
         while self.waiting and self._tokens_left and len(held_back) < self._vacancies():
+            if self.adapters and not self.adapters.arrange(self.waiting, self.running):
+                break
             sequence = self.waiting[0]
             if sequence.active:
                 hit = self.cache.lookup(sequence)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from array import array
 from dataclasses import dataclass, field
 
+from .adapters import LoadedAdapter
 from .block_pool import Block
 from .images import PromptImages
 from .prefix_cache import PrefixNode
@@ -44,10 +45,17 @@ class Sequence(ABC):
     allocation: Allocation
     """Set while it runs."""
 
-    def __init__(self, tokens: list[int], root: PrefixNode, images: PromptImages | None = None) -> None:
+    def __init__(
+        self,
+        tokens: list[int],
+        root: PrefixNode,
+        images: PromptImages | None = None,
+        adapter: LoadedAdapter | None = None,
+    ) -> None:
         self.tokens = tokens
         """Those of an image are its identity, which is negative."""
         self.images = images
+        self.adapter = adapter
         self.root = root
         """The tree of cached prefixes that it draws on and adds to."""
         self.computed = 0

@@ -1,0 +1,60 @@
+"""The adapters that an engine's requests have brought, checked against its model and ready for a slot."""
+
+import threading
+from collections import OrderedDict
+from weakref import WeakValueDictionary
+
+import torch
+
+from .....params.config import EngineConfig
+from .....params.lora import Adapter, unusable
+from ...scheduling.adapters import LoadedAdapter
+from ...scheduling.prefix_cache import PrefixNode
+from ..step import Factors
+from .tensors import AdapterTensors
+
+KEPT_PER_SLOT = 4
+"""So many adapters stay on the host after their last request, and with them their cached prefixes."""
+_MERGE_INSTEAD = "which works only when the adapter's folder is loaded as the model"
+
+
+class AdapterCache:
+    """Several threads may share one."""
+
+    def __init__(self, config: EngineConfig, shapes: dict[str, tuple[int, int]], dtype: torch.dtype) -> None:
+        self._config, self._shapes, self._dtype = config, shapes, dtype
+        self._alive: WeakValueDictionary[str, LoadedAdapter] = WeakValueDictionary()
+        self._recent: OrderedDict[str, LoadedAdapter] = OrderedDict()
+        self._faults: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def get(self, adapter: Adapter) -> LoadedAdapter:
+        """One that does not fit the model is a ValueError."""
+        key = adapter.key
+        with self._lock:
+            if (loaded := self._alive.get(key)) is None and key not in self._faults:
+                try:
+                    loaded = self._alive[key] = LoadedAdapter(key, self._factors(adapter), PrefixNode())
+                except ValueError as error:
+                    self._faults[key] = str(error)
+            if loaded is None:
+                raise ValueError(unusable(adapter.name, self._faults[key]))
+            self._recent[key] = loaded
+            self._recent.move_to_end(key)
+            if len(self._recent) > KEPT_PER_SLOT * self._config.max_loras:
+                self._recent.popitem(last=False)
+            return loaded
+
+    def _factors(self, adapter: Adapter) -> dict[str, Factors]:
+        tensors = AdapterTensors.read(adapter)
+        for name, update in tensors.updates.items():
+            if update.magnitude is not None:
+                raise ValueError(f"it has use_dora=True, {_MERGE_INSTEAD}")
+            if name not in self._shapes:
+                raise ValueError(f"it adapts {name}, which this model lacks or {_MERGE_INSTEAD}")
+            update.require_shape(name, *self._shapes[name])
+        if tensors.whole:
+            raise ValueError(f"it replaces {min(tensors.whole)} (modules_to_save or bias), {_MERGE_INSTEAD}")
+        if (rank := max((len(each.a) for each in tensors.updates.values()), default=0)) > self._config.max_lora_rank:
+            raise ValueError(f"its rank is {rank}, and max_lora_rank is {self._config.max_lora_rank}")
+        return {name: update.factors(self._dtype) for name, update in tensors.updates.items()}

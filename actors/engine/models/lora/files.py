@@ -1,0 +1,85 @@
+"""An adapter's files, in a folder or on the Hugging Face Hub. Reading them needs no torch."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from .....params.errors import first_line
+from .....params.lora import Adapter, AdapterConfig, unusable
+from ..hub import optional_file
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+MAX_BYTES = 16 * 2**30
+
+
+@dataclass(frozen=True)
+class AdapterFiles:
+    """Whatever is wrong with them is a ValueError that names the adapter."""
+
+    name: str
+    config: Path
+    weights: Path
+
+    @classmethod
+    def find(cls, path: str | os.PathLike[str], revision: str | None = None) -> Self:
+        name, place = os.fspath(path), os.path.expanduser(path)  # noqa: PTH111 (A Path would drop a "./".)
+        try:
+            if (config := _config_file(place, revision)) is None:
+                raise ValueError(_why_absent(Path(place)))
+            if (
+                weights := next(filter(None, (optional_file(place, each, revision) for each in WEIGHTS)), None)
+            ) is None:
+                raise ValueError(f"it has no {WEIGHTS[0]}")
+        except (OSError, ValueError) as error:
+            raise ValueError(unusable(name, first_line(error))) from error
+        return cls(name, config, weights)
+
+    def version(self) -> tuple[int, ...]:
+        """It changes when either file does."""
+        stats = (self.config.stat(), self.weights.stat())
+        return tuple(part for each in stats for part in (each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns))
+
+    def options(self) -> dict[str, Any]:
+        try:
+            options = json.loads(self.config.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise ValueError(unusable(self.name, f"its {CONFIG} cannot be read: {first_line(error)}")) from error
+        if not isinstance(options, dict):
+            raise ValueError(unusable(self.name, f"its {CONFIG} is no JSON object"))
+        return options
+
+    def read(self) -> Adapter:
+        options = self.options()
+        try:
+            config = AdapterConfig.from_peft(options)
+            if self.weights.stat().st_size > MAX_BYTES:
+                raise ValueError(f"its weights have more than {MAX_BYTES // 2**30} GiB")
+            if (weights := self.weights.read_bytes()).startswith(b"version https://git-lfs"):
+                raise ValueError(f"its {self.weights.name} is only a Git LFS pointer; run git lfs pull")
+            return Adapter.of(self.name, config, weights)
+        except (OSError, ValueError) as error:
+            raise ValueError(unusable(self.name, first_line(error))) from error
+
+
+def _config_file(place: str, revision: str | None) -> Path | None:
+    path = Path(place)
+    if path.is_dir():
+        return optional_file(place, CONFIG, None)
+    if path.is_absolute() or place.startswith(".") or len(path.parts) != 2 or path.exists():
+        return None
+    try:
+        return optional_file(place, CONFIG, revision)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"it is no folder, and the Hugging Face Hub did not provide it ({first_line(error)})"
+        ) from error
+
+
+def _why_absent(path: Path) -> str:
+    if not path.is_dir():
+        return f"{path} is a file; name the folder that holds {CONFIG}" if path.exists() else f"{path} is no folder"
+    inner = sorted(path.glob(f"*/{CONFIG}"))  # As a trainer's checkpoints lie.
+    return f"{path} has no {CONFIG}" + (f", but {inner[-1].parent} has" if inner else "")

@@ -1,0 +1,181 @@
+"""The adapters on a device, in a fixed number of slots beside each of the base's matrices.
+
+To the kernels a slot is an expert: A is its first matrix, B its second, and the request chooses it. Every backend
+groups tokens by expert without asking the host, so a step with adapters can be recorded as a graph.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .....kernels.reference import Kernels, activated
+from .....kernels.specs import Activation, Experts, Weight
+from .....params.config import EngineConfig
+from ..step import NO_SLOT, AdapterInput, Factors, Step, Workspace
+
+RANK_STEP = 8
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a matrix comes from in transformers' model, after it has been split, reordered and stacked."""
+
+    slots: "AdapterSlots"
+    shapes: dict[str, tuple[int, int]]
+    """Of the linear modules that it draws on, by name."""
+    row_numbers: Tensor
+    """Of each of its rows, among those of the modules laid end to end."""
+    column_range: slice
+
+    def rows(self, index: slice | Tensor) -> "Origin":
+        return replace(self, row_numbers=self.row_numbers[index])
+
+    def columns(self, start: int, stop: int) -> "Origin":
+        return replace(self, column_range=slice(self.column_range.start + start, self.column_range.start + stop))
+
+    @staticmethod
+    def stack(parts: Sequence[Any]) -> "Origin":
+        shapes = {name: shape for part in parts for name, shape in part.shapes.items()}
+        whole = replace(parts[0], shapes=shapes)
+        numbers = dict(zip(shapes, torch.arange(sum(whole.heights)).split(whole.heights), strict=True))
+        rows = [torch.cat([numbers[name] for name in part.shapes])[part.row_numbers] for part in parts]
+        return cast(Origin, replace(whole, row_numbers=torch.cat(rows)))
+
+    @property
+    def heights(self) -> list[int]:
+        return [outputs for outputs, _ in self.shapes.values()]
+
+    def fuse(self, factors: Mapping[str, Factors], rank: int, dtype: torch.dtype) -> Factors:
+        """The modules' As are stacked, and each B writes only its own module's rows."""
+        columns = self.column_range
+        a = torch.zeros(len(self.shapes), rank, columns.stop - columns.start, dtype=dtype)
+        b = torch.zeros(sum(self.heights), len(self.shapes), rank, dtype=dtype)
+        for index, (name, rows) in enumerate(zip(self.shapes, b.split(self.heights), strict=True)):
+            if own := factors.get(name):
+                a[index, : len(own.a)], rows[:, index, : len(own.a)] = own.a[:, columns], own.b
+        return Factors(a.flatten(0, 1), b.flatten(1)[self.row_numbers])
+
+
+@dataclass(slots=True, kw_only=True)
+class Adapted(Weight):
+    """Its base has no activation, since the adapters' products come before that."""
+
+    base: Weight
+    origin: Origin
+    experts: Experts
+    filled: set[int] = field(default_factory=set)
+    """The slots that are not all zeros."""
+
+
+class AdapterSlots:
+    """`count` of them are for requests. A `fixed` adapter gets one more, which every token goes through."""
+
+    def __init__(
+        self, kernels: Kernels, count: int, max_rank: int, max_tokens: int, fixed: Mapping[str, Factors] | None = None
+    ) -> None:
+        self._kernels, self._count, self._fixed = kernels, count, fixed or {}
+        largest = max([max_rank if count else 1, *(len(each.a) for each in self._fixed.values())])
+        self._rank = -(-largest // RANK_STEP) * RANK_STEP
+        self._always = {count} if self._fixed else set()
+        choices = [*([NO_SLOT] if count else []), *self._always]
+        self._chosen = torch.tensor(choices, device=kernels.device).repeat(max_tokens, 1)
+        self._shares = torch.ones(self._chosen.shape, device=kernels.device)
+        self._weights: list[Adapted] = []
+
+    @staticmethod
+    def of(
+        config: EngineConfig, kernels: Kernels, max_tokens: int, fixed: Mapping[str, Factors] | None = None
+    ) -> "AdapterSlots | None":
+        count = config.max_loras if config.enable_lora else 0
+        return AdapterSlots(kernels, count, config.max_lora_rank, max_tokens, fixed) if count or fixed else None
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, int]]:
+        """Of the modules that have slots."""
+        return {name: shape for weight in self._weights for name, shape in weight.origin.shapes.items()}
+
+    def origin(self, module: str, outputs: int, inputs: int) -> Origin:
+        return Origin(self, {module: (outputs, inputs)}, torch.arange(outputs), slice(0, inputs))
+
+    def adapt(self, base: Weight, origin: Origin, activation: Activation | None) -> Adapted:
+        kernels, count = self._kernels, self._count + len(self._always)
+        up, down = (
+            kernels.pack_experts(torch.zeros(count, *factor.shape, dtype=kernels.dtype, device=kernels.device))
+            for factor in origin.fuse({}, self._rank, kernels.dtype)
+        )
+        outputs, experts = base.outputs // (2 if activation and activation.gated else 1), Experts(up, down, 0, count)
+        self._weights.append(Adapted(base.matrix, None, outputs, activation, base=base, origin=origin, experts=experts))
+        self._fill(self._weights[-1], self._count, self._fixed)
+        return self._weights[-1]
+
+    def select(self, inputs: AdapterInput) -> None:
+        """Before a step, also one that is replayed: fill the slots that change, and tell each token its slot."""
+        for slot, factors in inputs.loads.items():
+            for weight in self._weights:
+                self._fill(weight, slot, factors)
+        self._chosen[: len(inputs.slots), 0].copy_(self._kernels.upload(inputs.slots))
+
+    def attach(self, step: Step, rows: Tensor | None = None) -> None:
+        """From now on the step's products include the adapters. A step that was narrowed has only these `rows`."""
+        chosen = self._chosen[: len(step.tokens)] if rows is None else self._chosen.index_select(0, rows)
+        known = step.inputs and step.inputs.adapters
+        active = known.active | self._always if known else None
+        kernels = AdaptingKernels(self._kernels, step.workspace, chosen, self._shares[: len(chosen)], active)
+        step.kernels = cast(Kernels, kernels)
+
+    def _fill(self, weight: Adapted, slot: int, factors: Mapping[str, Factors]) -> None:
+        """In place, since a graph has the addresses."""
+        is_adapted = any(name in factors for name in weight.origin.shapes)
+        if is_adapted or slot in weight.filled:
+            kernels, fused = self._kernels, weight.origin.fuse(factors, self._rank, self._kernels.dtype)
+            for packed, factor in zip((weight.experts.up, weight.experts.down), fused, strict=True):
+                new = kernels.pack_experts(factor[None].to(kernels.device, non_blocking=True))
+                _matrix_of(packed, slot).copy_(_matrix_of(new, 0))
+        (weight.filled.add if is_adapted else weight.filled.discard)(slot)
+
+
+def _matrix_of(experts: Any, index: int) -> Tensor:
+    matrix: Tensor = experts[index].matrix if isinstance(experts, list) else experts.matrix[index]
+    return matrix
+
+
+@dataclass(slots=True)
+class AdaptingKernels:
+    """A backend as the layers of one step see it. Only its plain products differ."""
+
+    kernels: Kernels
+    workspace: Workspace
+    chosen: Tensor
+    shares: Tensor
+    active: set[int] | None
+    """The slots that the step uses, where the host knows them."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.kernels, name)
+
+    def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
+        kernels = self.kernels
+        if not isinstance(weight, Adapted):
+            kernels.linear(inputs, weight, out)
+            return
+        activation, sums = weight.activation, out
+        if activation or out.dtype != kernels.sum_dtype:
+            sums = self.workspace.rows(len(out), "adapted", weight.base.outputs, kernels.sum_dtype)
+        kernels.linear(inputs, weight.base, sums)
+        self.add_adapters(inputs, weight, sums)
+        if activation and activation.gated:
+            kernels.gate(sums[:, weight.outputs :], sums[:, : weight.outputs], activation.function, out)
+        elif sums is not out:
+            out.copy_(activated(sums, activation))
+
+    def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
+        self.kernels.add_linear(inputs, weight.base if isinstance(weight, Adapted) else weight, out)
+        if isinstance(weight, Adapted):
+            self.add_adapters(inputs, weight, out)
+
+    def add_adapters(self, inputs: Tensor, weight: Adapted, out: Tensor) -> None:
+        if self.active is None or not self.active.isdisjoint(weight.filled):
+            self.kernels.add_experts(inputs, weight.experts, self.chosen, self.shares, out)

@@ -1,0 +1,104 @@
+"""An adapter's tensors as PEFT saves them, by the names of the modules that they change."""
+
+import io
+import pickle
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from .....params.errors import first_line
+from .....params.lora import Adapter, AdapterConfig
+from ..step import Factors
+
+_WRAPPERS = re.compile(r"^base_model\.model\.|\b(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_AROUND_DECODER = re.compile(r"^((model|language_model|text_model|backbone)\.)+")
+_PART = re.compile(
+    r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)(\.default)?(\.weight)?"
+)
+_STORED_AS = re.compile(r"\b(base_layer|modules_to_save(\.default)?)\.")
+
+
+@dataclass(frozen=True)
+class Update:
+    """A module's weight becomes weight + scale * b @ a."""
+
+    a: Tensor
+    b: Tensor
+    scale: float
+    magnitude: Tensor | None
+    """With DoRA, the length that each output's weights then get."""
+    is_embedding: bool
+    """Then the update is transposed."""
+
+    def require_shape(self, name: str, outputs: int, inputs: int) -> None:
+        if (own := [len(self.b), self.a.shape[1]]) != [outputs, inputs]:
+            raise ValueError(
+                f"it was made for another model: its {name} is {own}, and this one's is {[outputs, inputs]}"
+            )
+
+    def factors(self, dtype: torch.dtype) -> Factors:
+        factors = Factors(self.a.to(dtype), (self.b.float() * self.scale).to(dtype))
+        if not all(factor.isfinite().all() for factor in factors):
+            raise ValueError(f"its values are too large for {str(dtype).removeprefix('torch.')}")
+        return factors
+
+
+@dataclass(frozen=True)
+class AdapterTensors:
+    updates: dict[str, Update]
+    whole: dict[str, Tensor]
+    """Those that take the place of the base's, such as `modules_to_save` and biases."""
+
+    @classmethod
+    def read(cls, adapter: Adapter) -> "AdapterTensors":
+        config, data = adapter.unpack()
+        modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+        whole = {}
+        for key, tensor in _tensors(data).items():
+            name = _WRAPPERS.sub("", key)
+            if not tensor.is_floating_point() or not tensor.float().isfinite().all():
+                raise ValueError(f"its tensor {name} has values that are not finite floating-point numbers")
+            if match := _PART.fullmatch(name):
+                modules[match["module"]][match["part"]] = tensor
+            else:
+                whole[short_name(_STORED_AS.sub("", name))] = tensor
+        if not modules:
+            raise ValueError("it has no lora_A and lora_B tensors")
+        updates = {short_name(module): _update(module, parts, config) for module, parts in modules.items()}
+        # B starts as zeros, and stays so where the training never reached it, such as in a vision tower.
+        return cls({name: each for name, each in updates.items() if each.magnitude is not None or each.b.any()}, whole)
+
+
+def short_name(name: str) -> str:
+    """Within the text decoder, since what lies around it depends on the class that the adapter was trained on."""
+    return _AROUND_DECODER.sub("", name)
+
+
+def _tensors(data: bytes) -> Mapping[str, Tensor]:
+    try:
+        if not data.startswith(b"PK\3\4"):  # torch.save writes a zip file.
+            return safetensors.torch.load(data)
+        tensors = torch.load(io.BytesIO(data), "cpu", weights_only=True)
+        return {key: tensor.detach() for key, tensor in tensors.items()}
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, AttributeError) as error:
+        raise ValueError(f"its weights are damaged: {first_line(error)}") from error
+
+
+def _update(module: str, parts: dict[str, Tensor], config: AdapterConfig) -> Update:
+    is_embedding = "embedding_A" in parts or "embedding_B" in parts
+    names = ["embedding_A", "embedding_B"] if is_embedding else ["A", "B"]
+    if missing := [name for name in (*names, *["magnitude_vector"] * config.use_dora) if name not in parts]:
+        raise ValueError(f"it lacks the tensor {module}.lora_{missing[0]}")
+    (a, b), rank = (parts[name] for name in names), config.rank_of(module)
+    # A stack of experts has the rank once for each.
+    fits = a.ndim >= 2 and b.ndim >= 2 and len(a) == b.shape[1] and not len(a) % rank
+    if not fits or (len(a) != rank and not module.removesuffix(".base_layer").endswith("experts")):
+        raise ValueError(f"its config gives {module} the rank {rank}, but A is {list(a.shape)} and B {list(b.shape)}")
+    magnitude = parts["magnitude_vector"] if config.use_dora else None
+    return Update(a.flatten(1), b.flatten(1), config.scale_of(module), magnitude, is_embedding)

@@ -1,0 +1,71 @@
+"""From a call's `lora_request` to adapters that every replica can fetch."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+
+from ..actors.engine.models.lora.files import AdapterFiles
+from ..cluster.client import Client
+from ..params import checks
+from ..params.config import EngineConfig
+from ..params.lora import NOT_ENABLED, Adapter, LoRARequest
+from ..params.outputs import RequestOutput
+from ..params.requests import Request
+
+AdaptersForm = LoRARequest | Sequence[LoRARequest | None] | None
+
+KEPT_ADAPTERS = 8
+"""So many stay in the object store between calls."""
+
+
+def read_lora_requests(given: AdaptersForm, count: int, config: EngineConfig) -> list[LoRARequest | None]:
+    """One for each of `count` prompts."""
+    listed = [given] * count if isinstance(given, LoRARequest | None) else given
+    if not isinstance(listed, Sequence) or not all(isinstance(each, LoRARequest | None) for each in listed):
+        checks.refuse("lora_request", "a LoRARequest or a list of them", given)
+    if len(listed) != count:
+        raise ValueError(f"there are {count} prompts but {len(listed)} in lora_request")
+    if any(listed) and not config.enable_lora:
+        raise ValueError(f"lora_request is not supported here: {NOT_ENABLED}")
+    return list(listed)
+
+
+class SharedAdapters:
+    """It reads an adapter once, and again when its files have changed. Threads may share it."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._recent: OrderedDict[tuple[int, ...], Adapter] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def attach(
+        self, requests: Iterable[Request | RequestOutput], wanted: Sequence[LoRARequest | None]
+    ) -> Iterator[Request | RequestOutput]:
+        """Each request with its adapter, or its failure. All of one call get the same version of an adapter."""
+        found: dict[str, Adapter | str] = {}
+        for request, lora in zip(requests, wanted, strict=True):
+            if lora is None or isinstance(request, RequestOutput):
+                yield request
+                continue
+            if lora.path not in found:
+                found[lora.path] = self._get(lora)
+            if isinstance(adapter := found[lora.path], Adapter):
+                yield msgspec.structs.replace(request, adapter=adapter)
+            else:
+                yield RequestOutput.failed(0, adapter, request.params.n if request.params else 1)
+
+    def _get(self, lora: LoRARequest) -> Adapter | str:
+        """The adapter, or why there is none."""
+        try:
+            files = AdapterFiles.find(lora.path)
+            version = files.version()
+            with self._lock:
+                adapter = self._recent.pop(version, None) or self._client.share(files.read())
+                self._recent[version] = adapter
+                if len(self._recent) > KEPT_ADAPTERS:
+                    self._recent.popitem(last=False)
+        except (OSError, ValueError) as error:
+            return str(error)
+        return msgspec.structs.replace(adapter, name=files.name)
