@@ -91,14 +91,14 @@ class CsvFiles:
             count, last = count + len(rows), rows[-1]
             if empty:
                 table = _table(rows, dialect, names, empty)
-                empty = [column for column in empty if not pc.any(pc.match_substring_regex(table[column], r"\S")).as_py()]
+                empty = [column for column in empty if _is_blank(table[column])]
         dropped = set(empty)
         self._files[path] = _File(dialect, layout.skipped_lines, names, [each for each in names if each not in dropped])
         warnings = [*layout.warnings, *oddities.warnings()]
         if renamed := [(old, new) for old, new in zip(layout.names, names, strict=True) if old and old != new]:
             warnings.append("the header repeats {!r}, so a later one is named {!r}".format(*renamed[0]))
         if count > 1 and _TOTAL.match(last):
-            warnings.append("the last row looks like a row of totals, and is run like any other; delete it if it is one")
+            warnings.append("the last row looks like totals, and is run like any other; delete it if it is not data")
         return count, warnings
 
     def _pass_header(self, cursor: Cursor, dialect: Dialect, skipped_lines: int) -> None:
@@ -170,6 +170,10 @@ class _Oddities:
                 f"cells are missing from {_rows(self._short_rows)}, first at line {self._first_short_line:,}; "
                 "the last columns are null there"
             )
+
+
+def _is_blank(column: pa.ChunkedArray) -> bool:
+    return not pc.any(pc.match_substring_regex(column, r"\S")).as_py()
 
 
 def _rows(count: int) -> str:

@@ -172,8 +172,9 @@ def _require_plain_header(reading: _Reading) -> None:
             raise doubt(f"line {header.line} has {reading.width} cells, and most rows have {width}", first)
     for row in body[:MAX_TITLE_ROWS]:
         if unnamed := set(row.filled) - {0, *header.filled}:
-            is_like_header = len(row.filled) > row.filled[-1] - 1 and not any(map(_NUMBER.fullmatch, row.cells))
-            if is_like_header and row.filled[-1] < reading.width and (len(unnamed) > 1 or min(unnamed) < header.filled[-1]):
+            has_names = len(row.filled) >= row.filled[-1] and not any(map(_NUMBER.fullmatch, row.cells))
+            is_a_margin_note = len(unnamed) == 1 and min(unnamed) > header.filled[-1]
+            if has_names and row.filled[-1] < reading.width and not is_a_margin_note:
                 raise doubt(f"line {header.line} names only {len(header.filled)} of its {reading.width} columns", row)
             break
 
@@ -190,5 +191,5 @@ def _warnings(reading: _Reading) -> Iterator[str]:
     if len(body) > 2 and not body[0].cells[0].strip() and not any(re.search(rb"\d", cell) for cell in body[0].cells):
         for column in body[0].filled:
             if all(_NUMBER.fullmatch(b"".join(row.cells[column : column + 1])) for row in body[1:]):
-                yield f"line {body[0].line} looks like a row of units, and is run like any other; delete it if it is one"
+                yield f"line {body[0].line} looks like units, and is run like any row; delete it if it is not data"
                 return

@@ -208,9 +208,7 @@ def _sound_row(dialect: Dialect, width: int) -> re.Pattern[bytes]:
     cell = rb'(?>%s[^%s"\r\n]*+)' % (_QUOTED + b"|" if dialect.quotes else b"", delimiter)
     may_be_blank = rb'[%s" \t\v\f]*+[\r\n]' % delimiter
     separator = delimiter + b"(?! )" * dialect.is_spaced
-    return re.compile(
-        rb'(?!%s)%s(?:%s%s){%d}+%s' % (may_be_blank, cell, separator, cell, width - 1, _END)
-    )
+    return re.compile(rb"(?!%s)%s(?:%s%s){%d}+%s" % (may_be_blank, cell, separator, cell, width - 1, _END))
 
 
 def _line_ends(text: bytes) -> int:

@@ -7,6 +7,7 @@ import pyarrow as pa
 from pyarrow import fs
 
 from .options import ReadOptions
+
 PATH_COLUMN = "path"
 
 

@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import pyarrow as pa
 from pyarrow import fs
 
-from .options import ReadOptions
 from .base import BATCH_BYTES, BATCH_ROWS, REQUEST_BYTES, blaming
 from .json_text import cause_of, unique_keys
+from .options import ReadOptions
 
 logger = logging.getLogger("rayform")
 

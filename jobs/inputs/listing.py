@@ -11,12 +11,12 @@ from pyarrow import fs
 
 from .base import Format
 from .csv_files import CsvFiles
-from .text_files import TextFiles
-from .options import ReadOptions
 from .image_files import ImageFiles
 from .json_lines import JsonLines
+from .options import ReadOptions
 from .parquet import Parquet
 from .table_formats import refuse_enclosing_table, refuse_table
+from .text_files import TextFiles
 
 logger = logging.getLogger("rayform")
 
@@ -45,15 +45,16 @@ def format_of(path: str) -> type[Format]:
 def reader_for(path: str, filesystem: fs.FileSystem, options: ReadOptions) -> Format:
     """For the input whose first file this is. An option that it would ignore is a ValueError."""
     kind, given = format_of(path), msgspec.to_builtins(options)
-    if options.csv_delimiter is not None and (kind is TextFiles or (kind is Parquet and not _is_parquet(filesystem, path))):
-        kind = CsvFiles  # Excel saves tab-separated text as .txt, and databases use any suffix.
-    if kind is Parquet and not _is_parquet(filesystem, path):
+    is_unknown = kind is Parquet and not _is_parquet(filesystem, path)
+    if is_unknown:
         for pattern, advice in _ADVICE.items():
             if pattern.fullmatch(path):
                 raise ValueError(f"{path} {advice}")
+    if options.csv_delimiter is not None and (kind is TextFiles or is_unknown):
+        kind = CsvFiles  # Excel saves tab-separated text as .txt, and databases use any suffix.
     for name in given:
         if kind is not CsvFiles and (kind is not TextFiles or name != "input_encoding"):
-            hint = "; csv_delimiter makes it CSV" * (kind is TextFiles)
+            hint = "; csv_delimiter makes it CSV" * (kind is TextFiles or is_unknown)
             raise ValueError(f"{name} does not apply to this input, which is read as {kind.name}{hint}")
     return kind(filesystem, options)
 

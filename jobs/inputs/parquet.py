@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs
 
-from .options import ReadOptions
 from .base import BATCH_BYTES, BATCH_ROWS, THREADS, blaming
+from .options import ReadOptions
 from .pandas_metadata import RangeIndex, are_ids, lasting_notes, range_index, with_index
 
 FIRST_BATCH_ROWS = 4

@@ -120,7 +120,7 @@ def test_sparks_far_dates_survive(tmp_path):
     ("name", "content", "message"),
     [
         ("a.parquet", b"PAR1 cut short", r"cannot read .*a\.parquet as Parquet"),
-        ("a.csv", b"id,text\n1,a\n", r"cannot read .*a\.csv as Parquet"),
+        ("a.dat", b"id,text\n1,a\n", r"cannot read .*a\.dat as Parquet"),
         ("a.parquet", b"", "is empty"),
         ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "line 3 is not one JSON object"),
         ("a.json", b'[{"a": 1}]', "one object on each line"),
