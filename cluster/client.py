@@ -18,7 +18,7 @@ from ..params.lora import Adapter
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Request
 from .driver.actor import SHUT_DOWN
-from .driver.policy import Policy
+from .driver.policy import Policy, max_running
 from .packing import pack
 from .runtime.secrets import Secrets
 
@@ -35,7 +35,7 @@ class Client:
         self._driver = driver
         self._session = ray.get_runtime_context().get_session_name()
         # Twice what the replicas hold, so that the driver always has their next batch.
-        self._window = max(4 * config.max_num_seqs * config.replica_range[1], 2 * SUBMISSION_SIZE)
+        self._window = max(4 * max_running(config) * config.replica_range[1], 2 * SUBMISSION_SIZE)
         self._window_bytes = min(policy.replica_attached_bytes * (config.replica_range[1] + 1), MAX_WINDOW_BYTES)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from ..cluster.deployment import Deployment
 from ..params import checks, media
 from ..params.config import EngineConfig
 from ..params.engine_args import EngineArgs
+from ..params.instructions import with_label_descriptions
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Request
 from ..params.sampling import SamplingParams
@@ -185,7 +186,8 @@ class LLM:
             distinct = {id(each): each or self.get_default_sampling_params() for each in params}
             changed = {key: _truncating(each, keep) for key, each in distinct.items()}
             params = [changed[id(each)] for each in params]
-        requests = [Request(prompt, each, stream=stream) for prompt, each in zip(given.prompts, params, strict=True)]
+        prompts = list(map(with_label_descriptions, given.prompts, params))
+        requests = [Request(prompt, each, stream=stream) for prompt, each in zip(prompts, params, strict=True)]
         client, config = self._deployment.client, self._deployment.config
         adapters = read_lora_requests(lora_request, len(requests), config)
         ready = with_images(requests, given.images, config) if given.images else requests

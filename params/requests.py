@@ -52,3 +52,5 @@ class Request(msgspec.Struct):
     stream: bool = False
     """Report progress by `params.output_kind`. Otherwise only the finished output is reported."""
     adapter: Adapter | None = None
+    source: str | None = None
+    """On a worker, the text that its quotes are copied from. A caller sets that in the params' constraint."""

@@ -107,8 +107,11 @@ def unpack_params(packed: PackedParams) -> SamplingParams | None:
 
 def _encode_constraint(constraint: StructuredOutputsParams, pickle_class: Callable[[type], bytes]) -> tuple[str, bytes]:
     """The key and the bytes: a line of JSON, then any Pydantic class, so that each class has a key of its own."""
+    compiled = msgspec.structs.asdict(constraint)
+    del compiled["source"]  # It travels in the request's body.
+    compiled["choice"] = constraint.choice and list(constraint.choice)  # Descriptions are in the prompt.
     try:
-        fields = json.dumps(msgspec.structs.asdict(constraint)).encode()
+        fields = json.dumps(compiled).encode()
     except (TypeError, ValueError, RecursionError) as error:
         raise ConstraintError(f"the constraint cannot be written as JSON: {error}") from None
     if not isinstance(constraint.json, ClassSchema):
@@ -139,21 +142,22 @@ def encode_body(request: Request) -> bytes:
     """All of a request but its params, its images and its adapter's bytes, which many requests may share."""
     prompt = msgspec.structs.replace(request.prompt, images=[]) if request.prompt.images else request.prompt
     adapter = request.adapter and msgspec.structs.replace(request.adapter, data=None)
-    return msgspec.msgpack.encode((prompt, request.salt, request.stream, adapter))
+    constraint = request.params and request.params.structured_outputs
+    return msgspec.msgpack.encode((prompt, request.salt, request.stream, adapter, constraint and constraint.source))
 
 
 def decode_body(data: bytes, params: SamplingParams | None, attached: Sequence[bytes] = ()) -> Request:
     """`attached` has the images, then the adapter. If `data` is empty, the body comes before them."""
-    prompt, salt, stream, adapter = _body_decoder.decode(data or attached[0])
+    prompt, salt, stream, adapter, source = _body_decoder.decode(data or attached[0])
     if adapter:
         adapter, attached = msgspec.structs.replace(adapter, data=attached[-1]), attached[:-1]
     if attached:
         prompt.images = list(attached if data else attached[1:])
-    return Request(prompt, params, salt, stream, adapter)
+    return Request(prompt, params, salt, stream, adapter, source)
 
 
 _params_decoder = msgspec.msgpack.Decoder(SamplingParams)
-_body_decoder = msgspec.msgpack.Decoder(tuple[Prompt, int, bool, Adapter | None])
+_body_decoder = msgspec.msgpack.Decoder(tuple[Prompt, int, bool, Adapter | None, str | None])
 
 # MessagePack has no room for some JSON values, such as integers past 64 bits, so `parsed` travels as JSON text.
 _JSON_TEXT = 1
