@@ -3,7 +3,6 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, NoReturn
 
@@ -14,7 +13,7 @@ from ...params.errors import first_line
 from ...params.outputs import RequestOutput, TokenCounts
 from ...params.requests import Request
 from ..grammar.constraint import Constraint
-from .execution.model_runner import ModelRunner
+from .execution.model_runner import LateTokens, ModelRunner
 from .execution.packing import pack, shown_images
 from .images.cache import ImageCache
 from .images.lookahead import Lookahead
@@ -26,8 +25,10 @@ from .requests.sample import Sample
 from .requests.scoring import ScoredSequence
 from .requests.sequence_group import SequenceGroup
 from .sampling.logprobs import score
-from .sampling.sampler import Rows, Sampler
+from .sampling.readback import Readback
+from .sampling.sampler import Draws, Rows, Sampler
 from .scheduling.cache_manager import CacheManager
+from .scheduling.run_ahead import RunAhead, is_nearly_full
 from .scheduling.scheduler import Chunk, Scheduler
 from .scheduling.sequence import Sequence
 from .scheduling.speculation import Draft, propose, verify
@@ -44,7 +45,8 @@ class Step(NamedTuple):
 
     chunks: list[Chunk]
     drafts: list[Draft[Sample]]
-    deliver_tokens: Callable[[], None]
+    readback: Readback
+    draws: Draws | None = None
 
 
 class Decoded(NamedTuple):
@@ -76,6 +78,7 @@ class Engine:
             cache, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped
         )
         self._in_flight: Step | None = None
+        self._ahead: RunAhead | None = None
         self.vocabulary = self._inputs.vocabulary
         self.counts = TokenCounts()
         self._groups: dict[int, SequenceGroup] = {}
@@ -106,11 +109,12 @@ class Engine:
         if self._decoding:
             self._await_images()
         outputs = self._read_inbox()
-        chunks, step = self.scheduler.schedule(), None
-        if chunks and (self._in_flight is None or self.scheduler.is_worth_its_own_step()):
-            if self._runner.tower and (failures := self._encode_images(self._runner.tower, chunks)):
-                return outputs + failures
+        chunks, step = self._schedule(), None
+        if self._runner.tower and (failures := self._encode_images(self._runner.tower, chunks)):
+            outputs += failures
+        elif chunks:
             step = self._launch(chunks)
+        self._remove_placeholders()
         if self._overlapped:
             step, self._in_flight = self._in_flight, step
         return outputs + self._finish(step) if step else outputs
@@ -126,7 +130,7 @@ class Engine:
         try:
             files = self._image_processor.read(request.prompt, partial(self._images.hold, request_id))
             prepared = self._inputs.build(request_id, request, seed, constraint, files)
-            return SequenceGroup(prepared, self._runner.kernels, self.counts)
+            return SequenceGroup(prepared, self._sampler.host_kernels, self.counts)
         except Exception as error:  # Whatever is wrong with one request must cost the others nothing.
             return RequestOutput.failed(request_id, first_line(error), request.params.n if request.params else 1)
 
@@ -185,33 +189,53 @@ class Engine:
         self.scheduler.add(arrived)
         return outputs
 
+    def _schedule(self) -> list[Chunk]:
+        """From the sequences that are not in flight, and if those are too few, from all."""
+        scheduler, preemptions = self.scheduler, self.scheduler.preemptions
+        chunks, draws = scheduler.schedule(), self._in_flight and self._in_flight.draws
+        # A sequence that has just been preempted must not come back before its token does.
+        if draws and not is_nearly_full(scheduler, chunks) and scheduler.preemptions == preemptions:
+            self._ahead = RunAhead(scheduler, draws.rows)
+            return scheduler.schedule()
+        return chunks
+
+    def _remove_placeholders(self) -> None:
+        if self._ahead:
+            self._ahead.remove_placeholders()
+            self._ahead = None
+
     def _launch(self, chunks: list[Chunk]) -> Step:
         drafted = propose(chunks, self.scheduler.spare_tokens(self._runner.kernels.free_tokens))
-        states = self._runner.forward(pack(chunks, drafted, self.scheduler.cache))
-        rows: Rows = []
-        unsampled: list[tuple[Sequence, slice]] = []
-        for sequence, count in chunks:
-            wanted = sequence.logits_in(count)
-            if wanted and isinstance(sequence, Sample):
-                rows.append(sequence)
-                wanted = len(drafted.get(sequence, ()))
-            if wanted:
-                unsampled.append((sequence, slice(len(rows), len(rows) + wanted)))
-                rows += [None] * wanted
+        inputs = pack(chunks, drafted, self.scheduler.cache)
+        rows, unsampled = _rows_of_logits(chunks, drafted)
+        ahead, previous = self._ahead, self._in_flight
+        self._remove_placeholders()
+        if ahead and previous and previous.draws and (late := ahead.places(chunks)):
+            states = self._runner.forward(inputs, LateTokens(previous.draws.tokens, late))
+            previous.readback.deliver()
+            chunks = ahead.confirm(chunks, previous.draws.values)
+            drawing = {each for each, count in chunks if each.active and each.computed + count == len(each.tokens)}
+            rows = [sample if sample in drawing else None for sample in rows]
+        else:
+            states = self._runner.forward(inputs)
         self.scheduler.advance(chunks)  # A GPU is still on the forward pass during this, and while masks are filled.
+        readback = Readback(self._runner.kernels)
         if not rows:
-            return Step(chunks, [], lambda: None)
+            return Step(chunks, [], readback)
         logits = self._runner.model.logits(states, self._sampler.masks(rows))
-        drafts = []
-        for sequence, span in unsampled:
-            if isinstance(sequence, ScoredSequence):
-                score(sequence, logits[span])
-            elif isinstance(sequence, Sample):
-                drafts.append(Draft(sequence, len(sequence.tokens), drafted[sequence], logits[span].clone()))
-        return Step(chunks, drafts, self._sampler.launch(logits, rows))
+        scored = [(sequence, span) for sequence, span in unsampled if isinstance(sequence, ScoredSequence)]
+        score(scored, logits, self._runner.kernels, readback)
+        drafts = [
+            Draft(sequence, len(sequence.tokens), drafted[sequence], logits[span].clone())
+            for sequence, span in unsampled
+            if isinstance(sequence, Sample)
+        ]
+        draws = self._sampler.launch(logits, rows, readback)
+        readback.start()
+        return Step(chunks, drafts, readback, draws)
 
     def _finish(self, step: Step) -> list[RequestOutput]:
-        step.deliver_tokens()
+        step.readback.deliver()
         verify(step.drafts, self._sampler.sample_unmasked)
         changed: dict[int, SequenceGroup] = {}
         for sequence, _ in step.chunks:
@@ -232,3 +256,20 @@ class Engine:
             self._remove(group.request.id)
         output = group.output()
         return [output] if output else []
+
+
+def _rows_of_logits(
+    chunks: list[Chunk], drafted: dict[Sequence, list[int]]
+) -> tuple[Rows, list[tuple[Sequence, slice]]]:
+    """Who draws from each row, and whose the other rows are."""
+    rows: Rows = []
+    unsampled: list[tuple[Sequence, slice]] = []
+    for sequence, count in chunks:
+        wanted = sequence.logits_in(count)
+        if wanted and isinstance(sequence, Sample):
+            rows.append(sequence)
+            wanted = len(drafted.get(sequence, ()))
+        if wanted:
+            unsampled.append((sequence, slice(len(rows), len(rows) + wanted)))
+            rows += [None] * wanted
+    return rows, unsampled

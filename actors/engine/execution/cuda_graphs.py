@@ -81,10 +81,12 @@ class CudaGraphs:
     def fits(self, inputs: ModelInput) -> bool:
         return bool(self._sizes) and len(inputs.tokens) <= self._sizes[-1] and inputs.images is None
 
+    def load(self, inputs: ModelInput) -> Step:
+        return self._load(inputs, self._sizes[bisect_left(self._sizes, len(inputs.tokens))])
+
     def replay(self, inputs: ModelInput) -> Tensor:
-        index = bisect_left(self._sizes, len(inputs.tokens))
-        self._load(inputs, self._sizes[index])
-        replay, states = self._replays[index]
+        """The step that was loaded last."""
+        replay, states = self._replays[bisect_left(self._sizes, len(inputs.tokens))]
         replay()
         return states[: len(inputs.logit_rows)]
 

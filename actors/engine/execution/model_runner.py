@@ -1,6 +1,6 @@
 """One shard of the model and its cache, on one device."""
 
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -26,6 +26,14 @@ if TYPE_CHECKING:
 
 REHEARSED_CONTEXT = 2**17
 """Some models have millions of tokens, over which one step would take minutes."""
+
+
+class LateTokens(NamedTuple):
+    """Those of a step that the step before it draws. The host has not seen them."""
+
+    drawn: Tensor
+    rows: dict[int, int]
+    """By its place in the step, where each is among the drawn."""
 
 
 class ModelRunner:
@@ -61,21 +69,27 @@ class ModelRunner:
                 f"({ranks.size}). {error}"
             ) from error
 
-    def forward(self, inputs: ModelInput) -> Tensor:
+    def forward(self, inputs: ModelInput, late: LateTokens | None = None) -> Tensor:
         """On a GPU this returns once the work is queued."""
-        self._ranks.announce(inputs)
-        return self._run(inputs)
+        self._ranks.announce((inputs, late is not None))
+        return self._run(inputs, late, shares_tokens=late is not None)
 
     def follow(self) -> NoReturn:
         while True:
-            self._run(self._ranks.next_input())
+            inputs, has_late_tokens = self._ranks.next_announcement()
+            self._run(inputs, None, shares_tokens=has_late_tokens)
 
-    def _run(self, inputs: ModelInput) -> Tensor:
+    def _run(self, inputs: ModelInput, late: LateTokens | None, *, shares_tokens: bool) -> Tensor:
         if inputs.copies:
             self.kernels.copy_blocks(self._memory, inputs.copies)
-        if self._graphs and self._graphs.fits(inputs):
-            return self._graphs.replay(inputs)
-        return self.model.forward(self.model.prepare(inputs))
+        graphs = self._graphs if self._graphs and self._graphs.fits(inputs) else None
+        step = graphs.load(inputs) if graphs else self.model.prepare(inputs)
+        if late:
+            places, rows = self.kernels.upload(np.array([list(late.rows), list(late.rows.values())]))
+            step.tokens.index_copy_(0, places, late.drawn.index_select(0, rows).clamp(min=0).long())
+        if shares_tokens:
+            self._ranks.broadcast(step.tokens)
+        return graphs.replay(inputs) if graphs else self.model.forward(step)
 
     def _new_cache(self, pages: int) -> Tensor:
         return bind(self.model.caches, self.layout, pages, self.kernels)

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ..models.step import ModelInput
 from ..models.tensor_parallel import TensorParallel
 
 NEVER = timedelta(days=3650)
@@ -39,12 +38,16 @@ class Ranks(TensorParallel):
             dist.all_gather_object(faults, fault, self._hosts)
         return next(filter(None, faults), None)
 
-    def announce(self, inputs: ModelInput) -> None:
+    def announce(self, message: object) -> None:
         if self.size > 1:
-            dist.broadcast_object_list([inputs], 0, self._hosts)
+            dist.broadcast_object_list([message], 0, self._hosts)
 
-    def next_input(self) -> ModelInput:
+    def next_announcement(self) -> Any:
         message: list[Any] = [None]
         dist.broadcast_object_list(message, 0, self._hosts)
-        inputs: ModelInput = message[0]
-        return inputs
+        return message[0]
+
+    def broadcast(self, values: torch.Tensor) -> None:
+        """In place, from rank 0's device to the others'."""
+        if self.size > 1:
+            dist.broadcast(values, 0)

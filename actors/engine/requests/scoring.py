@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from ....kernels.batch import SAMPLING_ROW
 from ....kernels.reference import Kernels
@@ -33,9 +32,14 @@ class ScoredSequence(Sequence):
     def first_logit(self) -> int:
         return self._position
 
-    def _advance(self, rows: int) -> None:
+    def claim(self, rows: int) -> range:
+        """The positions of its next rows of logits, which a step has computed. Their values come later."""
         self._position += rows
-        self.active = self._position < len(self.tokens)
+        return range(self._position - rows, self._position)
+
+    def settle(self, positions: range) -> None:
+        """The values of these rows have come."""
+        self.active &= positions.stop < len(self.tokens)
 
 
 class PromptLogprobsSequence(ScoredSequence):
@@ -44,18 +48,18 @@ class PromptLogprobsSequence(ScoredSequence):
         self.logprobs: list[dict[int, Logprob] | None] = [None]
         self.has_nan = False
 
-    def targets(self, rows: int) -> list[int]:
-        """The token that follows each of its next rows of logits."""
-        return self.request.prompt[self._position + 1 : self._position + 1 + rows]
+    def targets(self, positions: range) -> list[int]:
+        """The token that follows each."""
+        return self.request.prompt[positions.start + 1 : positions.stop + 1]
 
-    def token_decoders(self, rows: int) -> list[DecodeToken]:
-        ends = range(self._position + 1, self._position + 1 + rows)
+    def token_decoders(self, positions: range) -> list[DecodeToken]:
+        ends = range(positions.start + 1, positions.stop + 1)
         return [self.request.token_decoder(self.request.prompt[max(0, end - CONTEXT_TOKENS) : end]) for end in ends]
 
-    def record(self, logprobs: list[dict[int, Logprob]]) -> None:
+    def record(self, positions: range, logprobs: list[dict[int, Logprob]]) -> None:
         self.has_nan |= any(math.isnan(entry.logprob) for entries in logprobs for entry in entries.values())
         self.logprobs += logprobs
-        self._advance(len(logprobs))
+        self.settle(positions)
 
 
 class ChoiceScorer:
@@ -92,14 +96,14 @@ class ChoiceScorer:
             previous = path
 
     def choose(self, kernels: Kernels) -> None:
-        """Draw a label as a token is drawn, with the labels' log-probabilities as the logits."""
+        """Draw a label as a token is drawn, with the labels' log-probabilities as the logits, on a CPU's kernels."""
         scores = torch.tensor([self._score(label) for label in self._spellings], dtype=torch.float64)
         probabilities = dict(zip(self._spellings, scores.softmax(0).tolist(), strict=True))
         if any(map(math.isnan, probabilities.values())):
             self.sample.fail("the model's logits are not numbers, so the choices have no scores")
             return
         row = np.array([self.sample.sampling_row()], SAMPLING_ROW)
-        [index] = kernels.sample(scores[None].float().to(kernels.device), row)
+        [index] = kernels.sample(scores[None].float(), row)
         self.sample.choose(list(list(self._spellings.values())[index]), probabilities)
 
     def _score(self, label: str) -> float:
@@ -115,11 +119,9 @@ class ChoiceSequence(ScoredSequence):
         self._forks, self._start = scorer.logprobs, len(scorer.sample.tokens)
         super().__init__(scorer.sample.request, scorer.sample.tokens + path, self._start - 1 + depth)
 
-    def record(self, logprobs: Tensor) -> None:
-        for end, row in enumerate(logprobs, start=self._position + 1):
-            fork = self._forks[tuple(self.tokens[self._start : end])]
-            fork.update(zip(fork, row[list(fork)].tolist(), strict=True))
-        self._advance(len(logprobs))
+    def forks(self, positions: range) -> list[dict[int, float]]:
+        """For each, the tokens whose logprobs are wanted, to be filled in."""
+        return [self._forks[tuple(self.tokens[self._start : position + 1])] for position in positions]
 
 
 def _spell(sample: Sample, label: str) -> Spelling:

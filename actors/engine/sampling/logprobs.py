@@ -1,38 +1,81 @@
-"""Log-probabilities in the form that outputs carry."""
+"""Log-probabilities: picked out on the device, and put on the host into the form that outputs carry."""
 
+import math
+from collections.abc import Iterable
+from itertools import islice
+from typing import Any
+
+import numpy as np
 import torch
 from torch import Tensor
 
+from ....kernels.reference import Kernels
 from ....params.outputs import Logprob
 from ..requests.detokenizer import DecodeToken
 from ..requests.scoring import ChoiceSequence, PromptLogprobsSequence, ScoredSequence
+from .readback import Readback
 
 
-def score(sequence: ScoredSequence, logits: Tensor) -> None:
-    """Hand a sequence that samples nothing the logprobs of its next rows."""
-    request, rows, logprobs = sequence.request, len(logits), logits.log_softmax(-1)
-    if isinstance(sequence, ChoiceSequence):
-        sequence.record(logprobs)
-    elif isinstance(sequence, PromptLogprobsSequence):
-        counts = [request.params.prompt_logprobs or 0] * rows
-        sequence.record(report_logprobs(logprobs, sequence.targets(rows), counts, sequence.token_decoders(rows)))
+def score(spans: list[tuple[ScoredSequence, slice]], logits: Tensor, kernels: Kernels, readback: Readback) -> None:
+    """Ask for what the sequences that sample nothing need of their rows of logits."""
+    for sequence, span in spans:
+        if isinstance(sequence, PromptLogprobsSequence):
+            _score_prompt(sequence, logits[span], kernels, readback)
+    if choices := [(sequence, span) for sequence, span in spans if isinstance(sequence, ChoiceSequence)]:
+        _score_choices(choices, logits, kernels, readback)
 
 
-def report_logprobs(
-    logprobs: Tensor, tokens: list[int], counts: list[int], decoders: list[DecodeToken]
-) -> list[dict[int, Logprob]]:
-    """For each row: its token, then its `count` likeliest tokens (-1 for all), leaving out those that are masked."""
+def logprobs_of(logits: Tensor, rows: list[int], kernels: Kernels) -> Tensor:
+    """The rows ascend."""
+    if len(rows) < len(logits):
+        logits = logits.index_select(0, kernels.upload(np.array(rows)))
+    return logits.log_softmax(-1)
+
+
+def rank(logprobs: Tensor, tokens: Tensor, counts: Iterable[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For each row: its token's logprob and rank, and the logprobs and the ids of its likeliest tokens."""
     size = logprobs.shape[1]
-    counts = [size if count == -1 else min(count, size) for count in counts]
-    own = logprobs.gather(1, torch.tensor(tokens, device=logprobs.device)[:, None])
-    ranks = (logprobs >= own).sum(1).tolist()
-    top_values, top_tokens = logprobs.topk(max(counts))
-    reports = []
-    for row, (token, value, count, decode) in enumerate(zip(tokens, own[:, 0].tolist(), counts, decoders, strict=True)):
-        report = {token: Logprob(value, ranks[row], decode(token))}
-        likeliest = zip(top_tokens[row, :count].tolist(), top_values[row, :count].tolist(), strict=True)
-        for rank, (other, logprob) in enumerate(likeliest, start=1):
-            if logprob > -torch.inf:
-                report[other] = Logprob(logprob, rank, decode(other))
-        reports.append(report)
-    return reports
+    own = logprobs.gather(1, tokens[:, None])
+    top_values, top_tokens = logprobs.topk(max(size if count == -1 else min(count, size) for count in counts))
+    return own[:, 0], (logprobs >= own).sum(1, dtype=torch.int32), top_values, top_tokens.int()
+
+
+def report(
+    token: int, count: int, decode: DecodeToken, value: float, place: int, top_values: list[float], top: list[int]
+) -> dict[int, Logprob]:
+    """From a row of `rank`: its token, then its `count` likeliest (-1 for all), leaving out those that are masked."""
+    entries = {token: Logprob(value, place, decode(token))}
+    likeliest = islice(zip(top, top_values, strict=True), None if count == -1 else count)
+    for place, (other, logprob) in enumerate(likeliest, start=1):
+        if logprob > -math.inf:
+            entries[other] = Logprob(logprob, place, decode(other))
+    return entries
+
+
+def _score_prompt(sequence: PromptLogprobsSequence, logits: Tensor, kernels: Kernels, readback: Readback) -> None:
+    positions, count = sequence.claim(len(logits)), sequence.request.params.prompt_logprobs or 0
+    targets = sequence.targets(positions)
+
+    def receive(*ranked: list[Any]) -> None:
+        rows = zip(targets, sequence.token_decoders(positions), *ranked, strict=True)
+        sequence.record(positions, [report(token, count, *row) for token, *row in rows])
+
+    readback.add(receive, *rank(logits.log_softmax(-1), kernels.upload(np.array(targets)), [count]))
+
+
+def _score_choices(
+    spans: list[tuple[ChoiceSequence, slice]], logits: Tensor, kernels: Kernels, readback: Readback
+) -> None:
+    claims = [(sequence, sequence.claim(span.stop - span.start)) for sequence, span in spans]
+    forks = [fork for sequence, positions in claims for fork in sequence.forks(positions)]
+    places = np.array([row * logits.shape[1] + token for row, fork in enumerate(forks) for token in fork], np.int64)
+    logprobs = logprobs_of(logits, [row for _, span in spans for row in range(span.start, span.stop)], kernels)
+
+    def receive(values: list[float]) -> None:
+        unread = iter(values)
+        for fork in forks:
+            fork.update({token: next(unread) for token in fork})
+        for sequence, positions in claims:
+            sequence.settle(positions)
+
+    readback.add(receive, logprobs.view(-1).index_select(0, kernels.upload(places)))

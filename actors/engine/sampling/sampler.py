@@ -1,7 +1,9 @@
 """From a step's logits to a token for each sample, in vLLM's order of operations."""
 
 import math
-from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -15,9 +17,10 @@ from ....params.errors import first_line
 from ....params.outputs import Logprob
 from ....params.structured import ConstraintError
 from ..requests.sample import Sample
-from .logprobs import report_logprobs
+from .logprobs import logprobs_of, rank, report
 from .masks import DeviceMasks
 from .processors import LogitsProcessors
+from .readback import Readback
 
 Rows = list[Sample | None]
 """The sample that draws from each row of logits. Other rows are only read."""
@@ -26,11 +29,24 @@ _ALL_TOKENS = np.uint32(0xFFFFFFFF)
 _GREEDY = 0, 0, 0.0, 1.0, 0.0
 
 
+@dataclass(slots=True)
+class Draws:
+    """The tokens of one step."""
+
+    rows: dict[Sample, int]
+    tokens: Tensor
+    """On the device."""
+    values: list[int] = field(default_factory=list)
+    """The same, once they are delivered."""
+
+
 class Sampler:
     """A fault in one sample's grammar or processors fails that sample alone."""
 
     def __init__(self, kernels: Kernels, vocab_size: int, max_rows: int) -> None:
         self._kernels = kernels
+        self.host_kernels = kernels if kernels.device.type == "cpu" else Kernels(torch.device("cpu"), torch.float32)
+        """For a draw among a few scores that the host has already."""
         self._masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
         # Only the GPU's kernels take masks that are already on the device.
         self._device_masks = DeviceMasks(kernels, vocab_size, max_rows) if kernels.recordable else None
@@ -52,25 +68,34 @@ class Sampler:
                 mask.fill(_ALL_TOKENS)
         return self._masks[: len(rows)]
 
-    def launch(self, logits: Tensor, rows: Rows) -> Callable[[], None]:
-        """Start to draw from masked logits, which are overwritten. Calling the result hands each sample its token."""
+    def launch(self, logits: Tensor, rows: Rows, readback: Readback) -> Draws | None:
+        """Start to draw from masked logits, which are overwritten. The readback hands each sample its token."""
         samples = {row: sample for row, sample in enumerate(rows) if sample and sample.active}
+        if not samples:
+            return None
         reporting = {row: sample for row, sample in samples.items() if sample.logprobs is not None}
         # Logprobs are those of the model under the mask, before anything else changes the logits.
-        logprobs = logits[list(reporting)].log_softmax(-1) if reporting else None
+        logprobs = logprobs_of(logits, list(reporting), self._kernels) if reporting else None
         if processed := [
             (row, each, self._processors_of(each)) for row, each in samples.items() if each.request.is_processed
         ]:
             self._process(logits, processed)
         settings = np.array([sample.sampling_row() if sample else _GREEDY for sample in rows], SAMPLING_ROW)
-        wait = self._kernels.launch_sample(logits, settings)
-        return lambda: _deliver(wait(), samples, reporting, logprobs)
+        draws = Draws({sample: row for row, sample in samples.items()}, self._kernels.draw(logits, settings))
+        ranked: tuple[Tensor, ...] = ()
+        if logprobs is not None:
+            drawn = draws.tokens.index_select(0, self._kernels.upload(np.array(list(reporting)))).clamp(min=0).long()
+            ranked = rank(logprobs, drawn, {sample.request.params.logprobs or 0 for sample in reporting.values()})
+        readback.add(partial(_deliver, draws, reporting), draws.tokens, *ranked)
+        return draws
 
     def sample_unmasked(self, logits: Tensor, samples: list[Sample]) -> None:
         rows: Rows = [*samples]
         if (masks := self.masks(rows)) is not None:
             self._kernels.apply_masks(logits, masks)
-        self.launch(logits, rows)()
+        self.launch(logits, rows, readback := Readback(self._kernels))
+        readback.start()
+        readback.deliver()
 
     def _processors_of(self, sample: Sample) -> LogitsProcessors:
         if sample not in self._processors:
@@ -98,21 +123,16 @@ class Sampler:
             self._kernels.penalize(logits, places, np.stack([np.concatenate(parts) for parts in columns], axis=1))
 
 
-def _deliver(
-    tokens: list[int], samples: dict[int, Sample], reporting: dict[int, Sample], logprobs: Tensor | None
-) -> None:
-    """`logprobs` has a row for each of the `reporting` samples."""
+def _deliver(draws: Draws, reporting: dict[int, Sample], tokens: list[int], *ranked: list[Any]) -> None:
+    """Each of `ranked` has a row for each of the `reporting` samples."""
+    draws.values = tokens
     reports: dict[int, dict[int, Logprob]] = {}
-    if logprobs is not None:
-        drawn = [max(tokens[row], 0) for row in reporting]
-        counts = [sample.request.params.logprobs or 0 for sample in reporting.values()]
-        decoders = [sample.request.token_decoder(sample.last_tokens) for sample in reporting.values()]
-        entries = report_logprobs(logprobs, drawn, counts, decoders)
-        for row, token, entry in zip(reporting, drawn, entries, strict=True):
-            if tokens[row] >= 0 and math.isnan(entry[token].logprob):  # A later step has hidden the NaN from the draw.
-                tokens[row] = NOT_A_NUMBER
-        reports = dict(zip(reporting, entries, strict=True))
-    for row, sample in samples.items():
+    for (row, sample), *ranks in zip(reporting.items(), *ranked, strict=True):
+        token, request = max(tokens[row], 0), sample.request
+        reports[row] = report(token, request.params.logprobs or 0, request.token_decoder(sample.last_tokens), *ranks)
+        if tokens[row] >= 0 and math.isnan(reports[row][token].logprob):  # A processor hid the NaN from the draw.
+            tokens[row] = NOT_A_NUMBER
+    for sample, row in draws.rows.items():
         try:
             if sample.active:
                 sample.take(tokens[row], reports.get(row))

@@ -45,15 +45,14 @@ def test_without_chunked_prefill_a_prompt_takes_one_step(tiny_folder):
     assert [len(engine.step()) for _ in range(3)] == [1, 1, 1]
 
 
-@pytest.mark.parametrize(("rows", "sizes", "ahead"), [(16, [8] * 10, 9), (9, [8] * 5 + [1] * 5, 0), (3, [3] * 5, 0)])
-def test_a_batch_is_launched_ahead_only_if_it_is_large(tiny_folder, monkeypatch, rows, sizes, ahead):
+@pytest.mark.parametrize(("rows", "sizes"), [(16, [8] * 10), (9, [8] * 5 + [1] * 5), (3, [3] * 5), (1, [1] * 5)])
+def test_every_batch_is_launched_ahead_and_none_is_split_for_it(tiny_folder, monkeypatch, rows, sizes):
     overlap_steps(monkeypatch)
     engine, launches = start(tiny_folder, max_num_seqs=8), []
     launch = engine._launch
     engine._launch = lambda chunks: launches.append((len(chunks), engine._in_flight is not None)) or launch(chunks)
     generate(engine, [[20 + row] for row in range(rows)], SamplingParams(max_tokens=5, ignore_eos=True))
-    assert [size for size, _ in launches] == sizes
-    assert sum(was_ahead for _, was_ahead in launches) == ahead
+    assert launches == [(size, turn > 0) for turn, size in enumerate(sizes)]
 
 
 @pytest.mark.parametrize("overlapped", [False, True])

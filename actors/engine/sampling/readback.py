@@ -1,0 +1,44 @@
+"""All that a step returns to the host, in one copy to pinned memory."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....kernels.reference import Kernels
+
+
+class Readback:
+    """`add` what is wanted, `start` the copy, and `deliver` it when the host has nothing better to do."""
+
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+        self._wanted: list[tuple[Callable[..., None], tuple[Tensor, ...]]] = []
+        self._copied: Any = None
+
+    def add(self, receive: Callable[..., None], *tensors: Tensor) -> None:
+        """`receive` will be called with each tensor as a list. They are int32 or float32."""
+        self._wanted.append((receive, tensors))
+
+    def start(self) -> None:
+        if not (self._kernels.asynchronous and self._wanted):
+            return
+        words = [tensor.reshape(-1).view(torch.int32) for _, tensors in self._wanted for tensor in tensors]
+        joined = (words[0] if len(words) == 1 else torch.cat(words)).to("cpu", non_blocking=True)
+        self._copied = torch.get_device_module(self._kernels.device).Event()
+        self._copied.record()
+        parts = iter(joined.split([len(each) for each in words]))
+        self._wanted = [
+            (receive, tuple(next(parts).view(tensor.dtype).view(tensor.shape) for tensor in tensors))
+            for receive, tensors in self._wanted
+        ]
+
+    def deliver(self) -> None:
+        """It waits for the copy, and for nothing that was launched later. A second call does nothing."""
+        # Waiting gives up the interpreter's lock, which another thread may then keep for milliseconds.
+        if self._copied and not self._copied.query():
+            self._copied.synchronize()
+        wanted, self._wanted, self._copied = self._wanted, [], None
+        for receive, tensors in wanted:
+            receive(*(tensor.tolist() for tensor in tensors))
