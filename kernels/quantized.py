@@ -13,6 +13,8 @@ Kind = Literal["int8", "fp8", "int4", "mxfp4"]
 SMALLEST_GROUP = 16
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _LARGEST_CODES = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
+_DEVIATIONS = {"int8": 74, "fp8": 100, "int4": 5, "mxfp4": 3}
+"""Of the values of all the codes."""
 _VALUES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 """Rounding goes through float32, which should stay in a CPU's cache, and never takes much of a GPU's memory."""
 
@@ -63,6 +65,27 @@ class Quantized:
             values /= own_scales
             own_codes.copy_(values if dtype.is_floating_point else values.round_())
         return cls(kind, codes, scales, matrix.shape[1])
+
+    @classmethod
+    def random(
+        cls, scheme: Scheme, shape: tuple[int, int], deviation: float, generator: torch.Generator
+    ) -> "Quantized":
+        """Every code that is a number, with scales that give the weights about that standard deviation."""
+        (outputs, inputs), device = shape, generator.device
+        group = min(scheme.group or inputs, inputs)
+        groups = outputs, -(-inputs // group)
+
+        def below(limit: int, *size: int) -> Tensor:
+            return torch.randint(limit, size, generator=generator, dtype=torch.uint8, device=device)
+
+        codes = below(256, outputs, inputs * scheme.bits // 8)
+        if scheme.kind == "fp8":
+            codes.masked_fill_(codes & 127 == 127, 0)
+        codes = codes.view(_LARGEST_CODES[scheme.kind][0]) if scheme.bits == 8 else codes
+        scales = (0.5 + torch.rand(groups, generator=generator, device=device)) * (deviation / _DEVIATIONS[scheme.kind])
+        if scheme.bits == 4:
+            scales = scales.log2().round().exp2().bfloat16() if scheme.kind == "mxfp4" else scales.half()
+        return cls(scheme.kind, codes, scales, group, below(16, *groups) if scheme.has_zeros else None)
 
     @classmethod
     def cat(cls, parts: Sequence["Quantized"]) -> "Quantized":

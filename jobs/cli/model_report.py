@@ -21,6 +21,8 @@ def model_report(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
     )
     kinds = Counter(_described(cache.kind) for cache in estimate.caches)
     yield f"Model: {checkpoint.model_config.model_type}, on {path}"
+    if estimate.quantization:
+        yield f"Weights: {estimate.quantization}"
     yield f"Layers with a cache: {', '.join(f'{count} {kind}' for kind, count in kinds.items())}"
     each = f" on each of {config.tensor_parallel_size} ranks" if config.tensor_parallel_size > 1 else ""
     lengths = sorted({min(context, 1000), context})

@@ -20,6 +20,8 @@ class Estimate:
 
     is_fused: bool
     dtype: str
+    quantization: str | None
+    """In words."""
     weight_bytes: int
     caches: list[LayerCache]
 
@@ -34,8 +36,10 @@ class Estimate:
             layer = LayerCache.of_attention(loader.specs(dtype)[0], kernels, checkpoint.max_model_len)
             caches = [layer] * checkpoint.text_config.num_hidden_layers
         images = ImageProcessor(config, checkpoint)
-        count = loader.parameter_count + (0 if images.refusal else Tower(config, checkpoint, images).parameter_count)
-        return cls(outline is not None, str(dtype).removeprefix("torch."), count * dtype.itemsize, caches)
+        tower = 0 if images.refusal else Tower(config, checkpoint, images).parameter_count
+        size = loader.weight_bytes(dtype) + tower * dtype.itemsize
+        quantization = str(loader.quantization) if loader.quantization.schemes else None
+        return cls(outline is not None, str(dtype).removeprefix("torch."), quantization, size, caches)
 
     def sequence_bytes(self, length: int) -> int:
         return sum(cache.block_bytes * cache.kind.most_blocks(length, 1) for cache in self.caches)

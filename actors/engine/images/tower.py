@@ -13,6 +13,7 @@ from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
 from ....params.errors import first_line
 from ..models.checkpoint import Checkpoint
+from ..models.formats.registry import Quantization
 from ..models.matrix import placed
 from ..models.weights import RandomWeights, TowerWeights, Weights
 from ..scheduling.images import Image
@@ -51,7 +52,8 @@ class Tower:
         model.initialize_weights()
         is_dummy = self._config.load_format == "dummy"
         try:
-            weights: Weights = RandomWeights(0.02, kernels.device) if is_dummy else TowerWeights(self._config)
+            layout = Quantization.of(self._checkpoint.quantization_config, None).format
+            weights: Weights = RandomWeights(0.02, kernels.device) if is_dummy else TowerWeights(self._config, layout)
             tensors = {name: placed(weights.read(name, tuple(meta.shape)), kernels) for name, meta in stored.items()}
         except (OSError, ValueError) as error:
             raise ValueError(

@@ -17,6 +17,8 @@ from .checkpoint import Checkpoint
 from .decoder import Decoder, embedding_name
 from .fallback import TransformersModel
 from .families import VISION_TYPES, Family, family_of
+from .footprint import held_bytes, matrix_bytes
+from .formats.registry import Quantization
 from .model import Model
 from .probe import PROBE_LENGTH
 from .source import Source
@@ -32,6 +34,7 @@ class Loader:
         self.text_config = checkpoint.text_config
         self.own_dtype: torch.dtype = checkpoint.model_config.dtype or self.text_config.dtype or torch.float32
         self.family = family_of(checkpoint.model_config)
+        self.quantization = Quantization.of(checkpoint.quantization_config, config.quantization)
         sees = self.family and checkpoint.model_config.model_type in VISION_TYPES
         self._auto_class = cast(Any, AutoModelForImageTextToText if sees else AutoModelForCausalLM)
         self._options = {"attn_implementation": "eager", "trust_remote_code": checkpoint.runs_own_code}
@@ -41,6 +44,10 @@ class Loader:
             self.family = None
         if self.family is None and ranks.size > 1:
             raise ValueError(f"{config.model} has its own code, so tensor_parallel_size must be 1")
+        if self.family is None and self.quantization.schemes:
+            raise ValueError(
+                f"{config.model} runs on transformers' own layers, where quantised weights are not supported"
+            )
 
     @property
     def parameter_count(self) -> int:
@@ -51,6 +58,17 @@ class Loader:
         in_layers = sum(parameter.numel() for parameter in decoder.layers.parameters())
         head = 0 if self._is_tied else self._skeleton.get_output_embeddings().weight.numel()
         return int(decoder.num_parameters() - in_layers + in_layers // self._ranks.size + head)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """About what one rank holds."""
+        if self.family is None:
+            return int(self._skeleton.num_parameters()) * dtype.itemsize
+        decoder, expected = self._decoder, self.quantization.expected
+        outside = int(decoder.num_parameters()) - sum(parameter.numel() for parameter in decoder.layers.parameters())
+        scheme = None if self._is_tied and self.quantization.rounding is None else expected("lm_head")
+        head = matrix_bytes(self._skeleton.get_output_embeddings().weight.shape, scheme, dtype)
+        in_layers = held_bytes(decoder.layers, expected, dtype)
+        return outside * dtype.itemsize + in_layers // self._ranks.size + (0 if self._is_tied and not scheme else head)
 
     def outline(self, kernels: Kernels) -> Decoder | None:
         """The fused model without its values, on kernels whose device is meta."""
@@ -74,11 +92,10 @@ class Loader:
         with self._reading():
             weights: Weights
             if self._config.load_format == "dummy":
-                weights = RandomWeights(
-                    getattr(self._checkpoint.text_config, "initializer_range", 0.02), kernels.device
-                )
+                deviation = getattr(self._checkpoint.text_config, "initializer_range", 0.02)
+                weights = RandomWeights(deviation, kernels.device, self.quantization.format)
             else:
-                weights = StoredWeights(self._config, embedding_name(self._decoder))
+                weights = StoredWeights(self._config, embedding_name(self._decoder), self.quantization.format)
             return self._fuse(self.family, weights, kernels, max_tokens)
 
     @property
@@ -92,7 +109,7 @@ class Loader:
 
     def _fuse(self, family: Family, weights: Weights, kernels: Kernels, max_tokens: int) -> Decoder:
         decoder, context = self._decoder, self._checkpoint.max_model_len
-        rounding = None if kernels.device.type == "meta" else cast(Any, self._config.quantization)
+        rounding = None if kernels.device.type == "meta" else self.quantization.rounding
         source = Source(decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset, rounding)
         model = Decoder(family, source, self._is_tied, max_tokens, max(self._config.max_num_seqs, 2))
         # Such a tensor stands for a setting that the family's row does not know of.

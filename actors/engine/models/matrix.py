@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....kernels.quantized import Kind, Quantized
+from ....kernels.quantized import SMALLEST_GROUP, Kind, Quantized, Scheme
 from ....kernels.reference import Kernels
 from ....kernels.specs import Activation, Weight
+from .tensor_parallel import TensorParallel
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,20 @@ class Matrix:
     @property
     def inputs(self) -> int:
         return self.weight.shape[1]
+
+    @property
+    def scheme(self) -> Scheme | None:
+        """The one in which it was stored."""
+        return None if isinstance(self.weight, Tensor) else self.weight.scheme
+
+    def share_of_inputs(self, ranks: TensorParallel) -> range:
+        """This rank's, where any would do. Whole groups are best, since a cut inside one takes more scales."""
+        if self.scheme is None:
+            return ranks.share_of_values(self.inputs)
+        steps = (self.scheme.group or SMALLEST_GROUP, SMALLEST_GROUP)
+        step = next((step for step in steps if self.inputs >= step * ranks.size), 2)
+        own = ranks.share(-(-self.inputs // step), step)
+        return range(own.start, min(own.stop, self.inputs))
 
     def dense(self) -> Tensor:
         return self.weight if isinstance(self.weight, Tensor) else self.weight.dequantize()
@@ -46,6 +61,7 @@ class Matrix:
     @staticmethod
     def stack(parts: Sequence["Matrix"]) -> "Matrix":
         """One with the rows of them all."""
+        _require_alike(parts)
         bias = next((part.bias for part in parts if part.bias is not None), None)
         if bias is not None:
             bias = torch.cat([bias.new_zeros(len(part)) if part.bias is None else part.bias for part in parts])
@@ -73,6 +89,7 @@ class Matrix:
 
 
 def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activation | None = None) -> Any:
+    _require_alike(experts)
     weights: Any
     if isinstance(experts[0].weight, Quantized) or experts[0].rounding:
         weights = [expert._placed(kernels) for expert in experts]
@@ -82,6 +99,13 @@ def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activa
             target.copy_(expert.weight)
     biases = [placed(expert.bias, kernels) for expert in experts if expert.bias is not None]
     return kernels.pack_experts(weights, torch.stack(biases) if biases else None, activation)
+
+
+def _require_alike(parts: Sequence[Matrix]) -> None:
+    if len(schemes := {str(part.scheme or "dense") for part in parts}) > 1:
+        raise ValueError(
+            f"the experts of a layer must be quantised alike, and they are {' and '.join(sorted(schemes))}"
+        )
 
 
 def placed(tensor: Tensor, kernels: Kernels, dtype: torch.dtype | None = None) -> Tensor:

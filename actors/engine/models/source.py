@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....kernels.quantized import Kind
+from ....kernels.quantized import Kind, Quantized
 from ....kernels.reference import Kernels
 from ....kernels.specs import Norm
 from .matrix import Matrix, placed
@@ -51,6 +51,15 @@ class Source:
         self.used.add(self.prefix + name)
         return self.weights.read(self.prefix + name, shape if expert is None else shape[1:], expert)
 
+    def weight(
+        self, name: str, shape: tuple[int, int], expert: int | None = None, *, transposed: bool = False
+    ) -> Tensor | Quantized:
+        """An [outputs, inputs] matrix, dense or not. A `transposed` one is [inputs, outputs] to transformers."""
+        self.used.add(name := self.prefix + name)
+        if quantized := self.weights.quantized(name, shape, expert, transposed=transposed):
+            return quantized
+        return self.weights.read(name, shape[::-1], expert).T if transposed else self.weights.read(name, shape, expert)
+
     def floats(self, name: str) -> Tensor:
         return placed(self.stored(name), self.kernels, torch.float32)
 
@@ -58,7 +67,9 @@ class Source:
         """The linear layer that has one of these names."""
         linear = self[self.find(*names) or names[0]]
         return Matrix(
-            linear.stored("weight"), linear.stored("bias") if linear.find("bias") else None, self.quantization
+            linear.weight("weight", tuple(linear.module.weight.shape)),
+            linear.stored("bias") if linear.find("bias") else None,
+            self.quantization,
         )
 
     def norm(self, name: str, size: int = 0, *, offset: float | None = None) -> Norm:

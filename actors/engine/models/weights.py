@@ -6,14 +6,17 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ....kernels.quantized import Quantized
 from ....params.config import EngineConfig
+from .footprint import module_name
+from .formats.format import Format, Shape, Stored
 from .hub import optional_file, required_file
 
 _OLDER_NAMES = {
@@ -28,6 +31,8 @@ _OLDER_NAMES = {
 """As Mixtral and Granite were published, and as transformers names them now."""
 
 HEAD = "lm_head.weight"
+_PACKED_NAMES = {"_packed": "", "_blocks": "", ".qweight": ".weight"}
+"""The ends of the names under which formats store four-bit codes, and those of the dense matrices."""
 
 
 class Weights(Protocol):
@@ -38,11 +43,16 @@ class Weights(Protocol):
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         """With `expert`, that one's part of a stack of such shapes."""
 
+    def quantized(
+        self, name: str, shape: Shape, expert: int | None = None, *, transposed: bool = False
+    ) -> Quantized | None:
+        """The [outputs, inputs] matrix that stands for that tensor, unless it is dense."""
+
 
 class StoredWeights:
-    def __init__(self, config: EngineConfig, embedding: str) -> None:
+    def __init__(self, config: EngineConfig, embedding: str, layout: Format | None = None) -> None:
         """Publishers put the decoder under many prefixes, so it is taken to be where the `embedding` is."""
-        self._stored = _open_files(config)
+        self._stored, self._format = _open_files(config), layout
         marks = f"{embedding}.weight", "layers.0."  # A file may hold a tied embedding only as the head.
         prefixes = (
             [key[: f".{key}".index(f".{mark}")] for key in self._stored if f".{mark}" in f".{key}"] for mark in marks
@@ -51,16 +61,30 @@ class StoredWeights:
         self._keys = {
             _renamed(key.removeprefix(self._prefix)): key for key in self._stored if key.startswith(self._prefix)
         }
-        if heads := [key for key in self._stored if key.endswith(HEAD)]:
-            self._keys[HEAD] = min(heads, key=len)
+        heads = sorted((key for key in self._stored if f".{key}".rpartition(".")[0].endswith(".lm_head")), key=len)
+        self._keys |= {key[key.rindex("lm_head.") :]: key for key in reversed(heads)}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._keys
+        packed = (name.removesuffix(dense) + end for end, dense in _PACKED_NAMES.items())
+        return name in self._keys or any(each in self._keys for each in packed)
+
+    def quantized(
+        self, name: str, shape: Shape, expert: int | None = None, *, transposed: bool = False
+    ) -> Quantized | None:
+        @cache
+        def find(name: str) -> Tensor | None:
+            tensor = self._stored[self._keys[name]]() if name in self._keys else None
+            return tensor if tensor is None or expert is None or not tensor.ndim else tensor[expert]
+
+        return self._format.read(Stored(name, find, transposed), shape) if self._format else None
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         if name not in self:
             raise ValueError(f"they lack the tensor {name if name == HEAD else self._prefix + name}")
-        tensor = self._stored[self._keys[name]]()
+        tensor = self._stored[self._keys[name]]() if name in self._keys else None
+        if tensor is None or (tensor.itemsize == 1 and tensor.dtype != torch.bool):
+            cause = "in a way that is not implemented" if self._format else "but config.json has no quantization_config"
+            raise ValueError(f"{name if name == HEAD else self._prefix + name} is quantised, {cause}")
         if expert is not None:
             tensor = tensor[expert]
             if tensor.shape != shape and tensor.shape[::-1] == shape:  # As Qwen3-VL's experts were published.
@@ -75,19 +99,22 @@ class StoredWeights:
 class TowerWeights(StoredWeights):
     """Names are those of transformers' model. Publishers differ from it mostly in the modules around the tower."""
 
-    def __init__(self, config: EngineConfig) -> None:
-        self._stored, self._prefix = _open_files(config), ""
+    def __init__(self, config: EngineConfig, layout: Format | None = None) -> None:
+        self._stored, self._prefix, self._format = _open_files(config), "", layout
         self._keys = {_unwrapped(key): key for key in self._stored}
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
-        return super().read(_unwrapped(name), shape)
+        """A quantised matrix is expanded, since transformers' own layers multiply it."""
+        name, is_matrix = _unwrapped(name), len(shape) == 2 and name.endswith(".weight")
+        quantized = self.quantized(name, (shape[0], shape[1])) if is_matrix else None
+        return quantized.dequantize() if quantized else super().read(name, shape)
 
 
 class RandomWeights:
     """Each tensor is seeded by its name, so that all ranks and replicas hold parts of the same model."""
 
-    def __init__(self, deviation: float, device: torch.device) -> None:
-        self._deviation, self._device = deviation, device
+    def __init__(self, deviation: float, device: torch.device, layout: Format | None = None) -> None:
+        self._deviation, self._device, self._format = deviation, device, layout
 
     def __contains__(self, name: str) -> bool:
         return name != HEAD
@@ -96,9 +123,17 @@ class RandomWeights:
         values = torch.empty(shape, device=self._device)
         if values.is_meta:
             return values
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode(), expert or 0))
         is_factor = len(shape) == 1 and name.endswith((".weight", "scale", "scalar"))
-        return values.normal_(float(is_factor), self._deviation, generator=generator)
+        return values.normal_(float(is_factor), self._deviation, generator=self._generator(name, expert))
+
+    def quantized(
+        self, name: str, shape: Shape, expert: int | None = None, *, transposed: bool = False
+    ) -> Quantized | None:
+        scheme = self._format.expected(module_name(name, expert)) if self._format else None
+        return scheme and Quantized.random(scheme, shape, self._deviation, self._generator(name, expert))
+
+    def _generator(self, name: str, expert: int | None) -> torch.Generator:
+        return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode(), expert or 0))
 
 
 def _open_files(config: EngineConfig) -> dict[str, Callable[[], Tensor]]:

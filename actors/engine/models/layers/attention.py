@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .....kernels.specs import Attention, Norm, Rotary
 from ..cache import LayerCache
+from ..joined import multiply, pack_joined
 from ..matrix import Matrix
 from ..source import Source
 from ..step import Step
@@ -42,7 +43,7 @@ class SelfAttention(Layer):
         queries, gates, keys, values = _projections(source, output.inputs // size, self.writes_cache)
         parts = [(queries, order), (keys, order), (values, None), (gates, None)]
         own = [_own_heads(source, matrix, order) for matrix, order in parts if matrix is not None]
-        self._qkv = Matrix.stack(own).pack(kernels)
+        self._qkv = pack_joined(own, kernels)
         self._output = output.columns(source.ranks.share(len(queries) // size, size)).pack(kernels)
         self._is_gated = gates is not None
 
@@ -63,7 +64,7 @@ class SelfAttention(Layer):
     def __call__(self, step: Step, inputs: Tensor, out: Tensor, add: bool) -> None:
         kernels, spec, cache, plan = step.kernels, self._spec, self.cache.blocks, step.plans[self.cache.kind]
         qkv, attended = step.result("qkv", self._qkv.outputs), step.operand("attended", spec.heads * spec.head_size)
-        kernels.linear(inputs, self._qkv, qkv)
+        multiply(step, inputs, self._qkv, qkv)
         for norm, columns in self._wide_norms:
             norm(step, qkv[:, columns], qkv[:, columns])
         angles = step.of_positions(self._rotary) if self._rotary else None

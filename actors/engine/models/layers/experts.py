@@ -106,13 +106,13 @@ def load_experts(source: Source, activation: Activation | None = None, *, transp
 
 def _expert(source: Source, name: str, index: int, transposed: bool) -> Matrix:
     """Some checkpoints stack the experts as transformers does, and most store each matrix of each by itself."""
-    if source.prefix + name in source.weights:
-        weight = source.stored(name, index)
-        bias = source.stored(f"{name}_bias", index) if source.find(f"{name}_bias") else None
-        return Matrix(weight.T if transposed else weight, bias, source.quantization)
-    source.used.add(source.prefix + name)
     outputs, inputs = getattr(source.module, name).shape[1:][:: -1 if transposed else 1]
+    if source.prefix + name in source.weights:
+        weight = source.weight(name, (outputs, inputs), index, transposed=transposed)
+        bias = source.stored(f"{name}_bias", index) if source.find(f"{name}_bias") else None
+        return Matrix(weight, bias, source.quantization)
+    source.used.add(source.prefix + name)
     parts = ("gate_proj", "up_proj") if name == "gate_up_proj" else (name,)
     shape = outputs // len(parts), inputs
-    weights = (source.weights.read(f"{source.prefix}{index}.{part}.weight", shape) for part in parts)
+    weights = (source.weight(f"{index}.{part}.weight", shape) for part in parts)
     return Matrix.stack([Matrix(weight, None, source.quantization) for weight in weights])

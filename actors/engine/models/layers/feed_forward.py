@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from .....kernels.specs import Activation, Function
+from ..joined import multiply, pack_joined
 from ..matrix import Matrix
 from ..source import Source
 from ..step import Step
@@ -35,16 +36,17 @@ class FeedForward(Layer):
             parts = [
                 source.matrix(name) for name in (source.find("gate_proj", "w1"), source.find("up_proj", "w3")) if name
             ]
-        own = source.ranks.share_of_values(len(parts[0]))
+        down = source.matrix("down_proj", "w2", "output_linear")
+        own = down.share_of_inputs(source.ranks)
         activation = Activation(FUNCTIONS[activation_name(source.config)], gated=len(parts) == 2)
-        self._up = Matrix.stack([part.rows(own) for part in parts]).pack(source.kernels, activation)
-        self._down = source.matrix("down_proj", "w2", "output_linear").columns(own).pack(source.kernels)
+        self._up = pack_joined([part.rows(own) for part in parts], source.kernels, activation)
+        self._down = down.columns(own).pack(source.kernels)
         self._gate = None if gate is None else gate.pack(source.kernels)
         self.specs = (activation,)
 
     def __call__(self, step: Step, inputs: Tensor, out: Tensor, add: bool) -> None:
         inner = step.operand("inner", self._up.outputs)
-        step.kernels.linear(inputs, self._up, inner)
+        multiply(step, inputs, self._up, inner)
         if self._gate is not None:
             gates = step.result("gates", 1)
             step.kernels.linear(inputs, self._gate, gates)

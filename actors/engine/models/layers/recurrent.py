@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .....kernels.specs import Convolution, DeltaNet, Mamba, Recurrence, ShortConvolution
 from ..cache import LayerCache
+from ..joined import multiply, pack_joined
 from ..matrix import Matrix
 from ..source import Source
 from ..step import Step
@@ -19,20 +20,20 @@ class Recurrent(Layer):
     writes_cache = True
 
     def __init__(
-        self, source: Source, spec: Recurrence, inputs: Matrix, own: range, norm: SplitNorm | None = None
+        self, source: Source, spec: Recurrence, inputs: list[Matrix], own: range, norm: SplitNorm | None = None
     ) -> None:
         """`own` are this rank's values among the recurrence's results."""
         if (activation := getattr(source.module, "activation", "silu")) not in ("silu", "swish"):
             raise ValueError(f"a recurrent layer with the activation {activation} is not supported")
         self._spec, self._norm, self._width = spec, norm, len(own)
-        self._input = inputs.pack(source.kernels)
+        self._input = pack_joined(inputs, source.kernels)
         self._output = source.matrix("out_proj").columns(own).pack(source.kernels)
         self.cache = LayerCache.of_recurrence(spec, source.kernels)
         self.specs = (spec,)
 
     def __call__(self, step: Step, inputs: Tensor, out: Tensor, add: bool) -> None:
         projected, mixed = step.result("projected", self._input.outputs), step.operand("mixed", self._width)
-        step.kernels.linear(inputs, self._input, projected)
+        multiply(step, inputs, self._input, projected)
         unnormed = step.result("unnormed", self._width) if self._norm else mixed
         step.kernels.recur(projected, self._spec, self.cache.blocks, step.plans[self.cache.kind], unnormed)
         if self._norm:
@@ -44,14 +45,14 @@ def short_convolution(source: Source) -> Recurrent:
     width = source.config.hidden_size
     own = source.ranks.share_of_values(width)
     spec = ShortConvolution(_convolution(source["conv"], torch.tensor(own)))
-    return Recurrent(source, spec, source.matrix("in_proj").rows(torch.cat(_sections(*[(width, own)] * 3))), own)
+    return Recurrent(source, spec, [source.matrix("in_proj").rows(torch.cat(_sections(*[(width, own)] * 3)))], own)
 
 
 def delta_net(source: Source) -> Recurrent:
     module, share = source.module, source.ranks.share
     key_heads, heads, key_size, size = module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim
     keys, values = (key_heads * key_size, share(key_heads, key_size)), (heads * size, share(heads, size))
-    rows = _sections(keys, keys, values, values, *[(heads, share(heads))] * 2)
+    convolved = torch.cat(_sections(keys, keys, values))
     if source.find("in_proj_qkvz"):  # Qwen3-Next stores all the rows of one key head together.
         group = heads // key_heads
         first, second = source.matrix("in_proj_qkvz"), source.matrix("in_proj_ba")
@@ -62,13 +63,15 @@ def delta_net(source: Source) -> Recurrent:
     else:
         parts = [source.matrix(f"in_proj_{part}") for part in ("qkv", "z", "b", "a")]
     spec = DeltaNet(
-        _convolution(source["conv1d"], torch.cat(rows[:3])),
+        _convolution(source["conv1d"], convolved),
         *(len(share(key_heads)), len(share(heads)), key_size, size),
         decay=-_of_own_heads(source, "A_log").exp(),
         step_bias=_of_own_heads(source, "dt_bias"),
         norm=source.norm("norm", offset=0),
     )
-    return Recurrent(source, spec, Matrix.stack(parts).rows(torch.cat(rows)), values[1])
+    *qkv, z, b, a = parts
+    inputs = [Matrix.stack(qkv).rows(convolved), z.rows(values[1]), b.rows(share(heads)), a.rows(share(heads))]
+    return Recurrent(source, spec, inputs, values[1])
 
 
 def mamba(source: Source) -> Recurrent:
@@ -87,7 +90,7 @@ def mamba(source: Source) -> Recurrent:
     )
     norm = SplitNorm(source.norm("norm"), groups, values[1], source.ranks)
     return Recurrent(
-        source, spec, source.matrix("in_proj").rows(torch.cat([*convolved, gates, steps])), values[1], norm
+        source, spec, [source.matrix("in_proj").rows(torch.cat([*convolved, gates, steps]))], values[1], norm
     )
 
 

@@ -51,9 +51,9 @@ def test_a_cache_too_small_for_max_model_len(memory):
 
 
 def test_weights_too_large_for_the_gpu(memory):
-    sizing.require_room(EngineConfig(model="m"), ON_GPU, 25 * GIB)
+    sizing.require_room(EngineConfig(model="m"), ON_GPU, 50 * GIB)
     with pytest.raises(ValueError, match=r"needs 60\.0 GiB .*=0\.9 leaves 52\.0 GiB; raise tensor_parallel_size"):
-        sizing.require_room(EngineConfig(model="m"), ON_GPU, 30 * GIB)
+        sizing.require_room(EngineConfig(model="m"), ON_GPU, 60 * GIB)
 
 
 def test_weights_too_large_for_the_machine_are_refused_unread(tmp_path):
@@ -101,4 +101,4 @@ def test_memory_is_sized_from_the_containers_limit(tmp_path, monkeypatch, member
     on_cpu, config = Kernels(torch.device("cpu"), torch.bfloat16), EngineConfig(model="m")
     assert sizing.cache_pages(config, on_cpu, LAYOUT, 32768, 1024, None) * LAYOUT.page_bytes == GIB // 4
     with pytest.raises(ValueError, match=r"needs 2\.0 GiB for weights, and the machine has 1\.0 GiB"):
-        sizing.require_room(config, on_cpu, GIB)
+        sizing.require_room(config, on_cpu, 2 * GIB)

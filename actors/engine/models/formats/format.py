@@ -1,0 +1,102 @@
+"""What a format must tell the loader, and the checks that all formats share."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+from torch import Tensor
+
+from .....kernels.quantized import SMALLEST_GROUP, Quantized, Scheme
+
+Settings = TypeVar("Settings")
+Shape = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The tensors of one matrix. Most are named by a suffix, as `weight_scale` is beside `weight`."""
+
+    name: str
+    """Of the dense matrix, such as `layers.0.mlp.up_proj.weight` or `layers.0.mlp.experts.down_proj`."""
+    find: Callable[[str], Tensor | None]
+    """By name. Of stacked experts it gives one expert's part."""
+    transposed: bool = False
+    """Whether the dense matrix would be stored as [inputs, outputs]."""
+
+    def sibling(self, name: str) -> str:
+        return f"{self.name.rpartition('.')[0]}.{name}"
+
+    def require(self, name: str, dtype: torch.dtype | None = None, shape: Sequence[int] | None = None) -> Tensor:
+        tensor = self.find(name)
+        if tensor is None:
+            raise ValueError(f"they lack the tensor {name}")
+        if dtype not in (None, tensor.dtype):
+            raise ValueError(f"{name} is {tensor.dtype}, and the config implies {dtype}".replace("torch.", ""))
+        if shape is not None and tensor.shape != tuple(shape):
+            raise ValueError(f"{name} has the shape {list(tensor.shape)}, and the config implies {list(shape)}")
+        return tensor
+
+
+class Format(ABC):
+    """It is made from the `quantization_config`, and refuses by name whatever in it is not implemented."""
+
+    schemes: list[Scheme]
+    """All that the config allows."""
+
+    @abstractmethod
+    def __init__(self, described: dict[str, Any]) -> None: ...
+
+    @abstractmethod
+    def read(self, stored: Stored, shape: Shape) -> Quantized | None:
+        """None for a matrix that was left dense. Its tensors decide that, since lists of modules are often wrong."""
+
+    @abstractmethod
+    def expected(self, module: str) -> Scheme | None:
+        """What the config says of a linear layer, such as `layers.0.mlp.up_proj`, where there are no tensors to ask."""
+
+
+def parse(described: dict[str, Any], settings: type[Settings]) -> Settings:
+    try:
+        return msgspec.convert(described, settings)
+    except msgspec.ValidationError as error:
+        raise ValueError(f"a quantization_config that cannot be read ({error})") from error
+
+
+def require(option: str, value: object, *implemented: object) -> None:
+    if value not in implemented:
+        only = " or ".join(map(json.dumps, implemented))
+        raise ValueError(f"{option} set to {json.dumps(value)}, and only {only} is implemented")
+
+
+def require_unset(**options: object) -> None:
+    for option, value in options.items():
+        if value:
+            raise ValueError(f"{option} set, which is not implemented")
+
+
+def checked_group(option: str, size: int | None) -> int | None:
+    """None for a whole row, which configs also call -1."""
+    if size is None or size == -1:
+        return None
+    if size <= 0 or size % SMALLEST_GROUP:
+        raise ValueError(f"{option} set to {size}, and only multiples of {SMALLEST_GROUP} are implemented")
+    return size
+
+
+def group_of(name: str, count: int, inputs: int, groups: Sequence[int | None]) -> int:
+    """Which of the config's sizes of group gives the tensor `name` its `count` scales for a row."""
+    for group in groups:
+        if -(-inputs // (group or inputs)) == count:
+            return min(group or inputs, inputs)
+    sizes = " or ".join(str(group or inputs) for group in groups)
+    raise ValueError(f"{name} has {count} scales for {inputs} inputs, and the config implies groups of {sizes}")
+
+
+def nibbles_of(words: Tensor) -> Tensor:
+    """The eight of each int32, lowest first, along the last axis."""
+    pairs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)

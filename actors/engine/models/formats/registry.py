@@ -1,0 +1,71 @@
+"""Which format a checkpoint has, and what the `quantization` argument adds to it."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, cast
+
+from .....kernels.quantized import Kind, Scheme
+from .....params.config import CHECKPOINT_METHODS, QUANTIZED_ON_LOAD
+from .awq import Awq
+from .compressed_tensors import CompressedTensors
+from .format import Format, require
+from .fp8 import Fp8
+from .gptq import Gptq
+from .mxfp4 import Mxfp4
+
+FORMATS: dict[str, type[Format]] = {
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "gptq": Gptq,
+    "mxfp4": Mxfp4,
+}
+"""By `quant_method`."""
+
+
+@dataclass(frozen=True)
+class Quantization:
+    method: str | None = None
+    format: Format | None = None
+    rounding: Kind | None = None
+    """What the matrices that the checkpoint has dense are rounded to."""
+
+    @classmethod
+    def of(cls, described: Any, argument: str | None) -> "Quantization":
+        """From a `quantization_config` or None. A refusal completes the sentence "it has ..."."""
+        method, found = None, None
+        if described is not None:
+            method = described.get("quant_method") if isinstance(described, dict) else None
+            require("quant_method", method, *FORMATS)
+            try:
+                found = FORMATS[str(method)](described)
+            except ValueError as error:
+                raise ValueError(f"{method} weights with {error}") from error
+        if argument is None or method in CHECKPOINT_METHODS.get(argument, ()):
+            return cls(method, found)
+        if argument not in QUANTIZED_ON_LOAD:
+            raise ValueError(
+                f"{method or 'dense'} weights, but quantization is {json.dumps(argument)}; "
+                "leave that out, or set it to int8 or fp8, which round dense weights as they load"
+            )
+        return cls(method, found, cast(Kind, argument))
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        stored = self.format.schemes if self.format else []
+        return list(dict.fromkeys([*stored, *([Scheme(self.rounding)] if self.rounding else [])]))
+
+    def expected(self, module: str) -> Scheme | None:
+        """How a linear layer will be held, going by the config alone."""
+        rounding = head_rounding(self.rounding) if module == "lm_head" else self.rounding
+        return (self.format.expected(module) if self.format else None) or (Scheme(rounding) if rounding else None)
+
+    def __str__(self) -> str:
+        stored = f"{self.method} ({', '.join(map(str, self.format.schemes))})" if self.format else ""
+        rounded = f"rounded to {self.rounding} as they load" if self.rounding else ""
+        return "; the dense ones are ".join(filter(None, (stored, rounded))) or "dense"
+
+
+def head_rounding(rounding: Kind | None) -> Kind | None:
+    """The head is much of a small model's work, but fp8 is too coarse for logits."""
+    return rounding if rounding == "int8" else None
