@@ -88,6 +88,12 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     """The hosts from which an image may be fetched by its URL. By default there are none."""
     quantization: str | None = None
     """int8 or fp8 rounds the weights to 8 bits as they load. A quantised checkpoint needs no setting."""
+    enable_lora: bool = False
+    """Let each request name a LoRA adapter."""
+    max_loras: int = 1
+    """The most adapters in one step of an engine. The base does not count."""
+    max_lora_rank: int = 16
+    """The highest rank that a request's adapter may have."""
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -96,6 +102,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         self._check_reasoning()
         self._check_secrets()
         self._check_media()
+        self._check_lora()
 
     @classmethod
     def from_arguments(cls, /, model: str | os.PathLike[str], **arguments: Any) -> Self:
@@ -165,6 +172,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
             # What was given may hold a value, so it is not shown.
             raise ValueError("secrets must be names of environment variables, such as HF_TOKEN, without their values")
         self.secrets = tuple(names)
+
+    def _check_lora(self) -> None:
+        self.enable_lora = checks.flag("enable_lora", False if self.enable_lora is None else self.enable_lora)
+        self.max_loras = checks.integer("max_loras", self.max_loras, 1, 1024)
+        self.max_lora_rank = checks.integer("max_lora_rank", self.max_lora_rank, 1, 1024)
 
     def _check_media(self) -> None:
         self.limit_mm_per_prompt = media.limits(self.limit_mm_per_prompt) or None

@@ -19,6 +19,7 @@ from .fallback import TransformersModel
 from .families import VISION_TYPES, Family, family_of
 from .footprint import held_bytes, matrix_bytes
 from .formats.registry import Quantization
+from .lora.slots import AdapterSlots
 from .model import Model
 from .probe import PROBE_LENGTH
 from .source import Source
@@ -96,7 +97,8 @@ class Loader:
                 weights = RandomWeights(deviation, kernels.device, self.quantization.format)
             else:
                 weights = StoredWeights(self._config, embedding_name(self._decoder), self.quantization.format)
-            return self._fuse(self.family, weights, kernels, max_tokens)
+            adapters = AdapterSlots.of(self._config, kernels, max_tokens)
+            return self._fuse(self.family, weights, kernels, max_tokens, adapters)
 
     @property
     def _decoder(self) -> Any:
@@ -107,11 +109,16 @@ class Loader:
     def _is_tied(self) -> bool:
         return self._skeleton.get_output_embeddings().weight is self._skeleton.get_input_embeddings().weight
 
-    def _fuse(self, family: Family, weights: Weights, kernels: Kernels, max_tokens: int) -> Decoder:
+    def _fuse(
+        self, family: Family, weights: Weights, kernels: Kernels, max_tokens: int, adapters: AdapterSlots | None = None
+    ) -> Decoder:
         decoder, context = self._decoder, self._checkpoint.max_model_len
         rounding = None if kernels.device.type == "meta" else self.quantization.rounding
-        source = Source(decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset, rounding)
+        source = Source(
+            decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset, rounding, adapters
+        )
         model = Decoder(family, source, self._is_tied, max_tokens, max(self._config.max_num_seqs, 2))
+        model.adapters = adapters
         # Such a tensor stands for a setting that the family's row does not know of.
         if unused := sorted(decoder.state_dict().keys() - source.used):
             raise ValueError(f"rayform's layers for {decoder.config.model_type} have no place for {unused[0]}")

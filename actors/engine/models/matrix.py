@@ -10,6 +10,7 @@ from torch import Tensor
 from ....kernels.quantized import SMALLEST_GROUP, Kind, Quantized, Scheme
 from ....kernels.reference import Kernels
 from ....kernels.specs import Activation, Weight
+from .lora.slots import Origin
 from .tensor_parallel import TensorParallel
 
 
@@ -20,6 +21,8 @@ class Matrix:
     bias: Tensor | None = None
     rounding: Kind | None = None
     """What it is rounded to when it is packed, if it is dense."""
+    origin: Origin | None = None
+    """Only in a model with slots for adapters."""
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -47,13 +50,15 @@ class Matrix:
 
     def rows(self, rows: range | Tensor) -> "Matrix":
         index = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
-        return replace(self, weight=self.weight[index], bias=None if self.bias is None else self.bias[index])
+        bias = None if self.bias is None else self.bias[index]
+        return replace(self, weight=self.weight[index], bias=bias, origin=self.origin and self.origin.rows(index))
 
     def columns(self, columns: range) -> "Matrix":
         """The results of the parts are summed, so only the first part has the bias."""
         weight, start, stop = self.weight, columns.start, columns.stop
         own = weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
-        return replace(self, weight=own, bias=None if start else self.bias)
+        origin = self.origin and self.origin.columns(start, stop)
+        return replace(self, weight=own, bias=None if start else self.bias, origin=origin)
 
     def halves(self) -> tuple["Matrix", "Matrix"]:
         return self.rows(range(len(self) // 2)), self.rows(range(len(self) // 2, len(self)))
@@ -67,9 +72,13 @@ class Matrix:
             bias = torch.cat([bias.new_zeros(len(part)) if part.bias is None else part.bias for part in parts])
         weights: list[Any] = [part.weight for part in parts]
         weight = torch.cat(weights) if isinstance(weights[0], Tensor) else Quantized.cat(weights)
-        return Matrix(weight, bias, parts[0].rounding)
+        return Matrix(
+            weight, bias, parts[0].rounding, parts[0].origin and Origin.stack([part.origin for part in parts])
+        )
 
     def pack(self, kernels: Kernels, activation: Activation | None = None) -> Weight:
+        if self.origin:
+            return self.origin.slots.adapt(replace(self, origin=None).pack(kernels), self.origin, activation)
         bias = None if self.bias is None else placed(self.bias, kernels)
         return kernels.pack(self._placed(kernels), bias, activation)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ....kernels.quantized import Kind, Quantized
 from ....kernels.reference import Kernels
 from ....kernels.specs import Norm
+from .lora.slots import AdapterSlots
 from .matrix import Matrix, placed
 from .tensor_parallel import TensorParallel
 from .weights import Weights
@@ -29,6 +30,7 @@ class Source:
     """Some families store a norm's scale less one."""
     quantization: Kind | None = None
     """What dense matrices are rounded to."""
+    adapters: AdapterSlots | None = None
     prefix: str = ""
     shared: dict[Any, Any] = field(default_factory=dict)
     """What a layer leaves for later ones."""
@@ -66,11 +68,9 @@ class Source:
     def matrix(self, *names: str) -> Matrix:
         """The linear layer that has one of these names."""
         linear = self[self.find(*names) or names[0]]
-        return Matrix(
-            linear.weight("weight", tuple(linear.module.weight.shape)),
-            linear.stored("bias") if linear.find("bias") else None,
-            self.quantization,
-        )
+        bias = linear.stored("bias") if linear.find("bias") else None
+        origin = self.adapters and self.adapters.origin(linear.prefix[:-1], *linear.module.weight.shape)
+        return Matrix(linear.weight("weight", tuple(linear.module.weight.shape)), bias, self.quantization, origin)
 
     def norm(self, name: str, size: int = 0, *, offset: float | None = None) -> Norm:
         """`size` is for one that has no scale."""
