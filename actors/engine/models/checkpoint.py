@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
-from ....params.config import EngineConfig
+from ....params.config import QUANTIZED_ON_LOAD, EngineConfig
 from ....params.errors import first_line
 from ....params.sampling import SamplingParams
 from .hub import optional_file
@@ -14,6 +14,7 @@ from .hub import optional_file
 _ADOPTED_TYPES = ("deepseek_v3", "nemotron_h", "paddleocr_vl", "phi3")
 """They come with code that transformers has since taken in, so it is not run even where it is trusted."""
 _TOKENIZER_FILES = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
+_FORMAT_KEYS = ("quantization_config", "compression_config")
 DEFAULT_CONTEXT = 2048
 _GENERATION_DEFAULTS = {
     "presence_penalty": "presence_penalty",
@@ -45,6 +46,10 @@ class Checkpoint:
             raise ValueError(f"cannot load the model {self.name}: {_cause(self.name, error)}") from error
         self.text_config = self.model_config.get_text_config()
         self._refuse_misfit()
+        described = (getattr(each, key, None) for each in (self.model_config, self.text_config) for key in _FORMAT_KEYS)
+        self.quantization_config: Any = next(filter(None, described), None)
+        if self.quantization_config or config.quantization not in (None, *QUANTIZED_ON_LOAD):
+            self._refuse_unknown_format(config.quantization)
         if config.tensor_parallel_size > 1:
             self._refuse_bad_split(config.tensor_parallel_size)
         self.tokenizer = self._load_tokenizer(config)
@@ -90,7 +95,6 @@ class Checkpoint:
         """Refuse what the config shows to be out of reach. A probe after loading catches the rest."""
         config = self.text_config
         reasons = {
-            "quantised weights": getattr(self.model_config, "quantization_config", None),
             "an encoder": self.model_config.is_encoder_decoder,
             "bidirectional attention": getattr(config, "use_bidirectional_attention", None) in (True, "all"),
             "an indexer that picks the keys, which is not implemented": config.model_type == "qwen4_text",
@@ -101,6 +105,16 @@ class Checkpoint:
         for reason, applies in reasons.items():
             if applies:
                 raise ValueError(f"{self.name} ({self.model_config.model_type}) is not supported: it has {reason}")
+
+    def _refuse_unknown_format(self, argument: str | None) -> None:
+        from .formats.registry import Quantization  # It loads torch.
+
+        try:
+            Quantization.of(self.quantization_config, argument)
+        except ValueError as error:
+            raise ValueError(
+                f"{self.name} ({self.model_config.model_type}) is not supported: it has {error}"
+            ) from error
 
     def _refuse_bad_split(self, ranks: int) -> None:
         from .tensor_parallel import require_divisible

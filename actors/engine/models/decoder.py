@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from ....kernels.batch import Masks
+from ....kernels.quantized import Quantized
 from ....kernels.specs import Norm, Weight
 from .families import Family
+from .formats.registry import head_rounding
 from .matrix import Matrix, placed
 from .model import Model
 from .source import Source
@@ -29,21 +31,23 @@ def _shapes(spec: Any) -> Hashable:
     return spec.shape if isinstance(spec, Tensor) else spec
 
 
-def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor | None]:
+def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor | Quantized | None]:
     """No head where it is the embedding. A file may hold either of a tied pair, or both, and then they may differ."""
     name = f"{embedding_name(source.module)}.weight"
     if is_tied and HEAD not in source.weights:
         return source.stored(name), None
-    head = source.weights.read(HEAD, tuple(source.module.get_parameter(name).shape))
+    shape = tuple(source.module.get_parameter(name).shape)
+    if quantized := source.weights.quantized(HEAD, shape):
+        return source.stored(name), quantized
+    head = source.weights.read(HEAD, shape)
     if is_tied and (name not in source.weights or torch.equal(source.stored(name), head)):
         source.used.add(name)
         return head, None
     return source.stored(name), head
 
 
-def _pack_ends(source: Source, embedding: Tensor, head: Tensor | None) -> tuple[Any, Weight]:
-    """int8 rounds the head too, which is much of a small model's work. fp8 is too coarse for logits."""
-    kernels, rounding = source.kernels, source.quantization if source.quantization == "int8" else None
+def _pack_ends(source: Source, embedding: Tensor, head: Tensor | Quantized | None) -> tuple[Any, Weight]:
+    kernels, rounding = source.kernels, head_rounding(source.quantization)
     if head is None and rounding is None:
         return kernels.pack_tied(embedding)
     return placed(embedding, kernels), Matrix(embedding if head is None else head, None, rounding).pack(kernels)
