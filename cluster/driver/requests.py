@@ -41,7 +41,7 @@ class PendingRequest:
     body: bytes
     params: PackedParams
     prefixes: list[int]
-    """With attachments, there is one, which the requests with the same images share."""
+    """If it is bulky, there is one, which the requests with the same images share."""
     seed: int
     arrived_at: float
     attachments: Sequence[Attachment] = ()
@@ -55,3 +55,8 @@ class PendingRequest:
     max_batch_size: int = sys.maxsize
     """The most requests that may share a worker with it, itself included."""
     done: bool = False
+
+    @property
+    def is_bulky(self) -> bool:
+        """Whether it has images or a long body. An adapter adds no bytes, since every replica may have it."""
+        return any(attachment.nbytes for attachment in self.attachments)

@@ -26,11 +26,11 @@ class Router:
 
     def add(self, requests: Iterable[PendingRequest]) -> None:
         for request in requests:
-            (self._attached if request.attachments else self._queue).append(request)
+            (self._attached if request.is_bulky else self._queue).append(request)
 
     def requeue(self, requests: list[PendingRequest]) -> None:
         for request in reversed(requests):
-            queue = self._attached if request.attachments else self._queue
+            queue = self._attached if request.is_bulky else self._queue
             (self._suspects if _is_suspect(request) else queue).appendleft(request)
 
     def drop_done(self) -> None:

@@ -82,6 +82,8 @@ class ModelRunner:
     def _run(self, inputs: ModelInput, late: LateTokens | None, *, shares_tokens: bool) -> Tensor:
         if inputs.copies:
             self.kernels.copy_blocks(self._memory, inputs.copies)
+        if inputs.adapters and self.model.adapters:
+            self.model.adapters.select(inputs.adapters)
         graphs = self._graphs if self._graphs and self._graphs.fits(inputs) else None
         step = graphs.load(inputs) if graphs else self.model.prepare(inputs)
         if late:

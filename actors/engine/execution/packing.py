@@ -7,14 +7,20 @@ import torch
 from torch import Tensor
 
 from ....kernels.batch import NO_BLOCK, NO_STATE, Batch, Integers, StateBatch
-from ..models.step import ImageInput, ModelInput
+from ..models.step import NO_SLOT, AdapterInput, ImageInput, ModelInput
+from ..scheduling.adapters import AdapterLimit
 from ..scheduling.cache_manager import CacheManager
 from ..scheduling.images import Image
 from ..scheduling.scheduler import Chunk
 from ..scheduling.sequence import Sequence
 
 
-def pack(chunks: list[Chunk], drafts: dict[Sequence, list[int]], cache: CacheManager) -> ModelInput:
+def pack(
+    chunks: list[Chunk],
+    drafts: dict[Sequence, list[int]],
+    cache: CacheManager,
+    adapters: AdapterLimit[Sequence] | None = None,
+) -> ModelInput:
     """Lay the chunks end to end, each with its draft. Their rows of logits come in the same order."""
     tokens: list[int] = []
     places: list[int] = []
@@ -36,6 +42,8 @@ def pack(chunks: list[Chunk], drafts: dict[Sequence, list[int]], cache: CacheMan
     )
     if any(sequence.images for sequence, _ in chunks):
         _add_images(inputs, chunks, ends)
+    if adapters:
+        inputs.adapters = _adapters(chunks, starts, adapters)
     return inputs
 
 
@@ -72,6 +80,13 @@ def _add_images(inputs: ModelInput, chunks: list[Chunk], starts: list[int]) -> N
         for kind, batch in inputs.batches.items():
             if isinstance(batch, Batch):
                 inputs.batches[kind] = Batch(places, batch.starts, batch.block_tables, last_visible)
+
+
+def _adapters(chunks: list[Chunk], starts: Integers, limit: AdapterLimit[Sequence]) -> AdapterInput:
+    slots, new = limit.assign(sequence.adapter for sequence, _ in chunks if sequence.adapter)
+    own = [slots[sequence.adapter.key] if sequence.adapter else NO_SLOT for sequence, _ in chunks]
+    loads = {slots[adapter.key]: adapter.factors for adapter in new}
+    return AdapterInput(np.repeat(own, np.diff(starts)), set(slots.values()), loads)
 
 
 def _tables(chunks: list[Chunk], kind: int, positions: Integers, starts: Integers) -> Batch:

@@ -23,7 +23,7 @@ class ScoredSequence(Sequence):
     """It needs the logits of all its tokens from some position on, which may take several steps."""
 
     def __init__(self, request: EngineRequest, tokens: list[int], position: int) -> None:
-        super().__init__(tokens, request.root, request.images)
+        super().__init__(tokens, request.root, request.images, request.adapter)
         self.request = request
         self._position = position
         self.active = position < len(tokens)
