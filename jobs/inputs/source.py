@@ -18,7 +18,8 @@ from ..storage.paths import is_uri, without_secrets
 from ..storage.uris import Uri
 from .base import THREADS, blaming
 from .image_files import ImageFiles
-from .listing import data_files, format_of
+from .listing import data_files, format_of, reader_for
+from .options import ReadOptions
 
 logger = logging.getLogger("rayform")
 
@@ -47,9 +48,16 @@ class InputFile(msgspec.Struct):
 
 
 class Source:
-    """Opening it reads the footers of Parquet files, and all of JSON Lines. Bad input is a ValueError."""
+    """Opening it reads the footers of Parquet files, and all of files of text. Bad input is a ValueError."""
 
-    def __init__(self, location: str, *, output: str | None = None, text_columns: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        location: str,
+        *,
+        output: str | None = None,
+        text_columns: Collection[str] = (),
+        options: ReadOptions | None = None,
+    ) -> None:
         shown = without_secrets(location)
         try:
             self._filesystem, pattern = locate(location)
@@ -57,8 +65,8 @@ class Source:
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
         if not found:
-            raise MissingInput(f"found no Parquet, JSON Lines or image file at {shown}")
-        self._format = format_of(found[0].path)(self._filesystem)
+            raise MissingInput(f"found no Parquet, JSON Lines, CSV, text or image file at {shown}")
+        self._format = reader_for(found[0].path, self._filesystem, options or ReadOptions())
         self.is_of_images = isinstance(self._format, ImageFiles)
         self.folder = _folder_of(location, pattern, self._root)
         """Where the paths in its cells start from."""
@@ -76,6 +84,9 @@ class Source:
         counts, self.schema = self._format.scan({name: self.path_of(name) for name in sizes}, text_columns)
         self.files = list(itertools.starmap(InputFile, zip(sizes, sizes.values(), counts, tails, strict=True)))
         self.rows = sum(counts)
+        starts = dict(zip(map(self.path_of, sizes), itertools.accumulate(counts, initial=0), strict=False))
+        self.faults = {starts[path] + row: fault for (path, row), fault in self._format.faults.items()}
+        """Why a row must fail without a request, by its position in the input."""
         for field in _partition_fields(sizes):
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
