@@ -52,6 +52,10 @@ def pack(
                 new = {each.key: each.nbytes for each in attached[position] if each.key not in sizes}
                 nbytes += sum(new.values())
                 sizes.update(new)
+            if adapter := request.adapter:
+                prefixes = [zlib.crc32(adapter.key.encode(), prefix) for prefix in prefixes]
+                # One copy serves any number of requests, so it counts toward no window of bytes.
+                attached.setdefault(position, []).append(Attachment(adapter.key.encode(), 0, adapter.data))
             submission.requests.append((position, body, by_identity[id(request.params)][0], prefixes))
             nbytes += len(body)
         except Exception as error:  # Pickling a logits processor can raise anything.
