@@ -14,6 +14,7 @@ from ..images.placement import find_runs
 from ..models.checkpoint import Checkpoint
 from ..models.families import two_way_tokens
 from ..models.lora.cache import AdapterCache
+from ..models.lora.slots import AdapterSlots
 from ..scheduling.adapters import LoadedAdapter
 from ..scheduling.images import PromptImages
 from ..scheduling.prefix_cache import PrefixNode
@@ -50,7 +51,12 @@ class InputProcessor:
         parser = config.reasoning_parser
         self._reasoning_parser = ReasoningParser(parser, tokenizer, self.vocabulary) if parser else None
         self.context = checkpoint.max_model_len
-        self.adapters: AdapterCache | None = None
+        self._adapters: AdapterCache | None = None
+
+    def take_adapters(self, slots: AdapterSlots | None) -> None:
+        """From now on a request may bring an adapter that fits these slots."""
+        if slots and slots.count:
+            self._adapters = AdapterCache(slots)
 
     def build(
         self, request_id: int, request: Request, seed: int, constraint: Constraint | None, files: Files = ()
@@ -95,9 +101,9 @@ class InputProcessor:
         )
 
     def _load(self, adapter: Adapter) -> LoadedAdapter:
-        if self.adapters is None:
+        if self._adapters is None:
             raise ValueError(NOT_ENABLED)
-        return self.adapters.get(adapter)
+        return self._adapters.get(adapter)
 
     def _fit(self, prompt: list[int], truncation: int | None) -> list[int]:
         if truncation is not None:

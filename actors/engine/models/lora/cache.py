@@ -4,13 +4,11 @@ import threading
 from collections import OrderedDict
 from weakref import WeakValueDictionary
 
-import torch
-
-from .....params.config import EngineConfig
 from .....params.lora import Adapter, unusable
 from ...scheduling.adapters import LoadedAdapter
 from ...scheduling.prefix_cache import PrefixNode
 from ..step import Factors
+from .slots import AdapterSlots
 from .tensors import AdapterTensors
 
 KEPT_PER_SLOT = 4
@@ -21,8 +19,8 @@ _MERGE_INSTEAD = "which works only when the adapter's folder is loaded as the mo
 class AdapterCache:
     """Several threads may share one."""
 
-    def __init__(self, config: EngineConfig, shapes: dict[str, tuple[int, int]], dtype: torch.dtype) -> None:
-        self._config, self._shapes, self._dtype = config, shapes, dtype
+    def __init__(self, slots: AdapterSlots) -> None:
+        self._slots, self._shapes = slots, slots.shapes
         self._alive: WeakValueDictionary[str, LoadedAdapter] = WeakValueDictionary()
         self._recent: OrderedDict[str, LoadedAdapter] = OrderedDict()
         self._faults: dict[str, str] = {}
@@ -41,7 +39,7 @@ class AdapterCache:
                 raise ValueError(unusable(adapter.name, self._faults[key]))
             self._recent[key] = loaded
             self._recent.move_to_end(key)
-            if len(self._recent) > KEPT_PER_SLOT * self._config.max_loras:
+            if len(self._recent) > KEPT_PER_SLOT * self._slots.count:
                 self._recent.popitem(last=False)
             return loaded
 
@@ -55,6 +53,6 @@ class AdapterCache:
             update.require_shape(name, *self._shapes[name])
         if tensors.whole:
             raise ValueError(f"it replaces {min(tensors.whole)} (modules_to_save or bias), {_MERGE_INSTEAD}")
-        if (rank := max((len(each.a) for each in tensors.updates.values()), default=0)) > self._config.max_lora_rank:
-            raise ValueError(f"its rank is {rank}, and max_lora_rank is {self._config.max_lora_rank}")
-        return {name: update.factors(self._dtype) for name, update in tensors.updates.items()}
+        if (rank := max((len(each.a) for each in tensors.updates.values()), default=0)) > self._slots.max_rank:
+            raise ValueError(f"its rank is {rank}, and max_lora_rank is {self._slots.max_rank}")
+        return {name: update.factors(self._slots.dtype) for name, update in tensors.updates.items()}

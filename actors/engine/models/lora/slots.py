@@ -76,7 +76,8 @@ class AdapterSlots:
     def __init__(
         self, kernels: Kernels, count: int, max_rank: int, max_tokens: int, fixed: Mapping[str, Factors] | None = None
     ) -> None:
-        self._kernels, self._count, self._fixed = kernels, count, fixed or {}
+        self.count, self.max_rank, self.dtype = count, max_rank, kernels.dtype
+        self._kernels, self._fixed = kernels, fixed or {}
         largest = max([max_rank if count else 1, *(len(each.a) for each in self._fixed.values())])
         self._rank = -(-largest // RANK_STEP) * RANK_STEP
         self._always = {count} if self._fixed else set()
@@ -101,14 +102,14 @@ class AdapterSlots:
         return Origin(self, {module: (outputs, inputs)}, torch.arange(outputs), slice(0, inputs))
 
     def adapt(self, base: Weight, origin: Origin, activation: Activation | None) -> Adapted:
-        kernels, count = self._kernels, self._count + len(self._always)
+        kernels, count = self._kernels, self.count + len(self._always)
         up, down = (
             kernels.pack_experts(torch.zeros(count, *factor.shape, dtype=kernels.dtype, device=kernels.device))
             for factor in origin.fuse({}, self._rank, kernels.dtype)
         )
         outputs, experts = base.outputs // (2 if activation and activation.gated else 1), Experts(up, down, 0, count)
         self._weights.append(Adapted(base.matrix, None, outputs, activation, base=base, origin=origin, experts=experts))
-        self._fill(self._weights[-1], self._count, self._fixed)
+        self._fill(self._weights[-1], self.count, self._fixed)
         return self._weights[-1]
 
     def select(self, inputs: AdapterInput) -> None:
