@@ -16,14 +16,21 @@ import msgspec
 from ...params.config import EngineConfig
 from ...params.sampling import SamplingParams
 from ...params.structured import KINDS, StructuredOutputsParams
+from ..inputs.options import ReadOptions
 from ..spec.settings import Settings
 from ..spec.task import DEFAULT_MAX_TOKENS, Task
 
 Section = tuple[str, ...]
 
+
+def _count_or_text(text: str) -> int | str:
+    return int(text) if text.isdecimal() else text
+
+
 _CONSTRAINT: Section = ("sampling_params", "structured_outputs")
 _GROUPS: list[tuple[str, type[msgspec.Struct], Section]] = [
     ("Job", Settings, ()),
+    ("CSV and text", ReadOptions, ()),
     ("Prompt", Task, ()),
     ("Constraint", StructuredOutputsParams, _CONSTRAINT),
     ("Sampling", SamplingParams, ("sampling_params",)),
@@ -59,6 +66,8 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "metavar": "NAME",
         "help": "A column of images: bytes, paths or URLs. They go before the text. Repeat the flag for each.",
     },
+    "source_column": {"metavar": "NAME"},
+    "chunk_tokens": {"type": _count_or_text, "metavar": "N|auto"},
     "limit_mm_per_prompt": {"metavar": "JSON"},
     "mm_processor_kwargs": {"metavar": "JSON"},
     "allowed_local_media_path": {"metavar": "FOLDER"},
@@ -69,7 +78,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     },
 }
 _NAMES = {"json": "--json-schema", "image_columns": "--image-column"}
-_NO_FLAG = {"structural_tag", "detokenize"}  # Neither has a second value that a job accepts.
+_NO_FLAG = {"structural_tag", "detokenize", "source"}  # A job accepts one value of each, or sets it for each row.
 
 
 class Flag(click.Option):

@@ -17,7 +17,7 @@ from ..media.reader import MediaReader
 from ..outputs.columns import OutputColumns
 from ..spec.rows import BadRow, RowReader
 from ..spec.task import Task
-from .answering import answer
+from .answering import Answerer
 from .stage_actor import StageActor, map_here
 
 logger = logging.getLogger("rayform")
@@ -39,7 +39,7 @@ def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset,
     if schema is not None:
         columns.refuse_clashes(schema)
     rows = min(config.max_num_seqs, IMAGE_ROWS) if checked.image_columns else config.max_num_seqs
-    arguments = client, checked, columns, MediaReader(config)
+    arguments = client, config, checked, columns
     return map_here(
         dataset, AnswerRows, arguments, calls_at_once=BLOCKS_AT_ONCE, batch_size=rows * config.replica_range[1]
     )
@@ -48,9 +48,10 @@ def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset,
 class AnswerRows(StageActor):
     """Async, because Ray Data then overlaps the batches of one large block too, and the engines never drain."""
 
-    def __init__(self, client: Client, task: Task, columns: OutputColumns, media: MediaReader) -> None:
+    def __init__(self, client: Client, config: EngineConfig, task: Task, columns: OutputColumns) -> None:
         super().__init__()
-        self._client, self._task, self._columns, self._media = client, task, columns, media
+        self._task, self._columns, self._media = task, columns, MediaReader(config)
+        self._answerer = Answerer(client, config, task)
 
     async def __call__(self, rows: pa.Table) -> AsyncIterator[pa.Table]:
         yield await asyncio.to_thread(self._answer, rows)
@@ -58,7 +59,7 @@ class AnswerRows(StageActor):
     def _answer(self, rows: pa.Table) -> pa.Table:
         self._columns.refuse_clashes(rows.schema)
         requests = RowReader(self._task, rows.schema, self._media).requests(rows)
-        return self._columns.append(rows, answer(self._client, _salted_by_prompt(requests)))
+        return self._columns.append(rows, self._answerer.answer(_salted_by_prompt(requests)))
 
 
 def _salted_by_prompt(rows: Iterator[Request | BadRow]) -> Iterator[Request | BadRow]:

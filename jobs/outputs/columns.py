@@ -3,14 +3,16 @@
 import copy
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from typing import Any, Self
 
+import msgspec
 import pyarrow as pa
 
-from ...params.outputs import CompletionOutput, Logprob, RequestOutput
+from ...actors.grammar.answers import has_quotes
+from ...params.outputs import Logprob, RequestOutput
 from ...params.sampling import SamplingParams
 from ..spec.task import CONSTRAINT_FIELDS, Task
+from .answers import Answer, answers_of, json_text
 from .cells import row_bytes, take
 from .parsed_schema import parsed_type
 from .parsed_types import JsonText, Misfit, ParsedType
@@ -22,6 +24,9 @@ PIECE_BYTES = 64 * 2**20
 _ENTRY_BYTES = 32
 _TOKEN = {"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64(), "rank": pa.int32()}
 _LOGPROBS = pa.list_(pa.struct({**_TOKEN, "top": pa.list_(pa.struct(_TOKEN))}))
+_OFFSETS = {"start": pa.int64(), "end": pa.int64()}
+_SPANS = pa.list_(pa.struct({"path": pa.string(), **_OFFSETS}))
+_CHUNKS = pa.list_(pa.struct({**_OFFSETS, "generated_text": pa.string(), "error": pa.string()}))
 
 
 class OutputColumns:
@@ -49,9 +54,23 @@ class OutputColumns:
         }
         if constraint_varies or (constraint is not None and constraint.score_choices):
             self.types["probabilities"] = pa.map_(pa.string(), pa.float64())
+            self._add_unless_taken("confidence", pa.float64(), input_schema)
+        if has_quotes(constraint):
+            self.types["spans"] = _SPANS
+        elif constraint_varies:
+            self._add_unless_taken("spans", _SPANS, input_schema)
+        if task.chunk_tokens is not None and task.merge_chunks:
+            self.types["chunks"] = _CHUNKS
+        elif task.chunk_tokens is not None:
+            self.types |= {"chunk_index": pa.int32(), "chunk_start": pa.int64(), "chunk_end": pa.int64()}
         for name in ("logprobs", "prompt_logprobs"):
             if name in per_row or getattr(params, name) is not None:
                 self.types[name] = _LOGPROBS
+
+    def _add_unless_taken(self, name: str, kind: pa.DataType, input_schema: pa.Schema | None) -> None:
+        """For a column that a task gets without asking, so that an input with one of that name still runs."""
+        if (self._prefix + name).casefold() not in map(str.casefold, input_schema.names if input_schema else ()):
+            self.types[name] = kind
 
     @property
     def is_typed(self) -> bool:
@@ -93,8 +112,8 @@ class OutputColumns:
         lines: list[dict[str, Any]] = []
         size = 0
         for position, (row_size, (params, output)) in enumerate(zip(row_bytes(rows).tolist(), results, strict=True)):
-            for sample in output.outputs:
-                line = self._line(params, output, sample) | {"row_index": first_row_index + position}
+            for answer in answers_of(output):
+                line = self._line(params, answer) | {"row_index": first_row_index + position}
                 line_size = row_size + _answer_bytes(line)
                 if lines and size + line_size > PIECE_BYTES:
                     yield self._table(rows, positions, lines)
@@ -111,11 +130,12 @@ class OutputColumns:
             table = table.append_column(self._prefix + name, pa.array([line[name] for line in lines], kind))
         return table
 
-    def _line(self, params: SamplingParams, output: RequestOutput, sample: CompletionOutput) -> dict[str, Any]:
+    def _line(self, params: SamplingParams, answer: Answer) -> dict[str, Any]:
+        output, sample = answer.output, answer.sample
         parsed, error = None, None if sample.valid else sample.error or "the answer is not valid"
         if sample.valid and (constraint := params.structured_outputs) is not None:
             try:
-                parsed = self._parsed.from_text(_json_text(params, sample)) if constraint.is_json else sample.parsed
+                parsed = self._parsed.from_text(json_text(params, sample)) if constraint.is_json else sample.parsed
             except (Misfit, json.JSONDecodeError, RecursionError) as misfit:
                 error = str(misfit)
         return {
@@ -124,25 +144,29 @@ class OutputColumns:
             "reasoning": sample.reasoning,
             "parsed": parsed,
             "valid": error is None,
-            "error": error and error.encode(errors="backslashreplace").decode(),  # It may quote what it refuses.
+            "error": _storable(error),
             "finish_reason": sample.finish_reason,
-            "num_input_tokens": len(output.prompt_token_ids),
+            "num_input_tokens": answer.input_tokens,
             "num_generated_tokens": len(sample.token_ids),
             "probabilities": sample.probabilities,
+            "confidence": sample.probabilities.get(sample.parsed) if sample.probabilities else None,
+            "spans": None if error else msgspec.to_builtins(sample.spans),
+            "chunks": answer.chunks and [chunk | {"error": _storable(chunk["error"])} for chunk in answer.chunks],
+            "chunk_index": answer.chunk_index,
+            "chunk_start": answer.chunk_start,
+            "chunk_end": answer.chunk_end,
             "logprobs": _logprobs(sample.token_ids, sample.logprobs, params.logprobs),
             "prompt_logprobs": _logprobs(output.prompt_token_ids, output.prompt_logprobs, params.prompt_logprobs),
         }
 
 
-def _json_text(params: SamplingParams, sample: CompletionOutput) -> str:
-    """The spelling of `sample.parsed`, of which a stop string such as `}` may be a part."""
-    if not isinstance(stop := sample.stop_reason, str):
-        return sample.text
-    bare = sample.text.removesuffix(stop) if params.include_stop_str_in_output else sample.text
-    with suppress(ValueError):
-        if json.loads(bare) == sample.parsed:
-            return bare
-    return bare + stop
+def has_added(schema: pa.Schema, prefix: str, name: str) -> bool:
+    """Whether rayform added this column to an output. The input's columns, which come first, may have any name."""
+    return bool(prefix + name in schema.names[schema.names.index(f"{prefix}sample_index") :])
+
+
+def _storable(error: str | None) -> str | None:
+    return error and error.encode(errors="backslashreplace").decode()  # It may quote what it refuses.
 
 
 def _per_row_fields(task: Task, input_schema: pa.Schema | None) -> set[str]:
@@ -177,6 +201,7 @@ def _token(token_id: int, step: dict[int, Logprob]) -> dict[str, Any]:
 def _answer_bytes(line: dict[str, Any]) -> int:
     """Roughly: a piece is 32 times smaller than what overflows."""
     size = 2 * len(line["generated_text"] or "") + len(line["reasoning"] or "") + len(line["error"] or "")
+    size += sum(_ENTRY_BYTES + len(chunk["generated_text"] or "") for chunk in line["chunks"] or ())
     if line["probabilities"]:
         size += sum(map(len, line["probabilities"])) + _ENTRY_BYTES * len(line["probabilities"])
     for steps in (line["logprobs"], line["prompt_logprobs"]):

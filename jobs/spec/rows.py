@@ -1,25 +1,27 @@
 """Turns the cells of a row into its request."""
 
-import json
-import math
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
 import pyarrow as pa
 
+from ...actors.grammar.answers import has_quotes
+from ...params.instructions import with_instruction
 from ...params.media import check_request_size
 from ...params.requests import ChatPrompt, Request
 from ...params.sampling import SamplingParams
-from ...params.structured import KINDS, StructuredOutputsParams
+from ...params.structured import KINDS
 from ..inputs.cells import MAX_CELL_BYTES, require_small
 from ..media.ahead import read_ahead
 from ..media.reader import MediaReader
 from .conversations import parse_json, read_conversation
+from .fields import cell_at, cell_text, field_paths, source_name
+from .instructions import has_descriptions, instruction_of
 from .row_images import MAX_CELL_BYTES_WITH_IMAGES, read_cell, require_image_column, with_images
 from .spelling import require_known
-from .task import CONSTRAINT_FIELDS, Task, sampling_params_from
+from .task import CONSTRAINT_FIELDS, Task, require_mergeable, sampling_params_from
 from .template import Template, placeholders
 
 
@@ -28,6 +30,16 @@ class BadRow(msgspec.Struct):
 
     error: str
     params: SamplingParams
+
+
+class LongRequest(Request, kw_only=True):
+    """A row whose source is to be split. Its chunks take their salt and their time from it."""
+
+    text: str
+    mentions: int
+    """How many times the prompt names it."""
+    of_chunk: Callable[[str], Request]
+    """The row's request, with another text in the source's place."""
 
 
 class RowReader:
@@ -39,20 +51,33 @@ class RowReader:
         self._image_columns = task.image_columns or ()
         for name in self._image_columns:
             require_image_column(schema, name)
-        self._template = Template(task.prompt or "", schema.names)
+        paths = field_paths(schema)
+        self._template = Template(task.prompt or "", paths)
         _require_column(schema, task.messages_column, "a list of messages", "list")
         _require_column(schema, task.params_column, "a struct", "struct", "map")
-        named = [*self._template.columns, task.messages_column, task.params_column]
-        self.columns = list(dict.fromkeys(name for name in named if name is not None))
-        """Those that are read as text."""
+        self._source = source_name(task.prompt, task.source_column, schema)
+        if task.chunk_tokens is not None:
+            self._require_source_in_prompt()
+        self._has_quotes = has_quotes(task.sampling_params.structured_outputs)
+        if self._source is None and self._quotes(task.sampling_params):
+            raise ValueError(self._no_source("a schema with quotes"))
+        self._texts = {name: paths[name] for name in self._template.columns}
+        named = [*self._texts, task.messages_column, task.params_column, self._source]
+        self.fields = {name: paths[name] for name in named if name is not None}
+        """The columns, and the fields of structs, that are read as text."""
+        self.columns = list(dict.fromkeys(path[0] for path in self.fields.values()))
+        """The columns that hold them."""
         self._params_of_text = lru_cache(maxsize=64)(self._parse_params)
 
     def warnings(self, schema: pa.Schema) -> Iterator[str]:
         if self._task.prompt is not None and not self._template.columns and not self._image_columns:
             yield "the prompt names no {column}, so every row gets the same one"
         yield from self._template.warnings
-        for written, _ in placeholders(self._task.system or "", schema.names):
+        for written, _ in placeholders(self._task.system or "", field_paths(schema)):
             yield f"{written} in the system message stays as it is: only the prompt is a template"
+        task = self._task
+        if task.source_column and not (self._has_quotes or task.chunk_tokens or task.params_column):
+            yield "source_column has no effect, since the schema has no quotes and chunk_tokens is not set"
 
     def requests(self, table: pa.Table) -> Iterator[Request | BadRow]:
         """Paths and URLs are read ahead, in threads."""
@@ -60,46 +85,100 @@ class RowReader:
             return read_ahead(self._request, self._cells(table), _image_bytes)
         return map(self._request, self._cells(table))
 
+    def _require_source_in_prompt(self) -> None:
+        if self._source is None:
+            raise ValueError(self._no_source("chunk_tokens"))
+        if self._source not in self._template.columns:
+            raise ValueError(f"chunk_tokens splits {self._source!r}, so the prompt must name it as {{{self._source}}}")
+
+    def _no_source(self, user: str) -> str:
+        names = " and ".join(map(repr, dict.fromkeys(self._template.columns))) or "no column"
+        return f"{user} needs source_column (--source-column), since the prompt names {names}"
+
     def _cells(self, table: pa.Table) -> Iterator[dict[str, pa.Scalar]]:
         for batch in table.to_batches():
             columns = {name: batch.column(name) for name in (*self.columns, *self._image_columns)}
             for position in range(batch.num_rows):
                 yield {name: column[position] for name, column in columns.items()}
 
-    def _request(self, cells: dict[str, pa.Scalar]) -> Request | BadRow:
+    def _request(self, row: dict[str, pa.Scalar]) -> Request | BadRow:
         task, params = self._task, self._task.sampling_params
         try:
-            for name in self.columns:
+            cells = row | {name: cell_at(row, path) for name, path in self.fields.items()}
+            for name in self.fields:
                 is_conversation = name == task.messages_column
                 require_small(name, cells[name], MAX_CELL_BYTES_WITH_IMAGES if is_conversation else MAX_CELL_BYTES)
             if task.params_column is not None:
                 params = self._params(task.params_column, cells[task.params_column])
-            messages, images = self._conversation(cells)
-            shown = params.structured_outputs if task.show_schema else None
-            if shown is not None:
-                messages = _with_instruction(messages, _instruction(shown))
+            texts = {name: cell_text(name, cells[name]) for name in self._texts}
+            request = self._assembled(cells, texts, self._images(cells), params)
+            quotes = self._quotes(params)
+            if task.chunk_tokens is None:
+                if quotes:
+                    request.params = with_source(params, self._source_text(cells))
+                return request
+            if task.merge_chunks:
+                require_mergeable(params)
         except (ValueError, TypeError, OverflowError, RecursionError) as error:
             return BadRow(str(error), params)
+        assert self._source is not None
+        of_chunk = partial(self._of_chunk, texts, request.prompt.images, params, quotes)
+        mentions = self._template.columns.count(self._source)
+        return LongRequest(request.prompt, params, text=texts[self._source], mentions=mentions, of_chunk=of_chunk)
+
+    def _of_chunk(
+        self, texts: dict[str, str], images: list[bytes], params: SamplingParams, quotes: bool, chunk: str
+    ) -> Request:
+        assert self._source is not None
+        request = self._assembled({}, texts | {self._source: chunk}, images, params)
+        request.params = with_source(params, chunk) if quotes else params
+        return request
+
+    def _quotes(self, params: SamplingParams) -> bool:
+        """Whether the row's answer quotes the source column. A constraint may bring a source of its own."""
+        constraint, usual = params.structured_outputs, self._task.sampling_params.structured_outputs
+        if constraint is None or (constraint.source is not None and self._task.chunk_tokens is None):
+            return False
+        return self._has_quotes if usual is not None and constraint.json is usual.json else has_quotes(constraint)
+
+    def _source_text(self, cells: dict[str, pa.Scalar]) -> str:
+        if self._source is None:
+            raise ValueError(self._no_source("a schema with quotes"))
+        return cell_text(self._source, cells[self._source])
+
+    def _assembled(
+        self, cells: dict[str, pa.Scalar], texts: dict[str, str], images: list[bytes], params: SamplingParams
+    ) -> Request:
+        task, constraint = self._task, params.structured_outputs
+        messages, images = self._conversation(cells, texts, images)
+        shown = constraint if task.show_schema or has_descriptions(constraint) else None
+        if shown is not None:
+            messages = with_instruction(messages, instruction_of(shown))
         prompt = ChatPrompt(messages, task.chat_template_kwargs, system_may_move=shown is not None, images=images)
         return Request(prompt, params)
 
-    def _conversation(self, cells: dict[str, pa.Scalar]) -> tuple[list[dict[str, Any]], list[bytes]]:
+    def _images(self, cells: dict[str, pa.Scalar]) -> list[bytes]:
+        images: list[bytes] = []
+        if self._media is not None:
+            for name in self._image_columns:
+                images += read_cell(name, cells[name], self._media)
+                check_request_size(sum(map(len, images)))
+        return images
+
+    def _conversation(
+        self, cells: dict[str, pa.Scalar], texts: dict[str, str], images: list[bytes]
+    ) -> tuple[list[dict[str, Any]], list[bytes]]:
         task, column = self._task, self._task.messages_column
         if column is not None:
             messages = _messages(column, cells[column])
         else:
-            text = self._template.fill({name: cell_text(name, cells[name]) for name in self._template.columns})
-            messages = [{"role": "system", "content": task.system}] if task.system is not None else []
-            messages.append({"role": "user", "content": text})
-        images: list[bytes] = []
+            messages = [{"role": "user", "content": self._template.fill(texts)}]
         if self._media is not None and (self._image_columns or column is not None):
-            for name in self._image_columns:
-                images += read_cell(name, cells[name], self._media)
-                check_request_size(sum(map(len, images)))
             messages, images = with_images(messages, images, self._media)
         if column is not None:  # What is left beside the images is held to the limit of any text.
             require_small(column, pa.scalar(repr(messages)) if images else cells[column])
-        return messages, images
+        system = [] if task.system is None else [{"role": "system", "content": task.system}]
+        return [*system, *messages], images
 
     def _params(self, column: str, cell: pa.Scalar) -> SamplingParams:
         try:
@@ -114,6 +193,13 @@ class RowReader:
         return _overridden(self._task.sampling_params, parse_json(text) if text.strip() else None)
 
 
+def with_source(params: SamplingParams, source: str | None) -> SamplingParams:
+    constraint = params.structured_outputs
+    if constraint is None or constraint.source is source:
+        return params
+    return msgspec.structs.replace(params, structured_outputs=msgspec.structs.replace(constraint, source=source))
+
+
 def _image_bytes(row: Request | BadRow) -> int:
     return sum(map(len, row.prompt.images)) if isinstance(row, Request) else 0
 
@@ -124,24 +210,6 @@ def _require_column(schema: pa.Schema, name: str | None, expected: str, *kinds: 
         found = schema.field(name).type
         if not any(kind in str(found) for kind in (*kinds, "string", "null", "extension")):
             raise ValueError(f"the column {name!r} must hold {expected} or JSON text, but its type is {found}")
-
-
-def cell_text(column: str, cell: pa.Scalar) -> str:
-    try:
-        value = cell.as_py(maps_as_pydicts="strict")
-        if isinstance(value, bytes):
-            value = value.decode()
-    except (ValueError, OverflowError, KeyError) as error:
-        raise ValueError(f"column {column!r} cannot be written as text: {error}") from None
-    if isinstance(value, str):
-        return value
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        raise ValueError(f"column {column!r} is {'null' if value is None else 'NaN'}")
-    if isinstance(value, bool | list | dict):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    if cell.type == pa.float32():  # Widened, its 0.1 would be 0.10000000149011612.
-        value = float(cell.cast(pa.string()).as_py())
-    return str(value)
 
 
 def _messages(column: str, cell: pa.Scalar) -> list[dict[str, Any]]:
@@ -185,22 +253,3 @@ def _overridden(base: SamplingParams, overrides: Any) -> SamplingParams:
                 value = msgspec.structs.asdict(base.structured_outputs) | value
         fields[name] = value
     return sampling_params_from(fields)
-
-
-def _instruction(constraint: StructuredOutputsParams) -> str:
-    if constraint.is_json:
-        return f"Answer with JSON that fits this schema:\n{json.dumps(constraint.schema(), ensure_ascii=False)}"
-    if constraint.choice is not None:
-        return "\n".join(["Answer with exactly one of these:", *constraint.choice])
-    if constraint.regex is not None:
-        return f"Answer with text that matches this regular expression:\n{constraint.regex}"
-    return f"Answer with text that follows this grammar:\n{constraint.grammar}"
-
-
-def _with_instruction(messages: list[dict[str, Any]], instruction: str) -> list[dict[str, Any]]:
-    first, *rest = messages
-    if first["role"] != "system":
-        return [{"role": "system", "content": instruction}, *messages]
-    content, addition = first["content"], f"\n\n{instruction}"
-    content = [*content, {"type": "text", "text": addition}] if isinstance(content, list) else content + addition
-    return [first | {"content": content}, *rest]

@@ -12,6 +12,7 @@ from ...params.structured import GuidedDecodingParams, StructuredOutputsParams
 from .spelling import require_known
 
 DEFAULT_MAX_TOKENS = 1024
+AUTO = "auto"
 CONSTRAINT_FIELDS = {"structured_outputs": StructuredOutputsParams, "guided_decoding": GuidedDecodingParams}
 
 
@@ -32,9 +33,19 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Add the constraint to the system message, since a mask tells the model nothing."""
     output_prefix: str = ""
     """Put before the name of every column that rayform adds."""
+    source_column: str | None = None
+    """The text that quotes are copied from and that is split. The default is the one column that the prompt names."""
+    chunk_tokens: int | str | None = None
+    """Split the source into chunks of at most this many tokens; auto for what the context leaves."""
+    chunk_overlap: int = 0
+    """Start each chunk with at most this many tokens of the one before."""
+    merge_chunks: bool = True
+    """Merge the answers of a row's chunks. It is on by default, and otherwise each chunk gets a row."""
+    calibrate: bool = False
+    """With score_choices, remove the bias toward some labels that a sample of the input shows."""
 
     def __post_init__(self) -> None:
-        for field in ("prompt", "system", "messages_column", "params_column", "output_prefix"):
+        for field in ("prompt", "system", "messages_column", "params_column", "output_prefix", "source_column"):
             if not isinstance(getattr(self, field), str | None):
                 checks.refuse(field, "text", getattr(self, field))
         if (self.prompt is None) == (self.messages_column is None):
@@ -48,6 +59,33 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
         self.show_schema = checks.flag("show_schema", self.show_schema)
         if self.show_schema and self.sampling_params.structured_outputs is None and self.params_column is None:
             raise ValueError("show_schema is set, but there is no schema or other constraint to show")
+        self.calibrate = checks.flag("calibrate", self.calibrate)
+        constraint = self.sampling_params.structured_outputs
+        if self.calibrate and not (constraint and constraint.score_choices):
+            raise ValueError("calibrate needs choice and score_choices, since it corrects the choices' probabilities")
+        if constraint and constraint.source is not None and (self.source_column or self.chunk_tokens):
+            raise ValueError("the constraint's source is one text for all rows; leave it out to quote each row's own")
+        self._check_chunks()
+
+    def _check_chunks(self) -> None:
+        self.chunk_overlap = checks.integer("chunk_overlap", self.chunk_overlap, 0)
+        self.merge_chunks = checks.flag("merge_chunks", self.merge_chunks)
+        if self.chunk_tokens is None:
+            if self.chunk_overlap or not self.merge_chunks:
+                raise ValueError(f"{'chunk_overlap' if self.chunk_overlap else 'merge_chunks'} needs chunk_tokens")
+            return
+        if not isinstance(self.chunk_tokens, str):
+            self.chunk_tokens = checks.integer("chunk_tokens", self.chunk_tokens, 1)
+            if self.chunk_overlap >= self.chunk_tokens:
+                checks.refuse("chunk_overlap", f"less than chunk_tokens ({self.chunk_tokens})", self.chunk_overlap)
+        elif self.chunk_tokens != AUTO:
+            checks.refuse("chunk_tokens", f"an integer or {AUTO!r}", self.chunk_tokens)
+        if self.prompt is None:
+            raise ValueError("chunk_tokens splits a column of the prompt, so it cannot go with messages_column")
+        if self.chunk_tokens == AUTO and self.image_columns:
+            raise ValueError(f"chunk_tokens={AUTO!r} cannot count the tokens of images; give a number")
+        if self.merge_chunks and self.params_column is None:
+            require_mergeable(self.sampling_params)
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any], default_seed: int | None) -> Self:
@@ -79,6 +117,16 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
         if constraint is not None and constraint.kind == "json":
             data["sampling_params"]["structured_outputs"]["json"] = constraint.schema()
         return data
+
+
+def require_mergeable(params: SamplingParams) -> None:
+    constraint = params.structured_outputs
+    if constraint is None or not (constraint.is_json or constraint.choice):
+        what = "free text" if constraint is None else f"a {constraint.kind}"
+        raise ValueError(
+            f"only JSON and choices can be merged over chunks, and not {what}; "
+            "set merge_chunks=False (--no-merge-chunks) for a row for each chunk"
+        )
 
 
 def restore_class(arguments: dict[str, Any], pickled_class: bytes) -> None:
