@@ -71,11 +71,13 @@ class Engine:
         """The requests with images that have yet to come out of the inbox."""
         self._decoded = threading.Event()
         self._inputs.context = runner.context
+        self._inputs.take_adapters(runner.model.adapters)
         self._sampler = Sampler(runner.kernels, checkpoint.vocab_size, config.max_num_seqs)
         cache = CacheManager(runner.layout, runner.pages)
         self._overlapped = runner.kernels.asynchronous
+        max_adapters = config.max_loras if config.enable_lora else 0
         self.scheduler = Scheduler(
-            cache, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped
+            cache, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped, max_adapters
         )
         self._in_flight: Step | None = None
         self._ahead: RunAhead | None = None
@@ -206,7 +208,7 @@ class Engine:
 
     def _launch(self, chunks: list[Chunk]) -> Step:
         drafted = propose(chunks, self.scheduler.spare_tokens(self._runner.kernels.free_tokens))
-        inputs = pack(chunks, drafted, self.scheduler.cache)
+        inputs = pack(chunks, drafted, self.scheduler.cache, self.scheduler.adapters)
         rows, unsampled = _rows_of_logits(chunks, drafted)
         ahead, previous = self._ahead, self._in_flight
         self._remove_placeholders()
