@@ -1,15 +1,19 @@
 """Made-up steps, to check a model and to measure it."""
 
+from collections.abc import Iterator
+
 import numpy as np
+import torch
 from torch import Tensor
 
 from ....kernels.batch import NO_STATE, Batch, Integers, StateBatch
 from ..scheduling.cache_kinds import CacheKind, blocks_for
 from .cache import bind, lay_out
 from .model import Model
-from .step import ModelInput
+from .step import ModelInput, Step
 
 PROBE_LENGTH = 12
+HEADROOM = 2
 
 
 def probe_tokens(vocab_size: int, max_model_len: int) -> Integers:
@@ -18,6 +22,21 @@ def probe_tokens(vocab_size: int, max_model_len: int) -> Integers:
 
 def probe_logits(model: Model, tokens: Integers) -> Tensor:
     """The last logits of short sequences that share their steps, and read from the cache in the second."""
+    *_, (_, states) = _probe(model, tokens)
+    return model.logits(states, None)
+
+
+def overflows(model: Model, tokens: Integers) -> bool:
+    """Whether the probe leaves the range of the model's dtype, or comes so near its end that real text might."""
+    limit = torch.finfo(model.kernels.dtype).max / HEADROOM
+    checks = []
+    for step, states in _probe(model, tokens):
+        checks += [(values.abs() <= limit).all() for values in step.carried.values()]
+        checks.append(model.logits(states, None).isfinite().all())
+    return not all(checks)
+
+
+def _probe(model: Model, tokens: Integers) -> Iterator[tuple[Step, Tensor]]:
     (count, length), layout = tokens.shape, lay_out(model.caches)
     bind(model.caches, layout, count * len(layout.kinds), model.kernels)
     blocks = [layout.blocks_in_pages(sequence * len(layout.kinds)) for sequence in reversed(range(count))]
@@ -25,8 +44,8 @@ def probe_logits(model: Model, tokens: Integers) -> Tensor:
     for positions in np.split(np.arange(length), [length - 1]):
         starts = np.arange(count + 1) * len(positions)
         inputs = made_up_input(tokens[:, positions].flatten(), np.tile(positions, count), starts, first_blocks)
-        states = model.forward(model.prepare(inputs))
-    return model.logits(states, None)
+        step = model.prepare(inputs)
+        yield step, model.forward(step)
 
 
 def made_up_input(
