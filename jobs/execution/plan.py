@@ -26,7 +26,9 @@ class Plan:
         task, constraint = settings.task, settings.task.sampling_params.structured_outputs
         self.unenforced = [] if constraint is None else check_constraint(constraint)
         text_columns = [] if task.params_column is None else [task.params_column]  # A struct would merge schemas.
-        self.source = Source(settings.input, output=settings.output, text_columns=text_columns)
+        self.source = Source(
+            settings.input, output=settings.output, text_columns=text_columns, options=settings.reading
+        )
         if self.source.is_of_images and task.image_columns is None:
             task = msgspec.structs.replace(task, image_columns=(PATH_COLUMN,))
         self.settings = settings = msgspec.structs.replace(settings, task=task)

@@ -70,6 +70,8 @@ class ShardStage(StageActor):
         def requests() -> Generator[Request | BadRow, None, None]:
             with self._turn:  # The next shard follows this one's last request, so they finish one after another.
                 for row_index, row in enumerate(chain.from_iterable(map(self._rows.requests, rows)), stamp.first_row):
+                    if fault := self._plan.source.faults.get(row_index):
+                        row = BadRow(fault, self._plan.settings.task.sampling_params)
                     if isinstance(row, Request):
                         assert isinstance(row.prompt, ChatPrompt)
                         row.salt, row.prompt.now = row_index, self._now

@@ -68,6 +68,7 @@ def manifest_of(settings: Settings, files: list[InputFile]) -> dict[str, Any]:
         "task": settings.task.as_data(),
         "limit": settings.limit,
         "shard_rows": settings.shard_rows,
+        **msgspec.to_builtins(settings.reading),
         "input": msgspec.to_builtins(files),
     }
     manifest["task"]["sampling_params"].pop("output_kind", None)

@@ -11,6 +11,7 @@ from ...params import checks
 from ...params.config import EngineConfig
 from ...params.sampling import SamplingParams
 from ...params.structured import StructuredOutputsParams
+from ..inputs.options import ReadOptions
 from ..storage.paths import absolute, model_location, scrubbed
 from .spelling import require_known
 from .task import Task
@@ -29,8 +30,9 @@ _SECTIONS: dict[str, type[msgspec.Struct]] = {
 class Settings(msgspec.Struct, kw_only=True):
     engine: EngineConfig
     task: Task
+    reading: ReadOptions
     input: str
-    """Parquet, JSON Lines or images: a file, a folder or a glob, here or at a URI such as s3://bucket/key."""
+    """Parquet, JSON Lines, CSV, text or images: a file, a folder or a glob, here or at a URI such as s3://bucket."""
     output: str
     """The folder for the Parquet files. Running the job again resumes it."""
     shard_rows: int = DEFAULT_SHARD_ROWS
@@ -66,8 +68,10 @@ class Settings(msgspec.Struct, kw_only=True):
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
         """From the arguments of `BatchJob`, which are the keys of a job file too."""
-        own = [name for name in cls.__struct_fields__ if name not in ("engine", "task")]
-        _require_top_level(arguments, ["model", "engine", *own, *Task.__struct_fields__])
+        own = [name for name in cls.__struct_fields__ if name not in ("engine", "task", "reading")]
+        _require_top_level(
+            arguments, ["model", "engine", *own, *Task.__struct_fields__, *ReadOptions.__struct_fields__]
+        )
         given = {name: value for name, value in arguments.items() if value is not None}
         for name in ("model", "input", "output"):
             if name not in given:
@@ -79,13 +83,15 @@ class Settings(msgspec.Struct, kw_only=True):
         config.model = model_location(config.model)
         config.tokenizer = config.tokenizer and model_location(config.tokenizer)
         task = Task.from_arguments({name: given.get(name) for name in Task.__struct_fields__}, config.seed)
-        return cls(engine=config, task=task, **{name: given[name] for name in own if name in given})
+        reading = ReadOptions(**{name: given.get(name) for name in ReadOptions.__struct_fields__})
+        return cls(engine=config, task=task, reading=reading, **{name: given[name] for name in own if name in given})
 
     def as_arguments(self) -> dict[str, Any]:
         """The way back, as JSON values."""
         fields = msgspec.structs.asdict(self)
         engine, task = msgspec.to_builtins(fields.pop("engine")), fields.pop("task").as_data()
-        return {"model": engine.pop("model"), "engine": engine, **fields, **task}
+        reading = msgspec.to_builtins(fields.pop("reading"))
+        return {"model": engine.pop("model"), "engine": engine, **fields, **reading, **task}
 
 
 def _require_top_level(arguments: Mapping[str, Any], known: list[str]) -> None:
