@@ -1,7 +1,9 @@
 """The tuned kernels behind the interface of the reference."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numba
 import numpy as np
@@ -10,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ..batch import BLOCK_SIZE, Batch, Masks
+from ..quantized import Quantized
 from ..reference import Kernels, Plan, StatePlan
 from ..specs import (
     Activation,
@@ -24,12 +27,12 @@ from ..specs import (
     ShortConvolution,
     Weight,
 )
-from . import attention, convolution, grouped, linear, rows, sampling, scan
+from . import attention, convolution, grouped, integers, linear, rows, sampling, scan
 from . import cache as cache_kernels
 from .activations import curve_of
 from .arrays import PAGE_BYTES, Workspace, array_of, pages, rows_of
 from .jit import Array
-from .packing import Panels, pack_panels
+from .packing import Packer, Panels
 from .router import choose_experts
 from .simd import LANES
 from .states import PERIOD, layout_of
@@ -61,7 +64,8 @@ class CpuKernels(Kernels):
         self._progress = np.zeros((self._threads, 16), np.int64)
         self._array_type = np.float32 if dtype == torch.float32 else np.uint16
         self._no_cache = np.empty((0, 0), self._array_type)
-        self._inner, self._results = Workspace(), Workspace()
+        self._packer = Packer(dtype, self._threads, self.zeros)
+        self._inner, self._results, self._rounded = Workspace(), Workspace(), Workspace()
         self._attention_scratch: dict[Attention, attention.Scratch] = {}
         self._scan_scratch: dict[bytes, scan.Scratch] = {}
 
@@ -78,8 +82,12 @@ class CpuKernels(Kernels):
 
     # Rows
 
-    def take_rows(self, source: Tensor, rows_: Tensor, out: Tensor, scale: float = 1) -> None:
-        rows.take_rows(rows_of(source), array_of(rows_), out.shape[1], float(scale), rows_of(out))
+    def take_rows(self, source: Tensor | Panels, rows_: Tensor, out: Tensor, scale: float = 1) -> None:
+        if isinstance(source, Panels):
+            table, chosen = source.rows(array_of(rows_)), np.arange(len(rows_))
+        else:
+            table, chosen = rows_of(source), array_of(rows_)
+        rows.take_rows(table, chosen, out.shape[1], float(scale), rows_of(out))
 
     def convert(self, inputs: Tensor, out: Tensor) -> None:
         source = rows_of(inputs)
@@ -96,35 +104,23 @@ class CpuKernels(Kernels):
 
     # Products
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, activation: Activation | None = None) -> Weight:
-        assert matrix.dtype == self.dtype
-        return pack_panels(matrix, bias, activation, self.zeros)
+    def pack(
+        self, matrix: Tensor | Quantized, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Weight:
+        return self._packer.pack(matrix, bias, activation)
+
+    def pack_tied(self, matrix: Tensor) -> tuple[Any, Weight]:
+        stays = matrix.dtype == torch.bfloat16 and matrix.shape[1] % 2 == 0
+        panels = self._packer.pack(matrix if stays else matrix.to(self.dtype), None)
+        return panels, panels
 
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
         assert isinstance(weight, Panels)
-        linear.multiply(
-            array_of(inputs),
-            weight.cells,
-            weight.offsets,
-            _NO_MASKS,
-            weight.mode,
-            weight.curve,
-            array_of(out),
-            self._progress,
-        )
+        self._multiply(array_of(inputs), weight, weight.mode, weight.curve, array_of(out))
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
         assert isinstance(weight, Panels)
-        linear.multiply(
-            array_of(inputs),
-            weight.cells,
-            weight.offsets,
-            _NO_MASKS,
-            linear.ADD,
-            weight.curve,
-            array_of(out),
-            self._progress,
-        )
+        self._multiply(array_of(inputs), weight, linear.ADD, weight.curve, array_of(out))
 
     def masked_linear(
         self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor, softcap: float | None = None
@@ -132,13 +128,25 @@ class CpuKernels(Kernels):
         assert isinstance(weight, Panels)
         assert not isinstance(masks, Tensor)
         mode, curve = (linear.ACTIVATE, curve_of("softcap", 1, softcap)) if softcap else (linear.WRITE, weight.curve)
-        allowed = _NO_MASKS if masks is None else masks
+        self._multiply(array_of(inputs), weight, mode, curve, array_of(out), _NO_MASKS if masks is None else masks)
+
+    def _multiply(
+        self, inputs: Array, weight: Panels, mode: int, curve: Array, out: Array, masks: Array = _NO_MASKS
+    ) -> None:
+        operands = self._operands(inputs, weight)
         linear.multiply(
-            array_of(inputs), weight.cells, weight.offsets, allowed, mode, curve, array_of(out), self._progress
+            operands, weight.cells, weight.unpacking, weight.offsets, masks, mode, curve, out, self._progress
         )
 
+    def _operands(self, inputs: Array, weight: Panels) -> Array:
+        if weight.limits is None:
+            return inputs
+        rounded = self._rounded.matrix(len(inputs), len(weight.limits) * integers.GROUP_CELLS, np.int32)
+        integers.quantize_rows(inputs, weight.limits, rounded)
+        return rounded
+
     def pack_heads(self, matrices: Tensor) -> Panels:
-        return pack_panels(matrices, None, None, self.zeros)
+        return self._packer.pack_stack(matrices, None)
 
     def head_linear(self, inputs: Tensor, packed: Panels, out: Tensor) -> None:
         heads, sources = len(packed.cells), array_of(inputs)
@@ -152,7 +160,8 @@ class CpuKernels(Kernels):
         self, inputs: Array, factors: Array, order: tuple[Array, Array], stack: Panels, out: Array
     ) -> None:
         grouped.multiply_groups(
-            inputs, factors, *order, stack.cells, stack.offsets, stack.mode, stack.curve, out, self._threads
+            *(self._operands(inputs, stack), factors, order[0], order[1]),
+            *(stack.cells, stack.unpacking, stack.offsets, stack.mode, stack.curve, out, self._threads),
         )
 
     # Experts
@@ -160,16 +169,16 @@ class CpuKernels(Kernels):
     def pack_router(self, matrix: Tensor, bias: Tensor | None = None) -> list[Panels]:
         """What rounding to `dtype` takes from the matrix is a second one."""
         rounded = matrix.to(self.dtype)
-        parts = [pack_panels(rounded, bias, None, self.zeros)]
+        parts = [self._packer.pack(rounded, bias)]
         if (rest := matrix - rounded).any():
-            parts.append(pack_panels(rest.to(self.dtype), None, None, self.zeros))
+            parts.append(self._packer.pack(rest.to(self.dtype), None))
         return parts
 
     def route(self, inputs: Tensor, router: list[Panels], routing: Routing) -> tuple[Tensor, Tensor]:
         tokens = array_of(inputs)
         scores = self._results.matrix(len(tokens), router[0].outputs, np.float32)
         for part, mode in zip(router, (linear.WRITE, linear.ADD), strict=False):
-            linear.multiply(tokens, part.cells, part.offsets, _NO_MASKS, mode, part.curve, scores, self._progress)
+            self._multiply(tokens, part, mode, part.curve, scores)
         chosen, shares = (np.empty((len(tokens), routing.per_token), dtype) for dtype in (np.int64, np.float32))
         choose_experts(
             *(scores, routing.function == "softmax", _optional(routing.bias), routing.groups, routing.kept_groups),
@@ -178,9 +187,9 @@ class CpuKernels(Kernels):
         return torch.from_numpy(chosen), torch.from_numpy(shares)
 
     def pack_experts(
-        self, matrices: Tensor, biases: Tensor | None = None, activation: Activation | None = None
+        self, matrices: Tensor | Sequence[Quantized], biases: Tensor | None = None, activation: Activation | None = None
     ) -> Panels:
-        return pack_panels(matrices, biases, activation, self.zeros)
+        return self._packer.pack_stack(matrices, biases, activation)
 
     def add_experts(self, inputs: Tensor, experts: Experts, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
         tokens, choices = array_of(inputs), array_of(chosen)

@@ -3,13 +3,16 @@
 An entry is one choice of one token, numbered token * choices + choice. Each has a row of the output to itself.
 """
 
+from typing import Any
+
 import numpy as np
 
 from .jit import Array, helper, kernel
 from .linear import finish_row, prefetch_outputs
 from .rows import rescale
 from .simd import LANES, address_of, at, claim, load_before, prange, shifted, stack, store_before
-from .tile import CACHE_LINE, CELLS, COLUMNS, ROWS, multiply_tile
+from .tile import CELLS, COLUMNS, ROW_LINES, ROWS, multiply_tile
+from .unpacking import Unpacking, dense_depth, dense_panel
 
 
 @kernel()
@@ -44,6 +47,7 @@ def multiply_groups(
     entries: Array,
     bands: Array,
     panels: Array,
+    unpacking: Unpacking,
     bias: Array,
     mode: int,
     curve: Array,
@@ -53,8 +57,9 @@ def multiply_groups(
     """`inputs` has a row for each token or for each entry. `factors`, unless it is empty, scales each entry's."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
-    for _ in prange(threads):
-        _multiply_bands(inputs, factors, entries, bands, panels, bias, mode, curve, out, counter)
+    for thread in prange(threads):
+        own = np.int64(thread)
+        _multiply_bands(inputs, factors, entries, bands, panels, unpacking, bias, mode, curve, out, counter, own)
 
 
 @helper
@@ -64,16 +69,19 @@ def _multiply_bands(
     entries: Array,
     bands: Array,
     panels: Array,
+    unpacking: Unpacking,
     bias: Array,
     mode: int,
     curve: Array,
     out: Array,
     counter: Array,
+    thread: Any,
 ) -> None:
     """An item is a band times a panel. A thread claims one item ahead, and fetches its panel while it works."""
     sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)
     items, per_input = len(bands) * panels.shape[1], len(out) // len(inputs)
-    following = claim(at(counter, 0))
+    depth, held = dense_depth(panels.shape[2], unpacking), stack(1, np.int64)
+    held[0], following = 0, claim(at(counter, 0))
     while following < items:
         band, panel = divmod(following, panels.shape[1])
         following = claim(at(counter, 0))
@@ -81,15 +89,16 @@ def _multiply_bands(
         upcoming = address_of(at(panels, bands[next_band, 0], next_panel))
         matrix, start, size = bands[band, 0], bands[band, 1], bands[band, 2] - bands[band, 1]
         tiles = -(-size // ROWS)
-        pace = -(-CACHE_LINE // tiles)
+        pace = -(-panels.strides[1] // (ROW_LINES * depth * tiles))
+        cells = dense_panel(at(panels, matrix, panel), unpacking, thread, held)
         for tile in range(tiles):
             # Tiles of equal height, since one of a row or two would wait for its own sums.
             top, end = start + size * tile // tiles, start + size * (tile + 1) // tiles
             for row in range(end - top):
                 addresses[row] = address_of(at(inputs, entries[top + row] // per_input))
                 prefetch_outputs(mode, out, entries[top + row], panel)
-            multiply_tile(addresses, end - top, at(panels, matrix, panel), panels.shape[2], sums, False, upcoming, pace)
-            upcoming += pace * panels.strides[1] // CACHE_LINE
+            multiply_tile(addresses, end - top, cells, depth, sums, False, upcoming, pace)
+            upcoming += pace * ROW_LINES * depth
             for row in range(end - top):
                 entry, own = entries[top + row], shifted(sums, row * COLUMNS)
                 if len(factors):

@@ -13,7 +13,9 @@ Array = Any
 """A C-contiguous NumPy array. One of uint16 holds bfloat16."""
 
 _FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-HAS_AVX512 = "+avx512f" in _FEATURES
+HAS_AVX2 = "+avx2" in _FEATURES
+HAS_AVX512 = "+avx512bw" in _FEATURES
+HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
 HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
 HAS_MATRIX_UNIT = "+amx-bf16" in _FEATURES
 

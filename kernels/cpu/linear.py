@@ -9,6 +9,7 @@ from .jit import Array, helper, kernel
 from .simd import (
     LANES,
     Pointer,
+    Vector,
     address_of,
     at,
     claim,
@@ -23,7 +24,8 @@ from .simd import (
     to_flags,
     where,
 )
-from .tile import CACHE_LINE, CELLS, COLUMNS, ROWS, multiply_tile
+from .tile import CELLS, COLUMNS, ROW_LINES, ROWS, multiply_tile
+from .unpacking import Unpacking, dense_depth, dense_panel
 
 WRITE, ADD, GATE, ACTIVATE = range(4)
 """What to do with the sums. A panel for GATE has 32 columns of the gate, then the 32 that they gate."""
@@ -37,7 +39,15 @@ ITEMS_PER_THREAD = 24
 
 @kernel(parallel=True)
 def multiply(
-    inputs: Array, panels: Array, bias: Array, masks: Array, mode: int, curve: Array, out: Array, progress: Array
+    inputs: Array,
+    panels: Array,
+    unpacking: Unpacking,
+    bias: Array,
+    masks: Array,
+    mode: int,
+    curve: Array,
+    out: Array,
+    progress: Array,
 ) -> None:
     """With masks, a row skips the panels in which it may choose no token, and masked outputs are -inf.
 
@@ -46,13 +56,14 @@ def multiply(
     for thread in range(len(progress)):
         progress[thread, 0] = 0
     for thread in prange(len(progress)):
-        _multiply_items(inputs, panels, bias, masks, mode, curve, out, progress, np.int64(thread))
+        _multiply_items(inputs, panels, unpacking, bias, masks, mode, curve, out, progress, np.int64(thread))
 
 
 @helper
 def _multiply_items(
     inputs: Array,
     panels: Array,
+    unpacking: Unpacking,
     bias: Array,
     masks: Array,
     mode: int,
@@ -68,6 +79,8 @@ def _multiply_items(
         bands = -(-bands // threads) * threads
     parts = min(-(-ITEMS_PER_THREAD * threads // (bands * len(panels))), tiles // bands)
     items = bands * len(panels) * parts
+    depth, held = dense_depth(panels.shape[1], unpacking), stack(1, np.int64)
+    held[0] = 0
     for turn in range(threads):
         owner = (thread + turn) % threads
         while True:
@@ -79,16 +92,18 @@ def _multiply_items(
             top, height = tiles * band // bands, tiles * (band + 1) // bands - tiles * band // bands
             first, end = height * part // parts, height * (part + 1) // parts
             # Together, the tiles of a band fetch the next panel from memory while they run.
-            pace = -(-CACHE_LINE // height)
-            upcoming = address_of(at(panels, panel + 1)) + first * pace * panels.strides[0] // CACHE_LINE
+            pace = -(-panels.strides[0] // (ROW_LINES * depth * height))
+            upcoming = address_of(at(panels, panel + 1)) + first * pace * ROW_LINES * depth
             rows = (top + first) * ROWS, min((top + end) * ROWS, len(inputs))
-            _multiply_item(inputs, panels, bias, masks, mode, curve, out, rows, panel, upcoming, pace)
+            weights = at(panels, panel), depth, thread, held
+            _multiply_item(inputs, weights, unpacking, bias, masks, mode, curve, out, rows, panel, upcoming, pace)
 
 
 @helper
 def _multiply_item(
     inputs: Array,
-    panels: Array,
+    weights: tuple[Pointer, int, Any, Pointer],
+    unpacking: Unpacking,
     bias: Array,
     masks: Array,
     mode: int,
@@ -100,6 +115,7 @@ def _multiply_item(
     pace: int,
 ) -> None:
     sums, addresses, rows = stack(CELLS, np.float32), stack(ROWS, np.int64), stack(ROWS, np.int64)
+    stored, depth, thread, held = weights
     count, offsets = 0, at(bias, panel)
     for row in range(*span):
         if len(masks) and _allowed(masks, row, panel) == 0:
@@ -110,8 +126,9 @@ def _multiply_item(
             count += 1
             prefetch_outputs(mode, out, row, panel)
         if count == ROWS or (count and row == span[1] - 1):
-            multiply_tile(addresses, count, at(panels, panel), panels.shape[1], sums, False, upcoming, pace)
-            upcoming += pace * panels.strides[0] // CACHE_LINE
+            cells = dense_panel(stored, unpacking, thread, held)
+            multiply_tile(addresses, count, cells, depth, sums, False, upcoming, pace)
+            upcoming += pace * ROW_LINES * depth
             for index in range(count):
                 allowed = _allowed(masks, rows[index], panel) if len(masks) else -1
                 finish_row(shifted(sums, index * COLUMNS), offsets, allowed, mode, curve, out, rows[index], panel)
@@ -133,6 +150,12 @@ def prefetch_outputs(mode: int, out: Array, row: int, panel: int) -> None:
 
 
 @helper
+def _biased(sums: Pointer, bias: Pointer, column: int) -> Vector:
+    """The 64 biases are followed by the columns' scales."""
+    return load(sums, column) * load(bias, COLUMNS + column) + load(bias, column)
+
+
+@helper
 def finish_row(
     sums: Pointer, bias: Pointer, allowed: int, mode: int, curve: Array, out: Array, row: int, panel: int
 ) -> None:
@@ -140,12 +163,11 @@ def finish_row(
     if mode == GATE:
         half = COLUMNS // 2
         for column in range(0, half, LANES):
-            gates = load(sums, column) + load(bias, column)
-            values = load(sums, half + column) + load(bias, half + column)
+            gates, values = _biased(sums, bias, column), _biased(sums, bias, half + column)
             store_before(target, panel * half + column, width, apply_gate(values, gates, curve))
         return
     for column in range(0, COLUMNS, LANES):
-        result = load(sums, column) + load(bias, column)
+        result = _biased(sums, bias, column)
         if mode == ADD:
             result = result + load_before(target, panel * COLUMNS + column, width, 0.0)
         elif mode == ACTIVATE:

@@ -1,18 +1,22 @@
-"""Weights as the panels that `multiply_tile` takes."""
+"""Weights as the panels that `multiply_tile` takes, or from which it can be given them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..quantized import Quantized
 from ..specs import Activation, Weight
 from .activations import curve_of
 from .arrays import array_of
+from .integers import GROUP, limits_of
 from .jit import Array
 from .linear import ACTIVATE, GATE, WRITE
 from .tile import COLUMNS
+from .unpacking import KINDS, PADDING, Unpacking, stored_cells
 
 
 @dataclass(slots=True, kw_only=True)
@@ -22,39 +26,97 @@ class Panels(Weight):
     cells: Array
     """[panels, depth, 64 cells]"""
     offsets: Array
-    """The bias, as [panels, 64] in float32."""
+    """[panels, 2, 64] in float32: the bias, and what the sums are multiplied by before it is added."""
     mode: int
     curve: Array
+    unpacking: Unpacking = None
+    limits: Array | None = None
+    """Set if the inputs are rounded to int8, as `quantize_rows` takes them."""
+
+    def rows(self, rows: Array) -> Array:
+        """Those rows of a dense matrix, in the type in which it is stored."""
+        cells = self.cells.view(np.int32)[rows // COLUMNS, :, rows % COLUMNS]
+        return np.ascontiguousarray(cells).view(np.uint16 if self.unpacking else self.cells.dtype)
 
 
-def pack_panels(
-    matrix: Tensor,
-    bias: Tensor | None,
-    activation: Activation | None,
-    allocate: Callable[[tuple[int, ...], torch.dtype], Tensor],
-) -> Panels:
-    *stacked, outputs, inputs = matrix.shape
-    if inputs % 2 and matrix.dtype == torch.bfloat16:
-        raise ValueError(f"a layer has an odd number of inputs, {inputs}; use dtype float32")
-    halves = 2 if activation and activation.gated else 1
-    count, depth = -(-outputs // COLUMNS), inputs * matrix.itemsize // 4
-    cells = allocate((*stacked, count, depth, COLUMNS), torch.int32)
-    for source, target in zip(matrix if stacked else [matrix], cells.view(-1, count, depth, COLUMNS), strict=True):
-        target.copy_(_in_panels(source.contiguous().view(torch.int32), halves).transpose(1, 2))
-    offsets = torch.zeros(*stacked, count, COLUMNS)
-    if bias is not None:
-        offsets.copy_(_in_panels(bias.reshape(-1, outputs).T, halves).permute(2, 0, 1).reshape(offsets.shape))
-    panels, function = cells.view(matrix.dtype), activation or Activation()
-    return Panels(
-        panels,
-        offsets,
-        outputs // halves,
-        activation,
-        cells=array_of(panels),
-        offsets=array_of(offsets),
-        mode=WRITE if activation is None else GATE if activation.gated else ACTIVATE,
-        curve=curve_of(function.function, function.alpha, function.limit),
-    )
+@dataclass(slots=True)
+class _Rows:
+    """One matrix with each output's cells in a row."""
+
+    cells: Tensor
+    scales: Tensor | None = None
+    limits: Tensor | None = None
+    layout: tuple[int, int, int] | None = None
+    """If it must be unpacked: its kind, the cells that hold codes, and those that share a scale."""
+
+
+class Packer:
+    def __init__(self, dtype: torch.dtype, threads: int, allocate: Callable[[tuple[int, ...], torch.dtype], Tensor]):
+        self._dtype, self._threads, self._allocate = dtype, threads, allocate
+        self._rooms: dict[int, Array] = {}
+
+    def pack(self, matrix: Tensor | Quantized, bias: Tensor | None, activation: Activation | None = None) -> Panels:
+        """A dense matrix is in the kernels' type, or in bfloat16, which it then stays in."""
+        return self._pack([matrix], (), bias, activation)
+
+    def pack_stack(
+        self, matrices: Tensor | Sequence[Quantized], biases: Tensor | None, activation: Activation | None = None
+    ) -> Panels:
+        return self._pack(list(matrices), (len(matrices),), biases, activation)
+
+    def _pack(
+        self,
+        matrices: Sequence[Tensor | Quantized],
+        stacked: tuple[int, ...],
+        bias: Tensor | None,
+        activation: Activation | None,
+    ) -> Panels:
+        outputs, inputs = matrices[0].shape
+        if inputs % 2 and self._dtype == torch.bfloat16:
+            raise ValueError(f"a layer has an odd number of inputs, {inputs}; use dtype float32")
+        halves, count = 2 if activation and activation.gated else 1, -(-outputs // COLUMNS)
+        offsets, limits = torch.zeros(len(matrices), count, 2, COLUMNS), []
+        offsets[:, :, 1] = 1
+        for index, matrix in enumerate(matrices):
+            rows = self._rows(matrix)
+            if index == 0:
+                cells = self._allocate((len(matrices), count, rows.cells.shape[1], COLUMNS), torch.int32)
+            cells[index] = _in_panels(rows.cells, halves).transpose(1, 2)
+            for place, values in enumerate([None if bias is None else bias.view(-1, outputs)[index], rows.scales]):
+                if values is not None:
+                    offsets[index, :, place] = _in_panels(values[:, None], halves)[..., 0]
+            limits += [] if rows.limits is None else [rows.limits]
+        panels = cells.view(*stacked, *cells.shape[1:]).view(torch.uint8 if limits else self._dtype)
+        offsets, function = offsets.view(*stacked, *offsets.shape[1:]), activation or Activation()
+        return Panels(
+            panels,
+            offsets,
+            outputs // halves,
+            activation,
+            cells=array_of(panels),
+            offsets=array_of(offsets),
+            mode=WRITE if activation is None else GATE if activation.gated else ACTIVATE,
+            curve=curve_of(function.function, function.alpha, function.limit),
+            unpacking=self._unpacking(*rows.layout, inputs) if rows.layout else None,
+            limits=array_of(torch.stack(limits).amax(0)) if limits else None,
+        )
+
+    def _rows(self, matrix: Tensor | Quantized) -> _Rows:
+        if isinstance(matrix, Tensor):
+            cells = matrix.contiguous().view(torch.int32)
+            layout = KINDS.index("bfloat16"), cells.shape[1], cells.shape[1]
+            return _Rows(cells, layout=None if matrix.dtype == self._dtype else layout)
+        if matrix.kind == "int8" and matrix.scales.shape[1] == 1:
+            codes = functional.pad(matrix.codes, (0, -matrix.shape[1] % GROUP)).contiguous()
+            return _Rows((codes.view(torch.uint8) ^ 128).view(torch.int32), matrix.scales[:, 0], limits_of(codes))
+        cells, codes_end, group = stored_cells(matrix)
+        return _Rows(cells, layout=(KINDS.index(matrix.kind), codes_end, group))
+
+    def _unpacking(self, kind: int, codes_end: int, group: int, inputs: int) -> Unpacking:
+        """All matrices with as many inputs share their rooms."""
+        if inputs not in self._rooms:
+            self._rooms[inputs] = array_of(self._allocate((self._threads, inputs + PADDING, COLUMNS), self._dtype))
+        return kind, inputs * self._dtype.itemsize // 4, codes_end, group, self._rooms[inputs]
 
 
 def _in_panels(rows: Tensor, halves: int) -> Tensor:

@@ -104,8 +104,11 @@ _lanewise(operator.mul, floats, floats, _contracted("fmul"))
 _lanewise(operator.truediv, floats, floats, _contracted("fdiv"))
 _lanewise(operator.gt, floats, flags, _comparison(">"))
 _lanewise(operator.ge, floats, flags, _comparison(">="))
+_lanewise(operator.add, words, words, ir.IRBuilder.add)
 _lanewise(operator.mul, words, words, ir.IRBuilder.mul)
+_lanewise(operator.and_, words, words, ir.IRBuilder.and_)
 _lanewise(operator.xor, words, words, ir.IRBuilder.xor)
+_lanewise(operator.lshift, words, words, ir.IRBuilder.shl)
 _lanewise(operator.rshift, words, words, ir.IRBuilder.lshr)
 
 
@@ -116,11 +119,19 @@ def _unary(result: Any, operand: Any, emit: Callable[[Any, Any], Any]) -> Any:
     return intrinsic(define)
 
 
+def _emit_swap(builder: Any, vector: Any, distance: int) -> Any:
+    return builder.shuffle_vector(vector, vector, WORDS([lane ^ distance for lane in range(LANES)]))
+
+
+def _emit_largest_size(builder: Any, vector: Any) -> Any:
+    largest = call(builder, "llvm.vector.reduce.umax.v16i32", INT32, builder.bitcast(vector, WORDS))
+    return builder.bitcast(largest, FLOAT)
+
+
 def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
     def emit(builder: Any, vector: Any) -> Any:
         for distance in (8, 4, 2, 1):
-            partners = builder.shuffle_vector(vector, vector, WORDS([lane ^ distance for lane in range(LANES)]))
-            vector = combine(builder, vector, partners)
+            vector = combine(builder, vector, _emit_swap(builder, vector, distance))
         return builder.extract_element(vector, INT32(0))
 
     return _unary(types.float32, floats, emit)
@@ -129,11 +140,35 @@ def _reduction(combine: Callable[[Any, Any, Any], Any]) -> Any:
 splat = _unary(floats, types.float32, broadcast)
 count_from = _unary(words, types.uint32, lambda b, first: b.add(broadcast(b, first), WORDS(list(range(LANES)))))
 to_floats = _unary(floats, words, lambda builder, vector: builder.sitofp(vector, FLOATS))
+as_floats = _unary(floats, words, lambda builder, vector: builder.bitcast(vector, FLOATS))
+as_words = _unary(words, floats, lambda builder, vector: builder.bitcast(vector, WORDS))
 to_flags = _unary(flags, types.int64, lambda builder, bits: builder.bitcast(builder.trunc(bits, INT16), FLAGS))
 to_bits = _unary(types.int64, flags, lambda builder, lanes: builder.zext(builder.bitcast(lanes, INT16), INT64))
 lowest_bit = _unary(types.int64, types.int64, lambda builder, bits: builder.cttz(bits, ir.IntType(1)(0)))
 lane_sum = _reduction(ir.IRBuilder.fadd)
 lane_max = _reduction(_emit_maximum)
+largest_size = _unary(types.float32, floats, _emit_largest_size)
+"""Of lanes that are not negative. NaN is the largest."""
+
+
+@intrinsic
+def lane(typing: Any, vector: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(*values)
+
+    return types.float32(floats, types.int32), generate
+
+
+@intrinsic(prefer_literal=True)
+def swapped(typing: Any, vector: Any, distance: Any) -> Any:
+    """Each lane changes places with its partner at a constant distance, which is a power of two."""
+    if not isinstance(distance, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _emit_swap(builder, values[0], distance.literal_value)
+
+    return floats(floats, distance), generate
 
 
 @intrinsic
@@ -248,6 +283,28 @@ def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Any:
         builder.store(values[2] if layout == FLOATS else narrow(builder, values[2]), address, align=1)
 
     return types.void(pointer, types.intp, floats), generate
+
+
+@intrinsic
+def load_words(typing: Any, pointer: Any, offset: Any) -> Any:
+    """The offset counts words, whatever the pointer's type."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        address = builder.gep(builder.bitcast(values[0], INT32.as_pointer()), values[1:])
+        return builder.load(builder.bitcast(address, WORDS.as_pointer()), align=4, typ=WORDS)
+
+    return words(pointer, types.intp), generate
+
+
+@intrinsic
+def store_bytes(typing: Any, pointer: Any, vector: Any) -> Any:
+    """The lowest byte of each word."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        layout = ir.VectorType(ir.IntType(8), LANES)
+        builder.store(builder.trunc(values[1], layout), builder.bitcast(values[0], layout.as_pointer()), align=1)
+
+    return types.void(pointer, words), generate
 
 
 @intrinsic

@@ -1,8 +1,8 @@
 """The one inner loop: a few rows times a panel of 64 columns. Linear layers and attention are both made of it.
 
 A panel is [depth, 64] in 32-bit cells. A cell holds one float32, or two bfloat16 that are neighbours along the
-summed axis, which is what the CPU's bfloat16 dot product takes. A row's sums never depend on the rows beside it,
-so a request gets the same bits in any batch.
+summed axis, which is what the CPU's bfloat16 dot product takes, or four int8 (see `integers.py`). A row's sums never
+depend on the rows beside it, so a request gets the same bits in any batch.
 """
 
 from typing import Any
@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from .integers import emit_integer_loop
 from .jit import HAS_AVX512, HAS_BFLOAT16
 from .simd import BFLOAT, FLOATS, INT32, INT64, LANES, WORDS, broadcast, call, emit_prefetch, floats, narrow
 
@@ -20,6 +21,7 @@ COLUMNS = 64
 CELLS = ROWS * COLUMNS
 PANEL_ROW_BYTES = 4 * COLUMNS
 CACHE_LINE = 64
+ROW_LINES = PANEL_ROW_BYTES // CACHE_LINE
 # The sums must stay in registers: 6 x 4 of AVX-512's 32, or 6 x 2 of AVX2's 16.
 _VECTORS_AT_ONCE = 4 if HAS_AVX512 else 1
 
@@ -34,14 +36,13 @@ def multiply_tile(
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        paired = panel.dtype != types.float32
-        builder.call(_tile_function(builder.module, paired, [value.type for value in values]), values)
+        builder.call(_tile_function(builder.module, panel.dtype, [value.type for value in values]), values)
 
     return types.void(rows, types.intp, panel, types.intp, sums, types.boolean, types.intp, types.intp), generate
 
 
-def _tile_function(module: Any, paired: bool, parameters: list[Any]) -> Any:
-    name = f"rayform_tile_{'bfloat16' if paired else 'float32'}"
+def _tile_function(module: Any, kind: Any, parameters: list[Any]) -> Any:
+    name = f"rayform_tile_{kind}"
     function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), parameters), name)
     if function.is_declaration:
         function.linkage = "linkonce_odr"
@@ -56,14 +57,14 @@ def _tile_function(module: Any, paired: bool, parameters: list[Any]) -> Any:
             addresses = [builder.load(builder.gep(rows, [INT64(row)])) for row in range(height)]
             starts = [builder.inttoptr(address, INT32.as_pointer()) for address in addresses]
             for first in range(0, COLUMNS // LANES, _VECTORS_AT_ONCE):
-                _emit_loop(builder, paired, starts, range(first, first + _VECTORS_AT_ONCE), *rest)
+                _emit_loop(builder, kind, starts, range(first, first + _VECTORS_AT_ONCE), *rest)
             builder.branch(done)
     return function
 
 
 def _emit_loop(
     builder: Any,
-    paired: bool,
+    kind: Any,
     rows: list[Any],
     vectors: range,
     panel: Any,
@@ -75,23 +76,34 @@ def _emit_loop(
 ) -> None:
     panel, sums = builder.bitcast(panel, WORDS.as_pointer()), builder.bitcast(sums, FLOATS.as_pointer())
     per_row = COLUMNS // LANES
-    totals = {
-        (row, vector): cgutils.alloca_once_value(builder, FLOATS(None))
+    places = {
+        (row, vector): builder.gep(sums, [INT64(row * per_row + vector)])
         for row in range(len(rows))
         for vector in vectors
     }
-    places = {(row, vector): builder.gep(sums, [INT64(row * per_row + vector)]) for row, vector in totals}
+
+    def load_columns(index: Any) -> dict[int, Any]:
+        columns = {}
+        for vector in vectors:
+            line = builder.add(builder.mul(index, INT64(per_row)), INT64(vector))
+            columns[vector] = builder.load(builder.gep(panel, [line]), align=4)
+            ahead = builder.inttoptr(builder.add(upcoming, builder.mul(line, pace)), cgutils.voidptr_t)
+            emit_prefetch(builder, ahead, to_write=False)
+        return columns
+
+    if kind == types.uint8:
+        with builder.if_then(builder.not_(add)):
+            for place in places.values():
+                builder.store(FLOATS(None), place, align=4)
+        emit_integer_loop(builder, rows, places, depth, load_columns)
+        return
+    totals = {cell: cgutils.alloca_once_value(builder, FLOATS(None)) for cell in places}
     with builder.if_then(add):
         for cell, total in totals.items():
             builder.store(builder.load(places[cell], align=4), total)
     with cgutils.for_range(builder, depth) as loop:
-        columns = {}
-        for vector in vectors:
-            line = builder.add(builder.mul(loop.index, INT64(per_row)), INT64(vector))
-            columns[vector] = builder.load(builder.gep(panel, [line]), align=4)
-            ahead = builder.inttoptr(builder.add(upcoming, builder.mul(line, pace)), cgutils.voidptr_t)
-            emit_prefetch(builder, ahead, to_write=False)
-        for multiply_add in _products(paired):
+        columns = load_columns(loop.index)
+        for multiply_add in _products(paired=kind != types.float32):
             for row, start in enumerate(rows):
                 factor = broadcast(builder, builder.load(builder.gep(start, [loop.index]), align=2))
                 for vector in vectors:

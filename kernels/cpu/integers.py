@@ -1,0 +1,167 @@
+"""The inner loop for int8 weights, and the rounding of its rows to int8.
+
+A panel is [depth, 64] cells of four weights, each plus 128, since the CPU multiplies unsigned by signed bytes.
+A row is a run of groups: a scale, the sum's starting value, which cancels those 128s, and the group's codes.
+
+With VNNI, one instruction adds four products to a sum of 32 bits. Without it, two instructions add two products to a
+sum of 16 bits, so a cell has two sums. A group's scale is then chosen so that neither can overflow, whatever the row.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from torch import Tensor
+
+from .jit import HAS_AVX2, HAS_AVX512, HAS_VNNI, Array, helper, kernel
+from .simd import (
+    FLOATS,
+    INT16,
+    INT32,
+    INT64,
+    LANES,
+    WORDS,
+    Pointer,
+    Vector,
+    as_words,
+    at,
+    broadcast,
+    call,
+    cast,
+    lane,
+    largest_size,
+    load_before,
+    maximum,
+    prange,
+    shifted,
+    splat,
+    store_bytes,
+    swapped,
+)
+
+SHORT_SUMS = HAS_AVX2 and not HAS_VNNI
+GROUP = 32 if SHORT_SUMS else 64
+"""The inputs that share a scale. One scale for a whole row would let its few large values drown the rest."""
+_STEPS, _HEADER = GROUP // 4, 2
+GROUP_CELLS = _HEADER + _STEPS
+_LARGEST_CODE, _LARGEST_SHORT_SUM = 127, 32_700
+_ROUNDER = 1.5 * 2**23
+"""Adding it rounds a float32 to a whole number, and leaves that in the lowest bits."""
+
+
+def limits_of(codes: Tensor) -> Tensor:
+    """For each group, the least square of a scale, over the square of the length of the inputs of one short sum.
+
+    A sum is at most the product of two lengths (Cauchy-Schwarz), and rounding 16 codes adds at most 2 to theirs.
+    """
+    if not SHORT_SUMS:
+        return torch.zeros(codes.shape[1] // GROUP)
+    members = torch.eye(2).repeat_interleave(2, 0).repeat(_STEPS, 1)
+    squares = [(part.float().square_().unflatten(1, (-1, GROUP)) @ members).amax((0, 2)) for part in codes.split(1024)]
+    return (_LARGEST_SHORT_SUM / torch.stack(squares).amax(0).sqrt() - 2) ** -2
+
+
+@kernel(parallel=True)
+def quantize_rows(inputs: Array, limits: Array, out: Array) -> None:
+    for row in prange(len(inputs)):
+        for group in range(len(limits)):
+            target = at(out, row, group * GROUP_CELLS)
+            _quantize_group(at(inputs, row), group * GROUP, inputs.shape[1], limits[group], target)
+
+
+@helper
+def _quantize_group(source: Pointer, start: int, end: int, limit: float, target: Pointer) -> None:
+    peaks, squares = splat(0.0), splat(0.0)
+    for offset in range(0, GROUP, LANES):
+        values = load_before(source, start + offset, end, 0.0)
+        peaks, squares = maximum(values * values, peaks), squares + values * values
+        if SHORT_SUMS:  # Two neighbours' products are added with saturation, which 255 * 128 stays under.
+            pairs = values + swapped(values, 1)
+            peaks = maximum(pairs * pairs, peaks)
+    # A NaN among the values reaches the scale, and so every result.
+    scale = np.sqrt(largest_size(maximum(peaks * _LARGEST_CODE**-2.0, _sums_of_halves(squares) * limit)))
+    factor, codes = np.float32(1) / (scale + np.float32(1e-20)), splat(0.0)
+    for offset in range(0, GROUP, LANES):
+        rounded = load_before(source, start + offset, end, 0.0) * factor + _ROUNDER
+        store_bytes(shifted(target, _HEADER + offset // 4), as_words(rounded))
+        codes = codes + (rounded - _ROUNDER)
+    starts = _sums_of_halves(codes) * -128.0
+    first, second = np.int32(lane(starts, 0)), np.int32(lane(starts, 2))
+    cast(target, np.float32)[0] = scale
+    target[1] = first & 0xFFFF | second << 16 if SHORT_SUMS else first + second
+
+
+@helper
+def _sums_of_halves(values: Vector) -> Vector:
+    """Each lane gets the sum of all that stand in the same half of their cells."""
+    values = values + swapped(values, 1)
+    values = values + swapped(values, 4)
+    return values + swapped(values, 8)
+
+
+def emit_integer_loop(builder: Any, rows: list[Any], places: dict[Any, Any], depth: Any, load_columns: Any) -> None:
+    """The whole numbers of a group stay in registers, and are then scaled and added to the floats at `places`."""
+    totals = {cell: cgutils.alloca_once(builder, WORDS) for cell in places}
+    with cgutils.for_range(builder, builder.udiv(depth, INT64(_STEPS))) as group:
+        starts = [builder.gep(row, [builder.mul(group.index, INT64(GROUP_CELLS))]) for row in rows]
+
+        def cell_of(row: int, index: Any) -> Any:
+            return broadcast(builder, builder.load(builder.gep(starts[row], [index])))
+
+        for (row, _), total in totals.items():
+            builder.store(cell_of(row, INT64(1)), total)
+        # LLVM would unroll a loop of a known length, and reorder its additions until the sums no longer fit.
+        steps = builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [INT64(_STEPS)], side_effect=False)
+        with cgutils.for_range(builder, steps) as step:
+            columns = load_columns(builder.add(builder.mul(group.index, INT64(_STEPS)), step.index))
+            for (row, vector), total in totals.items():
+                codes = cell_of(row, builder.add(step.index, INT64(_HEADER)))
+                builder.store(_add_products(builder, builder.load(total), columns[vector], codes), total)
+        for (row, vector), total in totals.items():
+            sums = builder.sitofp(_whole_sums(builder, builder.load(total)), FLOATS)
+            scale, place = builder.bitcast(cell_of(row, INT64(0)), FLOATS), places[row, vector]
+            sums = call(builder, "llvm.fmuladd.v16f32", FLOATS, sums, scale, builder.load(place, align=4))
+            builder.store(sums, place, align=4)
+
+
+_BYTE = ir.IntType(8)
+
+
+def _add_products(builder: Any, total: Any, weights: Any, codes: Any) -> Any:
+    if HAS_VNNI:
+        name = f"llvm.x86.avx512.vpdpbusd.{512 if HAS_AVX512 else 256}"
+        return _by_registers(builder, name, INT32, (total, INT32), (weights, INT32), (codes, INT32))
+    if SHORT_SUMS:
+        name = "llvm.x86.avx512.pmaddubs.w.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
+        products = _by_registers(builder, name, INT16, (weights, _BYTE), (codes, _BYTE))
+        return builder.bitcast(builder.add(builder.bitcast(total, products.type), products), WORDS)
+    for shift in (24, 16, 8, 0):
+        weight, code = (builder.shl(cells, WORDS([shift] * LANES)) for cells in (weights, codes))
+        down = WORDS([24] * LANES)
+        total = builder.add(total, builder.mul(builder.lshr(weight, down), builder.ashr(code, down)))
+    return total
+
+
+def _whole_sums(builder: Any, total: Any) -> Any:
+    if not SHORT_SUMS:
+        return total
+    name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
+    return _by_registers(builder, name, INT32, (total, INT16), (WORDS([0x10001] * LANES), INT16))
+
+
+def _by_registers(builder: Any, name: str, result: Any, *operands: tuple[Any, Any]) -> Any:
+    """Call an instruction on vectors, each with the type of its lanes. Without AVX-512, a vector is two registers."""
+    cells, parts = LANES if HAS_AVX512 else LANES // 2, []
+    for first in range(0, LANES, cells):
+        chosen = ir.VectorType(INT32, cells)(list(range(first, first + cells)))
+        arguments = [
+            builder.bitcast(
+                builder.shuffle_vector(vector, vector, chosen), ir.VectorType(kind, 32 * cells // kind.width)
+            )
+            for vector, kind in operands
+        ]
+        parts.append(call(builder, name, ir.VectorType(result, 32 * cells // result.width), *arguments))
+    count = 32 * LANES // result.width
+    return builder.shuffle_vector(parts[0], parts[-1], ir.VectorType(INT32, count)(list(range(count))))
