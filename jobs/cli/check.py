@@ -19,7 +19,7 @@ from ...params.sampling import SamplingParams
 from ..execution.plan import Plan
 from ..spec.rows import BadRow
 from .model_report import model_report
-from .preview import printable
+from .printable import printable
 
 if TYPE_CHECKING:
     from ...actors.engine.images.processor import ImageProcessor

@@ -1,6 +1,7 @@
 """The `rayform` command. It loads Arrow, Ray and transformers only once it needs them, so `--help` is instant."""
 
 import itertools
+import json
 import logging
 import os
 import sys
@@ -15,6 +16,7 @@ import click
 from ..spec.settings import Settings
 from ..storage.paths import scrubbed
 from .flags import job_arguments, job_flags
+from .printable import printable
 
 logger = logging.getLogger("rayform")
 
@@ -116,6 +118,26 @@ def check(arguments: dict[str, Any]) -> None:
 
     for line in report(plan):
         click.echo(line)
+
+
+@rayform.command("report")
+@click.argument("output")
+@click.option("--gold-column", metavar="COLUMN", help="A column of the input with the right answers.")
+@click.option("--json", "as_json", is_flag=True, help="Print all the figures, as JSON.")
+@click.option("--verbose", is_flag=True, help="Show tracebacks.")
+def write_report(output: str, gold_column: str | None, as_json: bool, verbose: bool) -> None:
+    """Write _report.html into a job's output, and print the figures. It needs no model."""
+    _set_verbosity(verbose)
+    from ..report import page, terminal
+    from ..report.figures import Figures
+    from ..report.output import Output
+
+    figures = Figures(Output(output), gold_column, use_tqdm=sys.stderr.isatty())
+    for warning in figures.warnings():
+        logger.warning("%s", printable(warning))
+    for line in [json.dumps(figures.as_json(), indent=2)] if as_json else map(printable, terminal.lines(figures)):
+        click.echo(line)  # Before the page is written, since the folder may be one that this user can only read.
+    click.echo(f"Report: {figures.output.write_report(page.render(figures))}", err=as_json)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,9 +1,6 @@
 """The command line, as far as it goes without Ray."""
 
 import json
-import logging
-import os
-import shlex
 import socket
 import subprocess
 import sys
@@ -12,31 +9,9 @@ from unittest import mock
 import pytest
 import ray
 
-from rayform.jobs.cli.main import main
-from tests.jobs.support import MODEL, numbered, write_input
+from tests.jobs.support import MODEL, write_input
 
 JOB = f"--model {MODEL} --input in.parquet --output out --prompt '{{text}}'"
-
-
-@pytest.fixture
-def rayform(tmp_path, monkeypatch, capsys):
-    """Runs a command line in a folder with a small input, and returns its exit status, stdout and stderr."""
-    monkeypatch.chdir(tmp_path)
-    write_input(tmp_path, numbered(3) | {"Valid": [True] * 3})
-    logger = logging.getLogger("rayform")
-    monkeypatch.setattr(logger, "handlers", [])
-    level = logger.level
-
-    def command(line):
-        try:
-            main(shlex.split(line))
-        except SystemExit as stopped:
-            return stopped.code, *capsys.readouterr()
-        return 0, *capsys.readouterr()
-
-    with mock.patch.dict(os.environ):
-        yield command
-    logger.setLevel(level)
 
 
 def test_help_has_an_example_and_loads_nothing_slow():

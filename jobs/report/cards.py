@@ -1,0 +1,163 @@
+"""Single rows as the page shows them: what the model read, beside what it answered."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from ..media.parts import split_images
+from ..spec.conversations import read_conversation
+from ..spec.fields import cell_at, cell_text, field_paths, source_name
+from ..spec.template import Template
+from ..storage.paths import scrubbed
+from .accuracy import Judge, Path
+from .excerpts import Piece, Quote, excerpt
+from .output import Batch, Output
+from .tallies import Place
+from .thumbnails import thumbnails
+from .values import json_values, label
+
+COLOURS = 6
+SHOWN_CELLS = 8
+SHOWN_MESSAGES = 4
+SHOWN_LINES = 24
+SHOWN_PROBABILITIES = 3
+
+
+class Cell(NamedTuple):
+    name: str
+    pieces: list[Piece]
+    images: tuple[str, ...] = ()
+
+
+class Line(NamedTuple):
+    """One value of an answer."""
+
+    name: str
+    pieces: list[Piece]
+    is_literal: bool
+    """A null, a number or the like, which must not look like the string of that spelling."""
+    colour: int | None
+    """That of a quote."""
+
+
+@dataclass
+class Card:
+    title: str
+    cells: list[Cell]
+    error: str | None
+    lines: list[Line] = field(default_factory=list)
+    more_lines: int = 0
+    probabilities: list[tuple[str, float]] = field(default_factory=list)
+    chunks: int = 0
+    is_right: bool | None = None
+    corrections: list[tuple[str, str]] = field(default_factory=list)
+    """The name and the gold value of each field that is wrong."""
+
+
+class Cards:
+    def __init__(self, output: Output, judge: Judge | None) -> None:
+        self._output, self._judge, task = output, judge, output.job.task
+        schema = pa.schema([output.schema.field(name) for name in output.input_names] if output.schema else [])
+        self._paths, prompt = field_paths(schema), task.get("prompt") if schema else None
+        self._source = source_name(prompt, task.get("source_column"), schema) if schema else None
+        self._image_columns, self._messages = task.get("image_columns") or [], task.get("messages_column")
+        named = [self._source, *Template(prompt or "", self._paths).columns]
+        self._names = [name for name in dict.fromkeys(named) if name not in (None, self._messages)][:SHOWN_CELLS]
+        self._colours: dict[str, int] = {}
+
+    def at(self, places: Iterable[Place]) -> dict[Place, Card]:
+        columns = [self._source and self._paths[self._source][0], self._messages, self._judge and self._judge.column]
+        columns += [*self._image_columns, *(self._paths[name][0] for name in self._names if name)]
+        rows = self._output.rows_at(places, [name for name in columns if isinstance(name, str)])
+        return {row.first: self._card(row) for row in rows}
+
+    def _card(self, row: Batch) -> Card:
+        added = {name: json_values(column)[0] for name, column in row.columns.items() if name != "parsed"}
+        [answer], [is_valid] = row.answers, row.valid
+        quotes = {span["path"]: self._quote(span) for span in added.get("spans") or ()}
+        within = range(added["chunk_start"], added["chunk_end"]) if added.get("chunk_end") is not None else None
+        title = f"row {added['row_index']:,}"
+        if added.get("chunk_index") is not None:
+            title += f", chunk {added['chunk_index']:,}"
+        if added["sample_index"] or self._output.job.params.get("n", 1) > 1:
+            title += f", sample {added['sample_index']}"
+        card = Card(title, list(self._cells(row, list(quotes.values()), within)), added["error"])
+        card.chunks = len(added.get("chunks") or ())
+        if is_valid or added["generated_text"] is not None:
+            leaves = _leaves(answer if is_valid else added["generated_text"])
+            for pointer, value in itertools.islice(leaves, SHOWN_LINES):
+                text = value if isinstance(value, str) and value.strip() else json.dumps(value)
+                colour = quotes[pointer].colour if pointer in quotes else None
+                card.lines.append(Line(_name(pointer), excerpt(text, []), text is not value, colour))
+            card.more_lines = sum(1 for _ in leaves)
+        ranked = sorted((added.get("probabilities") or {}).items(), key=lambda pair: -pair[1])
+        card.probabilities = [(label(choice), share) for choice, share in ranked[:SHOWN_PROBABILITIES]]
+        if self._judge is not None and is_valid:
+            [gold] = json_values(row.inputs[self._judge.column])
+            verdicts = self._judge.verdicts(gold, answer, is_valid)
+            wrong: dict[Path, Any] = {verdict.path: verdict.gold for verdict in verdicts if not verdict.is_right}
+            innermost = [path for path in wrong if not any(other[:-1] == path for other in wrong if other)]
+            card.is_right = verdicts[0].is_right if verdicts else None
+            card.corrections = [(".".join(path), label(wrong[path])) for path in innermost[:SHOWN_LINES]]
+        return card
+
+    def _quote(self, span: dict[str, Any]) -> Quote:
+        """A field has one colour throughout the page."""
+        colour = self._colours.setdefault(re.sub(r"/\d+\b", "", span["path"]), len(self._colours) % COLOURS)
+        return Quote(span["start"], span["end"], _name(span["path"]), colour)
+
+    def _cells(self, row: Batch, quotes: list[Quote], within: range | None) -> Iterator[Cell]:
+        cells = {name: column[0] for name, column in row.inputs.items()}
+        for name in self._image_columns:
+            yield _images(name, cells[name].as_py())
+        for name in filter(None, self._names):
+            try:
+                text = cell_text(name, cell_at(cells, self._paths[name]))
+            except ValueError as error:
+                yield Cell(name, [Piece(f"({error})")])
+            else:
+                yield Cell(name, excerpt(text, quotes, within) if name == self._source else excerpt(text, []))
+        if self._messages is not None:
+            try:
+                yield from list(_conversation(cells[self._messages]))
+            except (ValueError, KeyError, TypeError, AttributeError):  # The row's error says what is wrong with it.
+                yield Cell(self._messages, excerpt(str(cells[self._messages]), []))
+
+
+def _images(name: str, value: Any) -> Cell:
+    urls, notes = thumbnails(value)
+    return Cell(name, excerpt(scrubbed("\n".join(notes)), []), tuple(urls))
+
+
+def _conversation(cell: pa.Scalar) -> Iterator[Cell]:
+    """Its last turns. A system message is much the same in every row, and is left out."""
+    messages, images = split_images(read_conversation(cell, stored=True))
+    if held := [image for image in images if image is not None]:
+        yield _images("images", held)
+    for message in [message for message in messages if message["role"] != "system"][-SHOWN_MESSAGES:]:
+        content = message.get("content") or ""
+        parts = content if isinstance(content, list) else [{"text": content}]
+        yield Cell(label(message["role"]), excerpt("\n".join(part["text"] for part in parts if part.get("text")), []))
+
+
+def _leaves(answer: Any) -> Iterator[tuple[str, Any]]:
+    """Each with its JSON pointer. An empty array or object is one."""
+    unseen = [("", answer)]
+    while unseen:
+        pointer, value = unseen.pop()
+        if not isinstance(value, dict | list) or not value:
+            yield pointer, value
+            continue
+        items = list(value.items() if isinstance(value, dict) else enumerate(value))
+        unseen += [(f"{pointer}/{str(key).replace('~', '~0').replace('/', '~1')}", item) for key, item in items[::-1]]
+
+
+def _name(pointer: str) -> str:
+    """`/tools/0/name` is `tools[0].name`."""
+    keys = (key.replace("~1", "/").replace("~0", "~") for key in pointer.split("/")[1:])
+    return "".join(f"[{key}]" if key.isdigit() else f".{key}" for key in keys).removeprefix(".")[:120]

@@ -1,0 +1,29 @@
+"""What a manifest says of the job that wrote an output."""
+
+from typing import Any
+
+from ...params.structured import KINDS
+from ..spec.manifest import FORMAT
+
+
+class Job:
+    def __init__(self, manifest: dict[str, Any]) -> None:
+        if manifest["format"] not in range(1, FORMAT + 1):
+            raise ValueError(f"it has format {manifest['format']}, and this version of rayform reads up to {FORMAT}")
+        self.manifest = manifest
+        self.model: str = manifest["model"]
+        self.task: dict[str, Any] = manifest["task"]
+        self.params: dict[str, Any] = self.task["sampling_params"]
+        self.constraint: dict[str, Any] = self.params.get("structured_outputs") or {}
+        self.kind = next((kind for kind in KINDS if self.constraint.get(kind) is not None), None)
+        self.is_json = self.kind in ("json", "json_object")
+        self.prefix: str = self.task.get("output_prefix", "")
+        self.params_column: str | None = self.task.get("params_column")
+        self.max_tokens: int | None = self.params.get("max_tokens")
+        self.context: int | None = manifest["engine"].get("max_model_len")
+        """Known only if the job set it."""
+        self.files = [str(file["name"]) for file in manifest["input"]]
+        self.input_rows: int = sum(file["rows"] for file in manifest["input"])
+        bounds = (manifest.get("limit"), manifest.get("sample_rows"), self.input_rows)
+        self.rows: int = min(bound for bound in bounds if bound is not None)
+        """Those of the input that a finished output has."""

@@ -1,0 +1,64 @@
+"""Outputs with chosen answers, written without Ray in the schema and with the manifest that their job would give."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rayform.jobs.outputs.parts import part_name
+from rayform.jobs.report import page
+from rayform.jobs.report.figures import Figures
+from rayform.jobs.report.output import Output
+from tests.jobs.support import plan, write_input
+
+
+def constrained(**constraint):
+    return {"max_tokens": 64, "structured_outputs": constraint}
+
+
+def valid(answer, **columns):
+    """A string is the answer's text. Anything else is a JSON value."""
+    text = answer if isinstance(answer, str) else json.dumps(answer)
+    return {"generated_text": text, "valid": True, "finish_reason": "stop", **columns}
+
+
+def scored(probabilities):
+    choice = max(probabilities, key=probabilities.get)
+    return valid(choice, probabilities=probabilities, confidence=probabilities[choice])
+
+
+def not_valid(error, reason="stop", text="{", **columns):
+    text = None if reason == "error" else text
+    return {"generated_text": text, "valid": False, "error": error, "finish_reason": reason, **columns}
+
+
+def write_output(folder, table, answers, **arguments):
+    """`answers` has the added columns of each row of `table`, or a list of them for a row with several samples."""
+    folder.mkdir(exist_ok=True)
+    write_input(folder, table)
+    job = plan(folder, **arguments)
+    prefix, constraint = job.settings.task.output_prefix, job.settings.task.sampling_params.structured_outputs
+    (out := folder / "out").mkdir()
+    for shard in job.shards:
+        positions, lines = [], []
+        for row in job.span(shard):
+            for index, sample in enumerate(answers[row] if isinstance(answers[row], list) else [answers[row]]):
+                text = sample["generated_text"]
+                line = {"row_index": row, "sample_index": index, "num_input_tokens": 20 + row % 7}
+                if sample["valid"] and constraint is not None:
+                    line["parsed"] = job.columns._parsed.from_text(text) if constraint.is_json else text
+                positions.append(row)
+                lines.append(line | {"num_generated_tokens": len(text or "") // 3} | sample)
+        rows = pa.table(table).take(pa.array(positions, pa.int64()))
+        for name, kind in job.columns.types.items():
+            rows = rows.append_column(prefix + name, pa.array([line.get(name) for line in lines], kind))
+        pq.write_table(rows, out / part_name(shard), row_group_size=max(1, len(rows) // 2))
+    (out / "_manifest.json").write_text(json.dumps(job.manifest))
+    (out / "_SUCCESS").touch()
+    return out
+
+
+def report(out, gold_column=None):
+    """The figures as JSON, and the page."""
+    figures = Figures(Output(str(out)), gold_column)
+    return json.loads(json.dumps(figures.as_json(), allow_nan=False)), page.render(figures)
