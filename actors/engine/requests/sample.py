@@ -24,7 +24,7 @@ class Sample(Sequence):
     """Call `start` once, then `take` with each sampled token, until it is no longer `active`."""
 
     def __init__(self, request: EngineRequest, index: int, attempt: int = 0) -> None:
-        super().__init__(request.keyed_prompt(), request.root, request.images)
+        super().__init__(request.keyed_prompt(), request.root, request.images, request.adapter)
         params = request.params
         self.request, self.index, self.attempt = request, index, attempt
         self.output: list[int] = []
