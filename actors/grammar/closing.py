@@ -29,17 +29,22 @@ class Closer:
         self._settle_rules(rules_of(texts))
 
     def after(self, rest: Expression, tokens: Sequence[int]) -> Expression:
-        if len(self._derivatives) + len(self._endings) > MAX_REMEMBERED:
-            self._derivatives, self._endings = Derivatives(), {}
         return self._derivatives.after(rest, self._vocabulary.join(tokens))
 
-    def tokens(self, rest: Expression) -> list[int] | None:
-        ending = self._ending(rest)
+    def ending(self, rest: Expression) -> bytes | None:
+        if len(self._derivatives) + len(self._endings) > MAX_REMEMBERED:
+            self._derivatives, self._endings = Derivatives(), {}
+        return self._ending(rest)
+
+    def best(self, endings: Sequence[bytes | None]) -> bytes | None:
+        found = [ending for ending in dict.fromkeys(endings) if ending is not None]
+        return min(found, key=self._cost, default=None) if len(found) != 1 else found[0]
+
+    def spell(self, ending: bytes | None) -> list[int] | None:
         tokens = None if ending is None else self._spell(ending)
         return tokens and tokens.copy()
 
-    def fits(self, rest: Expression, budget: int) -> bool:
-        ending = self._ending(rest)
+    def spells_within(self, ending: bytes | None, budget: int) -> bool:
         return ending is None or len(ending) <= budget or len(self._spell(ending) or ()) <= budget
 
     def _settle_rules(self, rules: list[Rule]) -> None:
@@ -49,15 +54,16 @@ class Closer:
             improved, self._endings = False, {}
             for rule in reversed(rules):
                 known = self._rule_endings.get(rule)
-                if (best := self._best([known, self._ending(rule.body)])) != known:
+                if (best := self.best([known, self._ending(rule.body)])) != known:
                     self._rule_endings[rule], improved = best, True
 
     def _ending(self, rest: Expression) -> bytes | None:
         if rest.nullable:
             return b""
-        if rest not in self._endings:
-            self._endings[rest] = self._find_ending(rest)
-        return self._endings[rest]
+        endings = self._endings  # Another thread may replace them meanwhile.
+        if rest not in endings:
+            endings[rest] = self._find_ending(rest)
+        return endings[rest]
 
     def _find_ending(self, rest: Expression) -> bytes | None:
         if rest.min_bytes > MAX_SHORTEST_ANSWER_BYTES:
@@ -69,7 +75,7 @@ class Closer:
                 endings = [self._ending(part) for part in parts]
                 return None if None in endings else b"".join(filter(None, endings))
             case Choice(children=options):
-                return self._best([self._ending(option) for option in options])
+                return self.best([self._ending(option) for option in options])
             case Repeat(item=item, low=low):
                 ending = self._ending(item)
                 return ending and ending * low
@@ -79,10 +85,6 @@ class Closer:
                 with suppress(SearchTooLong):
                     return self._derivatives.search(rest, self._byte_ranks)
         return self._rule_endings.get(rest)
-
-    def _best(self, endings: list[bytes | None]) -> bytes | None:
-        found = [ending for ending in dict.fromkeys(endings) if ending is not None]
-        return min(found, key=self._cost, default=None) if len(found) != 1 else found[0]
 
     def _cost(self, ending: bytes) -> tuple[float, int]:
         tokens = self._spell(ending)
@@ -97,10 +99,11 @@ class ClosingCursor(Cursor):
         self._rest = closer.texts if closer else expressions.NOTHING
 
     def closing_tokens(self) -> list[int] | None:
-        return self._closer.tokens(self._rest) if self._closer else None
+        return self._closer.spell(self._closer.ending(self._rest)) if self._closer else None
 
     def can_close_after(self, tokens: Sequence[int], budget: int) -> bool:
-        return not self._closer or self._closer.fits(self._closer.after(self._rest, tokens), budget)
+        closer = self._closer
+        return not closer or closer.spells_within(closer.ending(closer.after(self._rest, tokens)), budget)
 
     def _follow(self, tokens: Sequence[int]) -> None:
         if self._closer:

@@ -27,6 +27,7 @@ class Grammar:
     masks: Table | str
     """A table, or the Lark grammar for a matcher."""
     source_bytes: int
+    has_quotes: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -40,7 +41,7 @@ def check_constraint(params: StructuredOutputsParams) -> list[str]:
 
 def compile_grammar(params: StructuredOutputsParams, vocabulary: Vocabulary, uses: int = 1) -> Grammar:
     """`uses` is how many requests are known to share the constraint. It picks the tier, and changes no answer."""
-    texts, lark, unenforced, warnings = translate(params)
+    texts, lark, unenforced, warnings, has_quotes = translate(params)
     masks: Table | str = lark
     affordable_states = min(uses * _TABLE_STATES_PER_USE, _MAX_TABLE_STATES)
     if texts and uses >= _MIN_TABLE_USES and texts.states <= affordable_states and has_small_dfa(texts):
@@ -48,4 +49,4 @@ def compile_grammar(params: StructuredOutputsParams, vocabulary: Vocabulary, use
     source_bytes = len(str(getattr(params, params.kind)))
     if isinstance(params.json, ClassSchema) and isinstance(params.json.model, bytes):
         source_bytes += len(params.json.model)
-    return Grammar(params, unenforced, warnings, masks, source_bytes)
+    return Grammar(params, unenforced, warnings, masks, source_bytes, has_quotes)

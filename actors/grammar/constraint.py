@@ -1,9 +1,11 @@
 """A constraint ready for use: masks for an answer in progress, and the check of a finished one."""
 
+import copy
 import logging
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
+import msgspec
 import numpy as np
 
 from ...params.class_schema import ClassSchema
@@ -14,6 +16,9 @@ from .closing import MAX_REMEMBERED, Closer
 from .compiler import Grammar, compile_grammar
 from .cursor import Cursor
 from .matcher import Matcher
+from .quotes.cursor import FilledSkeleton
+from .quotes.schema import QuotedSchema
+from .quotes.skeleton import MAX_STEPS_REMEMBERED
 from .schema.validator import parse_json
 from .table import TableMatcher
 from .translation import read_texts
@@ -25,6 +30,7 @@ logger = logging.getLogger("rayform")
 _MATCHER_BYTES, _MATCHER_BYTES_PER_BYTE = 100_000, 100
 _VALIDATOR_BYTES_PER_BYTE = 20
 _CLOSER_BYTES = 300 * MAX_REMEMBERED
+_QUOTES_BYTES = 100 * MAX_STEPS_REMEMBERED
 
 
 class Constraint:
@@ -39,22 +45,41 @@ class Constraint:
         self._vocabulary = vocabulary
         masks = grammar.masks
         self._tier = Matcher(masks, vocabulary) if isinstance(masks, str) else TableMatcher(masks, vocabulary)
-        if isinstance(self.params.json, ClassSchema):  # Now, so that one that cannot load fails before any sampling.
+        self._quotes = QuotedSchema(self.params, self._tier, vocabulary) if grammar.has_quotes else None
+        self._filled: FilledSkeleton | None = None
+        # Now, so that a class that cannot load fails before any sampling, and so that all sources share it.
+        if isinstance(self.params.json, ClassSchema) or grammar.has_quotes:
             self._checker = JsonChecker(self.params)
 
     def __repr__(self) -> str:
         return f"<Constraint {self.params.kind}, unenforced={self.unenforced}>"
 
+    def with_source(self, source: str) -> Self:
+        """The same constraint for the quotes of another text. Nothing is compiled again."""
+        if self._quotes is None:
+            return self
+        bound = copy.copy(self)
+        bound.params = StructuredOutputsParams(**msgspec.structs.asdict(self.params) | {"source": source})
+        bound._filled = None
+        return bound
+
     def start(self) -> Cursor:
-        """A cursor at the start of a new answer."""
-        return self._tier.start(self._closer)
+        """A cursor at the start of a new answer. A ConstraintError if the source cannot supply its quotes."""
+        if self._quotes is None:
+            return self._tier.start(self._closer)
+        if self.params.source is None:
+            raise ConstraintError("the schema has quotes, so it needs a source: StructuredOutputsParams(source=...)")
+        if self._filled is None:
+            self._filled = self._quotes.fill(self.params.source)
+        return self._filled.start()
 
     def accepts(self, text: str) -> bool:
         """Whether generation could write `text`: each of its tokens is in the mask before it, and it can end there."""
         tokens = self._vocabulary.spell(text.encode(errors="surrogatepass"))
         if tokens is None:
             return False
-        cursor, mask = self._tier.start(None), np.empty(self._vocabulary.mask_words, np.uint32)
+        cursor = self.start() if self._quotes else self._tier.start(None)
+        mask = np.empty(self._vocabulary.mask_words, np.uint32)
         for token in tokens:
             cursor.fill_mask(mask)
             if not mask[token // 32] >> token % 32 & 1:
@@ -80,7 +105,7 @@ class Constraint:
 
     def spans(self, text: str) -> list[Span] | None:
         """Where the quotes of a valid answer stand in the source. None if the schema has no quotes."""
-        if self.params.source is None or not self._checker.has_quotes:
+        if self._quotes is None or self.params.source is None:
             return None
         return self._checker.spans(parse_json(text), self.params.source)
 
@@ -90,7 +115,7 @@ class Constraint:
 
     @cached_property
     def _closer(self) -> Closer | None:
-        return Closer(read_texts(self.params)[0], self._vocabulary) if self.params.finish_within_max_tokens else None
+        return Closer(read_texts(self.params).texts, self._vocabulary) if self.params.finish_within_max_tokens else None
 
     def _mismatch(self, text: str) -> str | None:
         """Masks enforce the whole of a regex or grammar, and in time that a backtracking matcher cannot promise."""
@@ -109,18 +134,21 @@ class Constraint:
 def compile_constraint(params: StructuredOutputsParams, tokenizer: Any) -> Constraint:
     """Compile a constraint for a transformers fast tokenizer, with no Ray and no model.
 
-    Raises a ConstraintError if it is malformed, unsatisfiable or past a limit. Keywords that constrain nothing are
-    logged as warnings.
+    Raises a ConstraintError if it is malformed, unsatisfiable or past a limit, or if its source cannot supply its
+    quotes. Keywords that constrain nothing are logged as warnings.
     """
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
     grammar = compile_grammar(params, vocabulary)
     for warning in grammar.warnings:
         logger.warning("%s", warning)
-    return Constraint(grammar, vocabulary)
+    constraint = Constraint(grammar, vocabulary)
+    if grammar.has_quotes:
+        constraint.start()
+    return constraint
 
 
 def _estimate_bytes(grammar: Grammar) -> int:
     total = grammar.nbytes + _VALIDATOR_BYTES_PER_BYTE * grammar.source_bytes
     if isinstance(grammar.masks, str):
         total += _MATCHER_BYTES + _MATCHER_BYTES_PER_BYTE * len(grammar.masks)
-    return total + _CLOSER_BYTES * grammar.params.finish_within_max_tokens
+    return total + _QUOTES_BYTES * grammar.has_quotes + _CLOSER_BYTES * grammar.params.finish_within_max_tokens

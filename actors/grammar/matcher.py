@@ -75,6 +75,15 @@ class MatcherCursor(ClosingCursor):
         self._mask = None
         self._follow(tokens)
 
+    def read(self, text: bytes) -> None:
+        if (tokens := self._vocabulary.spell_shortest(text)) is None:
+            raise ConstraintError(f"the constraint cannot go on: the tokenizer cannot spell {text!r:.80}")
+        self.advance(tokens)
+
+    def copy(self) -> "MatcherCursor":
+        """Without a closer."""
+        return MatcherCursor(self._matcher.deep_copy(), self._vocabulary, None)
+
     def can_end(self) -> bool:
         return self._matcher.is_accepting()
 

@@ -59,12 +59,16 @@ class TableMatcher:
         return TableCursor(self, closer)
 
     def state_after(self, state: int, tokens: Sequence[int]) -> int:
-        transitions = self._transitions
         for token in tokens:
             if not (text := self.vocabulary.token_bytes[token]):
                 return DEAD
-            for column in text.translate(self._byte_classes):
-                state = transitions[state, column]
+            state = self.state_after_text(state, text)
+        return state
+
+    def state_after_text(self, state: int, text: bytes) -> int:
+        transitions = self._transitions
+        for column in text.translate(self._byte_classes):
+            state = transitions[state, column]
         return state
 
     def forced_text(self, state: int) -> bytes:
@@ -76,10 +80,10 @@ class TableMatcher:
 
 
 class TableCursor(ClosingCursor):
-    def __init__(self, table: TableMatcher, closer: Closer | None) -> None:
+    def __init__(self, table: TableMatcher, closer: Closer | None, state: int = START) -> None:
         super().__init__(closer)
         self._table = table
-        self._state = START
+        self._state = state
 
     @property
     def masks(self) -> NDArray[np.uint32]:
@@ -103,6 +107,13 @@ class TableCursor(ClosingCursor):
             raise ConstraintError(f"the constraint does not allow the tokens {list(tokens)} here")
         self._state = state
         self._follow(tokens)
+
+    def read(self, text: bytes) -> None:
+        self._state = self._table.state_after_text(self._state, text)
+
+    def copy(self) -> "TableCursor":
+        """Without a closer."""
+        return TableCursor(self._table, None, self._state)
 
     def can_end(self) -> bool:
         return bool(self._table.accepting[self._state])

@@ -1,5 +1,6 @@
 """Reads any kind of constraint into the language that its masks enforce. It needs no tokenizer."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from ...params.class_schema import ClassSchema
@@ -14,6 +15,7 @@ from .language.writers import LARK_OPTIONS, write_lark
 from .limits import MAX_CHOICES, MAX_SOURCE_CHARACTERS, check_shortest_answer
 from .matcher import check_lark
 from .schema.document import Document
+from .schema.slots import Slot
 from .schema.translator import translate_schema
 from .schema.validator import JsonValidator
 
@@ -27,6 +29,16 @@ class Translation(NamedTuple):
     lark: str
     unenforced: list[str]
     warnings: list[str]
+    has_quotes: bool = False
+
+
+class Reading(NamedTuple):
+    texts: Expression
+    """Those that masks allow."""
+    unenforced: list[str]
+    warnings: list[str]
+    slots: list[Slot] | None = None
+    """What its quotes must meet. None if it has no need of a source."""
 
 
 def translate(params: StructuredOutputsParams) -> Translation:
@@ -38,7 +50,7 @@ def translate(params: StructuredOutputsParams) -> Translation:
         check_lark_ends(params.grammar)
         return Translation(None, lark, [], [])
     try:
-        texts, unenforced, warnings = read_texts(params)
+        texts, unenforced, warnings, slots = read_texts(params)
     except RecursionError:
         raise ConstraintError(f"the {params.kind} nests or chains its parts too deeply") from None
     whole = Rule()
@@ -47,28 +59,33 @@ def translate(params: StructuredOutputsParams) -> Translation:
     lark = write_lark(texts)
     if texts.states > _SURELY_COMPILES:
         check_lark(lark)
-    return Translation(texts, lark, unenforced, warnings)
+    return Translation(texts, lark, unenforced, warnings, slots is not None)
 
 
-def read_texts(params: StructuredOutputsParams) -> tuple[Expression, list[str], list[str]]:
-    """The texts that masks allow, the keywords that they leave unenforced, and any warnings. Not for a Lark grammar."""
+def read_texts(params: StructuredOutputsParams) -> Reading:
+    """Not for a Lark grammar."""
     if params.choice is not None:
-        return lexeme(choice(map(text, params.choice))), [], []
+        return Reading(lexeme(choice(map(text, params.choice))), [], [])
     if params.grammar is not None:
-        return with_safe_lexemes(read_gbnf(params.grammar)), [], []
+        return Reading(with_safe_lexemes(read_gbnf(params.grammar)), [], [])
     if params.regex is not None:
         texts = read_regex(params.regex)
         if texts is NOTHING or (texts.states == UNBOUNDED and Derivatives().proves_empty(texts)):
             raise ConstraintError(f"no text can satisfy the regex {params.regex!r:.200}")
-        return lexeme(texts), [], []
+        return Reading(lexeme(texts), [], [])
+    return read_schema(params)
+
+
+def read_schema(params: StructuredOutputsParams, missing: Collection[Slot] = ()) -> Reading:
+    """`missing` has the slots that a source cannot fill."""
     if isinstance(schema := params.schema(), ClassSchema):
         from .schema.pydantic_classes import PydanticClass
 
         schema = PydanticClass(schema).schema_for_masks()
     document = Document(schema)
-    texts, unenforced = translate_schema(document, params)
+    texts, unenforced, slots = translate_schema(document, params, missing)
     JsonValidator(document)  # It checks the parts of the schema that no answer reaches.
-    return texts, unenforced, document.warnings()
+    return Reading(texts, unenforced, document.warnings(), slots if document.has_quotes else None)
 
 
 def _check_source(params: StructuredOutputsParams) -> None:

@@ -56,7 +56,7 @@ class Derivatives:
 
     def after(self, expression: Expression, data: bytes) -> Expression:
         for byte in data:
-            expression = self._step(expression, byte)
+            expression = self.step(expression, byte)
         return expression
 
     def matches(self, expression: Expression, value: str) -> bool:
@@ -65,7 +65,7 @@ class Derivatives:
     def moves(self, expression: Expression) -> Iterator[tuple[range, Expression]]:
         """Each run of bytes that can come next, with what is left after one of them."""
         for low, high in pairwise(sorted(self._first_cuts(expression))):
-            if (rest := self._step(expression, low)) is not NOTHING:
+            if (rest := self.step(expression, low)) is not NOTHING:
                 yield range(low, high), rest
 
     def search(self, start: Expression, byte_ranks: list[int] | None = None) -> bytes | None:
@@ -96,7 +96,7 @@ class Derivatives:
         except SearchTooLong:
             return False
 
-    def _step(self, expression: Expression, byte: int) -> Expression:
+    def step(self, expression: Expression, byte: int) -> Expression:
         rest = self._steps.get((expression, byte))
         if rest is None:
             rest = self._steps[expression, byte] = self._derive(expression, byte)
@@ -108,20 +108,20 @@ class Derivatives:
                 return text(value[1:]) if value and value[0] == byte else NOTHING
             case Sequence(children=parts):
                 return choice(
-                    _prepend(self._step(part, byte), parts[index + 1 :]) for index, part in enumerate(_leading(parts))
+                    _prepend(self.step(part, byte), parts[index + 1 :]) for index, part in enumerate(_leading(parts))
                 )
             case Choice(children=options):
-                return choice([self._step(option, byte) for option in options])
+                return choice([self.step(option, byte) for option in options])
             case Repeat(item=item, low=low, high=high):
-                return _prepend(self._step(item, byte), (repeat(item, max(low - 1, 0), high and high - 1),))
+                return _prepend(self.step(item, byte), (repeat(item, max(low - 1, 0), high and high - 1),))
             case Characters():
                 return _after_first_byte(expression.ranges, byte)
             case Continuation() if 0x80 <= byte < 0xC0:
                 return _narrow(expression.ranges, byte & 0x3F, expression.length - 1)
             case Filter(required=required, excluded=excluded):
-                return filtered([self._step(part, byte) for part in required], [self._step(excluded, byte)])
+                return filtered([self.step(part, byte) for part in required], [self.step(excluded, byte)])
             case Lexeme() | Rule():
-                return self._step(self._body(expression), byte)
+                return self.step(self._body(expression), byte)
         return NOTHING
 
     def _first_cuts(self, expression: Expression) -> frozenset[int]:

@@ -99,7 +99,7 @@ def few_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | None:
     values: dict[tuple[str, Scalar], Scalar] = {}
     for branch in builder.brancher.branches(nodes):
         listed = listed_values(builder, branch.nodes)
-        if listed is None or any(node.unenforced for node in branch.nodes):
+        if listed is None or any(node.unenforced or node.quote for node in branch.nodes):
             return None
         values.update((typed(value), value) for value in listed)
     return list(values.values()) if len(values) <= _MAX_UNIQUE_VALUES else None

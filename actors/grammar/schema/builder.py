@@ -9,6 +9,7 @@ from ..limits import Fuel
 from .branches import Brancher
 from .nodes import Node
 from .separators import Separators
+from .slots import Slot
 
 
 class Builder(Protocol):
@@ -20,6 +21,9 @@ class Builder(Protocol):
 
     def value(self, nodes: Iterable[Node], *, needed: bool = False) -> Expression:
         """The JSON texts that meet all of `nodes`. If a `needed` value has none, it takes the blame for its parent."""
+
+    def quote(self, slot: Slot) -> Expression:
+        """The text that stands for the slot's quotes."""
 
     def leave_unenforced(self, keyword: str, place: str) -> None: ...
 

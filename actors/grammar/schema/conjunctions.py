@@ -18,7 +18,8 @@ def common_count(counts: Iterable[Count]) -> Count:
 
 
 def common_types(nodes: Sequence[Node]) -> frozenset[str]:
-    return ALL_TYPES.intersection(*[node.types for node in nodes])
+    types = ALL_TYPES.intersection(*[node.types for node in nodes])
+    return types - {"string"} if {True, False} <= {node.quote for node in nodes} else types
 
 
 def common_values(nodes: Sequence[Node]) -> list[tuple[str, Scalar]] | None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ....params.structured import ConstraintError
 from ..language.expressions import ANY_TEXT, Expression, choice, filtered, text
 from ..language.regexes import Pattern
 from .arrays import few_values
@@ -29,6 +30,8 @@ def allowed_keys(builder: Builder, nodes: Sequence[Node]) -> Expression:
     branches = builder.brancher.branches(names)
     for branch in branches:
         for node in branch.nodes:
+            if node.quote:
+                raise ConstraintError(f"a key cannot be a quote, at {node.place}; use an array of objects instead")
             for keyword in node.unenforced:
                 builder.leave_unenforced(keyword, node.place)
     return choice(strings(builder, branch.nodes) for branch in branches)

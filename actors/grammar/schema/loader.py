@@ -3,6 +3,7 @@
 from fractions import Fraction
 from typing import Any
 
+from ....params.quote import QUOTE_KEYWORD
 from ....params.structured import ConstraintError
 from ..limits import MAX_REPEAT, Fuel
 from .document import Document
@@ -155,6 +156,7 @@ class _Reader:
             node.pattern = self._document.pattern(schema["pattern"], (*self._path, "pattern"))
         if schema.get("format") in KNOWN_FORMATS:
             node.format = schema["format"]
+        node.quote = schema.get(QUOTE_KEYWORD) or None
         if NUMBER_IN_STRING in schema:
             node.number_in_string = only(schema[NUMBER_IN_STRING])
         if self._document.draft in (6, 7):  # Later drafts made these annotations.

@@ -55,6 +55,8 @@ class _Negation:
             yield self._way(strings, length=length)
         if node.pattern:
             yield self._way(strings, banned_pattern=node.pattern) if node.pattern.exact else self._unknown(strings)
+        if node.quote:  # Masks know only that it contradicts a quote.
+            yield self._way(strings, quote=False, unenforced=[self._keyword])
         if node.format or node.number_in_string:
             yield self._unknown(strings)
 

@@ -68,6 +68,8 @@ class Node:
     pattern: Pattern | None = None
     banned_pattern: Pattern | None = None
     format: str | None = None
+    quote: bool | None = None
+    """Whether a string has to be a quote, or has to be none."""
     number_in_string: frozenset[str] | None = None
     """A string has to spell a number of these types, which meets this node's bounds."""
 

@@ -10,15 +10,20 @@ from ..language.expressions import ANY_TEXT, NOTHING, Expression, choice, filter
 from .builder import Builder
 from .conjunctions import common_count, common_types, common_values
 from .formats import format_strings
-from .nodes import NUMBERS, Bound, Node, Scalar, typed
+from .nodes import NUMBERS, Bound, Count, Node, Scalar, typed
 from .numbers import SKETCH, can_enforce, numbers, within
+from .slots import Slot
 from .strings import literal, quoted, with_length
 
 
 def scalars(builder: Builder, nodes: Sequence[Node]) -> Expression:
+    is_quote = any(node.quote for node in nodes)
     if (values := listed_values(builder, nodes)) is not None:
+        words = [value for value in values if isinstance(value, str)] if is_quote else []
+        quotes = builder.quote(Slot(choice(map(text, words)), Count())) if words else NOTHING
+        values = [value for value in values if not (is_quote and isinstance(value, str))]
         whole = [int(value) for value in values if isinstance(value, float) and value.is_integer()]
-        return lexeme(choice(map(literal, [*values, *whole])))
+        return choice([lexeme(choice(map(literal, [*values, *whole]))), quotes])
     types = common_types(nodes)
     banned = {value for node in nodes for value in node.banned_values}
     options = [
@@ -27,7 +32,7 @@ def scalars(builder: Builder, nodes: Sequence[Node]) -> Expression:
     if types & NUMBERS:
         options += [lexeme(spellings, SKETCH) for spellings in _numbers(builder, nodes, types & NUMBERS)]
     if "string" in types:
-        options.append(quoted(strings(builder, nodes)))
+        options.append(_quotes(builder, nodes) if is_quote else quoted(strings(builder, nodes)))
     return choice(options)
 
 
@@ -56,7 +61,17 @@ def strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
     return _described_strings(builder, nodes) if "string" in common_types(nodes) else NOTHING
 
 
+def _quotes(builder: Builder, nodes: Sequence[Node]) -> Expression:
+    slot = Slot(_strings_of_any_length(builder, nodes), common_count([Count(1), *(node.length for node in nodes)]))
+    return NOTHING if builder.is_empty(with_length(*slot), nodes[0].place) else builder.quote(slot)
+
+
 def _described_strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
+    allowed = with_length(_strings_of_any_length(builder, nodes), common_count(node.length for node in nodes))
+    return NOTHING if nodes and builder.is_empty(allowed, nodes[0].place) else allowed
+
+
+def _strings_of_any_length(builder: Builder, nodes: Sequence[Node]) -> Expression:
     required, excluded = [], []
     for node in nodes:
         if node.pattern:
@@ -73,8 +88,7 @@ def _described_strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
         if node.banned_pattern:
             excluded.append(node.banned_pattern.strings)
         excluded += [text(value) for _, value in node.banned_values if isinstance(value, str)]
-    allowed = with_length(filtered(required, excluded), common_count(node.length for node in nodes))
-    return NOTHING if nodes and builder.is_empty(allowed, nodes[0].place) else allowed
+    return filtered(required, excluded)
 
 
 def _numbers(builder: Builder, nodes: Sequence[Node], types: frozenset[str]) -> list[Expression]:

@@ -62,23 +62,23 @@ def quoted(strings: Expression) -> Expression:
 def _in_quotes(strings: Expression) -> Expression:
     if isinstance(strings, Filter):  # llguidance is quickest with a filter that is outermost.
         return filtered(map(_in_quotes, strings.required), [_in_quotes(strings.excluded)])
-    return sequence(_QUOTE, _escape(strings), _QUOTE)
+    return sequence(_QUOTE, escaped(strings), _QUOTE)
 
 
 @lru_cache(maxsize=4096)
-def _escape(strings: Expression) -> Expression:
+def escaped(strings: Expression) -> Expression:
     match strings:
         case Text(value=value):
             return text(json.dumps(value.decode(), ensure_ascii=False)[1:-1])
         case Characters():
             return _escape_characters(strings)
         case Sequence(children=parts):
-            return sequence(*map(_escape, parts))
+            return sequence(*map(escaped, parts))
         case Repeat(item=item, low=low, high=high):
-            return repeat(_escape(item), low, high)
+            return repeat(escaped(item), low, high)
         case Filter(required=required, excluded=excluded):
-            return filtered(map(_escape, required), [_escape(excluded)])
-    return choice(map(_escape, strings.children))
+            return filtered(map(escaped, required), [escaped(excluded)])
+    return choice(map(escaped, strings.children))
 
 
 def _escape_characters(members: Characters) -> Expression:

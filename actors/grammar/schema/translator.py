@@ -1,10 +1,10 @@
 """Translates a whole schema into the expression of its JSON texts."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from ....params.structured import ConstraintError, StructuredOutputsParams
 from ..language.derivatives import Derivatives
-from ..language.expressions import NOTHING, UNBOUNDED, Expression, Rule, choice, endless_rules
+from ..language.expressions import NOTHING, UNBOUNDED, Expression, Rule, choice, endless_rules, text
 from ..limits import Fuel
 from .arrays import arrays
 from .branches import Brancher
@@ -15,6 +15,7 @@ from .nodes import ANYTHING, Node
 from .objects import objects
 from .scalars import scalars
 from .separators import Separators
+from .slots import Slot, placeholder
 
 # A value this deep becomes a rule that is filled in afterwards, which keeps Python's stack short.
 _INLINE_DEPTH = 12
@@ -22,20 +23,27 @@ _INLINE_DEPTH = 12
 _Nodes = tuple[Node, ...]
 
 
-def translate_schema(document: Document, params: StructuredOutputsParams) -> tuple[Expression, list[str]]:
-    """The texts that masks allow, and the keywords that they do not enforce."""
-    translator = _Translator(params)
-    return translator.translate(load(document, translator.fuel)), list(translator.unenforced)
+def translate_schema(
+    document: Document, params: StructuredOutputsParams, missing: Collection[Slot] = ()
+) -> tuple[Expression, list[str], list[Slot]]:
+    """The texts that masks allow, the keywords that they do not enforce, and the slots by their placeholders' numbers.
+
+    The texts have no quote in a slot that is `missing`.
+    """
+    translator = _Translator(params, missing)
+    return translator.translate(load(document, translator.fuel)), list(translator.unenforced), list(translator.slots)
 
 
 class _Translator:
-    def __init__(self, params: StructuredOutputsParams) -> None:
+    def __init__(self, params: StructuredOutputsParams, missing: Collection[Slot]) -> None:
         self.separators = Separators.of(params)
         self.close_objects = False if params.json_object else params.disable_additional_properties
         self.fuel = Fuel()
         self.brancher = Brancher(self.fuel)
         self.derivatives = Derivatives()
         self.unenforced: dict[str, None] = {}
+        self.slots: dict[Slot, int] = {}
+        self._missing = missing
         self._values: dict[_Nodes, Expression] = {}
         self._rules: dict[_Nodes, Rule] = {}
         self._open: list[_Nodes] = []
@@ -55,7 +63,10 @@ class _Translator:
                 break
             impossible |= {nodes: NOTHING for nodes, rule in self._rules.items() if rule in endless}
         if texts is NOTHING:
-            raise ConstraintError(f"no value can satisfy the schema at {self._place_at_fault(_key([root]))}")
+            fault = (
+                "the source cannot supply the quote required" if self._missing else "no value can satisfy the schema"
+            )
+            raise ConstraintError(f"{fault} at {self._place_at_fault(_key([root]))}")
         return texts
 
     def value(self, nodes: Iterable[Node], *, needed: bool = False) -> Expression:
@@ -71,6 +82,11 @@ class _Translator:
         if needed and texts is NOTHING:
             self._blamed[self._open[-1]] = key
         return texts
+
+    def quote(self, slot: Slot) -> Expression:
+        if slot in self._missing:
+            return NOTHING
+        return text(b'"' + placeholder(self.slots.setdefault(slot, len(self.slots))))
 
     def leave_unenforced(self, keyword: str, place: str) -> None:
         self.unenforced[f"{keyword} at {place}"] = None

@@ -64,8 +64,8 @@ def standard(schema, **fields):
     return build(json=schema, disable_additional_properties=False, **fields)
 
 
-def dumps(value):
-    return json.dumps(value, ensure_ascii=False)
+def dumps(value, compact=False):
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":") if compact else None)
 
 
 def allowed(cursor, vocabulary):

@@ -1,0 +1,207 @@
+"""Where an answer stands in a schema with quotes.
+
+Inside a quote, the mask comes from the source's trie. Outside, it is the tier's own for the skeleton, with the tokens
+that run on into a quote. A union may leave open for a while whether a string is a quote, so there can be several readings.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ....params.structured import ConstraintError
+from ..cursor import Cursor
+from ..fast_forward import fast_forward_tokens
+from ..language.expressions import NOTHING, Expression
+from ..matcher import MatcherCursor
+from ..schema.slots import PLACEHOLDER, placeholder
+from ..table import TableCursor
+from .index import Run
+from .skeleton import Opening, Skeleton
+from .tokens import Inside
+
+_MARK = ord('"')
+# Only a union of unions can have more. Dropping a reading forbids some answers, and lets no wrong one through.
+_MAX_READINGS = 256
+_MAX_FORCED_BYTES = 4_096
+
+
+class _Reading(NamedTuple):
+    rest: Expression
+    """Inside a quote, what follows it."""
+    run: Run | None
+    """The quote so far, if it is inside one."""
+    tier: MatcherCursor | TableCursor
+    unread: bytes
+    """The skeleton's text that `tier` has yet to be given. It catches up only when its mask is needed."""
+
+
+class FilledSkeleton:
+    """A skeleton with one source's quotes. The samples of a request share it."""
+
+    def __init__(self, skeleton: Skeleton, roots: list[Run]) -> None:
+        self.skeleton, self.roots = skeleton, roots
+        self._at_roots: dict[tuple[Run, bytes], Inside] = {}
+
+    def start(self) -> "QuoteCursor":
+        return QuoteCursor(self)
+
+    def inside(self, run: Run, prefix: bytes) -> Inside:
+        """At a quote's start this walks the whole source, so it is done once."""
+        if run.depth:
+            return self.skeleton.trie.inside(run, prefix)
+        if (run, prefix) not in self._at_roots:
+            self._at_roots[run, prefix] = self.skeleton.trie.inside(run, prefix)
+        return self._at_roots[run, prefix]
+
+
+class QuoteCursor(Cursor):
+    def __init__(self, filled: FilledSkeleton) -> None:
+        self._filled, self._skeleton = filled, filled.skeleton
+        self._readings = [_Reading(self._skeleton.texts, None, self._skeleton.tier.start(None), b"")]
+
+    def fill_mask(self, mask: NDArray[np.uint32]) -> None:
+        mask.fill(0)
+        tokens: list[int] = []
+        for index, (rest, run, _, _) in enumerate(self._readings):
+            if run is not None:
+                tokens += self._tokens_in_quote(run, rest, b"")
+                continue
+            openings, placeholders = self._skeleton.openings(rest)
+            own = self._tier_mask(index, np.empty_like(mask))
+            for token in placeholders:
+                own[token >> 5] &= ~np.uint32(1 << (token & 31))
+            mask |= own
+            tokens += self._tokens_into_quotes(openings)
+        if tokens:
+            ids = np.array(tokens, np.uint32)
+            np.bitwise_or.at(mask, ids >> 5, np.uint32(1) << (ids & 31))
+
+    def advance(self, tokens: Sequence[int]) -> None:
+        if not (readings := self._after_tokens(tokens)):
+            raise ConstraintError(f"the constraint does not allow the tokens {list(tokens)} here")
+        self._readings = readings
+
+    def can_end(self) -> bool:
+        return any(run is None and rest.nullable for rest, run, _, _ in self._readings)
+
+    def must_end(self) -> bool:
+        return self.can_end() and not self._next_bytes(self._readings)
+
+    def forced_tokens(self) -> list[int]:
+        text, readings = b"", self._readings
+        while len(text) < _MAX_FORCED_BYTES and (more := self._forced_text(readings)):
+            text += more
+            readings = self._after(readings, more)
+        if not text:
+            return []
+        return fast_forward_tokens(text, self._skeleton.vocabulary, partial(self._has_longer_token, text, readings))
+
+    def closing_tokens(self) -> list[int] | None:
+        closer = self._skeleton.closer
+        return closer.spell(self._ending(self._readings)) if closer else None
+
+    def can_close_after(self, tokens: Sequence[int], budget: int) -> bool:
+        closer = self._skeleton.closer
+        return not closer or closer.spells_within(self._ending(self._after_tokens(tokens)), budget)
+
+    def _after_tokens(self, tokens: Sequence[int]) -> list[_Reading]:
+        readings, texts = self._readings, self._skeleton.vocabulary.token_bytes
+        for token in tokens:
+            readings = self._after(readings, texts[token]) if texts[token] else []
+        return readings
+
+    def _after(self, readings: list[_Reading], data: bytes) -> list[_Reading]:
+        while data:
+            head, mark, data = data.partition(b'"')
+            readings = [after for reading in readings for after in self._read(reading, head + mark)]
+            if len(readings) > 1:
+                readings = list({reading[:2]: reading for reading in readings}.values())[:_MAX_READINGS]
+        return readings
+
+    def _read(self, reading: _Reading, piece: bytes) -> Iterator[_Reading]:
+        """`piece` has no quotation mark before its last byte."""
+        rest, run, tier, unread = reading
+        if run is not None:
+            for byte in piece:
+                if byte == _MARK and run.is_quote():  # One in the quote comes after a backslash, where none can end.
+                    run = None
+                    break
+                if (run := run.children().get(byte)) is None:
+                    return
+            yield _Reading(rest, run, tier, unread)
+        elif (rest := self._skeleton.after(rest, piece)) is not NOTHING:
+            entries = self._skeleton.entries(rest) if piece[-1] == _MARK else ()
+            for slot, following in entries:
+                yield _Reading(following, self._filled.roots[slot], tier, unread + piece + placeholder(slot))
+            if not entries or self._skeleton.next_bytes(rest):
+                yield _Reading(rest, None, tier, unread + piece)
+
+    def _tier_mask(self, index: int, mask: NDArray[np.uint32]) -> NDArray[np.uint32]:
+        rest, run, tier, unread = self._readings[index]
+        is_alone = len(self._readings) == 1
+        try:
+            if unread:
+                tier = tier if is_alone else tier.copy()
+                tier.read(unread)
+                self._readings[index] = _Reading(rest, run, tier, b"")
+            tier.fill_mask(mask)
+        except ConstraintError:  # The tier sees sooner than a rest that no text can pass a filter.
+            if is_alone:
+                raise
+            mask.fill(0)
+        return mask
+
+    def _tokens_in_quote(self, run: Run, rest: Expression, prefix: bytes) -> list[int]:
+        """The longer tokens that start with `prefix` and go on with the quote, or close it and go on with `rest`."""
+        inside = self._filled.inside(run, prefix)
+        tokens = inside.tokens.copy()
+        for closing in inside.closings:
+            tokens += self._skeleton.trie.exactly(closing)
+            tokens += self._tokens_outside(rest, closing)
+        return tokens
+
+    def _tokens_outside(self, rest: Expression, prefix: bytes) -> list[int]:
+        tokens, openings = self._skeleton.tokens_after(rest, prefix)
+        return tokens + self._tokens_into_quotes(openings)
+
+    def _tokens_into_quotes(self, openings: Iterable[Opening]) -> list[int]:
+        roots = self._filled.roots
+        return [
+            token for prefix, (slot, rest) in openings for token in self._tokens_in_quote(roots[slot], rest, prefix)
+        ]
+
+    def _next_bytes(self, readings: list[_Reading]) -> set[int]:
+        """All of them, unless there are more than two."""
+        options: set[int] = set()
+        for rest, run, _, _ in readings:
+            options.update(self._skeleton.next_bytes(rest) if run is None else run.children())
+            if run is not None and run.is_quote():
+                options.add(_MARK)
+        return options
+
+    def _forced_text(self, readings: list[_Reading]) -> bytes:
+        """The start of it."""
+        if len(readings) == 1 and readings[0].run is None:
+            return self._skeleton.forced_text(readings[0].rest)
+        options = self._next_bytes(readings)
+        return bytes(options) if len(options) == 1 else b""
+
+    def _has_longer_token(self, text: bytes, readings: list[_Reading], kept: Sequence[int], _: object) -> bool:
+        """Whether a token that starts after those `kept` of the forced `text` can go on past it, to `readings`."""
+        prefix = text[len(self._skeleton.vocabulary.join(kept)) :]
+        return any(
+            self._tokens_outside(rest, prefix) if run is None else self._tokens_in_quote(run, rest, prefix)
+            for rest, run, _, _ in readings
+        )
+
+    def _ending(self, readings: list[_Reading]) -> bytes | None:
+        closer, roots, endings = self._skeleton.closer, self._filled.roots, []
+        assert closer is not None
+        for rest, run, _, _ in readings:
+            if (ending := closer.ending(rest)) is not None:
+                filled = PLACEHOLDER.sub(lambda found: roots[int(found[1])].ending() + b'"', ending)
+                endings.append(filled if run is None else run.ending() + b'"' + filled)
+        return closer.best(endings)

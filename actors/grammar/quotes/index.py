@@ -1,0 +1,167 @@
+"""One source as masks see it: its bytes inside a JSON string, and a trie of the quotes that each slot can take.
+
+The trie is built only where an answer or a mask goes. Each of its nodes leads on to a whole quote.
+"""
+
+import json
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import lru_cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..language.expressions import ANY_TEXT, Expression
+from ..schema.slots import Slot
+from ..schema.strings import escaped
+from ..source import boundaries
+from ..vocabulary import Vocabulary
+from .reach import farthest_ends
+
+Step = Callable[[Expression, int], Expression]
+_Occurrences = list[list[int]] | NDArray[np.int32]
+"""For each, the byte offsets of its start and of the farthest end that it can reach."""
+
+_ASCII_WIDTHS = np.array([len(json.dumps(chr(code), ensure_ascii=False)) - 2 for code in range(129)], np.int32)
+_WIDER_FROM = np.array([0x80, 0x800, 0x10000], np.uint32)
+# Up to this many occurrences are quicker in a list than in an array.
+_FEW = 96
+# Deeper nodes with many occurrences are not kept, or a source that repeats itself would fill the memory with them.
+_KEPT_DEPTH = 8
+_SEARCHED_OCCURRENCES = 32
+
+
+class SourceIndex:
+    def __init__(self, source: str, vocabulary: Vocabulary, step: Step) -> None:
+        self.data = json.dumps(source, ensure_ascii=False)[1:-1].encode()
+        self.step = step
+        codes = np.frombuffer(source.encode("utf-32-le"), np.uint32)
+        self.offsets = np.zeros(len(source) + 1, np.int32)
+        """Where each character starts in `data`."""
+        widths = _ASCII_WIDTHS[np.minimum(codes, 128)] + _WIDER_FROM.searchsorted(codes, side="right")
+        np.cumsum(widths, out=self.offsets[1:])
+        self._boundaries = boundaries(source).astype(np.int32)
+        self.is_boundary = np.zeros(len(self.data) + 1, np.bool_)
+        self.is_boundary[self.offsets[self._boundaries]] = True
+        unspelled = [ord(character) for character in set(source) if not _can_spell(vocabulary, character)]
+        self._barriers = np.append(np.flatnonzero(np.isin(codes, unspelled)) if unspelled else [], len(source))
+
+    def root(self, slot: Slot) -> "Run | None":
+        """The empty run, from which the slot's quotes grow. None if the source has none."""
+        pattern = None if slot.strings is ANY_TEXT else escaped(slot.strings)
+        occurrences = self._starts(slot, pattern)
+        return Run(self, slot, _compact(occurrences), 0, pattern) if len(occurrences) else None
+
+    def earliest_end(self, start: int, slot: Slot) -> int:
+        """The byte offset at which a run from `start` becomes long enough."""
+        offsets = self.offsets.data
+        return offsets[bisect_left(offsets, start) + max(slot.length.low, 1)]
+
+    def _starts(self, slot: Slot, pattern: Expression | None) -> NDArray[np.int32]:
+        starts, offsets = self._boundaries[:-1], self.offsets
+        limits = self._barriers[self._barriers.searchsorted(starts)].astype(np.int32)
+        if slot.length.high is not None:
+            limits = np.minimum(limits, starts + slot.length.high)
+        if pattern is None:
+            ends = offsets[self._boundaries[self._boundaries.searchsorted(limits, side="right") - 1]]
+        else:
+            found = farthest_ends(self.data, offsets[self._boundaries].data, offsets[limits].data, pattern, self.step)
+            ends = np.array(found, np.int32)
+        least = starts + max(slot.length.low, 1)
+        long_enough = (least < len(offsets)) & (ends >= offsets.take(least, mode="clip"))
+        return np.stack([offsets[starts], ends], axis=1)[long_enough]
+
+
+class Run:
+    """A node of the trie: the first `depth` bytes of some quotes, with the places at which they occur."""
+
+    __slots__ = ("_children", "_ending", "_index", "_occurrences", "_pattern", "_slot", "depth")
+
+    def __init__(
+        self, index: SourceIndex, slot: Slot, occurrences: _Occurrences, depth: int, pattern: Expression | None
+    ) -> None:
+        self._index, self._slot, self._occurrences, self.depth, self._pattern = index, slot, occurrences, depth, pattern
+        self._children: dict[int, Run] | None = None
+        self._ending: bytes | None = None
+
+    def is_quote(self) -> bool:
+        """Whether it may end here."""
+        occurrences, depth, index = self._occurrences, self.depth, self._index
+        if not depth or (self._pattern is not None and not self._pattern.nullable):
+            return False
+        first = occurrences[0][0]
+        if self._slot.length.low > 1 and first + depth < index.earliest_end(first, self._slot):
+            return False
+        if isinstance(occurrences, list):
+            return any(index.is_boundary[start + depth] for start, _ in occurrences)
+        return bool(index.is_boundary[occurrences[:, 0] + depth].any())
+
+    def children(self) -> dict[int, "Run"]:
+        """By the next byte."""
+        if self._children is not None:
+            return self._children
+        index, pattern = self._index, self._pattern
+        children = {
+            byte: Run(index, self._slot, occurrences, self.depth + 1, pattern and index.step(pattern, byte))
+            for byte, occurrences in self._by_next_byte().items()
+        }
+        if self.depth < _KEPT_DEPTH or isinstance(self._occurrences, list):
+            self._children = children
+        return children
+
+    def after(self, data: bytes) -> "Run":
+        run = self
+        for byte in data:
+            run = run.children()[byte]
+        return run
+
+    def only_way(self, longest: int) -> bytes | None:
+        """If it occurs once, the bytes that can follow."""
+        if len(self._occurrences) > 1:
+            return None
+        start, end = self._occurrences[0]
+        return self._index.data[start + self.depth : min(end, start + self.depth + longest)]
+
+    def ending(self) -> bytes:
+        """A few bytes that make it a whole quote. They are looked for at the occurrences that reach least far."""
+        if self._ending is None:
+            occurrences = np.asarray(self._occurrences)
+            nearest = np.argsort(occurrences[:, 1] - occurrences[:, 0], kind="stable")[:_SEARCHED_OCCURRENCES]
+            endings = (self._ending_at(start) for start in occurrences[nearest, 0].tolist())
+            self._ending = b"" if self.is_quote() else min(endings, key=len)
+        return self._ending
+
+    def _ending_at(self, start: int) -> bytes:
+        index, pattern, written = self._index, self._pattern, start + self.depth
+        is_boundary, earliest = index.is_boundary.data, index.earliest_end(start, self._slot)
+        end = written if pattern else max(written, earliest)
+        while end < earliest or not is_boundary[end] or (pattern and not pattern.nullable):
+            pattern = pattern and index.step(pattern, index.data[end])
+            end += 1
+        return index.data[written:end]
+
+    def _by_next_byte(self) -> dict[int, _Occurrences]:
+        occurrences, depth, data = self._occurrences, self.depth, self._index.data
+        if isinstance(occurrences, list):
+            groups: dict[int, list[list[int]]] = {}
+            for occurrence in occurrences:
+                if (position := occurrence[0] + depth) < occurrence[1]:
+                    groups.setdefault(data[position], []).append(occurrence)
+            return dict(groups)
+        alive = occurrences.compress(occurrences[:, 0] + depth < occurrences[:, 1], axis=0)
+        following = np.frombuffer(data, np.uint8).take(alive[:, 0] + depth)
+        ordered = alive.take(following.argsort(kind="stable"), axis=0)  # For bytes that is a radix sort.
+        counts = np.bincount(following)
+        present = np.flatnonzero(counts)
+        spans = zip(present.tolist(), counts[present].tolist(), counts.cumsum()[present].tolist(), strict=True)
+        return {byte: _compact(ordered[end - count : end]) for byte, count, end in spans}
+
+
+def _compact(occurrences: NDArray[np.int32]) -> _Occurrences:
+    return occurrences if len(occurrences) > _FEW else occurrences.tolist()
+
+
+@lru_cache(maxsize=16_384)
+def _can_spell(vocabulary: Vocabulary, character: str) -> bool:
+    """Some vocabularies lack rare bytes. A quote that went on past such a character could never be finished."""
+    return vocabulary.spell_shortest(json.dumps(character, ensure_ascii=False)[1:-1].encode()) is not None

@@ -1,0 +1,43 @@
+"""A schema with quotes, ready for any source."""
+
+from collections.abc import Callable
+from functools import cache, lru_cache
+
+from ....params.structured import StructuredOutputsParams
+from ..closing import Closer
+from ..language.writers import write_lark
+from ..matcher import Matcher
+from ..schema.slots import Slot
+from ..table import TableMatcher
+from ..translation import read_schema
+from ..vocabulary import Vocabulary
+from .cursor import FilledSkeleton
+from .index import SourceIndex
+from .skeleton import Skeleton, Steps
+
+_MAX_NARROWED_SKELETONS = 64
+
+
+class QuotedSchema:
+    """A source may have no quote for some slot. Masks must then keep out of every part that needs one, so such sources
+    share a narrower skeleton."""
+
+    def __init__(self, params: StructuredOutputsParams, tier: Matcher | TableMatcher, vocabulary: Vocabulary) -> None:
+        self._params, self._vocabulary = params, vocabulary
+        self._steps = Steps()
+        self._whole = self._skeleton(frozenset(), tier)
+        self._without: Callable[[frozenset[Slot]], Skeleton] = lru_cache(_MAX_NARROWED_SKELETONS)(self._skeleton)
+
+    def fill(self, source: str) -> FilledSkeleton:
+        """A ConstraintError if every answer needs a quote that the source does not have."""
+        root = cache(SourceIndex(source, self._vocabulary, self._steps.derivatives.step).root)
+        skeleton, missing = self._whole, frozenset[Slot]()
+        while lacking := {slot for slot in skeleton.slots if root(slot) is None}:
+            skeleton = self._without(missing := missing | lacking)
+        return FilledSkeleton(skeleton, list(filter(None, map(root, skeleton.slots))))
+
+    def _skeleton(self, missing: frozenset[Slot], tier: Matcher | TableMatcher | None = None) -> Skeleton:
+        schema, vocabulary = read_schema(self._params, missing), self._vocabulary
+        tier = tier or Matcher(write_lark(schema.texts), vocabulary)
+        closer = Closer(schema.texts, vocabulary) if self._params.finish_within_max_tokens else None
+        return Skeleton(schema.texts, schema.slots or [], tier, vocabulary, self._steps, closer)

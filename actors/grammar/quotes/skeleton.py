@@ -1,0 +1,122 @@
+"""A schema's texts with a placeholder for each quote, and all that can be known of them without a source.
+
+A place in the skeleton is the expression of what is left to read, here called a rest.
+"""
+
+from functools import lru_cache
+from itertools import chain, islice
+from typing import NamedTuple
+
+from ..closing import Closer
+from ..language.derivatives import Derivatives
+from ..language.expressions import NOTHING, Expression
+from ..matcher import Matcher
+from ..schema.slots import PLACEHOLDER_START, Slot, placeholder
+from ..table import TableMatcher
+from ..vocabulary import Vocabulary
+from .tokens import BYTES, TokenTrie
+
+MAX_STEPS_REMEMBERED = 100_000
+_MAX_RESTS_REMEMBERED = 8_192
+_MARK = ord('"')
+
+
+class Entry(NamedTuple):
+    """A quote that starts after a quotation mark."""
+
+    slot: int
+    rest: Expression
+    """What follows its closing mark."""
+
+
+class Opening(NamedTuple):
+    prefix: bytes
+    """The start of some tokens, through the quotation mark."""
+    entry: Entry
+
+
+class Steps:
+    """Derivatives that are forgotten at a limit, so that memory stays flat."""
+
+    def __init__(self) -> None:
+        self._derivatives = Derivatives()
+
+    @property
+    def derivatives(self) -> Derivatives:
+        if len(self._derivatives) > MAX_STEPS_REMEMBERED:
+            self._derivatives = Derivatives()
+        return self._derivatives
+
+
+class Skeleton:
+    def __init__(
+        self,
+        texts: Expression,
+        slots: list[Slot],
+        tier: Matcher | TableMatcher,
+        vocabulary: Vocabulary,
+        steps: Steps,
+        closer: Closer | None,
+    ) -> None:
+        self.texts, self.slots, self.tier, self.vocabulary, self.closer = texts, slots, tier, vocabulary, closer
+        self.trie = TokenTrie.of(vocabulary)
+        self._steps = steps
+        remember = lru_cache(maxsize=_MAX_RESTS_REMEMBERED)
+        self.entries = remember(self._entries)
+        self.next_bytes = remember(self._next_bytes)
+        self.forced_text = remember(self._forced_text)
+        self.openings = remember(self._openings)
+        self.tokens_after = remember(self._tokens_after)
+
+    def after(self, rest: Expression, piece: bytes) -> Expression:
+        """`piece` has no quotation mark before its last byte. An answer cannot write a placeholder."""
+        if piece.startswith(PLACEHOLDER_START) and self.entries(rest):
+            return NOTHING
+        return self._steps.derivatives.after(rest, piece)
+
+    def _entries(self, rest: Expression) -> tuple[Entry, ...]:
+        derivatives = self._steps.derivatives
+        if derivatives.after(rest, PLACEHOLDER_START) is NOTHING:
+            return ()
+        entries = (Entry(slot, derivatives.after(rest, placeholder(slot))) for slot in range(len(self.slots)))
+        return tuple(entry for entry in entries if entry.rest is not NOTHING)
+
+    def _next_bytes(self, rest: Expression) -> tuple[int, ...]:
+        """The first two that can come next outside a quote."""
+        options = chain.from_iterable(run for run, _ in self._steps.derivatives.moves(rest))
+        hidden = PLACEHOLDER_START if self.entries(rest) else b""
+        return tuple(islice((byte for byte in options if byte not in hidden), 2))
+
+    def _forced_text(self, rest: Expression) -> bytes:
+        """What has to come next, up to where a quote may start."""
+        text = bytearray()
+        while not rest.nullable and not self.entries(rest) and len(options := self.next_bytes(rest)) == 1:
+            text.append(options[0])
+            rest = self.after(rest, BYTES[options[0]])
+        return bytes(text)
+
+    def _openings(self, rest: Expression) -> tuple[list[Opening], list[int]]:
+        """How one token can open a quote and go on, and the tokens that would go on with a placeholder instead."""
+        openings = []
+        for prefix in self.trie.openers:
+            opened = rest
+            for piece in prefix.split(b'"')[:-1]:
+                opened = self.after(opened, piece + b'"')
+            openings += [Opening(prefix, entry) for entry in self.entries(opened)]
+        prefixes = {prefix for prefix, _ in openings} | ({b""} if self.entries(rest) else set())
+        return openings, [token for prefix in prefixes for token in self.trie.starting_with(prefix + PLACEHOLDER_START)]
+
+    def _tokens_after(self, rest: Expression, prefix: bytes) -> tuple[list[int], list[Opening]]:
+        """The longer tokens that start with `prefix` and go on with `rest`: outside quotes, and into one."""
+        tokens, openings = list[int](), list[Opening]()
+        pending = [(rest, prefix)]
+        while pending:
+            rest, text = pending.pop()
+            for byte in self.trie.next_bytes(text):
+                if (following := self.after(rest, BYTES[byte])) is not NOTHING:
+                    longer = text + BYTES[byte]
+                    tokens += self.trie.exactly(longer)
+                    pending.append((following, longer))
+                    if byte == _MARK and longer in self.trie.openers:
+                        openings += [Opening(longer, entry) for entry in self.entries(following)]
+        return tokens, openings
