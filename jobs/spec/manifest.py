@@ -28,6 +28,7 @@ ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
     "max_model_len",
     "reasoning_parser",
     "mm_processor_kwargs",
+    "quantization",
 )
 
 
