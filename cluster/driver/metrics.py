@@ -1,10 +1,11 @@
 """The counters of `stats()` as Ray metrics, which Prometheus reads from each node."""
 
+import msgspec
 from ray.util.metrics import Counter, Gauge
 
 from ...params.outputs import Stats
 
-COUNTERS = [name for name in Stats.__struct_fields__ if name != "replicas"]
+COUNTERS = [field.name for field in msgspec.structs.fields(Stats) if field.type is int]
 
 
 class Metrics:
