@@ -63,13 +63,13 @@ def histogram(spread: Spread, limit: int | None = None, *, of_days: bool = False
     step = _round_step(max(high - low, abs(high) * 1e-9, 1e-300) / BINS if high > low else 1)
     step = max(1, step) if spread.is_integral else step
     first, last = math.floor(low / step + 1e-9), math.floor(high / step + 1e-9)
-    if not spread.is_integral and last > first and math.isclose(last * step, high):
-        last -= 1  # A confidence of 1 goes with those just under it.
+    is_discrete = spread.is_integral and step == 1
+    is_closed = not is_discrete and last > first and math.isclose(last * step, high)
+    last -= is_closed  # A confidence of 1 goes with those just under it, and so does a length that is at its limit.
     bins = np.floor(spread.values.clip(low, high) / step + 1e-9).clip(first, last).astype(np.int64) - first
     counts = np.bincount(bins, spread.counts, last - first + 1).astype(int).tolist()
     margin = max(0, (7 - len(counts)) / 2)  # One or two bars would fill the chart.
     width = 100 / (len(counts) + 2 * margin)
-    is_discrete = spread.is_integral and step == 1
     text: Callable[[float], str] = _day if of_days else number
 
     def position(value: float) -> float:
@@ -78,7 +78,8 @@ def histogram(spread: Spread, limit: int | None = None, *, of_days: bool = False
     bars = []
     for index, count in enumerate(counts):
         start = (first + index) * step
-        span = text(start) if is_discrete else f"{text(start)} to {text(start + step - spread.is_integral)}"
+        stop = high if is_closed and first + index == last else start + step - spread.is_integral
+        span = text(start) if is_discrete else f"{text(start)} to {text(stop)}"
         if count:
             height = max(1.5, 100 * count / max(counts))
             bars.append(Bar((index + margin + 0.06) * width, 0.88 * width, height, f"{span}: {count:,}"))

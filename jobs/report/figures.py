@@ -120,7 +120,8 @@ class Figures:
         if self.accuracy is not None:
             cells = json_values(batch.inputs[self.accuracy.judge.column])
             outcomes = self.accuracy.add(cells, batch.answers, batch.valid)
-            self.wrong.offer(batch.first, ranks, (offset for offset in valid if outcomes[offset] is False))
+            wrong = (offset for offset in valid if outcomes[offset] is False)
+            self.wrong.offer(batch.first, -ranks, wrong)  # From the other end, so as not to repeat the sample.
         if "probabilities" in batch.columns:
             confidences = batch.confidences()
             self.confidence.add(confidences, outcomes)
