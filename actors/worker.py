@@ -60,6 +60,7 @@ class Worker:
         self._changed = threading.Condition()
         self._outputs: list[tuple[int, bool, bytes]] = []
         self._notices: list[wire.Notice] = []
+        self._fallbacks: list[str] = []
         self._running = False
         self._step_started = 0.0
         self._should_flush = False
@@ -72,6 +73,9 @@ class Worker:
     def set_environment(self, variables: dict[str, str]) -> None:
         os.environ.update(variables)
 
+    def visible_gpus(self) -> str:
+        return os.environ.get("CUDA_VISIBLE_DEVICES", "")
+
     def identify(self, config: EngineConfig, uses_hub: bool) -> ModelIdentity:
         return identify(config, uses_hub=uses_hub)
 
@@ -83,12 +87,13 @@ class Worker:
         self._listener = socket.create_server(("127.0.0.1", 0))
         return int(self._listener.getsockname()[1])
 
-    def start(self, pinned_config: EngineConfig, pickled_factory: bytes, rendezvous_port: int | None) -> None:
-        """Returns once the engine is built."""
+    def start(self, pinned_config: EngineConfig, pickled_factory: bytes, rendezvous_port: int | None) -> list[str]:
+        """Returns once the engine is built, with each way in which it has fallen back."""
         self._config = pinned_config
         built: Future[None] = Future()
         threading.Thread(target=self._run, args=(pickled_factory, rendezvous_port, built), daemon=True).start()
         built.result()
+        return self._fallbacks
 
     def vocabulary(self) -> bytes:
         return pickle.dumps(self._engine.vocabulary)
@@ -145,6 +150,7 @@ class Worker:
         logger.setLevel(log_level)
         logger.addHandler(CallbackHandler(self._notify))
         logger.propagate = False
+        logger.getChild("fallbacks").addHandler(CallbackHandler(lambda notice: self._fallbacks.append(notice[1])))
 
     def _run(self, pickled_factory: bytes, rendezvous_port: int | None, built: Future[None]) -> None:
         try:

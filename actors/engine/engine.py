@@ -25,6 +25,7 @@ from .requests.sample import Sample
 from .requests.scoring import ScoredSequence
 from .requests.sequence_group import SequenceGroup
 from .sampling.logprobs import score
+from .sampling.masks import store_bytes
 from .sampling.readback import Readback
 from .sampling.sampler import Draws, Rows, Sampler
 from .scheduling.cache_manager import CacheManager
@@ -64,7 +65,8 @@ class Engine:
         checkpoint = Checkpoint(config)
         self._inputs = InputProcessor(config, checkpoint)
         self._image_processor = ImageProcessor(config, checkpoint)
-        self._runner = runner = ModelRunner(config, checkpoint, self._image_processor)
+        mask_bytes = store_bytes(checkpoint.vocab_size, config.max_num_seqs)
+        self._runner = runner = ModelRunner(config, checkpoint, self._image_processor, mask_bytes)
         self._images = ImageCache(max(IMAGE_BYTES_PER_TOKEN * runner.max_tokens, LEAST_IMAGE_BYTES))
         self._lookahead = Lookahead(self._images, min(IMAGE_THREADS, config.cpus_per_replica or os.cpu_count() or 1))
         self._decoding: set[int] = set()

@@ -61,6 +61,7 @@ class Dispatcher:
         self._identity_waiter: asyncio.Future[ModelIdentity] | None = None
         self._expected = 0
         self._retried = 0
+        self._fallbacks: dict[str, None] = {}
         self._poison_requests = 0
         self._has_answered = False
         self._broken: Exception | None = None
@@ -131,7 +132,7 @@ class Dispatcher:
 
     def stats(self) -> Stats:
         replicas = [ReplicaStats(replica.pid, replica.node_id, replica.finished) for replica in self.replicas.ready]
-        totals: dict[str, Any] = dict(self.replicas.totals())
+        totals: dict[str, Any] = dict(self.replicas.totals(), fallbacks=list(self._fallbacks))
         return Stats(**totals, grammars_compiled=self.masks.compiled, retried_requests=self._retried, replicas=replicas)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -143,6 +144,7 @@ class Dispatcher:
 
     def on_ready(self, identity: ModelIdentity, vocabulary: bytes) -> None:
         self._identity = identity
+        self._fallbacks |= dict.fromkeys(fallback for replica in self.replicas.ready for fallback in replica.fallbacks)
         if self._identity_waiter is not None:
             self._identity_waiter.set_result(identity)
             self._identity_waiter = None

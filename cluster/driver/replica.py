@@ -39,6 +39,8 @@ class Replica:
         self.finished = 0
         self.masks_shipped = 0
         self.counts = TokenCounts()
+        self.fallbacks: list[str] = []
+        self._shares_gpus = config.device == "cuda" and config.tensor_parallel_size > 1
         self._unsent: dict[int, PendingRequest] = {}
         self._aborts: list[int] = []
         self._has_work = asyncio.Event()
@@ -68,6 +70,13 @@ class Replica:
     async def set_environment(self, secrets: Secrets) -> None:
         if secrets.variables:
             await asyncio.gather(*(worker.set_environment.remote(secrets.variables) for worker in self._workers))
+        if self._shares_gpus:
+            # Ray shows each rank only its own GPU, and CUDA can check and map a peer's memory only if it sees the peer.
+            gpus = await asyncio.gather(*(worker.visible_gpus.remote() for worker in self._workers))
+            views = ({"CUDA_VISIBLE_DEVICES": ",".join(gpus[rank:] + gpus[:rank])} for rank in range(len(gpus)))
+            await asyncio.gather(
+                *(worker.set_environment.remote(view) for worker, view in zip(self._workers, views, strict=True))
+            )
 
     async def identify(self, config: EngineConfig, uses_hub: bool) -> ModelIdentity:
         identity: ModelIdentity = await self._workers[0].identify.remote(config, uses_hub)
@@ -80,7 +89,8 @@ class Replica:
 
     async def start(self, config: EngineConfig, pickled_factory: bytes) -> None:
         port = await self._workers[0].open_rendezvous.remote() if len(self._workers) > 1 else None
-        await asyncio.gather(*(worker.start.remote(config, pickled_factory, port) for worker in self._workers))
+        ranks = await asyncio.gather(*(worker.start.remote(config, pickled_factory, port) for worker in self._workers))
+        self.fallbacks = [fallback for fallbacks in ranks for fallback in fallbacks]
 
     async def vocabulary(self) -> bytes:
         return bytes(await self._workers[0].vocabulary.remote())

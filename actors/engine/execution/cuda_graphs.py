@@ -4,7 +4,6 @@ There is a graph for each of several numbers of tokens, and a step is padded to 
 sampled tokens, forced tokens and prompts: under a constraint, few steps have exactly one token for each sequence.
 """
 
-import logging
 from bisect import bisect_left
 from collections.abc import Callable
 from typing import Any
@@ -21,9 +20,8 @@ from ..models.model import Model
 from ..models.probe import made_up_input
 from ..models.step import ModelInput, Step
 from ..scheduling.cache_kinds import PageLayout
+from .advice import fallbacks
 from .ranks import Ranks
-
-logger = logging.getLogger("rayform")
 
 SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 1025, 64))
 TOLERANCE = 0.01
@@ -68,13 +66,17 @@ class CudaGraphs:
         self._sizes: list[int] = []
         self._replays: list[tuple[Callable[[], None], Tensor]] = []
 
+    def rehearse(self, max_tokens: int) -> None:
+        """Launch what the largest graph would hold, which shows how much memory the graphs keep to themselves."""
+        self._model.forward(self._load(self._example(0), min(SIZES[-1], max_tokens)))
+
     def record(self, max_tokens: int, ranks: Ranks) -> None:
         """If any graph fails on any rank, there are none."""
         recorder = Recorder()
         # The largest goes first, so that the others fit in its memory.
         for size in sorted({min(size, max_tokens) for size in SIZES}, reverse=True):
             if fault := self._record(size, recorder, ranks):
-                logger.warning(f"CUDA graphs failed their self-check, so small steps are slower ({fault})")
+                fallbacks.warning(f"CUDA graphs failed their self-check, so small steps are slower ({fault})")
                 self._sizes, self._replays = [], []
                 return
 

@@ -1,6 +1,5 @@
 """Starting on a GPU: kernels that have proved themselves on it, and the memory that it has to spare."""
 
-import logging
 from collections.abc import Callable
 
 import torch
@@ -9,19 +8,18 @@ from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
 from ....params.errors import first_line
 from ..models.loader import Loader
+from .advice import fallbacks, remedy_for_kernels, why_no_gpu
 from .ranks import Ranks
 
-logger = logging.getLogger("rayform")
-
-RESERVE_BYTES = 2**30
-"""For what a rehearsed step does not show: graphs, masks, the parts of split attention, and fragmentation."""
+LEAST_UNUSED_BYTES = 2**29
+"""For what torch does not count: the driver's own copy of each graph, code that loads late, and fragmentation."""
 
 
 def find_gpu(config: EngineConfig) -> torch.device | None:
     if config.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if config.device == "cuda":
-        raise ValueError("device is cuda, but torch finds no GPU on this worker")
+        raise ValueError(f"device is cuda, but {why_no_gpu()}")
     return None
 
 
@@ -32,8 +30,16 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, loader: Loader, ra
     except Exception as error:  # No Triton, no C compiler for its launcher, a GPU that it does not know, and so on.
         fault = f"{type(error).__name__}: {first_line(error)}"
     if fault := ranks.first_fault(fault):
-        logger.warning(f"the GPU kernels failed their self-check, so much slower plain torch runs instead ({fault})")
+        fallbacks.warning(
+            f"the GPU kernels failed their self-check, so much slower plain torch runs instead ({fault}); "
+            f"{remedy_for_kernels()}"
+        )
         return Kernels(device, dtype)
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
+        fallbacks.warning(
+            f"Triton uses no tensor cores on the {torch.cuda.get_device_name(device)}, so only dense layers have them; "
+            "for long prompts, experts or quantised weights, use an L4, an A10G or a later GPU"
+        )
     return kernels
 
 
@@ -54,9 +60,15 @@ def spare_bytes(config: EngineConfig) -> int:
     return int(free - total * (1 - config.gpu_memory_utilization))
 
 
-def cache_bytes(config: EngineConfig, largest_step: Callable[[], None]) -> int:
-    """What is left for the KV cache beside the weights and the activations of the largest step."""
+def cache_bytes(config: EngineConfig, largest_step: Callable[[], object], set_aside: int) -> int:
+    """What is left for the KV cache. The share that gpu_memory_utilization leaves unused is the only reserve."""
+    activations = peak_bytes(largest_step)
+    unused = int(torch.cuda.mem_get_info()[1] * (1 - config.gpu_memory_utilization))
+    return spare_bytes(config) - activations - set_aside - max(LEAST_UNUSED_BYTES - unused, 0)
+
+
+def peak_bytes(work: Callable[[], object]) -> int:
+    """The most that it holds for a while, above what it keeps."""
     torch.cuda.reset_peak_memory_stats()
-    largest_step()
-    activations = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
-    return spare_bytes(config) - activations - RESERVE_BYTES
+    work()
+    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

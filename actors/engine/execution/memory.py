@@ -19,9 +19,8 @@ CGROUPS = Path("/sys/fs/cgroup")
 OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
-def require_room(config: EngineConfig, kernels: Kernels, parameters: int) -> None:
-    """Refuse weights that cannot fit, before any are read."""
-    needed = parameters * kernels.dtype.itemsize
+def require_room(config: EngineConfig, kernels: Kernels, needed: int) -> None:
+    """Refuse weights of so many bytes if they cannot fit, before any are read."""
     if kernels.device.type == "cuda":
         room, limit = gpu.spare_bytes(config), f"gpu_memory_utilization={config.gpu_memory_utilization} leaves"
         advice = "raise tensor_parallel_size, or use a smaller model or larger GPUs"
@@ -43,11 +42,12 @@ def cache_pages(
     max_model_len: int,
     step_tokens: int,
     largest_step: Callable[[], None],
+    set_aside: int = 0,
 ) -> int:
-    """How many pages the cache gets, once the weights are loaded."""
+    """How many pages the cache gets, once the weights are loaded. On a GPU, `set_aside` bytes are claimed later."""
     budget, remedy = config.kv_cache_memory_bytes, "set kv_cache_memory_bytes to at least {}"
     if budget is None and kernels.device.type == "cuda":
-        budget = gpu.cache_bytes(config, largest_step)
+        budget = gpu.cache_bytes(config, largest_step, set_aside)
         remedy = "raise gpu_memory_utilization or tensor_parallel_size until {} bytes are left for it"
     elif budget is None:
         many_short = CPU_CACHE_SEQUENCES * layout.bytes_for(CPU_CACHE_TOKENS // CPU_CACHE_SEQUENCES)

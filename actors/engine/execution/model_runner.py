@@ -1,7 +1,9 @@
 """One shard of the model and its cache, on one device."""
 
+import gc
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
+import msgspec
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,9 +16,12 @@ from ..models.cache import bind, lay_out
 from ..models.checkpoint import Checkpoint
 from ..models.families import two_way_tokens
 from ..models.loader import Loader
-from ..models.probe import made_up_input, probe_logits, probe_tokens
+from ..models.model import Model
+from ..models.probe import made_up_input, overflows, probe_logits, probe_tokens
 from ..models.step import ModelInput
 from ..scheduling.cache_kinds import blocks_for
+from . import gpu
+from .advice import fallbacks
 from .device import choose_kernels, step_tokens
 from .memory import cache_pages, require_room
 from .ranks import Ranks
@@ -37,7 +42,10 @@ class LateTokens(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint, images: ImageProcessor) -> None:
+    def __init__(
+        self, config: EngineConfig, checkpoint: Checkpoint, images: ImageProcessor, set_aside: int = 0
+    ) -> None:
+        """The caller is going to claim `set_aside` bytes of a GPU."""
         self._config, self._checkpoint = config, checkpoint
         self._ranks = ranks = Ranks(config.tensor_parallel_size)
         loader, context = Loader(config, checkpoint, ranks), checkpoint.max_model_len
@@ -45,23 +53,29 @@ class ModelRunner:
         self.max_tokens = step_tokens(config, kernels, context)
         self.widest = max(self.max_tokens, 0 if images.refusal else two_way_tokens(checkpoint.model_config))
         """The most tokens in a step. It is more than `max_tokens` only for an image that cannot be split."""
-        self.tower = tower = None if images.refusal or ranks.rank else Tower(config, checkpoint, images)
-        require_room(config, kernels, loader.parameter_count + (tower.parameter_count if tower else 0))
+        self.tower = None if images.refusal or ranks.rank else Tower(config, checkpoint, images)
         try:
-            self.model = loader.load(kernels, self.widest)
-            if tower:
-                tower.load(kernels)
-            # Kernels compile on first use, which belongs to start-up and not to the first request.
-            probe_logits(self.model, probe_tokens(checkpoint.vocab_size, context))
-            self.layout = lay_out(self.model.caches)
+            if not self._load(loader):
+                fallbacks.warning(
+                    f"{config.model} overflows in float16, so it runs in float32, which is slower and takes twice the "
+                    "memory; GPUs from the A100, A10G and L4 on run it with dtype='bfloat16'"
+                )
+                gc.collect()
+                self.kernels = choose_kernels(msgspec.structs.replace(config, dtype="float32"), loader, ranks)
+                self._load(loader)
+            kernels, self.layout = self.kernels, lay_out(self.model.caches)
+            graphed = kernels.recordable and self.model.recordable and not config.enforce_eager
+            if graphed and kernels.device.type == "cuda" and config.kv_cache_memory_bytes is None:
+                set_aside += gpu.peak_bytes(lambda: self._new_graphs(0, context).rehearse(self.max_tokens))
             self.pages = ranks.least(
-                cache_pages(config, kernels, self.layout, context, self.widest, self._largest_step)
+                cache_pages(config, kernels, self.layout, context, self.widest, self._largest_step, set_aside)
             )
             self.context = self.layout.longest_sequence(self.pages, context, self.widest)
             """The model's, or what the cache can hold."""
-            graphed = kernels.recordable and self.model.recordable and not config.enforce_eager
             self._memory = self._new_cache(self.pages + graphed * len(self.layout.kinds))  # Graphs pad into pages.
-            self._graphs = self._record_graphs() if graphed else None
+            self._graphs = self._new_graphs(self.pages, self.context) if graphed else None
+            if self._graphs:
+                self._graphs.record(self.max_tokens, ranks)
         except torch.OutOfMemoryError as error:
             raise ValueError(
                 f"{config.model} does not fit on the GPU: lower max_num_batched_tokens ({self.max_tokens}), "
@@ -93,6 +107,25 @@ class ModelRunner:
             self._ranks.broadcast(step.tokens)
         return graphs.replay(inputs) if graphs else self.model.forward(step)
 
+    def _load(self, loader: Loader) -> bool:
+        """False, and no model, if dtype="auto" has become float16 and the model's values do not fit in it."""
+        config, kernels, tower = self._config, self.kernels, self.tower
+        tower_bytes = tower.parameter_count * kernels.dtype.itemsize if tower else 0
+        require_room(config, kernels, loader.weight_bytes(kernels.dtype) + tower_bytes)
+        may_widen = config.dtype == "auto" and kernels.dtype == torch.float16
+        model = loader.load(kernels, self.widest)
+        self._ranks.barrier()  # Reading weights may take one rank longer than a collective waits.
+        # Kernels compile on first use, which belongs to start-up and not to the first request.
+        tokens = probe_tokens(self._checkpoint.vocab_size, self._checkpoint.max_model_len)
+        if not may_widen:
+            probe_logits(model, tokens)
+        elif self._ranks.first_fault("overflow" if overflows(model, tokens) else None):
+            return False
+        self.model: Model = model
+        if tower:
+            tower.load(kernels)
+        return True
+
     def _new_cache(self, pages: int) -> Tensor:
         return bind(self.model.caches, self.layout, pages, self.kernels)
 
@@ -110,14 +143,12 @@ class ModelRunner:
         states = self.model.forward(self.model.prepare(inputs))
         logits = self.model.logits(states, np.ones((len(rows), mask_words(self._checkpoint.vocab_size)), np.uint32))
         logprobs = logits.clone().log_softmax(-1)
-        self.kernels.sample(logprobs, np.ones(len(rows), SAMPLING_ROW))
+        (logprobs >= logprobs[:, :1]).sum(1, dtype=torch.int32)  # The rank of a token.
+        self.kernels.draw(logprobs, np.ones(len(rows), SAMPLING_ROW))
 
-    def _record_graphs(self) -> "CudaGraphs":
+    def _new_graphs(self, pages: int, context: int) -> "CudaGraphs":
         from ....kernels.cuda.backend import CudaKernels
         from .cuda_graphs import CudaGraphs
 
         assert isinstance(self.kernels, CudaKernels)
-        max_blocks = blocks_for(self.context)
-        graphs = CudaGraphs(self.model, self.kernels, self.layout, self.pages, self._config.max_num_seqs, max_blocks)
-        graphs.record(self.max_tokens, self._ranks)
-        return graphs
+        return CudaGraphs(self.model, self.kernels, self.layout, pages, self._config.max_num_seqs, blocks_for(context))

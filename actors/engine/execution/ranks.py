@@ -24,6 +24,9 @@ class Ranks(TensorParallel):
             # Waiting in NCCL would keep a GPU spinning, and make the host wait for its device to read a batch.
             self._hosts = dist.new_group(backend="gloo", timeout=NEVER)
 
+    def barrier(self) -> None:
+        self.least(0)
+
     def least(self, value: int) -> int:
         if self.size == 1:
             return value

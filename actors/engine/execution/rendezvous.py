@@ -3,15 +3,24 @@
 import os
 import socket
 import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
 from ....params.config import EngineConfig
+from ....params.errors import first_line
+from .advice import fallbacks
+from .gpu import find_gpu
 
-# An idle rank waits in a collective for as long as the replica lives. It is the driver that notices a dead one.
-NEVER = timedelta(days=3650)
+COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+"""Ranks wait for work and for each other's weights in another group. Here, one waits at most for another to compile."""
+LINK_SECONDS = 120
+LINK_VALUES = 2**22
+"""Enough for NCCL to use the protocol and all the channels of a large step."""
 
 
 def join_ranks(config: EngineConfig, rank: int, port: int, listener: socket.socket | None) -> None:
@@ -23,5 +32,51 @@ def join_ranks(config: EngineConfig, rank: int, port: int, listener: socket.sock
     store = dist.TCPStore(  # type: ignore[attr-defined]
         "127.0.0.1", port, size, is_master=rank == 0, wait_for_workers=False, master_listen_fd=descriptor
     )
-    backend, device = ("nccl", torch.device("cuda", 0)) if config.device == "cuda" else ("gloo", None)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NEVER, device_id=device)
+    if (device := find_gpu(config)) is None:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT)
+        return
+
+    def link() -> None:
+        dist.init_process_group(
+            "nccl", store=store, rank=rank, world_size=size, timeout=COLLECTIVE_TIMEOUT, device_id=device
+        )
+        prove_sum(rank, size, device)
+
+    store.set(f"ready {rank}", "")  # The time that another rank takes to start is not the link's.
+    store.wait([f"ready {other}" for other in range(size)], COLLECTIVE_TIMEOUT)
+    within_deadline(link, size)
+    # Every rank sees all the replica's GPUs, with its own first.
+    if not all(torch.cuda.can_device_access_peer(0, other) for other in range(1, torch.cuda.device_count())):
+        fallbacks.warning(
+            "this replica's GPUs have no peer-to-peer link, so every sum across them passes through the host; "
+            "if the model fits on one GPU, use replicas in place of tensor_parallel_size"
+        )
+
+
+def prove_sum(rank: int, size: int, device: torch.device) -> None:
+    """A broken peer-to-peer link hangs, or silently drops what is written to it."""
+    values = torch.full((LINK_VALUES,), rank + 1.0, device=device)
+    dist.all_reduce(values)
+    if not (values == size * (size + 1) / 2).all():
+        raise ArithmeticError("a sum across them came out wrong")
+
+
+def within_deadline(link: Callable[[], None], size: int) -> None:
+    """On a thread of its own, since a call that hangs in NCCL cannot be interrupted."""
+    linked: Future[None] = Future()
+
+    def run() -> None:
+        try:
+            linked.set_result(link())
+        except Exception as error:
+            linked.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        linked.result(LINK_SECONDS)
+    except Exception as error:
+        cause = first_line(error) if linked.done() else f"a sum across them has not ended in {LINK_SECONDS:g} seconds"
+        raise RuntimeError(
+            f"the {size} GPUs of a replica cannot reach each other over NCCL ({cause}); set NCCL_P2P_DISABLE=1 on the "
+            "workers to go through host memory, give their containers 1 GiB of /dev/shm, and see NCCL_DEBUG=INFO"
+        ) from error

@@ -28,8 +28,7 @@ class DeviceMasks:
         self._kernels = kernels
         self._new_masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
         self._first_kept = self._next_kept = 1 + max_rows
-        shape = self._first_kept + max_rows + KEPT_MASKS, mask_words(vocab_size)
-        self._store = torch.full(shape, -1, dtype=torch.int32, device=kernels.device)
+        self._store = kernels.zeros((_store_rows(max_rows), mask_words(vocab_size)), torch.int32).fill_(-1)
         self._places: WeakKeyDictionary[Constraint, dict[Hashable, int]] = WeakKeyDictionary()
 
     def gather(self, rows: list[Sample | None], fill: Callable[[Sample, NDArray[np.uint32]], None]) -> Tensor:
@@ -55,6 +54,15 @@ class DeviceMasks:
             new_masks = self._kernels.upload(self._new_masks[: len(targets)].view(np.int32))
             self._store.index_copy_(0, self._kernels.upload(np.array(targets)), new_masks)
         return self._store.index_select(0, self._kernels.upload(places))
+
+
+def store_bytes(vocab_size: int, max_rows: int) -> int:
+    """What `DeviceMasks` takes of the device, with one step's masks on their way in and out."""
+    return 4 * mask_words(vocab_size) * (_store_rows(max_rows) + 2 * max_rows)
+
+
+def _store_rows(max_rows: int) -> int:
+    return 1 + 2 * max_rows + KEPT_MASKS
 
 
 def _key(sample: Sample) -> Hashable:

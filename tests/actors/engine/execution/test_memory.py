@@ -41,12 +41,13 @@ def blocks_with(memory, **arguments):
 
 
 def test_the_cache_gets_what_the_largest_step_leaves(memory):
-    assert blocks_with(memory, gpu_memory_utilization=0.75) == ((60 - 20 - 3) * GIB - gpu.RESERVE_BYTES) // 2**23
+    assert blocks_with(memory, gpu_memory_utilization=0.75) == (60 - 20 - 3) * GIB // 2**23
+    assert blocks_with(memory, gpu_memory_utilization=1) == ((60 - 3) * GIB - gpu.LEAST_UNUSED_BYTES) // 2**23
     assert blocks_with(memory, kv_cache_memory_bytes=GIB) == 128
 
 
 def test_a_cache_too_small_for_max_model_len(memory):
-    with pytest.raises(ValueError, match=r"room for 8192 tokens, and max_model_len is 32768.*gpu_memory_utilization"):
+    with pytest.raises(ValueError, match=r"room for 16384 tokens, and max_model_len is 32768.*gpu_memory_utilization"):
         blocks_with(memory, gpu_memory_utilization=25 / 80, max_model_len=32768)
 
 
