@@ -72,6 +72,8 @@ class InputProcessor:
         images = self._place(whole, files, len(whole) - len(prompt)) if files else None
         max_tokens = min(params.max_tokens or self.context, self.context - len(prompt))
         self._check(params, constraint, prompt, max_tokens)
+        if constraint is not None and request.source is not None:
+            constraint = constraint.with_source(request.source)
         model_ends = self._checkpoint.end_tokens
         ignored = params.ignore_eos and constraint is None
         parser = self._reasoning_parser
