@@ -13,7 +13,7 @@ from rayform import LLM, SamplingParams, StructuredOutputsParams
 from rayform.jobs.cli import submitted
 from rayform.jobs.spec.settings import SUBMITTED_FILE, Settings
 from tests.actors.engine.support import save_tiny
-from tests.jobs.cli.test_cli import JOB, rayform  # noqa: F401 (a fixture)
+from tests.jobs.cli.test_cli import JOB
 from tests.jobs.support import MODEL, output, run, write_input
 from tests.params.test_class_schema import on_a_worker, refusing
 from tests.support.clusters import wait_for
@@ -60,7 +60,7 @@ def greedy(schema):
     return SamplingParams(temperature=0, max_tokens=40, structured_outputs=StructuredOutputsParams(json=schema))
 
 
-def test_check_warns_of_a_misspelt_keyword_once(rayform, tmp_path):  # noqa: F811
+def test_check_warns_of_a_misspelt_keyword_once(rayform, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps(MISSPELT))
     status, _, errors = rayform(f"check {JOB} --json-schema schema.json --output-prefix a_")
     assert (status, errors) == (0, f"warning: {WARNING}\n")
