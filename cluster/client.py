@@ -1,5 +1,6 @@
 """A caller's end of the driver."""
 
+import copy
 import itertools
 import uuid
 from collections.abc import Generator, Iterable
@@ -37,6 +38,7 @@ class Client:
         # Twice what the replicas hold, so that the driver always has their next batch.
         self._window = max(4 * max_running(config) * config.replica_range[1], 2 * SUBMISSION_SIZE)
         self._window_bytes = min(policy.replica_attached_bytes * (config.replica_range[1] + 1), MAX_WINDOW_BYTES)
+        self._adapter: Adapter | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"secrets": Secrets()}  # A pickle may go anywhere.
@@ -51,7 +53,7 @@ class Client:
         `expected` is how many rows the whole job has.
         """
         run_id = uuid.uuid4().hex
-        unread = enumerate(requests)
+        unread = enumerate(map(self._adapted, requests) if self._adapter else requests)
         submitted = lease = None
         open_requests = 0
         stored: Holdings[Attachment] = Holdings()
@@ -86,6 +88,13 @@ class Client:
         self._check_connected()
         return msgspec.structs.replace(adapter, data=ray.put(np.frombuffer(adapter.data, np.uint8)))
 
+    def with_adapter(self, adapter: Adapter) -> "Client":
+        """One whose requests all carry an adapter that was shared."""
+        client = copy.copy(self)
+        # The deployment ends with the last use of this client, so the copy holds it.
+        vars(client).update(secrets=self.secrets, _adapter=adapter, _original=self)
+        return client
+
     def model_identity(self, expected: int = 1) -> ModelIdentity:
         """The model of every replica, once one is ready. From none, it starts those that `expected` requests need."""
         identity: ModelIdentity = result(self.call("model_identity", expected))
@@ -103,6 +112,9 @@ class Client:
         self._check_connected()
         reference: ray.ObjectRef[Any] = getattr(self._driver, method).remote(*arguments)
         return reference
+
+    def _adapted(self, request: Request | RequestOutput) -> Request | RequestOutput:
+        return msgspec.structs.replace(request, adapter=self._adapter) if isinstance(request, Request) else request
 
     def _store(self, attachment: Attachment) -> Attachment:
         if isinstance(attachment.reference, ray.ObjectRef):

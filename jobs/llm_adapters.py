@@ -1,5 +1,6 @@
 """From a call's `lora_request` to adapters that every replica can fetch."""
 
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -50,16 +51,28 @@ class SharedAdapters:
                 yield request
                 continue
             if lora.path not in found:
-                found[lora.path] = self._get(lora)
+                found[lora.path] = self._get(lora.path)
             if isinstance(adapter := found[lora.path], Adapter):
                 yield msgspec.structs.replace(request, adapter=adapter)
             else:
                 yield RequestOutput.failed(0, adapter, request.params.n if request.params else 1)
 
-    def _get(self, lora: LoRARequest) -> Adapter | str:
+    def client_for(self, lora: object, config: EngineConfig) -> Client:
+        """For a task's `lora`, which all its rows share. One that cannot be read is a ValueError."""
+        if lora is None:
+            return self._client
+        if not isinstance(lora, str | os.PathLike):
+            checks.refuse("lora", "a folder or a name on the Hugging Face Hub", lora)
+        if not config.enable_lora:
+            raise ValueError(f"lora is not supported here: {NOT_ENABLED}")
+        if isinstance(adapter := self._get(os.fspath(lora)), str):
+            raise ValueError(adapter)
+        return self._client.with_adapter(adapter)
+
+    def _get(self, path: str) -> Adapter | str:
         """The adapter, or why there is none."""
         try:
-            files = AdapterFiles.find(lora.path)
+            files = AdapterFiles.find(path)
             version = files.version()
             with self._lock:
                 adapter = self._recent.pop(version, None) or self._client.share(files.read())

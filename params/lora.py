@@ -13,6 +13,7 @@ import msgspec
 from . import checks
 
 NOT_ENABLED = "an adapter needs an engine that was started with enable_lora=True"
+MAX_RANK = 1024
 
 _WITHOUT_EFFECT = {
     # They say where it came from, or steer only the training.
@@ -87,10 +88,14 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
         except (msgspec.ValidationError, re.error) as error:
             raise ValueError(f"its adapter_config.json is not valid: {error}") from None
         for rank in (config.r, *config.rank_pattern.values()):
-            checks.integer("its rank", rank, 1)
+            checks.integer("its rank", rank, 1, MAX_RANK)
         for alpha in (config.lora_alpha, *config.alpha_pattern.values()):
             checks.number("its lora_alpha", alpha, -math.inf)
         return config
+
+    @property
+    def highest_rank(self) -> int:
+        return max([self.r, *self.rank_pattern.values()])
 
     def rank_of(self, module: str) -> int:
         return next((rank for pattern, rank in self.rank_pattern.items() if _matches(pattern, module)), self.r)

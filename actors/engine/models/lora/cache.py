@@ -55,4 +55,4 @@ class AdapterCache:
             raise ValueError(f"it replaces {min(tensors.whole)} (modules_to_save or bias), {_MERGE_INSTEAD}")
         if (rank := max((len(each.a) for each in tensors.updates.values()), default=0)) > self._slots.max_rank:
             raise ValueError(f"its rank is {rank}, and max_lora_rank is {self._slots.max_rank}")
-        return {name: update.factors(self._slots.dtype) for name, update in tensors.updates.items()}
+        return {name: update.factors(self._slots.kernels.dtype) for name, update in tensors.updates.items()}

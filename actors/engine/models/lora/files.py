@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from safetensors import SafetensorError, safe_open
+
 from .....params.errors import first_line
 from .....params.lora import Adapter, AdapterConfig, unusable
-from ..hub import optional_file
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MAX_BYTES = 16 * 2**30
+_EMBEDDING = re.compile(r"(.*\.)?embed_tokens(\.base_layer|\.modules_to_save)?\.weight")
 
 
 @dataclass(frozen=True)
@@ -29,9 +32,8 @@ class AdapterFiles:
         try:
             if (config := _config_file(place, revision)) is None:
                 raise ValueError(_why_absent(Path(place)))
-            if (
-                weights := next(filter(None, (optional_file(place, each, revision) for each in WEIGHTS)), None)
-            ) is None:
+            candidates = (file_of(place, each, revision) for each in WEIGHTS)
+            if (weights := next(filter(None, candidates), None)) is None:
                 raise ValueError(f"it has no {WEIGHTS[0]}")
         except (OSError, ValueError) as error:
             raise ValueError(unusable(name, first_line(error))) from error
@@ -51,10 +53,25 @@ class AdapterFiles:
             raise ValueError(unusable(self.name, f"its {CONFIG} is no JSON object"))
         return options
 
-    def read(self) -> Adapter:
+    def settings(self) -> AdapterConfig:
         options = self.options()
         try:
-            config = AdapterConfig.from_peft(options)
+            return AdapterConfig.from_peft(options)
+        except ValueError as error:
+            raise ValueError(unusable(self.name, error)) from error
+
+    def vocab_size(self) -> int | None:
+        """That of the embedding that it brings, if it brings one. Training may have added tokens."""
+        try:
+            with safe_open(self.weights, "numpy") as file:
+                key = next(filter(_EMBEDDING.fullmatch, file.keys()), None)
+                return int(file.get_slice(key).get_shape()[0]) if key else None
+        except (SafetensorError, OSError, IndexError):  # Reading its tensors reports what is wrong.
+            return None
+
+    def read(self) -> Adapter:
+        config = self.settings()
+        try:
             if self.weights.stat().st_size > MAX_BYTES:
                 raise ValueError(f"its weights have more than {MAX_BYTES // 2**30} GiB")
             if (weights := self.weights.read_bytes()).startswith(b"version https://git-lfs"):
@@ -64,14 +81,22 @@ class AdapterFiles:
             raise ValueError(unusable(self.name, first_line(error))) from error
 
 
+def file_of(place: str, name: str, revision: str | None) -> Path | None:
+    if Path(place).is_dir():
+        return path if (path := Path(place, name)).is_file() else None
+    from ..hub import optional_file  # A folder need not wait for the Hub's library to load.
+
+    return optional_file(place, name, revision)
+
+
 def _config_file(place: str, revision: str | None) -> Path | None:
     path = Path(place)
     if path.is_dir():
-        return optional_file(place, CONFIG, None)
+        return file_of(place, CONFIG, None)
     if path.is_absolute() or place.startswith(".") or len(path.parts) != 2 or path.exists():
         return None
     try:
-        return optional_file(place, CONFIG, revision)
+        return file_of(place, CONFIG, revision)
     except (OSError, ValueError) as error:
         raise ValueError(
             f"it is no folder, and the Hugging Face Hub did not provide it ({first_line(error)})"

@@ -76,8 +76,7 @@ class AdapterSlots:
     def __init__(
         self, kernels: Kernels, count: int, max_rank: int, max_tokens: int, fixed: Mapping[str, Factors] | None = None
     ) -> None:
-        self.count, self.max_rank, self.dtype = count, max_rank, kernels.dtype
-        self._kernels, self._fixed = kernels, fixed or {}
+        self.kernels, self.count, self.max_rank, self._fixed = kernels, count, max_rank, fixed or {}
         largest = max([max_rank if count else 1, *(len(each.a) for each in self._fixed.values())])
         self._rank = -(-largest // RANK_STEP) * RANK_STEP
         self._always = {count} if self._fixed else set()
@@ -85,6 +84,7 @@ class AdapterSlots:
         self._chosen = torch.tensor(choices, device=kernels.device).repeat(max_tokens, 1)
         self._shares = torch.ones(self._chosen.shape, device=kernels.device)
         self._weights: list[Adapted] = []
+        self._active: set[int] = set()
 
     @staticmethod
     def of(
@@ -98,11 +98,16 @@ class AdapterSlots:
         """Of the modules that have slots."""
         return {name: shape for weight in self._weights for name, shape in weight.origin.shapes.items()}
 
+    def require_fixed_in_place(self) -> None:
+        """Once the model is built. Routers, experts and the head have no slots."""
+        if left_over := self._fixed.keys() - self.shapes.keys():
+            raise ValueError(needs_dense_base(min(left_over)))
+
     def origin(self, module: str, outputs: int, inputs: int) -> Origin:
         return Origin(self, {module: (outputs, inputs)}, torch.arange(outputs), slice(0, inputs))
 
     def adapt(self, base: Weight, origin: Origin, activation: Activation | None) -> Adapted:
-        kernels, count = self._kernels, self.count + len(self._always)
+        kernels, count = self.kernels, self.count + len(self._always)
         up, down = (
             kernels.pack_experts(torch.zeros(count, *factor.shape, dtype=kernels.dtype, device=kernels.device))
             for factor in origin.fuse({}, self._rank, kernels.dtype)
@@ -117,25 +122,37 @@ class AdapterSlots:
         for slot, factors in inputs.loads.items():
             for weight in self._weights:
                 self._fill(weight, slot, factors)
-        self._chosen[: len(inputs.slots), 0].copy_(self._kernels.upload(inputs.slots))
+        self._chosen[: len(inputs.slots), 0].copy_(self.kernels.upload(inputs.slots))
+        self._active = inputs.active
+
+    def adapts(self, weight: Adapted) -> bool:
+        """Whether any adapter of the step that was selected last changes the weight."""
+        return not weight.filled.isdisjoint(self._active | self._always)
+
+    def add_products(self, inputs: Tensor, weight: Adapted, out: Tensor, chosen: Tensor | None = None) -> None:
+        """`chosen` has the rows' slots, unless the rows are all of the step's tokens."""
+        chosen = self._chosen[: len(out)] if chosen is None else chosen
+        self.kernels.add_experts(inputs, weight.experts, chosen, self._shares[: len(out)], out)
 
     def attach(self, step: Step, rows: Tensor | None = None) -> None:
         """From now on the step's products include the adapters. A step that was narrowed has only these `rows`."""
         chosen = self._chosen[: len(step.tokens)] if rows is None else self._chosen.index_select(0, rows)
-        known = step.inputs and step.inputs.adapters
-        active = known.active | self._always if known else None
-        kernels = AdaptingKernels(self._kernels, step.workspace, chosen, self._shares[: len(chosen)], active)
-        step.kernels = cast(Kernels, kernels)
+        may_skip = step.inputs is not None and step.inputs.adapters is not None
+        step.kernels = cast(Kernels, AdaptingKernels(self, step.workspace, chosen, may_skip))
 
     def _fill(self, weight: Adapted, slot: int, factors: Mapping[str, Factors]) -> None:
         """In place, since a graph has the addresses."""
         is_adapted = any(name in factors for name in weight.origin.shapes)
         if is_adapted or slot in weight.filled:
-            kernels, fused = self._kernels, weight.origin.fuse(factors, self._rank, self._kernels.dtype)
+            kernels, fused = self.kernels, weight.origin.fuse(factors, self._rank, self.kernels.dtype)
             for packed, factor in zip((weight.experts.up, weight.experts.down), fused, strict=True):
                 new = kernels.pack_experts(factor[None].to(kernels.device, non_blocking=True))
                 _matrix_of(packed, slot).copy_(_matrix_of(new, 0))
         (weight.filled.add if is_adapted else weight.filled.discard)(slot)
+
+
+def needs_dense_base(name: str) -> str:
+    return f"an adapter can change {name} only where that is not quantised"
 
 
 def _matrix_of(experts: Any, index: int) -> Tensor:
@@ -147,18 +164,17 @@ def _matrix_of(experts: Any, index: int) -> Tensor:
 class AdaptingKernels:
     """A backend as the layers of one step see it. Only its plain products differ."""
 
-    kernels: Kernels
+    slots: AdapterSlots
     workspace: Workspace
     chosen: Tensor
-    shares: Tensor
-    active: set[int] | None
-    """The slots that the step uses, where the host knows them."""
+    may_skip: bool
+    """The products that no adapter of the step needs. A graph may not, nor a step that rehearses the largest."""
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.kernels, name)
+        return getattr(self.slots.kernels, name)
 
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        kernels = self.kernels
+        kernels = self.slots.kernels
         if not isinstance(weight, Adapted):
             kernels.linear(inputs, weight, out)
             return
@@ -173,10 +189,10 @@ class AdaptingKernels:
             out.copy_(activated(sums, activation))
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        self.kernels.add_linear(inputs, weight.base if isinstance(weight, Adapted) else weight, out)
+        self.slots.kernels.add_linear(inputs, weight.base if isinstance(weight, Adapted) else weight, out)
         if isinstance(weight, Adapted):
             self.add_adapters(inputs, weight, out)
 
     def add_adapters(self, inputs: Tensor, weight: Adapted, out: Tensor) -> None:
-        if self.active is None or not self.active.isdisjoint(weight.filled):
-            self.kernels.add_experts(inputs, weight.experts, self.chosen, self.shares, out)
+        if not self.may_skip or self.slots.adapts(weight):
+            self.slots.add_products(inputs, weight, out, self.chosen)

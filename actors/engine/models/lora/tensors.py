@@ -30,14 +30,29 @@ class Update:
 
     a: Tensor
     b: Tensor
+    rank: int
+    """A stack of experts has it once for each."""
     scale: float
     magnitude: Tensor | None
     """With DoRA, the length that each output's weights then get."""
-    is_embedding: bool
-    """Then the update is transposed."""
+    transposed: bool
+    """Whether the weight is [inputs, outputs], as an embedding is."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.b), self.a.shape[1]
+
+    def merged(self, weight: Tensor) -> Tensor:
+        """In float32, so that it is rounded only once."""
+        matrix = (weight.T if self.transposed else weight.flatten(1)).float()
+        self.require_shape("update of a weight", *matrix.shape)
+        matrix = torch.addmm(matrix, self.b.to(matrix), self.a.to(matrix), alpha=self.scale)
+        if self.magnitude is not None:
+            matrix *= (self.magnitude.to(matrix).flatten() / matrix.norm(dim=1))[:, None]
+        return matrix.T if self.transposed else matrix.view(weight.shape)
 
     def require_shape(self, name: str, outputs: int, inputs: int) -> None:
-        if (own := [len(self.b), self.a.shape[1]]) != [outputs, inputs]:
+        if (own := list(self.shape)) != [outputs, inputs]:
             raise ValueError(
                 f"it was made for another model: its {name} is {own}, and this one's is {[outputs, inputs]}"
             )
@@ -86,7 +101,7 @@ def _tensors(data: bytes) -> Mapping[str, Tensor]:
             return safetensors.torch.load(data)
         tensors = torch.load(io.BytesIO(data), "cpu", weights_only=True)
         return {key: tensor.detach() for key, tensor in tensors.items()}
-    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, AttributeError) as error:
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, KeyError) as error:
         raise ValueError(f"its weights are damaged: {first_line(error)}") from error
 
 
@@ -96,9 +111,10 @@ def _update(module: str, parts: dict[str, Tensor], config: AdapterConfig) -> Upd
     if missing := [name for name in (*names, *["magnitude_vector"] * config.use_dora) if name not in parts]:
         raise ValueError(f"it lacks the tensor {module}.lora_{missing[0]}")
     (a, b), rank = (parts[name] for name in names), config.rank_of(module)
-    # A stack of experts has the rank once for each.
     fits = a.ndim >= 2 and b.ndim >= 2 and len(a) == b.shape[1] and not len(a) % rank
     if not fits or (len(a) != rank and not module.removesuffix(".base_layer").endswith("experts")):
         raise ValueError(f"its config gives {module} the rank {rank}, but A is {list(a.shape)} and B {list(b.shape)}")
     magnitude = parts["magnitude_vector"] if config.use_dora else None
-    return Update(a.flatten(1), b.flatten(1), config.scale_of(module), magnitude, is_embedding)
+    if magnitude is not None and magnitude.numel() != len(b):
+        raise ValueError(f"its {module} has {len(b)} outputs, but {magnitude.numel()} magnitudes")
+    return Update(a.flatten(1), b.flatten(1), rank, config.scale_of(module), magnitude, is_embedding)
