@@ -51,19 +51,19 @@ class Quantized:
     """[outputs, groups] of uint8, only for int4. Without them, its zero is 8."""
 
     @classmethod
-    def round(cls, matrix: Tensor, kind: Kind, device: torch.device) -> "Quantized":
-        """The nearest int8 or fp8 values, with a scale for each row."""
+    def round(cls, matrix: Tensor, kind: Kind, device: torch.device, peaks: Tensor | None = None) -> "Quantized":
+        """The nearest int8 or fp8 values, with a scale for each row: from its largest magnitude, or from its peak."""
         dtype, largest = _LARGEST_CODES[kind]
         codes, scales = (
             torch.empty(matrix.shape, dtype=dtype, device=device),
             torch.empty(len(matrix), 1, device=device),
         )
         step = max(1, _VALUES_AT_ONCE.get(device.type, matrix.numel()) // matrix.shape[1])
-        for rows, own_codes, own_scales in zip(matrix.split(step), codes.split(step), scales.split(step), strict=True):
-            values = rows.to(device).to(torch.float32, copy=True)
-            own_scales.copy_(values.abs().amax(1, keepdim=True).clamp_(min=1e-20) / largest)
-            values /= own_scales
-            own_codes.copy_(values if dtype.is_floating_point else values.round_())
+        for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):
+            values = matrix[rows].to(device).to(torch.float32, copy=True)
+            scales[rows] = values.abs().amax(1, keepdim=True) if peaks is None else peaks[rows]
+            values /= scales[rows].clamp_(min=1e-20).div_(largest)
+            codes[rows].copy_(values if dtype.is_floating_point else values.round_())
         return cls(kind, codes, scales, matrix.shape[1])
 
     @classmethod

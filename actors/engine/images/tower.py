@@ -52,7 +52,7 @@ class Tower:
         model.initialize_weights()
         is_dummy = self._config.load_format == "dummy"
         try:
-            layout = Quantization.of(self._checkpoint.__dict__.get("quantization_config"), None).format
+            layout = Quantization.of(self._checkpoint.quantization_config, None).format
             weights: Weights = RandomWeights(0.02, kernels.device) if is_dummy else TowerWeights(self._config, layout)
             tensors = {name: placed(weights.read(name, tuple(meta.shape)), kernels) for name, meta in stored.items()}
         except (OSError, ValueError) as error:

@@ -47,10 +47,15 @@ def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor |
 
 
 def _pack_ends(source: Source, embedding: Tensor, head: Tensor | Quantized | None) -> tuple[Any, Weight]:
+    """In float32 they would outweigh a small model's quantised layers, so bfloat16 stays where the kernels allow."""
     kernels, rounding = source.kernels, head_rounding(source.quantization)
     if head is None and rounding is None:
         return kernels.pack_tied(embedding)
-    return placed(embedding, kernels), Matrix(embedding if head is None else head, None, rounding).pack(kernels)
+    stays = embedding.dtype == torch.bfloat16 and kernels.dtype == torch.float32
+    table = placed(embedding, kernels, embedding.dtype if stays else None)
+    if isinstance(head, Tensor) and rounding is None:
+        return table, kernels.pack_tied(head)[1]
+    return table, Matrix(embedding if head is None else head, None, rounding).pack(kernels)
 
 
 class Decoder(Model):

@@ -35,7 +35,7 @@ class Loader:
         self.text_config = checkpoint.text_config
         self.own_dtype: torch.dtype = checkpoint.model_config.dtype or self.text_config.dtype or torch.float32
         self.family = family_of(checkpoint.model_config)
-        self.quantization = Quantization.of(checkpoint.__dict__.get("quantization_config"), config.quantization)
+        self.quantization = Quantization.of(checkpoint.quantization_config, config.quantization)
         sees = self.family and checkpoint.model_config.model_type in VISION_TYPES
         self._auto_class = cast(Any, AutoModelForImageTextToText if sees else AutoModelForCausalLM)
         self._options = {"attn_implementation": "eager", "trust_remote_code": checkpoint.runs_own_code}

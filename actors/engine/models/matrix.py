@@ -23,6 +23,8 @@ class Matrix:
     """What it is rounded to when it is packed, if it is dense."""
     origin: Origin | None = None
     """Only in a model with slots for adapters."""
+    peaks: Tensor | None = None
+    """[outputs, 1]: the largest magnitude in each whole row. So ranks round their columns as one rank would."""
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -50,15 +52,18 @@ class Matrix:
 
     def rows(self, rows: range | Tensor) -> "Matrix":
         index = slice(rows.start, rows.stop, rows.step) if isinstance(rows, range) else rows
-        bias = None if self.bias is None else self.bias[index]
-        return replace(self, weight=self.weight[index], bias=bias, origin=self.origin and self.origin.rows(index))
+        bias, peaks = (None if each is None else each[index] for each in (self.bias, self.peaks))
+        origin = self.origin and self.origin.rows(index)
+        return replace(self, weight=self.weight[index], bias=bias, origin=origin, peaks=peaks)
 
     def columns(self, columns: range) -> "Matrix":
         """The results of the parts are summed, so only the first part has the bias."""
         weight, start, stop = self.weight, columns.start, columns.stop
         own = weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
         origin = self.origin and self.origin.columns(start, stop)
-        return replace(self, weight=own, bias=None if start else self.bias, origin=origin)
+        is_cut = self.rounding and len(columns) < self.inputs
+        peaks = weight.abs().amax(1, keepdim=True) if is_cut and isinstance(weight, Tensor) else None
+        return replace(self, weight=own, bias=None if start else self.bias, origin=origin, peaks=peaks)
 
     def halves(self) -> tuple["Matrix", "Matrix"]:
         return self.rows(range(len(self) // 2)), self.rows(range(len(self) // 2, len(self)))
@@ -94,7 +99,9 @@ class Matrix:
         weight = self.weight
         if isinstance(weight, Quantized):
             return weight.map(lambda tensor: placed(tensor, kernels, tensor.dtype))
-        return Quantized.round(weight, self.rounding, kernels.device) if self.rounding else placed(weight, kernels)
+        if self.rounding:
+            return Quantized.round(weight, self.rounding, kernels.device, self.peaks)
+        return placed(weight, kernels)
 
 
 def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activation | None = None) -> Any:

@@ -68,6 +68,7 @@ class CompressedTensors(Format):
         scales = stored.require(name := f"{stored.name}_scale")
         count = scales.shape[-1] if scales.ndim else 1
         group = group_of(name, count, inputs, [scheme.group for scheme in schemes])
+        stored.require_groups_in_order(f"{stored.name}_g_idx", inputs, group)
         zeros, name = None, f"{stored.name}_zero_point"
         if all(scheme.has_zeros for scheme in schemes) or _is_packed(stored.find(name)):
             zeros = nibbles_of(stored.require(name, torch.int32, (-(-outputs // 8), count)).T).T[:outputs]

@@ -40,6 +40,12 @@ class Stored:
             raise ValueError(f"{name} has the shape {list(tensor.shape)}, and the config implies {list(shape)}")
         return tensor
 
+    def require_groups_in_order(self, name: str, inputs: int, group: int) -> None:
+        """That tensor, if there is one, gives each input's group."""
+        order = self.find(name)
+        if order is not None and len(order) and not torch.equal(order.long(), torch.arange(inputs) // group):
+            raise ValueError(f"{name} shuffles the groups, as desc_act and actorder do, which is not implemented")
+
 
 class Format(ABC):
     """It is made from the `quantization_config`, and refuses by name whatever in it is not implemented."""

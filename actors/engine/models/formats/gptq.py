@@ -53,11 +53,7 @@ class Gptq(Format):
         count = len(stored.require(stored.sibling("scales")))
         group = group_of(stored.sibling("scales"), count, inputs, [scheme.group for scheme in self.schemes])
         scales = stored.require(stored.sibling("scales"), shape=(count, outputs))
-        order = stored.find(stored.sibling("g_idx"))
-        if order is not None and len(order) and not torch.equal(order.long(), torch.arange(inputs) // group):
-            raise ValueError(
-                f"{stored.sibling('g_idx')} shuffles the groups, as desc_act does, which is not implemented"
-            )
+        stored.require_groups_in_order(stored.sibling("g_idx"), inputs, group)
         packed = stored.require(stored.sibling("qzeros"), torch.int32, (count, -(-outputs // 8)))
         # On whole words, since a zero of 0 has borrowed from its neighbour.
         zeros = nibbles_of(packed + _ONE_IN_EACH_NIBBLE * self._stores_zeros_less_one).T[:outputs]

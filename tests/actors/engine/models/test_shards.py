@@ -72,7 +72,7 @@ def test_a_rank_holds_only_its_share_of_the_layers(tmp_path, load_format):
     Loader(config, Checkpoint(config), team(4)[3]).load(Counting(KERNELS.device, KERNELS.dtype), 32)
     whole = dict(reference_model(config.model).named_parameters())
     split = sum(values.nbytes for name, values in whole.items() if "_proj" in name)
-    unsplit = whole["lm_head.weight"].nbytes + whole["model.layers.1.mlp.gate.weight"].nbytes
+    unsplit = whole["lm_head.weight"].nbytes
     assert sum({storage.data_ptr(): storage.nbytes() for storage in packed}.values()) == split // 4 + unsplit
 
 
