@@ -1,0 +1,107 @@
+"""Launches the kernels for quantised matrices."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..quantized import Kind, Quantized
+from ..specs import Weight
+from . import quantized, tuning
+from .jit import cdiv, padded
+from .tuning import COLUMNS, Gpu, Tile
+
+
+class Layout(NamedTuple):
+    kind: Kind
+    height: int
+    inputs: int
+    group: int
+    span: int
+    """The most inputs of a tile that are sure to share a scale."""
+
+
+def by_group(matrix: Quantized) -> Quantized:
+    """The same matrix, with the scales and the zeros of neighbouring outputs side by side in memory."""
+    zeros = None if matrix.zeros is None else matrix.zeros.T.contiguous().T
+    return replace(matrix, scales=matrix.scales.T.contiguous().T, zeros=zeros)
+
+
+def is_fused(weight: Weight, tokens: int) -> bool:
+    """Whether a product should unpack its tiles. With many tokens, each would be unpacked many times over."""
+    return isinstance(weight.matrix, Quantized) and tokens <= tuning.MOST_FUSED_TOKENS
+
+
+def dense(matrix: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
+    """A quantised matrix is expanded, for one product."""
+    if isinstance(matrix, Tensor):
+        return matrix
+    out, tile = matrix.codes.new_empty(matrix.shape, dtype=dtype), tuning.EXPANSION_TILE
+    quantized.expand[cdiv(out.shape[1], tile.depth), cdiv(len(out), tile.columns)](
+        *(*_tensors(matrix), out, _layout(matrix, tile), tile.columns, tile.depth), num_warps=tile.warps
+    )
+    return out
+
+
+def multiply(gpu: Gpu, inputs: Tensor, weight: Weight, out: Tensor, *, add: bool = False) -> None:
+    """A product with too few tiles to fill the GPU is also split along its inputs."""
+    tokens, activation = len(inputs), weight.activation
+    tile = tuning.quantized_tile(gpu, inputs.dtype, tokens, gated=bool(activation and activation.gated))
+    grid = cdiv(tokens, tile.rows), cdiv(weight.outputs, tile.columns)
+    count = 1 if activation else tuning.product_parts(gpu, grid[0] * grid[1], inputs.shape[1] // tile.depth)
+    if count == 1:
+        _launch(grid, tile, inputs, weight, out, add=add)
+        return
+    parts = out.new_empty(count * tokens, weight.outputs, dtype=torch.float32)
+    _launch((*grid, count), tile, inputs, replace(weight, bias=None), parts)
+    quantized.add_parts[tokens, cdiv(weight.outputs, COLUMNS)](
+        parts, weight.bias, out, count, weight.outputs, add, COLUMNS
+    )
+
+
+def multiply_experts(
+    gpu: Gpu, inputs: Tensor, shares: Tensor | None, weight: Weight, pairs: Tensor, starts: Tensor, out: Tensor
+) -> None:
+    """As `experts.multiply`. There is a row of inputs for each token, or for each pair."""
+    count, activation = len(starts) - 1, weight.activation
+    tile = tuning.quantized_tile(gpu, inputs.dtype, len(pairs) / count, gated=bool(activation and activation.gated))
+    grid = cdiv(weight.outputs, tile.columns), len(pairs) // tile.rows + min(count, len(pairs))
+    _launch(grid, tile, inputs, weight, out, shares=shares, pairs=pairs, starts=starts)
+
+
+def _launch(
+    grid: tuple[int, ...],
+    tile: Tile,
+    inputs: Tensor,
+    weight: Weight,
+    out: Tensor,
+    *,
+    add: bool = False,
+    shares: Tensor | None = None,
+    pairs: Tensor | None = None,
+    starts: Tensor | None = None,
+) -> None:
+    matrix, activation = weight.matrix, weight.activation
+    assert isinstance(matrix, Quantized)
+    experts, pairs_per_input = (1, 1) if starts is None else (len(starts) - 1, len(out) // len(inputs))
+    function: tuple[Any, ...] = (False, None, 0, 0)
+    if activation:
+        function = activation.gated, activation.function, float(activation.alpha), float(activation.limit)
+    quantized.multiply_quantized[grid](
+        *(inputs, shares, *_tensors(matrix), weight.bias, pairs, starts, out, len(inputs), _layout(matrix, tile)),
+        *(experts, weight.outputs, pairs_per_input, add, *function, padded(experts)),
+        *(tile.rows, tile.columns, tile.depth),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+        maxnreg=tuning.MOST_REGISTERS,
+    )
+
+
+def _tensors(matrix: Quantized) -> tuple[Tensor, Tensor, Tensor | None]:
+    return matrix.codes.view(torch.uint8), matrix.scales, matrix.zeros
+
+
+def _layout(matrix: Quantized, tile: Tile) -> Layout:
+    span = tile.depth if matrix.scales.shape[1] == 1 else min(matrix.group & -matrix.group, tile.depth)
+    return Layout(matrix.kind, *matrix.shape, matrix.group, span)
