@@ -1,7 +1,7 @@
 """Where an answer stands in a schema with quotes.
 
 Inside a quote, the mask comes from the source's trie. Outside, it is the tier's own for the skeleton, with the tokens
-that run on into a quote. A union may leave open for a while whether a string is a quote, so there can be several readings.
+that run on into a quote. A union may leave open whether a string is a quote, so there can be several readings.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
