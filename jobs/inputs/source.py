@@ -1,12 +1,14 @@
 """A job's input: its files in order, their common schema, and any stretch of their rows."""
 
+import copy
 import hashlib
 import itertools
 import logging
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
+from typing import Self
 from urllib.parse import unquote
 
 import msgspec
@@ -20,6 +22,7 @@ from .base import THREADS, blaming
 from .image_files import ImageFiles
 from .listing import data_files, format_of, reader_for
 from .options import ReadOptions
+from .parquet import Parquet
 
 logger = logging.getLogger("rayform")
 
@@ -57,37 +60,55 @@ class Source:
         output: str | None = None,
         text_columns: Collection[str] = (),
         options: ReadOptions | None = None,
+        scan: bool = True,
+        may_be_empty: bool = False,
     ) -> None:
+        """Without `scan` its files are only listed, and `only` opens them. `may_be_empty` is for a folder or a glob."""
         shown = without_secrets(location)
         try:
             self._filesystem, pattern = locate(location)
             self._root, found = data_files(self._filesystem, pattern, output and locate(output)[1])
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
-        if not found:
+        if not found and not (may_be_empty and _is_folder_or_glob(pattern, self._root)):
             raise MissingInput(f"found no Parquet, JSON Lines, CSV, text or image file at {shown}")
-        self._format = reader_for(found[0].path, self._filesystem, options or ReadOptions())
+        self._text_columns = text_columns
+        self._options = options or ReadOptions()
+        self._format = (
+            reader_for(found[0].path, self._filesystem, self._options) if found else Parquet(self._filesystem)
+        )
         self.is_of_images = isinstance(self._format, ImageFiles)
         self.folder = _folder_of(location, pattern, self._root)
         """Where the paths in its cells start from."""
         kept = [info for info in found if info.size or self.is_of_images]
-        sizes = {str(PurePosixPath(info.path).relative_to(self._root)): info.size for info in kept}
-        if not sizes:
+        self._sizes = {str(PurePosixPath(info.path).relative_to(self._root)): info.size for info in kept}
+        if not kept and not may_be_empty:
             raise ValueError(f"the input {shown} is empty")
         if empty := [info.path for info in found if not info.size and not format_of(info.path).may_be_empty]:
             logger.warning("skipping %d of the input's files, which have no bytes, such as %s", len(empty), empty[0])
-        self._stamps = {info.path: _stamp(info) for info in kept}
+        self.versions = dict(zip(self._sizes, map(self._version, kept), strict=True))
+        """For each file's name, a text that changes whenever the file is written."""
+        self._scan(list(self._sizes) if scan else [])
+
+    def only(self, names: Sequence[str]) -> Self:
+        """These of its files, in this order, as if there were no others."""
+        source = copy.copy(self)
+        source._format = type(self._format)(self._filesystem, self._options)
+        source.versions = {name: self.versions[name] for name in names}
+        source._scan(names)
+        return source
+
+    def _scan(self, names: Sequence[str]) -> None:
+        sizes, paths = [self._sizes[name] for name in names], {name: self.path_of(name) for name in names}
         with ThreadPoolExecutor(THREADS) as threads:
-            tails = (
-                [""] * len(sizes) if self.is_of_images else list(threads.map(self._tail_hash, sizes, sizes.values()))
-            )
-        counts, self.schema = self._format.scan({name: self.path_of(name) for name in sizes}, text_columns)
-        self.files = list(itertools.starmap(InputFile, zip(sizes, sizes.values(), counts, tails, strict=True)))
+            tails = [""] * len(names) if self.is_of_images else list(threads.map(self._tail_hash, names, sizes))
+        counts, self.schema = self._format.scan(paths, self._text_columns) if names else ([], pa.schema([]))
+        self.files = list(itertools.starmap(InputFile, zip(names, sizes, counts, tails, strict=True)))
         self.rows = sum(counts)
-        starts = dict(zip(map(self.path_of, sizes), itertools.accumulate(counts, initial=0), strict=False))
+        starts = dict(zip(paths.values(), itertools.accumulate(counts, initial=0), strict=False))
         self.faults = {starts[path] + row: fault for (path, row), fault in self._format.faults.items()}
         """Why a row must fail without a request, by its position in the input."""
-        for field in _partition_fields(sizes):
+        for field in _partition_fields(names):
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
 
@@ -97,8 +118,8 @@ class Source:
     def has_changed(self) -> bool:
         """Whether a file is gone, or has another size or time than when the input was opened."""
         with ThreadPoolExecutor(THREADS) as threads:
-            now = threads.map(self._filesystem.get_file_info, self._stamps)
-            return list(map(_stamp, now)) != list(self._stamps.values())
+            now = threads.map(self._filesystem.get_file_info, map(self.path_of, self.versions))
+            return list(map(self._version, now)) != list(self.versions.values())
 
     def file_digests(self, names: Iterable[str]) -> list[str]:
         """Of whole files. One that cannot be read has the empty digest."""
@@ -163,6 +184,12 @@ class Source:
         ]
         return pa.Table.from_arrays(cast, schema=self.schema)
 
+    def _version(self, info: fs.FileInfo) -> str:
+        """On a disk, a program can set a file's time back, but not the time of its last change."""
+        if info.is_file and isinstance(self._filesystem, fs.LocalFileSystem):
+            return f"{info.size} {Path(info.path).stat().st_ctime_ns}"
+        return f"{info.size} {info.mtime_ns}"
+
     def _tail_hash(self, name: str, size: int) -> str:
         path = self.path_of(name)
         with blaming(path, self._format.name), self._filesystem.open_input_file(path) as file:
@@ -208,8 +235,10 @@ def _folder_of(location: str, pattern: str, root: str) -> str:
     return f"{uri.scheme}://{uri.user}{place}{'?' * bool(uri.query)}{uri.query}"
 
 
-def _stamp(info: fs.FileInfo) -> tuple[int | None, int | None]:
-    return info.size, info.mtime_ns
+def _is_folder_or_glob(pattern: str, root: str) -> bool:
+    """`root` is as much of `pattern` as exists."""
+    below = PurePosixPath(pattern).relative_to(root).parts
+    return not below or re.search(r"[*?[]", below[0]) is not None
 
 
 def _partition_values(name: str) -> dict[str, str | None]:
