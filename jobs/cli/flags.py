@@ -40,7 +40,10 @@ _FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 _SPECIAL: dict[str, dict[str, Any]] = {
     "input": {"metavar": "PATH"},
     "output": {"metavar": "FOLDER"},
-    "json": _FILE | {"help": "A file with the JSON Schema that every answer meets."},
+    "json": {
+        "metavar": "FILE",
+        "help": "The JSON Schema of every answer, or a Pydantic class as module:Class.",
+    },
     "grammar": _FILE | {"help": "A file with a grammar in GBNF or Lark."},
     "choice": {"multiple": True, "help": "A possible answer. Repeat the flag for each."},
     "json_object": {"help": "Any JSON object."},
@@ -66,6 +69,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "metavar": "NAME",
         "help": "A column of images: bytes, paths or URLs. They go before the text. Repeat the flag for each.",
     },
+    "examples": {"metavar": "FILE"},
     "source_column": {"metavar": "NAME"},
     "chunk_tokens": {"type": _count_or_text, "metavar": "N|auto"},
     "limit_mm_per_prompt": {"metavar": "JSON"},
@@ -127,7 +131,7 @@ def _drop_alternatives(arguments: dict[str, Any], fields: set[str]) -> None:
     if "prompt" in fields:
         arguments.pop("messages_column", None)
     if "messages_column" in fields:
-        arguments.update(prompt=None, system=None)
+        arguments.update(prompt=None, system=None, examples=None)
     if fields.intersection(KINDS):
         _section(arguments, ("sampling_params",)).pop("guided_decoding", None)
         _section(arguments, _CONSTRAINT).update(dict.fromkeys(KINDS))

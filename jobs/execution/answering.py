@@ -9,7 +9,6 @@ from functools import cached_property
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import pyarrow as pa
 
 from ...actors.grammar.compiler import check_constraint
@@ -17,6 +16,7 @@ from ...params.config import EngineConfig
 from ...params.outputs import RequestOutput
 from ...params.requests import Request
 from ...params.sampling import SamplingParams
+from ..inputs.sampling import sample_positions
 from ..media.reader import MediaReader
 from ..outputs import cells, labels
 from ..outputs.answers import Chunk, answers_of
@@ -186,8 +186,7 @@ def answer_table(
     columns.refuse_clashes(table.schema)
     answerer = Answerer(client, config, task)
     if task.calibrate and len(table):
-        positions = np.random.default_rng(0).choice(len(table), min(CALIBRATION_ROWS, len(table)), replace=False)
-        sample = sorted(positions.tolist())
+        sample = sample_positions(len(table), CALIBRATION_ROWS, task.sampling_params.seed)
         answerer.settle(_salted(reader.requests(cells.take(table, sample)), sample))
     answered = []
     for start in range(0, max(len(table), 1), TABLE_ROWS_AT_ONCE):

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -17,6 +18,8 @@ from .cells import row_bytes, take
 from .parsed_schema import parsed_type
 from .parsed_types import JsonText, Misfit, ParsedType
 from .stored_types import StoredType
+
+logger = logging.getLogger("rayform")
 
 PIECE_BYTES = 64 * 2**20
 """Arrow's offsets have 32 bits, so an array, and a row group that is read into one, must stay under 2 GiB."""
@@ -54,11 +57,10 @@ class OutputColumns:
         }
         if constraint_varies or (constraint is not None and constraint.score_choices):
             self.types["probabilities"] = pa.map_(pa.string(), pa.float64())
-            self._add_unless_taken("confidence", pa.float64(), input_schema)
-        if has_quotes(constraint):
+            self.types["confidence"] = pa.float64()
+        quotes = has_quotes(constraint)
+        if quotes or constraint_varies:
             self.types["spans"] = _SPANS
-        elif constraint_varies:
-            self._add_unless_taken("spans", _SPANS, input_schema)
         if task.chunk_tokens is not None and task.merge_chunks:
             self.types["chunks"] = _CHUNKS
         elif task.chunk_tokens is not None:
@@ -66,11 +68,18 @@ class OutputColumns:
         for name in ("logprobs", "prompt_logprobs"):
             if name in per_row or getattr(params, name) is not None:
                 self.types[name] = _LOGPROBS
+        # A task gets these without asking, so an input that has one of their names must still run.
+        self._optional = ["confidence"] if quotes else ["confidence", "spans"]
+        if input_schema is not None:
+            for name in self.drop_taken(input_schema):
+                logger.warning("the input has a column %r, so none is added; output_prefix keeps both", name)
 
-    def _add_unless_taken(self, name: str, kind: pa.DataType, input_schema: pa.Schema | None) -> None:
-        """For a column that a task gets without asking, so that an input with one of that name still runs."""
-        if (self._prefix + name).casefold() not in map(str.casefold, input_schema.names if input_schema else ()):
-            self.types[name] = kind
+    def drop_taken(self, input_schema: pa.Schema) -> list[str]:
+        """Leaves out the optional columns whose names the input has, and returns those names."""
+        names = set(map(str.casefold, input_schema.names))
+        taken = [name for name in self._optional if name in self.types and (self._prefix + name).casefold() in names]
+        self.types = {name: kind for name, kind in self.types.items() if name not in taken}
+        return [self._prefix + name for name in taken]
 
     @property
     def is_typed(self) -> bool:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -76,7 +76,7 @@ class Merger:
                     for chunk, sample in pairs
                 ]
             )
-            error = checker.error(merged.text, source)
+            error = checker.error(merged.text, _SearchedText(source, spans) if spans else source)
         except (msgspec.MsgspecError, RecursionError) as cause:
             error = str(cause)
         if error is None:
@@ -88,6 +88,20 @@ class Merger:
         if (last := self._checker) is None or last[0] is not constraint:
             last = self._checker = constraint, JsonChecker(constraint)
         return last[1]
+
+
+class _SearchedText(str):
+    """A text that knows where its quotes are. To search all of it for each would take quadratic time."""
+
+    _starts: dict[str, int]
+
+    def __new__(cls, text: str, spans: list[Span]) -> Self:
+        searched = super().__new__(cls, text)
+        searched._starts = {text[span.start : span.end]: span.start for span in spans}
+        return searched
+
+    def find(self, value: str, start: Any = 0, end: Any = None, /) -> int:
+        return super().find(value, start or self._starts.get(value, 0), end)
 
 
 def _concatenated(samples: list[CompletionOutput]) -> CompletionOutput:

@@ -81,5 +81,12 @@ def value_text(column: str, value: Any) -> str:
     return str(value)
 
 
+def without_nulls(value: Any) -> Any:
+    """A struct has every field that any row has, so a null field is one that this row left out."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return [without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def _not_text(column: str, error: Exception) -> ValueError:
     return ValueError(f"column {column!r} cannot be written as text: {error}")

@@ -17,7 +17,8 @@ from ..inputs.cells import MAX_CELL_BYTES, require_small
 from ..media.ahead import read_ahead
 from ..media.reader import MediaReader
 from .conversations import parse_json, read_conversation
-from .fields import cell_at, cell_text, field_paths, source_name
+from .examples import example_turns
+from .fields import cell_at, cell_text, field_paths, source_name, without_nulls
 from .instructions import has_descriptions, instruction_of
 from .row_images import MAX_CELL_BYTES_WITH_IMAGES, read_cell, require_image_column, with_images
 from .spelling import require_known
@@ -67,6 +68,10 @@ class RowReader:
         """The columns, and the fields of structs, that are read as text."""
         self.columns = list(dict.fromkeys(path[0] for path in self.fields.values()))
         """The columns that hold them."""
+        if task.examples and self._image_columns:
+            raise ValueError("examples are text, so they cannot show how to answer rows that have images")
+        system = [] if task.system is None else [{"role": "system", "content": task.system}]
+        self._opening = [*system, *example_turns(task.prompt or "", task.examples or ())]
         self._params_of_text = lru_cache(maxsize=64)(self._parse_params)
 
     def warnings(self, schema: pa.Schema) -> Iterator[str]:
@@ -168,7 +173,7 @@ class RowReader:
     def _conversation(
         self, cells: dict[str, pa.Scalar], texts: dict[str, str], images: list[bytes]
     ) -> tuple[list[dict[str, Any]], list[bytes]]:
-        task, column = self._task, self._task.messages_column
+        column = self._task.messages_column
         if column is not None:
             messages = _messages(column, cells[column])
         else:
@@ -177,15 +182,14 @@ class RowReader:
             messages, images = with_images(messages, images, self._media)
         if column is not None:  # What is left beside the images is held to the limit of any text.
             require_small(column, pa.scalar(repr(messages)) if images else cells[column])
-        system = [] if task.system is None else [{"role": "system", "content": task.system}]
-        return [*system, *messages], images
+        return [*self._opening, *messages], images
 
     def _params(self, column: str, cell: pa.Scalar) -> SamplingParams:
         try:
             value = cell.as_py(maps_as_pydicts="strict")
             if isinstance(value, str):
                 return self._params_of_text(value)
-            return _overridden(self._task.sampling_params, _without_nulls(value))
+            return _overridden(self._task.sampling_params, without_nulls(value))
         except (ValueError, TypeError, KeyError) as error:
             raise ValueError(f"column {column!r}: {error}") from None
 
@@ -227,13 +231,6 @@ def _messages(column: str, cell: pa.Scalar) -> list[dict[str, Any]]:
         if message.get("content") is None and not message.get("tool_calls"):
             raise ValueError(f"message {number} of column {column!r} has no content")
     return messages
-
-
-def _without_nulls(value: Any) -> Any:
-    """A struct has every field that any row has, so a null field is one that this row left out."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _overridden(base: SamplingParams, overrides: Any) -> SamplingParams:

@@ -47,8 +47,9 @@ class Splitter:
     def split(self, text: str, tokens: int, overlap: int = 0) -> Iterator[Stretch]:
         """Stretches that cover the text. Each has at most `tokens`, and shares at most `overlap` with the last."""
         start = covered = 0
+        last_content = len(text.rstrip()) - 1
         while True:
-            chunk = self._chunk(text, start, covered, tokens)
+            chunk = self._chunk(text, start, covered, tokens, last_content)
             if chunk is None and start < covered:  # The overlap leaves no room for more.
                 start = covered
                 continue
@@ -58,11 +59,13 @@ class Splitter:
                 return
             start = self._overlap_start(text, start, chunk, overlap) if chunk and overlap else covered
 
-    def _chunk(self, text: str, start: int, covered: int, tokens: int) -> "_Chunk | None":
+    def _chunk(self, text: str, start: int, covered: int, tokens: int, last_content: int) -> "_Chunk | None":
         """The best one that goes past `covered`."""
         limit = self._reach(text, start, tokens)
         if limit == len(text):
             return _Chunk(limit, self._token_starts(text, start, limit))
+        if limit > last_content > covered:  # Or the last chunk would be blank, and have nothing to quote.
+            limit = last_content
         while limit > covered:
             end = self._cut(text, range(covered, limit), tokens)
             starts = self._token_starts(text, start, end)

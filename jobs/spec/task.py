@@ -43,6 +43,8 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Merge the answers of a row's chunks. It is on by default, and otherwise each chunk gets a row."""
     calibrate: bool = False
     """With score_choices, remove the bias toward some labels that a sample of the input shows."""
+    examples: list[dict[str, str]] | None = None
+    """Rows with the prompt's columns and an `answer`, which the model sees as earlier turns."""
 
     def __post_init__(self) -> None:
         for field in ("prompt", "system", "messages_column", "params_column", "output_prefix", "source_column"):
@@ -100,7 +102,13 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
         fields = {"max_tokens": DEFAULT_MAX_TOKENS, **params}
         if fields.get("seed") is None:
             fields["seed"] = default_seed
+        examples = given.pop("examples", None)
         task = cls(sampling_params=sampling_params_from(fields), **given)
+        if examples is not None:
+            from .examples import checked_examples  # It loads Arrow, and the flags are made from this module.
+
+            constraint = task.sampling_params.structured_outputs
+            task.examples = checked_examples(examples, task.prompt, task.source_column, constraint) or None
         task.pickled_class()  # A class that cannot reach the workers is refused before anything starts.
         return task
 

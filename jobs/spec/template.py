@@ -1,4 +1,4 @@
-"""Prompt templates. `{column}` is the only substitution, and it evaluates nothing."""
+"""Prompt templates. `{column}` and `{column.field}` are the only substitutions, and they evaluate nothing."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping
@@ -24,7 +24,7 @@ _EXAMPLE = re.compile(r"""\s*(("[^"]*"|'[^']*')\s*[:,]|\w+\s*:\s+(?![<>^.]\d))""
 class Template:
     """A template, read against the columns that the input has."""
 
-    def __init__(self, text: str, columns: Collection[str]) -> None:
+    def __init__(self, text: str, columns: Collection[str], holder: str = "the input") -> None:
         self.columns: list[str] = []
         self._literals = [""]
         position = 0
@@ -41,7 +41,7 @@ class Template:
                 self._literals.append("")
             else:
                 raise ValueError(
-                    f"the prompt names the column {inside!r}, which the input lacks; {suggestion(inside, columns)} "
+                    f"the prompt names the column {inside!r}, which {holder} lacks; {suggestion(inside, columns)} "
                     f"(two braces on each side make literal ones)"
                 )
         self._literals[-1] += text[position:]

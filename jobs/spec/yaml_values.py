@@ -1,6 +1,8 @@
 """A job file's YAML as values. PyYAML's own types would read `1:4` as 64, `010` as 8 and the choice `no` as False."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import yaml
@@ -14,9 +16,13 @@ _TEXT_KEYS = frozenset(
     {"model", "tokenizer", "revision", "input", "output", "prompt", "system", "messages_column", "params_column"}
     | {"output_prefix", "choice", "regex", "grammar", "whitespace_pattern", "stop", "bad_words"}
     | {"image_columns", "allowed_local_media_path", "allowed_media_domains"}
+    | {"source_column", "source"}
 )
 _TEXT_KEYWORDS = frozenset({"type", "required", "title", "description", "pattern", "format"})
 _NUMBER = re.compile(r"[-+]?(0|[1-9](_?[0-9])*|(?=\.[0-9]))(?P<fraction>(\.[0-9]*)?([eE][-+]?[0-9]+)?)")
+
+_Reader = Callable[[yaml.Node, str], Any]
+"""From a node, and the key that it stands under, to its value."""
 
 _STANDARD = "tag:yaml.org,2002:"
 _TAGS_OF_EVENT: dict[type, tuple[str, ...]] = {
@@ -26,11 +32,11 @@ _TAGS_OF_EVENT: dict[type, tuple[str, ...]] = {
 }
 
 
-def parse_yaml(text: str) -> Any:
-    """A mistake is a ValueError that starts with its line."""
+def parse_yaml(text: str, key: str = "") -> Any:
+    """As the value of `key` in a job file, or as a whole one. A mistake is a ValueError that starts with its line."""
     try:
         node = _Composer(text).document()
-        return node and _value(node, key="", in_schema=False)
+        return node and _value(node, key, in_schema=False)
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise ValueError(f"line {line}: YAML does not allow the character U+{error.character:04X}") from None
@@ -131,6 +137,8 @@ def _value(node: yaml.Node, key: str, in_schema: bool) -> Any:
     if isinstance(node, yaml.ScalarNode):
         return _scalar(node, key, in_schema)
     try:
+        if not in_schema and (key == "examples" or (key == "choice" and isinstance(node, yaml.MappingNode))):
+            return _cells(node, key)
         if isinstance(node, yaml.SequenceNode):
             is_text = key in (_TEXT_KEYWORDS if in_schema else _TEXT_KEYS)
             return [
@@ -139,7 +147,7 @@ def _value(node: yaml.Node, key: str, in_schema: bool) -> Any:
             ]
         if key in _TEXT_KEYS and not in_schema:
             _refuse(f"expected text for {key}", node.start_mark)
-        return _mapping(node, in_schema or key == "json")
+        return _mapping(node, partial(_value, in_schema=in_schema or key == "json"))
     except RecursionError:  # Aliases nest deeper than the text does.
         _refuse("the values are nested too deeply", node.start_mark)
 
@@ -162,27 +170,35 @@ def _scalar(node: yaml.ScalarNode, key: str, in_schema: bool) -> Any:
     return None if is_null else node.value
 
 
-def _mapping(node: yaml.Node, in_schema: bool) -> dict[str, Any]:
+def _cells(node: yaml.Node, key: str, *, is_json: bool = False) -> Any:
+    """Examples and descriptions are the text that was typed. An answer that has keys or items is read as JSON is."""
+    if isinstance(node, yaml.ScalarNode):
+        return _scalar(node, "" if is_json else "prompt", in_schema=is_json)
+    read = partial(_cells, is_json=is_json or key == "answer")
+    return [read(item, "") for item in node.value] if isinstance(node, yaml.SequenceNode) else _mapping(node, read)
+
+
+def _mapping(node: yaml.Node, read: _Reader) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key, item in node.value:
         if not isinstance(key, yaml.ScalarNode):
             _refuse("expected text for a key", key.start_mark)
         if key.tag.endswith(":merge"):
-            merged |= _merged(item, in_schema, key)
+            merged |= _merged(item, read, key)
         elif key.value in own:
             _refuse(f"{key.value} is set twice", key.start_mark)
         else:
-            own[key.value] = _value(item, key.value, in_schema)
+            own[key.value] = read(item, key.value)
     return merged | own
 
 
-def _merged(node: yaml.Node, in_schema: bool, key: yaml.Node) -> dict[str, Any]:
+def _merged(node: yaml.Node, read: _Reader, key: yaml.Node) -> dict[str, Any]:
     """Of a list of mappings, the first that has a key wins."""
     merged: dict[str, Any] = {}
     for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
         if not isinstance(source, yaml.MappingNode):
             _refuse("<< takes keys and values, or a list of those, such as [*a, *b]", key.start_mark)
-        for name, value in _mapping(source, in_schema).items():
+        for name, value in _mapping(source, read).items():
             merged.setdefault(name, value)
     return merged

@@ -64,7 +64,8 @@ READERS = {
 
 def messages_of(chats):
     """As JSON, in which 3 is not 3.0 and nothing of numpy's can be written."""
-    return json.dumps([prompt.messages for prompt in read_conversations(chats, {})], sort_keys=True)
+    prompts = read_conversations(chats, {}, {}).prompts
+    return json.dumps([prompt.messages for prompt in prompts], sort_keys=True)
 
 
 def in_a_job(column):
