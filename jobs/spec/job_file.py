@@ -19,7 +19,7 @@ def read_job(path: Path) -> dict[str, Any]:
         # An empty one allows no folder, as in vLLM.
         if isinstance(section.get(key), str) and (section is job or section[key]):
             section[key] = absolute(section[key], path.parent)
-    for section, key in ((job, "model"), (engine, "tokenizer")):
+    for section, key in ((job, "model"), (job, "lora"), (engine, "tokenizer")):
         if isinstance(section.get(key), str):
             section[key] = model_location(section[key], path.parent)
     for constraint in (_section(params, name) for name in CONSTRAINT_FIELDS):

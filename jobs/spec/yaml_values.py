@@ -16,7 +16,7 @@ _TEXT_KEYS = frozenset(
     {"model", "tokenizer", "revision", "input", "output", "prompt", "system", "messages_column", "params_column"}
     | {"output_prefix", "choice", "regex", "grammar", "whitespace_pattern", "stop", "bad_words"}
     | {"image_columns", "allowed_local_media_path", "allowed_media_domains"}
-    | {"source_column", "source"}
+    | {"source_column", "source", "lora", "input_encoding", "csv_delimiter"}
 )
 _TEXT_KEYWORDS = frozenset({"type", "required", "title", "description", "pattern", "format"})
 _NUMBER = re.compile(r"[-+]?(0|[1-9](_?[0-9])*|(?=\.[0-9]))(?P<fraction>(\.[0-9]*)?([eE][-+]?[0-9]+)?)")
