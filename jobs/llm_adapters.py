@@ -1,6 +1,5 @@
 """From a call's `lora_request` to adapters that every replica can fetch."""
 
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +10,7 @@ from ..actors.engine.models.lora.files import AdapterFiles
 from ..cluster.client import Client
 from ..params import checks
 from ..params.config import EngineConfig
-from ..params.lora import NOT_ENABLED, Adapter, LoRARequest
+from ..params.lora import NOT_ENABLED, Adapter, LoRARequest, adapter_path
 from ..params.outputs import RequestOutput
 from ..params.requests import Request
 
@@ -61,11 +60,9 @@ class SharedAdapters:
         """For a task's `lora`, which all its rows share. One that cannot be read is a ValueError."""
         if lora is None:
             return self._client
-        if not isinstance(lora, str | os.PathLike):
-            checks.refuse("lora", "a folder or a name on the Hugging Face Hub", lora)
         if not config.enable_lora:
             raise ValueError(f"lora is not supported here: {NOT_ENABLED}")
-        if isinstance(adapter := self._get(os.fspath(lora)), str):
+        if isinstance(adapter := self._get(adapter_path("lora", lora)), str):
             raise ValueError(adapter)
         return self._client.with_adapter(adapter)
 

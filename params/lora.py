@@ -44,8 +44,7 @@ class LoRARequest(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         checks.integer("lora_int_id", self.lora_int_id, 1)
-        if not (isinstance(self.lora_path, str | os.PathLike) and self.lora_path):
-            checks.refuse("lora_path", "a folder or a name on the Hugging Face Hub", self.lora_path)
+        adapter_path("lora_path", self.lora_path)
 
     @property
     def name(self) -> str:
@@ -126,6 +125,15 @@ class Adapter(msgspec.Struct, frozen=True, array_like=True):
         data = memoryview(self.data)
         end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
         return msgspec.json.decode(data[_LENGTH_BYTES:end], type=AdapterConfig), bytes(data[end:])
+
+
+def adapter_path(field: str, value: object) -> str:
+    path = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if not isinstance(path, str) or not path or "\0" in path:
+        checks.refuse(field, "a folder or a name on the Hugging Face Hub", value)
+    if "://" in path:  # It may hold secrets, so it is not shown.
+        raise ValueError(f"{field} must be a folder or a name on the Hugging Face Hub, and not a URI")
+    return path
 
 
 def unusable(name: str, cause: object) -> str:
