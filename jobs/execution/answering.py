@@ -14,7 +14,7 @@ import pyarrow as pa
 from ...actors.grammar.compiler import check_constraint
 from ...params.config import EngineConfig
 from ...params.outputs import RequestOutput
-from ...params.requests import Request
+from ...params.requests import Request, TextPrompt
 from ...params.sampling import SamplingParams
 from ..inputs.sampling import sample_positions
 from ..media.reader import MediaReader
@@ -112,7 +112,7 @@ class Answerer:
         def requests() -> Iterator[Request | RequestOutput]:
             numbers = count()
             for position, row in enumerate(rows):
-                open_row = _OpenRow(position, row)
+                open_row = _OpenRow(position, _without_prompt(row))
                 for stretch, request in _requests_of(row, self._chunker if isinstance(row, LongRequest) else None):
                     sent[next(numbers)] = open_row, stretch
                     open_row.unanswered += 1
@@ -217,6 +217,13 @@ def _new_chunker(config: EngineConfig, task: Task, first_max_tokens: int | None)
     from .chunking import Chunker  # It loads transformers, which other tasks need not wait for.
 
     return Chunker(config, task, first_max_tokens)
+
+
+def _without_prompt(row: Row) -> Row:
+    """Its images are in the object store while it runs, and need not be here too."""
+    if isinstance(row, BadRow | LongRequest):
+        return row
+    return Request(TextPrompt(""), row.params, row.salt)
 
 
 def _sendable(row: Row) -> Request | RequestOutput:
