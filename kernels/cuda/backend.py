@@ -1,5 +1,6 @@
 """The Triton kernels behind the interface of the reference. Plain matrix products and conversions are torch's."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..batch import Batch, Integers, Masks, StateBatch
+from ..quantized import Quantized
 from ..reference import Kernels, Plan, StatePlan
 from ..specs import (
     Activation,
@@ -27,6 +29,7 @@ from ..specs import (
 from . import attention, recurrence, sampling, tuning
 from . import cache as cache_kernels
 from . import experts as expert_kernels
+from . import quantized_products as quantized
 from . import routing as routing_kernels
 from . import rows as row_kernels
 from .jit import cdiv, padded
@@ -60,15 +63,23 @@ class CudaKernels(Kernels):
 
     # Products
 
+    def pack(
+        self, matrix: Tensor | Quantized, bias: Tensor | None = None, activation: Activation | None = None
+    ) -> Weight:
+        return super().pack(matrix if isinstance(matrix, Tensor) else quantized.by_group(matrix), bias, activation)
+
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        activation = weight.activation
+        if quantized.is_fused(weight, len(inputs)):
+            quantized.multiply(self.gpu, inputs, weight, out)
+            return
+        matrix, activation = quantized.dense(weight.matrix, self.dtype), weight.activation
         if activation is None and out.dtype == inputs.dtype:
             if weight.bias is None:
-                torch.mm(inputs, weight.matrix.T, out=out)
+                torch.mm(inputs, matrix.T, out=out)
             else:
-                torch.addmm(weight.bias, inputs, weight.matrix.T, out=out)
+                torch.addmm(weight.bias, inputs, matrix.T, out=out)
             return
-        sums = functional.linear(inputs, weight.matrix, weight.bias)
+        sums = functional.linear(inputs, matrix, weight.bias)
         if activation and activation.gated:
             _gate(sums[:, weight.outputs :], sums[:, : weight.outputs], activation, out)
         else:
@@ -76,14 +87,21 @@ class CudaKernels(Kernels):
             row_kernels.activate[_elementwise(out)](sums, out, weight.outputs, function, COLUMNS)
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        out.addmm_(inputs, weight.matrix.T)
+        if quantized.is_fused(weight, len(inputs)):
+            quantized.multiply(self.gpu, inputs, weight, out, add=True)
+            return
+        out.addmm_(inputs, quantized.dense(weight.matrix, self.dtype).T)
         if weight.bias is not None:
             out += weight.bias
 
     def masked_linear(
         self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor, softcap: float | None = None
     ) -> None:
-        self._mask(functional.linear(inputs, weight.matrix, weight.bias), masks, softcap, out)
+        if isinstance(weight.matrix, Quantized):
+            quantized.multiply(self.gpu, inputs, weight, out)
+            self._mask(out, masks, softcap, out)
+        else:
+            self._mask(functional.linear(inputs, weight.matrix, weight.bias), masks, softcap, out)
 
     def head_linear(self, inputs: Tensor, packed: Any, out: Tensor) -> None:
         left, result = (each.unflatten(1, (len(packed), -1)).transpose(0, 1) for each in (inputs, out))
@@ -93,6 +111,7 @@ class CudaKernels(Kernels):
 
     def route(self, inputs: Tensor, router: Weight, routing: Routing) -> tuple[Tensor, Tensor]:
         (tokens, size), count, groups = inputs.shape, router.outputs, routing.groups
+        assert isinstance(router.matrix, Tensor)
         scores = inputs.new_empty(tokens, count, dtype=torch.float32)
         tile = tuning.router_tile(self.gpu, inputs.dtype if inputs.dtype == router.matrix.dtype else torch.float32)
         routing_kernels.score_experts[cdiv(tokens, tile.rows), cdiv(count, tile.columns)](
@@ -109,9 +128,12 @@ class CudaKernels(Kernels):
         )
         return chosen, shares
 
-    def pack_experts(self, matrices: Tensor, biases: Tensor | None = None, activation: Activation | None = None) -> Any:
-        outputs = matrices.shape[1] // (2 if activation and activation.gated else 1)
-        return Weight(matrices.contiguous(), None if biases is None else biases.contiguous(), outputs, activation)
+    def pack_experts(
+        self, matrices: Tensor | Sequence[Quantized], biases: Tensor | None = None, activation: Activation | None = None
+    ) -> Any:
+        outputs = len(matrices[0]) // (2 if activation and activation.gated else 1)
+        stack = matrices.contiguous() if isinstance(matrices, Tensor) else quantized.by_group(Quantized.cat(matrices))
+        return Weight(stack, None if biases is None else biases.contiguous(), outputs, activation)
 
     def add_experts(self, inputs: Tensor, experts: Experts, chosen: Tensor, shares: Tensor, out: Tensor) -> None:
         first, count, per_token = experts.first, experts.count, chosen.shape[1]
@@ -122,6 +144,9 @@ class CudaKernels(Kernels):
 
         def multiply(values: Tensor, input_shares: Tensor | None, weight: Weight, pairs_per_input: int) -> Tensor:
             results, activation = values.new_empty(len(pairs), weight.outputs), weight.activation
+            if isinstance(weight.matrix, Quantized):
+                quantized.multiply_experts(self.gpu, values, input_shares, weight, pairs, starts, results)
+                return results
             gated = activation is not None and activation.gated
             tile = tuning.experts_tile(self.gpu, self.dtype, len(pairs) / count, gated=gated)
             tiles = len(pairs) // tile.rows + min(count, len(pairs))

@@ -6,15 +6,17 @@ from functools import partial
 
 import torch
 
+from ..quantized import Scheme
 from ..reference import Kernels
 from ..specs import Activation, Attention, Recurrence, Routing
 from . import cases
 from .cases import Case, Trial
+from .quantized_cases import quantized_experts, quantized_products
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """For the error of the worst row, relative to that row."""
 
-Spec = Attention | Recurrence | Activation | Routing
+Spec = Attention | Recurrence | Activation | Routing | Scheme
 
 
 def first_fault(kernels: Kernels, hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> str | None:
@@ -41,6 +43,11 @@ def cases_for(hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> list[
             found.append(partial(cases.activations, size=hidden_size, activation=spec))
             if per_token:
                 found.append(partial(cases.experts, size=hidden_size, activation=spec, per_token=per_token))
+        elif isinstance(spec, Scheme):
+            found.append(partial(quantized_products, size=hidden_size, scheme=spec))
+            for activation in specs if per_token else ():
+                if isinstance(activation, Activation):
+                    found.append(partial(quantized_experts, size=hidden_size, scheme=spec, activation=activation))
         else:
             found.append(partial(cases.recurrence, layer=spec))
     return [(case.func.__name__, case) for case in found]

@@ -57,17 +57,9 @@ def multiply(
     DEPTH: tl.constexpr,
 ) -> None:
     """A row of `out` for each pair. A program finds its own expert, so the host need not know how many each has."""
-    tile, experts = tl.program_id(1), tl.arange(0, PADDED_EXPERTS)
-    firsts = tl.load(starts + experts, mask=experts < EXPERTS, other=0)
-    lasts = tl.load(starts + experts + 1, mask=experts < EXPERTS, other=0)
-    tile_counts = (lasts - firsts + ROWS - 1) // ROWS
-    is_earlier = tl.cumsum(tile_counts, 0) <= tile
-    expert = tl.sum(is_earlier.to(tl.int32))
+    expert, rows, real = find_tile(pairs, starts, tl.program_id(1), EXPERTS, PADDED_EXPERTS, ROWS)
+    rows = rows[:, None]
     if expert < EXPERTS:
-        own_tile = tile - tl.sum(tl.where(is_earlier, tile_counts, 0))
-        places = tl.load(starts + expert) + own_tile * ROWS + tl.arange(0, ROWS)
-        real = places < tl.load(starts + expert + 1)
-        rows = tl.load(pairs + places, mask=real, other=0).to(tl.int64)[:, None]
         columns, steps = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
         matrix_rows = expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS + columns % OUTPUTS
         left = inputs + rows // PAIRS_PER_INPUT * INPUTS + steps[None, :]
@@ -84,9 +76,9 @@ def multiply(
                 weights = tl.load(right + OUTPUTS * INPUTS + offset, mask=inside[:, None], other=0.0)
                 to_gate = tl.dot(values, weights, to_gate, input_precision="ieee")
 
-        result = _scaled_and_biased(result, input_shares, rows, biases, matrix_rows)
+        result = scaled_and_biased(result, input_shares, rows, biases, matrix_rows)
         if GATED:
-            to_gate = _scaled_and_biased(to_gate, input_shares, rows, biases, matrix_rows + OUTPUTS)
+            to_gate = scaled_and_biased(to_gate, input_shares, rows, biases, matrix_rows + OUTPUTS)
             result = gated(to_gate, result, FUNCTION, ALPHA, LIMIT)
         else:
             result = activated(result, FUNCTION)
@@ -94,7 +86,29 @@ def multiply(
 
 
 @jit
-def _scaled_and_biased(
+def find_tile(
+    pairs: tl.tensor,
+    starts: tl.tensor,
+    tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The tile's expert, its pairs, and which of those are real. A tile past the last has none of the EXPERTS."""
+    experts = tl.arange(0, PADDED_EXPERTS)
+    firsts = tl.load(starts + experts, mask=experts < EXPERTS, other=0)
+    lasts = tl.load(starts + experts + 1, mask=experts < EXPERTS, other=0)
+    tile_counts = (lasts - firsts + ROWS - 1) // ROWS
+    is_earlier = tl.cumsum(tile_counts, 0) <= tile
+    expert = tl.sum(is_earlier.to(tl.int32))
+    own_tile = tile - tl.sum(tl.where(is_earlier, tile_counts, 0))
+    places = tl.load(starts + expert, mask=expert < EXPERTS, other=0) + own_tile * ROWS + tl.arange(0, ROWS)
+    real = places < tl.load(starts + expert + 1, mask=expert < EXPERTS, other=0)
+    return expert, tl.load(pairs + places, mask=real, other=0).to(tl.int64), real
+
+
+@jit
+def scaled_and_biased(
     sums: tl.tensor, shares: tl.tensor, rows: tl.tensor, biases: tl.tensor, columns: tl.tensor
 ) -> tl.tensor:
     if shares is not None:

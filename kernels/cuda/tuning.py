@@ -19,6 +19,8 @@ FIXED_SCANS = 64
 """Sequences whose states a graph has programs for. Those stride through the rest."""
 STATE_WORDS = 2048
 """Of a recurrent state, for each program. That is one warp, so a token's sums need no barrier."""
+MOST_FUSED_TOKENS = 1024
+"""With more, a quantised matrix is expanded for torch's product. No graph has more, so none holds such a copy."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,6 +55,9 @@ class Tile:
     stages: int
 
 
+EXPANSION_TILE = Tile(0, 32, 128, 4, 1)
+
+
 def attention_tile(gpu: Gpu, dtype: torch.dtype, layer: Attention, *, wide: bool) -> Tile:
     depth = padded(layer.value_size)
     if not gpu.has_matrix_unit(dtype):
@@ -82,6 +87,20 @@ def experts_tile(gpu: Gpu, dtype: torch.dtype, pairs_per_expert: float, *, gated
     """A gated product has two such tiles. Most of a tall one is empty while each expert has few tokens."""
     rows, columns = 16 if pairs_per_expert <= 32 else 64, 64 if gated else 128
     return Tile(rows, columns, 64, 4, 4) if gpu.has_matrix_unit(dtype) else Tile(rows, columns // 2, 16, 4, 2)
+
+
+def quantized_tile(gpu: Gpu, dtype: torch.dtype, tokens: float, *, gated: bool) -> Tile:
+    """For a dense layer's tokens, or each expert's. A gated product has two such tiles."""
+    if not gpu.has_matrix_unit(dtype):
+        return Tile(16 if tokens <= 32 else 64, 32, 32, 4, 2)
+    if tokens <= 16:
+        return Tile(16, 64, 128, 4, 4)
+    return Tile(64, 64, 64, 4, 4) if tokens <= 64 else Tile(128, 64 if gated else 128, 64, 4 if gated else 8, 3)
+
+
+def product_parts(gpu: Gpu, programs: int, steps: int) -> int:
+    """Into how many to split a product's steps along its inputs, so that each multiprocessor has two programs."""
+    return max(1, min(8, 2 * gpu.multiprocessors // max(programs, 1), steps // 4))
 
 
 def heads_at_once(columns: int) -> int:

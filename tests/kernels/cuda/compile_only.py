@@ -5,6 +5,7 @@
 It prints a line of JSON for each binary. It needs a process without TRITON_INTERPRET.
 """
 
+import itertools
 import json
 import re
 import subprocess
@@ -20,7 +21,9 @@ from triton.backends.compiler import GPUTarget
 from rayform.kernels.batch import SAMPLING_ROW, StateBatch
 from rayform.kernels.cuda import cases
 from rayform.kernels.cuda.backend import CudaKernels
+from rayform.kernels.cuda.quantized_products import multiply_experts
 from rayform.kernels.cuda.tuning import Gpu
+from rayform.kernels.quantized import Quantized, Scheme
 from rayform.kernels.specs import Activation, Attention, Experts, Norm, Rotary, Routing
 
 from .specs import delta_net, mamba, short_convolution
@@ -110,6 +113,35 @@ def families(kernels):
     cases.norms(trial, 2880)
     grouped = Routing(8, "sigmoid", True, torch.empty(32), torch.empty(32), groups=8, kept_groups=4)
     experts(kernels, 2880, 2880, grouped, Activation("swiglu_oai", alpha=1.702, limit=7), [16], biased=True)
+
+
+SCHEMES = [Scheme("int4", 128, True), Scheme("fp8", 128), Scheme("int8"), Scheme("mxfp4", 32), Scheme("int4", 16)]
+
+
+def quantized_product(kernels, scheme, tokens, gated, experts=0):
+    """At the width of Qwen3-8B, or in MXFP4 at that of gpt-oss, which no deep tile divides."""
+    size, activation = 2880 if scheme.kind == "mxfp4" else 4096, Activation() if gated else None
+    matrix, rows = Quantized.random(scheme, (256, size), 1, torch.Generator()), empty(kernels, tokens, size)
+    if experts:
+        up = kernels.pack_experts([matrix] * experts, empty(kernels, experts, 256), activation)
+        pairs, starts = (torch.empty(count, dtype=torch.int32) for count in (experts * tokens, experts + 1))
+        multiply_experts(kernels.gpu, rows, None, up, pairs, starts, empty(kernels, len(pairs), up.outputs))
+    else:
+        weight = kernels.pack(matrix, empty(kernels, 256), activation)
+        (kernels.linear if gated else kernels.add_linear)(rows, weight, empty(kernels, tokens, weight.outputs))
+
+
+def quantized(kernels):
+    """Each kernel, scheme and height of tile once."""
+    awq, blocks, rows, mxfp4, _ = SCHEMES
+    for case in ((awq, 1, False), (blocks, 1024, True), (rows, 64, True), (mxfp4, 16, True, 8), (awq, 2048, False)):
+        quantized_product(kernels, *case)
+
+
+def all_quantized(kernels):
+    """It takes minutes, so it is for whoever changes a tile."""
+    for case in itertools.product(SCHEMES, (16, 64, 1024), (False, True), (0, 8)):
+        quantized_product(kernels, *case)
 
 
 def facts_of(binary):

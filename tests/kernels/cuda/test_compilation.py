@@ -32,9 +32,9 @@ def compiled(capability, *groups):
 def test_every_kernel_compiles_and_those_of_qwen3_do_not_spill(capability):
     binaries = compiled(capability, "qwen3", "families", "large_heads")
 
-    modules = [path for path in (ROOT / "kernels/cuda").glob("*.py") if path.name != "functions.py"]
+    modules = [path for path in (ROOT / "kernels/cuda").glob("*.py") if path.name != "quantized.py"]
     source = "".join(path.read_text() for path in modules)
-    assert {binary["name"] for binary in binaries} == set(re.findall(r"@jit\ndef ([a-z]\w+)", source))
+    assert {binary["name"] for binary in binaries} == set(re.findall(r"@jit\ndef ([a-z]\w+)\([^)]*\) -> None", source))
     for binary in binaries:
         assert binary["spilled"] <= (0 if binary["group"] == "qwen3" else 16), binary
 
