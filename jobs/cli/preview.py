@@ -1,15 +1,16 @@
 """A few rows of a finished job, for the terminal."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 
 import pyarrow as pa
 
+from ...actors.grammar.answers import has_quotes
 from ..execution.plan import Plan
 from ..spec.fields import FieldPath, cell_at, cell_text
 from ..spec.rows import RowReader
+from .printable import printable
 
 SHOWN_ROWS = 3
 
@@ -24,16 +25,18 @@ def first_rows(plan: Plan) -> Iterator[str]:
         {name: (name,) for name in paths} | RowReader(task, schema).fields | {answer: (answer,), error: (error,)}
     )
     columns = list(dict.fromkeys([*(path[0] for path in shown.values()), row_index]))
-    rows = plan.folder.first_rows(SHOWN_ROWS, columns)
+    spans = task.output_prefix + "spans" if has_quotes(task.sampling_params.structured_outputs) else None
+    rows = plan.folder.first_rows(SHOWN_ROWS, columns + [spans] * (spans is not None))
     for position in range(len(rows)):
         yield f"row {rows[row_index][position]}"
         cells = {name: rows[name][position] for name in columns}
         for name, path in shown.items():
             with suppress(ValueError):  # A null is left out.
-                line = printable(f"  {name}: {cell_text(name, cell_at(cells, path))[:width]}")
-                yield line if len(line) <= width else f"{line[: width - 3]}..."
+                yield _line(name, cell_text(name, cell_at(cells, path)), width)
+        if spans is not None and (quotes := rows[spans][position].as_py()):
+            yield _line(spans, ", ".join("{path} at {start}:{end}".format(**quote) for quote in quotes), width)
 
 
-def printable(text: str) -> str:
-    """Neither a cell nor a model may steer the terminal."""
-    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)
+def _line(name: str, text: str, width: int) -> str:
+    line = printable(f"  {name}: {text[:width]}")
+    return line if len(line) <= width else f"{line[: width - 3]}..."

@@ -28,7 +28,7 @@ class AnswerSpeller:
     def __init__(self, constraint: StructuredOutputsParams | None) -> None:
         self._constraint = constraint
         self._checker = JsonChecker(constraint) if constraint is not None and constraint.is_json else None
-        self._common_source = constraint and constraint.source
+        self._common_source = None if constraint is None else constraint.source
         self.needs_source = self._checker is not None and self._checker.has_quotes and self._common_source is None
 
     def spell(self, answer: Any, source: str | None) -> str:
