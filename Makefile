@@ -20,7 +20,8 @@ $(BIN)/rayform: pyproject.toml constraints.txt
 	$(call install,.[dev])
 
 demo: $(BIN)/rayform
-	$(BIN)/rayform run examples/venues/job.yaml --output out/demo --overwrite
+	$(BIN)/rayform run examples/orders/job.yaml --output out/demo --overwrite
+	$(BIN)/rayform report out/demo --gold-column gold
 
 # No Ray and no kernel compilation: engines run on plain torch. tests/support/quick.py chooses the tests.
 quick: .venv/ready
