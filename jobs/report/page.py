@@ -36,7 +36,7 @@ def render(figures: Figures) -> str:
     )
     environment.filters |= {
         "count": "{:,}".format,
-        **{each.__name__: each for each in (wording.percent, wording.number, wording.compact, wording.counted)},
+        **{name: getattr(wording, name) for name in ("percent", "number", "compact", "total", "counted")},
     }
     environment.globals |= {"geometry": charts, "wilson_interval": wilson_interval, "excerpt": excerpt}
     page = environment.get_template("page.html").render(

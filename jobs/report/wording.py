@@ -25,5 +25,9 @@ def compact(value: float) -> str:
     return number(value)
 
 
+def total(count: int) -> str:
+    return f"{count:,}" if count < 10**6 else compact(count)
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
