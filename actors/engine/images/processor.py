@@ -33,10 +33,11 @@ class ImageProcessor:
         if self.refusal is None:
             from transformers import AutoImageProcessor  # It takes long to import, and text models need none.
 
+            base = checkpoint.base
             self.type = VISION_TYPES[checkpoint.model_config.model_type]
-            options: dict[str, Any] = {"revision": config.revision, "backend": "pil", "trust_remote_code": False}
+            options: dict[str, Any] = {"revision": base.revision, "backend": "pil", "trust_remote_code": False}
             try:
-                self._stock = AutoImageProcessor.from_pretrained(config.model, **options)
+                self._stock = AutoImageProcessor.from_pretrained(base.model, **options)
             except (OSError, ValueError) as error:
                 raise ValueError(f"cannot load the image processor of {config.model}: {first_line(error)}") from error
             self._with_options = functools.lru_cache(CACHED_OPTIONS)(self._new_processor)
@@ -113,7 +114,7 @@ def _refusal(config: EngineConfig, checkpoint: Checkpoint) -> str | None:
     elif model.model_type not in VISION_TYPES or family_of(model) is None:
         reason = f"rayform runs only its text half, and shows images to {', '.join(VISION_TYPES)}"
     elif not any(
-        optional_file(config.model, name, config.revision)
+        optional_file(checkpoint.base.model, name, checkpoint.base.revision)
         for name in ("preprocessor_config.json", "processor_config.json")
     ):
         reason = "it has no preprocessor_config.json"

@@ -14,6 +14,7 @@ from ....params.config import EngineConfig
 from ....params.errors import first_line
 from ..models.checkpoint import Checkpoint
 from ..models.formats.registry import Quantization
+from ..models.lora.merging import Merge, MergedWeights
 from ..models.matrix import placed
 from ..models.weights import RandomWeights, TowerWeights, Weights
 from ..scheduling.images import Image
@@ -50,10 +51,13 @@ class Tower:
                 owner, _, attribute = name.rpartition(".")
                 setattr(model.get_submodule(owner), attribute, torch.empty_like(buffer, device=kernels.device))
         model.initialize_weights()
+        base, adapter = self._checkpoint.base, self._checkpoint.adapter
         is_dummy = self._config.load_format == "dummy"
         try:
             layout = Quantization.of(self._checkpoint.quantization_config, None).format
-            weights: Weights = RandomWeights(0.02, kernels.device) if is_dummy else TowerWeights(self._config, layout)
+            weights: Weights = RandomWeights(0.02, kernels.device) if is_dummy else TowerWeights(base, layout)
+            if adapter:
+                weights = MergedWeights(weights, Merge(adapter.read(), model, only_its_own=True))
             tensors = {name: placed(weights.read(name, tuple(meta.shape)), kernels) for name, meta in stored.items()}
         except (OSError, ValueError) as error:
             raise ValueError(

@@ -10,6 +10,7 @@ from ....params.config import QUANTIZED_ON_LOAD, EngineConfig
 from ....params.errors import first_line
 from ....params.sampling import SamplingParams
 from .hub import optional_file
+from .lora.base_model import split_adapter
 
 _ADOPTED_TYPES = ("deepseek_v3", "nemotron_h", "paddleocr_vl", "phi3")
 """They come with code that transformers has since taken in, so it is not run even where it is trusted."""
@@ -33,6 +34,9 @@ class Checkpoint:
     """A model's configuration and tokenizer. One that is missing or cannot run is a one-line ValueError."""
 
     def __init__(self, config: EngineConfig) -> None:
+        self.base, self.adapter = split_adapter(config)
+        """Where the model is an adapter, its files, and the config under which all else is found."""
+        config = self.base
         self.name = config.model
         self.runs_own_code = config.trust_remote_code
         try:
@@ -46,6 +50,8 @@ class Checkpoint:
             raise ValueError(f"cannot load the model {self.name}: {_cause(self.name, error)}") from error
         self.text_config = self.model_config.get_text_config()
         self._refuse_misfit()
+        if self.adapter and (vocab_size := self.adapter.vocab_size()) and self._has_family():
+            self.text_config.vocab_size = vocab_size
         described = (getattr(each, key, None) for each in (self.model_config, self.text_config) for key in _FORMAT_KEYS)
         self.quantization_config: Any = next(filter(None, described), None)
         if self.quantization_config or config.quantization not in (None, *QUANTIZED_ON_LOAD):

@@ -16,6 +16,7 @@ import msgspec
 
 from ....params.config import EngineConfig
 from ....params.wire import describe
+from .lora.base_model import split_adapter
 
 WHOLE_WEIGHTS_BYTES = 512 * 2**20
 """Larger weights are sampled: where each tensor starts and ends, and at even steps through each file."""
@@ -45,6 +46,9 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     chat_template: str | None = None
     processor: str | None = None
     """Only a folder with an image processor has one, and an output from before images has none to compare."""
+    adapter: str | None = None
+    """Where the model is an adapter, its digest. The rest is then its base's, but for its commit on the Hub."""
+    base_commit: str | None = None
 
     def pin(self, config: EngineConfig) -> EngineConfig:
         """The config that loads these very commits, wherever its branches have moved since."""
@@ -63,6 +67,8 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
             "tokenizer_commit": f"the tokenizer's commit was {self.tokenizer_commit} and is now {new.tokenizer_commit}",
             "tokenizer": "the tokenizer differs",
             "chat_template": "the chat template differs",
+            "adapter": "the adapter differs",
+            "base_commit": f"the commit of the adapter's base was {self.base_commit} and is now {new.base_commit}",
         }
         if self.processor is not None:
             phrases["processor"] = "the image processor differs"
@@ -71,6 +77,17 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 
 def identify(config: EngineConfig, *, uses_hub: bool = True) -> ModelIdentity:
     """The model as this machine has it now. Without `uses_hub`, a name that is no folder identifies nothing."""
+    is_folder = Path(config.model).is_dir()
+    base, adapter = split_adapter(config) if is_folder or uses_hub else (config, None)
+    parts = _parts(base, uses_hub)
+    if adapter:
+        parts["adapter"] = adapter.read().key
+        if not is_folder:
+            parts["commit"], parts["base_commit"] = adapter.config.parent.name, parts.get("commit")
+    return ModelIdentity(**parts)
+
+
+def _parts(config: EngineConfig, uses_hub: bool) -> dict[str, str | None]:
     model, tokenizer = config.model, config.tokenizer or config.model
     parts: dict[str, str | None] = {}
     try:
@@ -87,7 +104,7 @@ def identify(config: EngineConfig, *, uses_hub: bool = True) -> ModelIdentity:
             parts["tokenizer_commit"] = _resolve("tokenizer of", tokenizer, config.tokenizer_revision, files)
     except OSError as error:
         raise ValueError(f"cannot load the model {model}: {describe(error)}") from error
-    return ModelIdentity(**parts)
+    return parts
 
 
 def _resolve(what: str, name: str, revision: str | None, files: list[str]) -> str:

@@ -19,6 +19,8 @@ from .fallback import TransformersModel
 from .families import VISION_TYPES, Family, family_of
 from .footprint import held_bytes, matrix_bytes
 from .formats.registry import Quantization
+from .lora.hooks import hook_slots
+from .lora.merging import Merge, MergedWeights
 from .lora.slots import AdapterSlots
 from .model import Model
 from .probe import PROBE_LENGTH
@@ -96,8 +98,13 @@ class Loader:
                 deviation = getattr(self._checkpoint.text_config, "initializer_range", 0.02)
                 weights = RandomWeights(deviation, kernels.device, self.quantization.format)
             else:
-                weights = StoredWeights(self._config, embedding_name(self._decoder), self.quantization.format)
-            adapters = AdapterSlots.of(self._config, kernels, max_tokens)
+                weights = StoredWeights(self._checkpoint.base, embedding_name(self._decoder), self.quantization.format)
+            fixed = {}
+            if adapter := self._checkpoint.adapter:
+                tied = f"{embedding_name(self._decoder)}.weight" if self._is_tied else None
+                weights = MergedWeights(weights, Merge(adapter.read(), self._skeleton, weights), tied)
+                fixed = weights.beside(kernels.dtype)
+            adapters = AdapterSlots.of(self._config, kernels, max_tokens, fixed)
             return self._fuse(self.family, weights, kernels, max_tokens, adapters)
 
     @property
@@ -118,6 +125,8 @@ class Loader:
             decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset, rounding, adapters
         )
         model = Decoder(family, source, self._is_tied, max_tokens, max(self._config.max_num_seqs, 2))
+        if adapters:
+            adapters.require_fixed_in_place()
         model.adapters = adapters
         # Such a tensor stands for a setting that the family's row does not know of.
         if unused := sorted(decoder.state_dict().keys() - source.used):
@@ -133,20 +142,27 @@ class Loader:
                     model = self._auto_class.from_config(checkpoint.model_config, **options)
             else:
                 model, report = self._auto_class.from_pretrained(
-                    config.model,
+                    checkpoint.base.model,
                     config=checkpoint.model_config,
-                    revision=config.revision,
+                    revision=checkpoint.base.revision,
                     use_safetensors=True if config.load_format == "safetensors" else None,
                     output_loading_info=True,
                     **options,
                 )
                 if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
                     raise ValueError(f"they lack {len(missing)} tensors, such as {missing[0]}")
+            if checkpoint.adapter:
+                Merge(checkpoint.adapter.read(), model).into(model)
+        model, adapters = model.to(kernels.device).eval(), AdapterSlots.of(config, kernels, max_tokens)
         try:
-            return TransformersModel(model.to(kernels.device).eval(), kernels, checkpoint.max_model_len, max_tokens)
+            if adapters:
+                hook_slots(model, adapters)
+            wrapped = TransformersModel(model, kernels, checkpoint.max_model_len, max_tokens)
         except (ValueError, TypeError, AttributeError, KeyError) as error:
             misfit = f"{config.model} ({checkpoint.text_config.model_type}) is not supported"
             raise ValueError(f"{misfit}: {first_line(error)}") from error
+        wrapped.adapters = adapters
+        return wrapped
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
