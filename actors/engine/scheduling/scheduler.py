@@ -136,8 +136,8 @@ class Scheduler:
         if not self.chunked and len(sequence.tokens) - hit.length > self._tokens_left:
             return False
         count = self._affordable(sequence, hit.length)
-        # The spare blocks let running sequences grow without pushing this one out again.
-        spare, queue = len(self.running) // 4, islice(self.waiting, 1, None)
+        # A spare block for each running sequence lets it grow without pushing this one out again.
+        spare, queue = len(self.running), islice(self.waiting, 1, None)
         if (sequence.images and not count) or not self.cache.admit(sequence, hit, hit.length + count, spare, queue):
             return False
         if sequence.reused is None:
