@@ -42,7 +42,7 @@ class Deployment:
         """
         secrets = Secrets.read(config.secrets)
         connection.connect()
-        self.config = placement.resolve(_with_absolute_paths(config), placement.Capacity.of_cluster())
+        self.config = placement.resolve(with_absolute_paths(config), placement.Capacity.of_cluster())
         actor = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **connection.driver_options())
         uses_hub = engine_factory is None or getattr(engine_factory, "uses_hub", False)
         recipe = EngineRecipe(cloudpickle.dumps(engine_factory or real_engine), uses_hub, secrets)
@@ -112,7 +112,7 @@ def _log(notices: list[wire.Notice]) -> None:
         logger.log(level, "%s", message)
 
 
-def _with_absolute_paths(config: EngineConfig) -> EngineConfig:
+def with_absolute_paths(config: EngineConfig) -> EngineConfig:
     """Workers do not share this process's working directory."""
     names = {"model": config.model, "tokenizer": config.tokenizer}
     folders = {field: str(Path(name).resolve()) for field, name in names.items() if name and Path(name).is_dir()}

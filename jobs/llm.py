@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Self
 import msgspec
 from tqdm.auto import tqdm
 
-from ..cluster.deployment import Deployment
+from ..cluster.deployment import Deployment, with_absolute_paths
+from ..cluster.runtime import connection
 from ..params import checks, media
 from ..params.config import EngineConfig
 from ..params.engine_args import EngineArgs
@@ -38,7 +39,12 @@ from .media.requests import with_images
 if TYPE_CHECKING:
     from ray.data import Dataset
 
+    from ..actors.engine.models.checkpoint import Checkpoint
+
 logger = logging.getLogger("rayform")
+
+_UNSEEN = object()
+"""In place of the model's chat template, until the caller has had the tokenizer, and so the chance to set another."""
 
 
 class LLM:
@@ -50,10 +56,10 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
         config = EngineConfig.from_arguments(model, **engine_arguments)
-        from ..actors.engine.models.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
-
-        self._checkpoint = Checkpoint(config)
-        self._own_template = copy.copy(self._checkpoint.tokenizer.chat_template)
+        self._config = config = with_absolute_paths(config)
+        self._own_template: object = _UNSEEN
+        if not (config.replica_range[0] and connection.is_local()):
+            _ = self._checkpoint  # A worker that would refuse the model may be minutes away.
         self._deployment = Deployment(config)
         self._adapters = SharedAdapters(self._deployment.client)
         self._lock = threading.Lock()
@@ -142,7 +148,10 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer. A `chat_template` that is set on it applies to later chats."""
-        return self._checkpoint.tokenizer
+        tokenizer = self._checkpoint.tokenizer
+        if self._own_template is _UNSEEN:
+            self._own_template = copy.copy(tokenizer.chat_template)
+        return tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
         """The params of a request that has none."""
@@ -162,10 +171,15 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.shutdown()
 
+    @functools.cached_property
+    def _checkpoint(self) -> "Checkpoint":
+        from ..actors.engine.models.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
+
+        return Checkpoint(self._config)
+
     def _with_set_template(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Workers have their own tokenizers, so a template that was set on this one goes with each request."""
-        tokenizer = self._checkpoint.tokenizer
-        if tokenizer.chat_template == self._own_template:
+        if self._own_template is _UNSEEN or (tokenizer := self.get_tokenizer()).chat_template == self._own_template:
             return arguments
         template = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
         return arguments | {"chat_template": template}

@@ -48,6 +48,11 @@ def is_private() -> bool:
     return any(PRIVATE_LABEL in node["Labels"] for node in ray.nodes())
 
 
+def is_local() -> bool:
+    """Whether replicas would run on a Ray of rayform's own, which may have yet to start."""
+    return is_private() if ray.is_initialized() else os.environ.get("RAY_ADDRESS", "") in ("", "local")
+
+
 def driver_options() -> dict[str, Any]:
     """Options for an actor or task that holds no CPU and stays on this node, where it keeps no other node up."""
     node_id = ray.get_runtime_context().get_node_id()
