@@ -111,7 +111,7 @@ class Derivatives:
                     _prepend(self.step(part, byte), parts[index + 1 :]) for index, part in enumerate(_leading(parts))
                 )
             case Choice(children=options):
-                return choice([self.step(option, byte) for option in options])
+                return choice([self.step(option, byte) for option in options if _may_start(option, byte)])
             case Repeat(item=item, low=low, high=high):
                 return _prepend(self.step(item, byte), (repeat(item, max(low - 1, 0), high and high - 1),))
             case Characters():
@@ -157,6 +157,12 @@ def character_cuts(spans: Ranges) -> frozenset[int]:
         cuts.update([low] if low < 0x80 else [byte + past for byte in chr(low).encode() for past in (0, 1)])
         cuts.update([high + 1] if high < 0x80 else [byte + past for byte in chr(high).encode() for past in (0, 1)])
     return frozenset(cuts)
+
+
+def _may_start(option: Expression, byte: int) -> bool:
+    """A quick test, so that a long enum does not leave a step to remember for each value that a byte rules out."""
+    head = option.children[0] if isinstance(option, Sequence) else option
+    return not isinstance(head, Text) or (not head.nullable and head.value[0] == byte)
 
 
 def _leading(parts: tuple[Expression, ...]) -> Iterator[Expression]:

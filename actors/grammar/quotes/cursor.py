@@ -92,6 +92,9 @@ class QuoteCursor(Cursor):
 
     def forced_tokens(self) -> list[int]:
         text, readings = b"", self._readings
+        is_outside = len(readings) == 1 and readings[0].run is None
+        if is_outside and (tokens := self._skeleton.forced_tokens(readings[0].rest)) is not None:
+            return tokens.copy()
         while len(text) < _MAX_FORCED_BYTES and (more := self._forced_text(readings)):
             text += more
             readings = self._after(readings, more)
@@ -108,10 +111,8 @@ class QuoteCursor(Cursor):
         return not closer or closer.spells_within(self._ending(self._after_tokens(tokens)), budget)
 
     def _after_tokens(self, tokens: Sequence[int]) -> list[_Reading]:
-        readings, texts = self._readings, self._skeleton.vocabulary.token_bytes
-        for token in tokens:
-            readings = self._after(readings, texts[token]) if texts[token] else []
-        return readings
+        texts = [self._skeleton.vocabulary.token_bytes[token] for token in tokens]
+        return self._after(self._readings, b"".join(texts)) if all(texts) else []
 
     def _after(self, readings: list[_Reading], data: bytes) -> list[_Reading]:
         while data:

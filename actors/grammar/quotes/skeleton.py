@@ -3,11 +3,13 @@
 A place in the skeleton is the expression of what is left to read, here called a rest.
 """
 
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain, islice
 from typing import NamedTuple
 
 from ..closing import Closer
+from ..fast_forward import fast_forward_tokens
 from ..language.derivatives import Derivatives
 from ..language.expressions import NOTHING, Expression
 from ..matcher import Matcher
@@ -62,13 +64,15 @@ class Skeleton:
         self.trie = TokenTrie.of(vocabulary)
         self._steps = steps
         remember = lru_cache(maxsize=_MAX_RESTS_REMEMBERED)
+        self.after = remember(self._after)
         self.entries = remember(self._entries)
         self.next_bytes = remember(self._next_bytes)
         self.forced_text = remember(self._forced_text)
+        self.forced_tokens = remember(self._forced_tokens)
         self.openings = remember(self._openings)
         self.tokens_after = remember(self._tokens_after)
 
-    def after(self, rest: Expression, piece: bytes) -> Expression:
+    def _after(self, rest: Expression, piece: bytes) -> Expression:
         """`piece` has no quotation mark before its last byte. An answer cannot write a placeholder."""
         if piece.startswith(PLACEHOLDER_START) and self.entries(rest):
             return NOTHING
@@ -92,8 +96,21 @@ class Skeleton:
         text = bytearray()
         while not rest.nullable and not self.entries(rest) and len(options := self.next_bytes(rest)) == 1:
             text.append(options[0])
-            rest = self.after(rest, BYTES[options[0]])
+            rest = self._after(rest, BYTES[options[0]])
         return bytes(text)
+
+    def _forced_tokens(self, rest: Expression) -> list[int] | None:
+        """None where they depend on the source, because the text or a longer token runs into a quote."""
+        text, undecided = self.forced_text(rest), list[Opening]()
+        end = self._steps.derivatives.after(rest, text)
+
+        def has_longer_token(kept: Sequence[int], _: object) -> bool:
+            tokens, openings = self.tokens_after(end, text[len(self.vocabulary.join(kept)) :])
+            undecided.extend(() if tokens else openings)
+            return bool(tokens)
+
+        tokens = fast_forward_tokens(text, self.vocabulary, has_longer_token)
+        return None if undecided or self.entries(end) else tokens
 
     def _openings(self, rest: Expression) -> tuple[list[Opening], list[int]]:
         """How one token can open a quote and go on, and the tokens that would go on with a placeholder instead."""
@@ -101,7 +118,7 @@ class Skeleton:
         for prefix in self.trie.openers:
             opened = rest
             for piece in prefix.split(b'"')[:-1]:
-                opened = self.after(opened, piece + b'"')
+                opened = self._after(opened, piece + b'"')
             openings += [Opening(prefix, entry) for entry in self.entries(opened)]
         prefixes = {prefix for prefix, _ in openings} | ({b""} if self.entries(rest) else set())
         return openings, [token for prefix in prefixes for token in self.trie.starting_with(prefix + PLACEHOLDER_START)]
@@ -113,7 +130,7 @@ class Skeleton:
         while pending:
             rest, text = pending.pop()
             for byte in self.trie.next_bytes(text):
-                if (following := self.after(rest, BYTES[byte])) is not NOTHING:
+                if (following := self._after(rest, BYTES[byte])) is not NOTHING:
                     longer = text + BYTES[byte]
                     tokens += self.trie.exactly(longer)
                     pending.append((following, longer))
