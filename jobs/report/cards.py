@@ -68,6 +68,7 @@ class Cards:
         self._image_columns, self._messages = task.get("image_columns") or [], task.get("messages_column")
         named = [self._source, *Template(prompt or "", self._paths).columns]
         self._names = [name for name in dict.fromkeys(named) if name not in (None, self._messages)][:SHOWN_CELLS]
+        self._common_source: str | None = output.job.constraint.get("source")
         self._colours: dict[str, int] = {}
 
     def at(self, places: Iterable[Place]) -> dict[Place, Card]:
@@ -80,13 +81,14 @@ class Cards:
         added = {name: json_values(column)[0] for name, column in row.columns.items() if name != "parsed"}
         [answer], [is_valid] = row.answers, row.valid
         quotes = {span["path"]: self._quote(span) for span in added.get("spans") or ()}
+        copied = {quotes[pointer]: value for pointer, value in _leaves(answer) if pointer in quotes}
         within = range(added["chunk_start"], added["chunk_end"]) if added.get("chunk_end") is not None else None
         title = f"row {added['row_index']:,}"
         if added.get("chunk_index") is not None:
             title += f", chunk {added['chunk_index']:,}"
         if added["sample_index"] or self._output.job.params.get("n", 1) > 1:
             title += f", sample {added['sample_index']}"
-        card = Card(title, list(self._cells(row, list(quotes.values()), within)), added["error"])
+        card = Card(title, list(self._cells(row, copied, within)), added["error"])
         card.chunks = len(added.get("chunks") or ())
         if is_valid or added["generated_text"] is not None:
             leaves = _leaves(answer if is_valid else added["generated_text"])
@@ -95,7 +97,8 @@ class Cards:
                 colour = quotes[pointer].colour if pointer in quotes else None
                 card.lines.append(Line(_name(pointer), excerpt(text, []), text is not value, colour))
             card.more_lines = sum(1 for _ in leaves)
-        ranked = sorted((added.get("probabilities") or {}).items(), key=lambda pair: -pair[1])
+        # The answer comes first, though one that was sampled need not be the likeliest.
+        ranked = sorted((added.get("probabilities") or {}).items(), key=lambda pair: (pair[0] != answer, -pair[1]))
         card.probabilities = [(label(choice), share) for choice, share in ranked[:SHOWN_PROBABILITIES]]
         if self._judge is not None and is_valid:
             [gold] = json_values(row.inputs[self._judge.column])
@@ -111,7 +114,7 @@ class Cards:
         colour = self._colours.setdefault(re.sub(r"/\d+\b", "", span["path"]), len(self._colours) % COLOURS)
         return Quote(span["start"], span["end"], _name(span["path"]), colour)
 
-    def _cells(self, row: Batch, quotes: list[Quote], within: range | None) -> Iterator[Cell]:
+    def _cells(self, row: Batch, copied: dict[Quote, str], within: range | None) -> Iterator[Cell]:
         cells = {name: column[0] for name, column in row.inputs.items()}
         for name in self._image_columns:
             yield _images(name, cells[name].as_py())
@@ -121,12 +124,20 @@ class Cards:
             except ValueError as error:
                 yield Cell(name, [Piece(f"({error})")])
             else:
-                yield Cell(name, excerpt(text, quotes, within) if name == self._source else excerpt(text, []))
+                is_source = name == self._source and self._common_source is None
+                yield Cell(name, excerpt(text, _standing_in(text, copied), within) if is_source else excerpt(text, []))
+        if self._common_source is not None and copied:
+            yield Cell("source", excerpt(self._common_source, _standing_in(self._common_source, copied)))
         if self._messages is not None:
             try:
                 yield from list(_conversation(cells[self._messages]))
             except (ValueError, KeyError, TypeError, AttributeError):  # The row's error says what is wrong with it.
                 yield Cell(self._messages, excerpt(str(cells[self._messages]), []))
+
+
+def _standing_in(text: str, copied: dict[Quote, str]) -> list[Quote]:
+    """A row's own params may bring another source, into which its spans then point."""
+    return [quote for quote, value in copied.items() if text[quote.start : quote.end] == value]
 
 
 def _images(name: str, value: Any) -> Cell:

@@ -19,7 +19,10 @@ class Job:
         self.is_json = self.kind in ("json", "json_object")
         self.prefix: str = self.task.get("output_prefix", "")
         self.params_column: str | None = self.task.get("params_column")
-        self.max_tokens: int | None = self.params.get("max_tokens")
+        self.retries: list[dict[str, Any]] = [retry["sampling_params"] for retry in manifest.get("retries", [])]
+        limits = [params.get("max_tokens") for params in (self.params, *self.retries)]
+        self.max_tokens: int | None = max(limits) if all(limits) else None
+        """The largest that any run had."""
         self.context: int | None = manifest["engine"].get("max_model_len")
         """Known only if the job set it."""
         self.files = [str(file["name"]) for file in manifest["input"]]

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import jinja2
 
@@ -14,6 +13,7 @@ from .accuracy import wilson_interval
 from .cards import Cards
 from .excerpts import excerpt
 from .figures import Figures
+from .job import Job
 
 SHOWN_CAUSES = 8
 SHOWN_SETTING = 20_000  # characters
@@ -45,19 +45,20 @@ def render(figures: Figures) -> str:
         causes=causes[:SHOWN_CAUSES],
         other_causes=causes[SHOWN_CAUSES:],
         cards=cards.at(place for each in picks for place in each.places),
-        settings=list(_settings(figures.job.manifest)),
+        settings=list(_settings(figures.job)),
         now=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
     )
     return _CONTROLS.sub(lambda control: chr(0x2400 + ord(control[0])), page)
 
 
-def _settings(manifest: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _settings(job: Job) -> Iterator[tuple[str, str]]:
     """What the user set, by the names of the job file."""
-    task = dict(manifest["task"])
+    manifest, task = job.manifest, dict(job.task)
     params = dict(task.pop("sampling_params"))
     constraint = params.pop("structured_outputs", None) or {}
     scope = {name: manifest.get(name) for name in ("model", "lora", "limit", "sample_rows")}
-    for name, value in (scope | manifest["engine"] | task | params | constraint).items():
+    retries = {f"retry {number}": changed for number, changed in enumerate(job.retries, 1)}
+    for name, value in (scope | manifest["engine"] | task | params | constraint | retries).items():
         if value is not None:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             if len(text) > 100 and not isinstance(value, str):

@@ -68,6 +68,22 @@ def test_quotes_are_marked_where_they_stand_in_a_long_text(tmp_path):
     assert len(html) < 40_000
 
 
+def test_quotes_of_another_source_are_not_marked_in_the_row(tmp_path):
+    schema, menu = {"type": "object", "properties": {"dish": QUOTE}}, "soup, pie or rice"
+    answers = [valid({"dish": "pie"}, spans=[span("/dish", menu, "pie")])]
+    table = {"text": ["Something baked, please."], "params": [json.dumps(constrained(json=schema, source=menu))]}
+    common = write_output(tmp_path / "common", table, answers, sampling_params=constrained(json=schema, source=menu))
+    assert [mark["text"] for mark in Page(report(common)[1]).find("mark")] == ["pie"]
+    assert Page(report(write_output(tmp_path / "own", table, answers, params_column="params"))[1]).find("mark") == []
+
+
+def test_a_sampled_label_comes_before_likelier_ones(tmp_path):
+    probabilities = {"a": 0.4, "b": 0.3, "c": 0.2, "d": 0.1}
+    params = constrained(choice=list(probabilities), score_choices=True)
+    out = write_output(tmp_path, numbered(1), [valid("d", probabilities=probabilities)], sampling_params=params)
+    assert [each["title"] for each in Page(report(out)[1]).find("bdi") if "title" in each][:3] == ["d", "a", "b"]
+
+
 def test_an_excerpt_accounts_for_every_character():
     draw = random.Random(0)
     for _ in range(200):
