@@ -101,6 +101,8 @@ def _read(location: str) -> Any:
     except ValueError as error:
         raise ValueError(f"cannot read the examples: {error}") from None
     _require_few(source.rows)
+    for position, fault in source.faults.items():
+        raise ValueError(f"example {position + 1}: {fault}")
     return next(source.read([range(source.rows)])) if source.rows else []
 
 

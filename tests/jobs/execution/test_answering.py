@@ -13,6 +13,8 @@ from transformers import AutoTokenizer
 from rayform.actors.grammar.answers import JsonChecker
 from rayform.jobs.execution import answering, chunking
 from rayform.jobs.inputs.sampling import sample_positions
+from rayform.jobs.outputs.columns import OutputColumns
+from rayform.jobs.spec.rows import RowReader
 from rayform.jobs.spec.task import Task
 from rayform.params.config import EngineConfig
 from rayform.params.outputs import CompletionOutput, RequestOutput
@@ -235,3 +237,13 @@ def test_an_inputs_own_confidence_stays(caplog):
     result = answering.answer_table(Scripted(biased), CONFIG, task, table)
     assert [name for name in result.column_names if name.lower() == "confidence"] == ["Confidence"]
     assert "output_prefix keeps both" in caplog.text
+
+
+def test_a_folder_that_was_begun_without_the_new_columns_stays_without_them():
+    rows = pa.table({"text": ["a"], "p": ["{}"]})
+    task = Task.from_arguments({"prompt": "{text}", "params_column": "p", "sampling_params": SCORED}, 0)
+    columns = OutputColumns(task, rows.schema, with_row_index=True)
+    assert {"confidence", "spans"} < columns.types.keys()
+    old = pa.schema(field for field in columns.schema(rows.schema) if field.name not in ("confidence", "spans"))
+    results = answering.Answerer(Scripted(biased), CONFIG, task).answer(RowReader(task, rows.schema).requests(rows))
+    assert columns.with_types(list(old)[2:]).append(rows, results).schema == old

@@ -169,3 +169,9 @@ def test_an_answer_that_breaks_the_constraint_is_refused(answer, constraint, mes
 def test_a_mistake_is_explained(examples, arguments, message):
     with pytest.raises(ValueError, match=message):
         messages(task(examples, **arguments))
+
+
+def test_a_row_that_its_reader_refuses_is_no_example(tmp_path):
+    (tmp_path / "e.csv").write_text("text,answer\na,yes\nb,no\nc,no\nwell, then,yes\n")
+    with pytest.raises(ValueError, match=r"example 4: |line 5"):
+        task(tmp_path / "e.csv")
