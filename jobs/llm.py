@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
 from tqdm.auto import tqdm
@@ -45,6 +45,8 @@ logger = logging.getLogger("rayform")
 
 _UNSEEN = object()
 """In place of the model's chat template, until the caller has had the tokenizer, and so the chance to set another."""
+
+TableT = TypeVar("TableT")
 
 
 class LLM:
@@ -142,9 +144,21 @@ class LLM:
         """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
         from .execution.dataset import map_dataset  # Imports Ray Data, which most scripts never need.
 
-        if isinstance(arguments := task.get("chat_template_kwargs") or {}, dict):
-            task["chat_template_kwargs"] = self._with_set_template(arguments)
-        return map_dataset(self._deployment.client, self._deployment.config, dataset, **task)
+        config = self._deployment.config
+        client = self._adapters.client_for(task.pop("lora", None), config)
+        return map_dataset(client, config, dataset, **self._templated(task))
+
+    def map_table(self, table: TableT, *, use_tqdm: bool = True, **task: Any) -> TableT:
+        """A pandas or Polars frame or an Arrow table with the answer's columns added: the same kind, in order.
+
+        `task` has a `BatchJob`'s task arguments. A row that fails has its `error`, and is logged.
+        """
+        from .execution.frames import map_table
+
+        config = self._deployment.config
+        client = self._adapters.client_for(task.pop("lora", None), config)
+        answered: TableT = map_table(client, config, table, self._templated(task), use_tqdm=use_tqdm)
+        return answered
 
     def get_tokenizer(self) -> Any:
         """The model's transformers tokenizer. A `chat_template` that is set on it applies to later chats."""
@@ -176,6 +190,12 @@ class LLM:
         from ..actors.engine.models.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
 
         return Checkpoint(self._config)
+
+    def _templated(self, task: dict[str, Any]) -> dict[str, Any]:
+        arguments = task.get("chat_template_kwargs") or {}
+        if not isinstance(arguments, dict):  # The task refuses it.
+            return task
+        return task | {"chat_template_kwargs": self._with_set_template(arguments)}
 
     def _with_set_template(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Workers have their own tokenizers, so a template that was set on this one goes with each request."""
