@@ -64,7 +64,13 @@ class JsonLines:
 
 def _records(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
     """The number, length and object of each line that is not blank."""
-    # As Latin-1, a character is a byte: the limit is one of bytes, and a byte that is not UTF-8 is found in its line.
+    for number, line in numbered_lines(filesystem, path):
+        if (record := record_of(line, number)) is not None:
+            yield number, len(line), record
+
+
+def numbered_lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, str]]:
+    """As Latin-1, where a character is a byte: the limit is one of bytes, and a bad byte is found in its line."""
     with io.TextIOWrapper(filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES), encoding="latin-1") as file:
         number = 0
         while line := file.readline(MAX_LINE_BYTES + 1):
@@ -72,18 +78,18 @@ def _records(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, int, d
             if len(line) > MAX_LINE_BYTES:
                 raise ValueError(f"line {number} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
             line = line.removesuffix("\n")  # Or an error at its end would be in the next line.
-            if not line.isascii():
-                try:
-                    line = line.encode("latin-1").decode("utf-8-sig")
-                except UnicodeDecodeError:
-                    raise ValueError(f"line {number} is not UTF-8 text; save the file as UTF-8") from None
-            if line and not line.isspace():
-                length, record = len(line), _record(line, number)
-                del line  # With one emoji in it, it takes four bytes a character.
-                yield number, length, record
+            yield number, line
 
 
-def _record(line: str, number: int) -> dict[str, Any]:
+def record_of(line: str, number: int) -> dict[str, Any] | None:
+    """The object in one of `numbered_lines`, or None if it is blank. Anything else is a ValueError."""
+    if not line.isascii():
+        try:
+            line = line.encode("latin-1").decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise ValueError(f"line {number} is not UTF-8 text; save the file as UTF-8") from None
+    if not line or line.isspace():
+        return None
     if line.lstrip().startswith("["):
         raise ValueError(f"line {number} starts a JSON array, but JSON Lines has one object on each line")
     if len(line) > MAX_MARKUP_BYTES and len(_STRING.sub('""', line, MAX_MARKUP_BYTES // 2)) > MAX_MARKUP_BYTES:

@@ -1,0 +1,82 @@
+"""The lines of a batch file, as far as they can be read without a model."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from ..inputs.base import blaming
+from ..inputs.json_lines import numbered_lines, record_of
+from ..storage.filesystems import locate
+from ..storage.paths import without_secrets
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+_CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]++|\\.)*+")')
+
+
+class Failure(NamedTuple):
+    """Why a request has no answer, in OpenAI's terms."""
+
+    message: str
+    code: str = "invalid_request"
+    status: int = 400
+
+
+class Line(NamedTuple):
+    number: int
+    key: str
+    """A hash of its text, so that its result outlasts an edit of other lines."""
+    custom_id: str | int | None
+    size: int
+    is_chat: bool = False
+    body: dict[str, Any] = {}  # noqa: RUF012
+    failure: Failure | None = None
+
+    def failing(self, failure: Failure) -> "Line":
+        """It gets a key of its own, since another line may have the same text."""
+        return self._replace(key=_hash(f"{self.number} {self.key}"), body={}, failure=failure)
+
+
+def read_lines(location: str) -> Iterator[Line]:
+    """All that are not blank. Only a file that cannot be read is a ValueError."""
+    with blaming(without_secrets(location), "a batch file"):
+        for number, text in numbered_lines(*locate(location)):
+            if line := _line(number, text):
+                yield line
+
+
+def _line(number: int, text: str) -> Line | None:
+    line = Line(number, _hash(text.removeprefix("\xef\xbb\xbf")), None, len(text))
+    try:
+        if (record := record_of(text, number)) is None:
+            return None
+    except ValueError as error:
+        return line._replace(custom_id=_salvaged_id(text)).failing(Failure(str(error), "invalid_json_line"))
+    if type(custom_id := record.get("custom_id")) not in (str, int):
+        return line.failing(Failure(f"custom_id must be a string, got {custom_id!r:.80}", "invalid_custom_id"))
+    line = line._replace(custom_id=custom_id)
+    method, url, body = record.get("method", "POST"), record.get("url"), record.get("body")
+    if str(method).upper() != "POST":
+        return line.failing(Failure(f"method must be POST, got {method!r:.80}", "invalid_method", 405))
+    endpoint = "/v1/" + str(url).strip("/").removeprefix("v1/")  # Azure's files have no /v1.
+    if endpoint not in (CHAT, COMPLETIONS):
+        message = f"the url {url!r:.200} is not supported, only {CHAT} and {COMPLETIONS}"
+        return line.failing(Failure(message, "invalid_url", 404))
+    if not isinstance(body, dict):
+        return line.failing(Failure(f"body must be a JSON object, got {body!r:.80}"))
+    return line._replace(is_chat=endpoint == CHAT, body=body)
+
+
+def _salvaged_id(text: str) -> str | None:
+    """So that the failure of a line that is not JSON can still be matched to its request."""
+    if match := _CUSTOM_ID.search(text):
+        with suppress(ValueError):
+            return str(json.loads(match[1].encode("latin-1")).encode().decode())
+    return None
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode("latin-1")).hexdigest()[:32]

@@ -1,0 +1,219 @@
+"""From the body of an OpenAI request, with vLLM's extra fields, to the engines' requests."""
+
+import hashlib
+import json
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import msgspec
+
+from ...params import checks, media
+from ...params.instructions import with_label_descriptions
+from ...params.requests import ChatPrompt, Prompt, Request, TextPrompt, TokensPrompt
+from ...params.sampling import MAX_SAMPLES, SamplingParams
+from ..media.parts import extract_images
+from ..media.reader import MediaReader
+from ..spec.spelling import require_known
+from ..spec.task import sampling_params_from
+from .lines import Line
+from .settings import BatchSettings
+
+Body = dict[str, Any]
+
+_SAMPLING = (
+    *("n", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "allowed_token_ids", "bad_words"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "truncate_prompt_tokens"),
+    *("max_tokens", "max_completion_tokens", "min_tokens", "thinking_token_budget"),
+    *("stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output"),
+    *("skip_special_tokens", "spaces_between_special_tokens"),
+)
+_GUIDED = ("guided_json", "guided_regex", "guided_choice", "guided_grammar")
+_FOR_THE_TEMPLATE = (
+    *("chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tools", "documents", "reasoning_effort"),
+)
+_WITHOUT_EFFECT = (
+    *("stream", "stream_options", "user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"),
+    *("priority", "request_id", "cache_salt", "guided_decoding_backend"),
+)
+_ONLY_VALUE = {"best_of": 1, "use_beam_search": False, "modalities": ["text"], "suffix": "", "verbosity": "medium"}
+_COMMON = (
+    *(*_SAMPLING, *_GUIDED, *_WITHOUT_EFFECT, *_ONLY_VALUE),
+    *("model", "logprobs", "echo", "add_special_tokens", "response_format", "structured_outputs"),
+)
+_CHAT_FIELDS = frozenset(
+    [*_COMMON, *_FOR_THE_TEMPLATE, "messages", "top_logprobs", "tool_choice", "chat_template_kwargs"]
+) | {"mm_processor_kwargs"}
+_COMPLETION_FIELDS = frozenset([*_COMMON, "prompt"])
+
+
+class Reply(NamedTuple):
+    """What a response needs to know of its request."""
+
+    logprobs: int | None
+    tool: str | None = None
+    """The function whose arguments the answer is."""
+    echoes: bool = False
+    only_echoes: bool = False
+    """It has max_tokens 0, to score its prompt."""
+
+
+class BodyReader:
+    """Threads may share it."""
+
+    def __init__(self, settings: BatchSettings, defaults: SamplingParams, now: str) -> None:
+        """`defaults` are the model's, and `now` is the time that the chat template sees."""
+        self._settings, self._now = settings, now
+        self._defaults: dict[str, Any] = msgspec.to_builtins(defaults)
+        self._media = MediaReader(settings.engine)
+        # Requests that share one object have their constraint encoded once.
+        self._params_of = lru_cache(maxsize=64)(lambda text: sampling_params_from(json.loads(text)))
+
+    def read(self, line: Line) -> tuple[list[Request], Reply]:
+        """A request for each of the body's prompts. A bad body is a ValueError."""
+        body = _checked_fields(line)
+        fields = self._defaults | {name: body[name] for name in _SAMPLING if name in body}
+        if line.is_chat:
+            prompts, reply = [self._chat_prompt(body)], _chat_reply(body)
+            fields.setdefault("max_tokens", None)
+        else:
+            prompts, reply = _completion_prompts(body), _completion_reply(body)
+        fields |= {"logprobs": reply.logprobs, "structured_outputs": _constraint(body, reply.tool)}
+        if reply.echoes:
+            fields["prompt_logprobs"] = reply.logprobs
+        if reply.only_echoes:
+            fields["max_tokens"] = 1
+        # A request with a seed gets what `LLM` gives. Any other has its own noise, wherever it stands in the file.
+        is_seeded = fields.get("seed", -1) != -1
+        params = self._params_of(json.dumps(fields if is_seeded else fields | {"seed": self._settings.engine.seed}))
+        if (choices := len(prompts) * params.n) > MAX_SAMPLES:
+            raise ValueError(f"the request asks for {choices:,} choices, and the limit is {MAX_SAMPLES:,}")
+        requests = [
+            Request(with_label_descriptions(prompt, params), params, 0 if is_seeded else _salt(line, position))
+            for position, prompt in enumerate(prompts)
+        ]
+        return requests, reply
+
+    def _chat_prompt(self, body: Body) -> Prompt:
+        messages = body.get("messages")
+        if not (isinstance(messages, list) and messages and all(isinstance(each, dict) for each in messages)):
+            checks.refuse("messages", "a non-empty list of objects", messages)
+        for name in ("echo", "add_special_tokens"):
+            checks.one_of(f"{name} in a chat", body.get(name, False), (False,))
+        arguments = self._settings.chat_template_kwargs | _object(body, "chat_template_kwargs")
+        arguments |= {name: body[name] for name in _FOR_THE_TEMPLATE if body.get(name) not in (None, [])}
+        # Few templates know OpenAI's newer name for the system.
+        messages = [each | {"role": "system"} if each.get("role") == "developer" else each for each in messages]
+        messages, images = extract_images(messages, self._media)
+        options = media.processor_options(body.get("mm_processor_kwargs"))
+        return ChatPrompt(messages, arguments, self._now, images=images, processor_options=options if images else {})
+
+
+def _checked_fields(line: Line) -> Body:
+    """Without those that are null. OpenAI's client spreads `extra_body`, and files that are written by hand keep it."""
+    body = line.body | _object(line.body, "extra_body") | {"extra_body": None}
+    body = {name: value for name, value in body.items() if value is not None}
+    known = _CHAT_FIELDS if line.is_chat else _COMPLETION_FIELDS
+    if unknown := [name for name in body if name not in known]:
+        require_known(f"supported field of a {'chat' if line.is_chat else 'completion'}", unknown, sorted(known))
+    if body.get("best_of") == body.get("n", 1):
+        del body["best_of"]
+    for name, only in _ONLY_VALUE.items():
+        if body.get(name, only) != only:
+            raise ValueError(f"{name} is not supported, except as {json.dumps(only)}")
+    return body
+
+
+def _completion_prompts(body: Body) -> list[Prompt]:
+    add_special_tokens = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
+    given = body.get("prompt")
+    prompts: list[Prompt] = []
+    for prompt in given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]:
+        if isinstance(prompt, str):
+            prompts.append(TextPrompt(prompt, add_special_tokens))
+        elif isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
+            prompts.append(TokensPrompt(prompt))
+        else:
+            checks.refuse("prompt", "text, a list of token ids, or a list of either", given)
+    return prompts
+
+
+def _chat_reply(body: Body) -> Reply:
+    top = checks.integer("top_logprobs", body.get("top_logprobs", 0), -1)
+    has_logprobs = checks.flag("logprobs", body.get("logprobs", False))
+    if top and not has_logprobs:
+        raise ValueError("top_logprobs needs logprobs to be true")
+    return Reply(top if has_logprobs else None, _called_tool(body))
+
+
+def _completion_reply(body: Body) -> Reply:
+    echoes = checks.flag("echo", body.get("echo", False))
+    count = body.get("logprobs", False)
+    logprobs = None if count is False else checks.integer("logprobs", 1 if count is True else count, -1)
+    return Reply(logprobs, echoes=echoes, only_echoes=echoes and body.get("max_tokens") == 0)
+
+
+def _called_tool(body: Body) -> str | None:
+    """A call is enforced as a schema. No model's own markup for calls is parsed, so the model cannot choose."""
+    names = list(_functions(body))
+    choice = body.get("tool_choice", "auto")
+    if choice == "none" or (choice == "auto" and not names):
+        return None
+    if choice == "required" and len(names) == 1:
+        return names[0]
+    if isinstance(choice, dict):
+        require_known("tool", [name := str(_object(choice, "function").get("name"))], names)
+        return name
+    raise ValueError(
+        f'tool_choice {choice!r:.80} is not supported with {len(names)} tools; name one function, or set it to "none"'
+    )
+
+
+def _functions(body: Body) -> dict[str, Body]:
+    tools = body.get("tools", [])
+    if not (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)):
+        checks.refuse("tools", "a list of objects", tools)
+    functions = [_object(tool, "function") for tool in tools]
+    return {str(function.get("name")): function for function in functions}
+
+
+def _constraint(body: Body, tool: str | None) -> Body | None:
+    """As the fields of `StructuredOutputsParams`."""
+    given = {name: {name.removeprefix("guided_"): body[name]} for name in _GUIDED if name in body}
+    if of_format := _response_format(_object(body, "response_format")):
+        given["response_format"] = of_format
+    if tool is not None:
+        given["tool_choice"] = {"json": _functions(body)[tool].get("parameters") or {"const": {}}}
+    if len(given) > 1:
+        raise ValueError(f"{' and '.join(given)} each constrain the answer; set only one")
+    # Its options, such as finish_within_max_tokens, may go with a constraint from elsewhere.
+    return next(iter(given.values()), {}) | _options_beside(_object(body, "structured_outputs"), given) or None
+
+
+def _options_beside(options: Body, given: dict[str, Body]) -> Body:
+    for name, constraint in given.items():
+        if not constraint.keys().isdisjoint(options):
+            raise ValueError(f"{name} and structured_outputs each constrain the answer; set only one")
+    return options
+
+
+def _response_format(wanted: Body) -> Body | None:
+    if not wanted:
+        return None
+    checks.one_of("the type of response_format", wanted.get("type"), ("text", "json_object", "json_schema"))
+    if wanted["type"] != "json_schema":
+        return {"json_object": True} if wanted["type"] == "json_object" else None
+    if (schema := _object(wanted, "json_schema").get("schema")) is None:
+        raise ValueError('response_format lacks its schema; write "json_schema": {"name": ..., "schema": {...}}')
+    return {"json": schema}
+
+
+def _object(parent: Body, name: str) -> Body:
+    if not isinstance(value := parent.get(name), dict | None):
+        checks.refuse(name, "a JSON object", value)
+    return {key: item for key, item in (value or {}).items() if item is not None}
+
+
+def _salt(line: Line, position: int) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps([line.custom_id, position]).encode()).digest()[:7])

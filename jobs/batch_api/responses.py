@@ -1,0 +1,144 @@
+"""From the engines' outputs to the lines of OpenAI's output file."""
+
+import itertools
+import json
+import time
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ...actors.grammar.vocabulary import Vocabulary
+from ...params.outputs import CompletionOutput, Logprob, RequestOutput
+from .lines import Failure, Line
+from .requests import Reply
+
+LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell.
+
+Step = dict[int, Logprob]
+
+
+class Result(NamedTuple):
+    text: str
+    """The line of the output."""
+    error: str | None = None
+    is_cut_off: bool = False
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+def failed(line: Line, failure: Failure) -> Result:
+    """Readers look for a failure in the status, in the body or in `error`, so it is in all three."""
+    cause = {"code": failure.code, "message": failure.message, "param": None}
+    body = {"error": cause | {"type": "invalid_request_error"}}
+    return Result(_text(line, failure.status, body, cause | {"line": line.number}), failure.message)
+
+
+class Responder:
+    def __init__(self, tokenizer: Any, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+
+    def result(self, line: Line, model: str, reply: Reply, outputs: list[RequestOutput]) -> Result:
+        """`outputs` are those of the request's prompts, in order."""
+        samples = [(output, sample) for output in outputs for sample in output.outputs]
+        for _, sample in samples:
+            if sample.finish_reason == "error":
+                return failed(line, Failure(str(sample.error)))
+            if not sample.valid and sample.finish_reason == "stop":  # A reader takes "stop" to mean that it fits.
+                return failed(line, Failure(f"the answer is not valid: {sample.error}", "invalid_answer", 422))
+        if reply.only_echoes:
+            samples = [
+                (output, CompletionOutput(0, "", [], logprobs=[], finish_reason="length")) for output, _ in samples
+            ]
+        choices = [
+            {"index": index, "finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason}
+            | (self._chat(f"{line.key}-{index}", reply, sample) if line.is_chat else self._plain(reply, output, sample))
+            for index, (output, sample) in enumerate(samples)
+        ]
+        prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
+        completion_tokens = sum(len(sample.token_ids) for _, sample in samples)
+        body = {
+            "id": f"{'chatcmpl' if line.is_chat else 'cmpl'}-{line.key}",
+            "object": "chat.completion" if line.is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+            "choices": choices,
+            "usage": {
+                "prompt_tokens": prompt_tokens,
+                "completion_tokens": completion_tokens,
+                "total_tokens": prompt_tokens + completion_tokens,
+                "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
+            },
+        }
+        is_cut_off = not reply.only_echoes and any(sample.finish_reason == "length" for _, sample in samples)
+        return Result(_text(line, 200, body, None), None, is_cut_off, prompt_tokens, completion_tokens)
+
+    def _chat(self, call_id: str, reply: Reply, sample: CompletionOutput) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant", "content": sample.text, "refusal": None}
+        if sample.reasoning is not None:
+            message["reasoning"] = sample.reasoning
+        if reply.tool is not None:
+            function = {"name": reply.tool, "arguments": sample.text}
+            call = {"id": f"call_{call_id}", "type": "function", "function": function}
+            message |= {"content": None, "tool_calls": [call]}
+        if reply.logprobs is None:
+            return {"message": message, "logprobs": None}
+        content = [
+            self._token(token, step)
+            | {"top_logprobs": [self._token(each, step) for each in _top(step, reply.logprobs)]}
+            for token, step in zip(sample.token_ids, sample.logprobs or (), strict=False)
+        ]
+        return {"message": message, "logprobs": {"content": content, "refusal": None}}
+
+    def _token(self, token: int, step: Step) -> dict[str, Any]:
+        text = step[token].decoded_token or ""
+        spelling = self._token_bytes[token] or text.encode()  # A control token has none of its own.
+        return {"token": text, "logprob": _finite(step[token]), "bytes": list(spelling)}
+
+    def _plain(self, reply: Reply, output: RequestOutput, sample: CompletionOutput) -> dict[str, Any]:
+        text, tokens, steps = sample.text, sample.token_ids, list(sample.logprobs or ())
+        if reply.echoes:
+            prompt = output.prompt_token_ids
+            text = (self._tokenizer.decode(prompt) if output.prompt is None else output.prompt) + text
+            # The first token follows nothing. OpenAI gives it null, which its own types refuse.
+            first = {prompt[0]: Logprob(0.0, decoded_token=self._tokenizer.decode(prompt[:1]))}
+            tokens, steps = prompt + tokens, [first, *filter(None, output.prompt_logprobs or ()), *steps]
+        if reply.logprobs is None:
+            return {"text": text, "logprobs": None}
+        chosen = [step[token] for token, step in zip(tokens, steps, strict=False)]
+        spellings = [entry.decoded_token or "" for entry in chosen]
+        logprobs = {
+            "tokens": spellings,
+            "token_logprobs": list(map(_finite, chosen)),
+            "top_logprobs": [_by_text(step.values()) for step in steps],
+            "text_offset": list(itertools.accumulate(map(len, spellings), initial=0))[:-1],
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    @cached_property
+    def _token_bytes(self) -> list[bytes]:
+        return Vocabulary.from_tokenizer(self._tokenizer, self._vocab_size).token_bytes
+
+
+def _top(step: Step, count: int) -> list[int]:
+    """A step also holds its own token, however unlikely that was."""
+    return sorted(step, key=lambda token: -step[token].logprob)[: None if count == -1 else count]
+
+
+def _by_text(entries: Iterable[Logprob]) -> dict[str, float]:
+    """Of tokens that read the same, the likeliest counts."""
+    by_text: dict[str, float] = {}
+    for entry in sorted(entries, key=lambda entry: -entry.logprob):
+        by_text.setdefault(entry.decoded_token or "", _finite(entry))
+    return by_text
+
+
+def _finite(entry: Logprob) -> float:
+    return max(LEAST_LOGPROB, entry.logprob)
+
+
+def _text(line: Line, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> str:
+    """All ASCII, so that no reader takes a character in an answer for the end of the line."""
+    response = {"status_code": status, "request_id": f"req_{line.key}", "body": body}
+    return json.dumps(
+        {"id": f"batch_req_{line.key}", "custom_id": line.custom_id, "response": response, "error": error}
+    )

@@ -1,0 +1,37 @@
+"""What `rayform run-batch` is asked to do."""
+
+from typing import Any
+
+import msgspec
+
+from ...params.config import EngineConfig
+from ...params.lora import NOT_ENABLED
+from ..spec.manifest import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
+
+
+class BatchSettings(msgspec.Struct, kw_only=True):
+    input_file: str
+    output_file: str
+    engine: EngineConfig
+    served_model_names: tuple[str, ...] = ()
+    """What requests may call the model. Results have the first."""
+    lora_modules: dict[str, str] = {}
+    """The paths of adapters, by the names that requests give as their model."""
+    chat_template_kwargs: dict[str, Any] = {}
+    """For every chat, under its own."""
+    output_tmp_dir: str | None = None
+    overwrite: bool = False
+
+    def __post_init__(self) -> None:
+        if self.lora_modules and not self.engine.enable_lora:
+            raise ValueError(f"--lora-modules needs --enable-lora: {NOT_ENABLED}")
+
+    def identity(self) -> dict[str, Any]:
+        """What all results of one file must share, as JSON values."""
+        fields = ("model", "seed", "generation_config", *ENGINE_FIELDS_THAT_CHANGE_ANSWERS)
+        return {
+            **{name: getattr(self.engine, name) for name in fields},
+            "served_model_name": list(self.served_model_names),
+            "lora_modules": self.lora_modules,
+            "chat_template_kwargs": self.chat_template_kwargs,
+        }
