@@ -17,6 +17,7 @@ from ..spec.settings import Settings
 from ..storage.paths import scrubbed
 from .flags import job_arguments, job_flags
 from .printable import printable
+from .run_batch import RunBatchCommand
 
 logger = logging.getLogger("rayform")
 
@@ -176,3 +177,6 @@ def _set_verbosity(verbose: bool) -> None:
     if not verbose:
         for name, value in QUIET_ENVIRONMENT.items():
             os.environ.setdefault(name, value)
+
+
+rayform.add_command(RunBatchCommand(_set_verbosity))
