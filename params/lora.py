@@ -20,7 +20,7 @@ _WITHOUT_EFFECT = {
     *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout"),
     *("eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
     # The tensors show what these have chosen.
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "target_parameters"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("fan_in_fan_out", "modules_to_save", "bias"),
 }
 _IMPLEMENTED_VALUES: dict[str, tuple[Any, ...]] = {
@@ -68,6 +68,7 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
     use_dora: bool = False
     rank_pattern: dict[str, int] = {}
     alpha_pattern: dict[str, float] = {}
+    target_parameters: list[str] = []
 
     @classmethod
     def from_peft(cls, options: dict[str, Any]) -> Self:
@@ -90,6 +91,7 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
             checks.integer("its rank", rank, 1, MAX_RANK)
         for alpha in (config.lora_alpha, *config.alpha_pattern.values()):
             checks.number("its lora_alpha", alpha, -math.inf)
+        config.target_parameters.sort()  # PEFT saves a set, in any order.
         return config
 
     @property
@@ -97,12 +99,24 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
         return max([self.r, *self.rank_pattern.values()])
 
     def rank_of(self, module: str) -> int:
-        return next((rank for pattern, rank in self.rank_pattern.items() if _matches(pattern, module)), self.r)
+        target = self._target(module)
+        return next((rank for pattern, rank in self.rank_pattern.items() if _matches(pattern, target)), self.r)
 
     def scale_of(self, module: str) -> float:
-        alphas = (alpha for pattern, alpha in self.alpha_pattern.items() if _matches(pattern, module))
-        rank = self.rank_of(module)
+        target, rank = self._target(module), self.rank_of(module)
+        alphas = (alpha for pattern, alpha in self.alpha_pattern.items() if _matches(pattern, target))
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+    def _target(self, module: str) -> str:
+        """The name that the patterns see, which is the parameter's if that was the target.
+
+        Experts have two. PEFT saves the update of the first under their `base_layer`, if it adapts both.
+        """
+        owner = module.removesuffix(".base_layer")
+        stacks = ["down_proj"] * (owner == module) + ["gate_up_proj", "up_proj"]
+        names = (f"{owner}.{name}" for name in (stacks if owner.endswith("experts") else ["weight"]))
+        endings = tuple(f".{target}" for target in self.target_parameters)
+        return next((name for name in names if f".{name}".endswith(endings)), module)
 
 
 class Adapter(msgspec.Struct, frozen=True, array_like=True):
