@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,12 +21,22 @@ def fast_forward_tokens(
 
     `allows_any_after(tokens, candidates)` says whether the constraint allows one of `candidates` after `tokens`.
     """
-    tokens = (text and vocabulary.spell(_whole_characters(text))) or []
-    for kept in range(max(0, len(tokens) - _LOOKBACK_TOKENS), len(tokens)):
-        longer = vocabulary.extensions(text[len(vocabulary.join(tokens[:kept])) :])
-        if len(longer) and allows_any_after(tokens[:kept], longer):
+    if not text:
+        return []
+    tokens, crossings = _spell(text, vocabulary)
+    for kept, longer in crossings:
+        if allows_any_after(tokens[:kept], longer):
             return tokens[:kept]
-    return tokens
+    return tokens.copy()
+
+
+@lru_cache(256)  # The answers to one schema force the same few texts.
+def _spell(text: bytes, vocabulary: Vocabulary) -> tuple[list[int], list[tuple[int, NDArray[np.int32]]]]:
+    """Its tokens, and after each number of them, the tokens that would reach past its end."""
+    tokens = vocabulary.spell(_whole_characters(text)) or []
+    counts = range(max(0, len(tokens) - _LOOKBACK_TOKENS), len(tokens))
+    crossings = ((kept, vocabulary.extensions(text[len(vocabulary.join(tokens[:kept])) :])) for kept in counts)
+    return tokens, [(kept, longer) for kept, longer in crossings if len(longer)]
 
 
 def holds_any(mask: NDArray[np.uint32], tokens: NDArray[np.int32]) -> bool:

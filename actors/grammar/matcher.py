@@ -1,14 +1,17 @@
 """The matcher tier: llguidance computes each mask when it is needed."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from types import SimpleNamespace
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from ...params.structured import ConstraintError
@@ -28,6 +31,7 @@ _LIMITS = LLParserLimits(
 # Up to this many tokens are quicker to try one by one than to find in a mask.
 _FEW_CANDIDATES = 24
 _SAFE_LINES = 256
+_MASK_THREADS = 8
 _STACK_BYTES_PER_LINE = 16_384
 
 _T = TypeVar("_T")
@@ -111,6 +115,24 @@ class MatcherCursor(ClosingCursor):
         mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, self._vocabulary.mask_words)
         _raise_if_failed(matcher)
         return mask
+
+
+def compute_masks(cursors: Sequence[MatcherCursor]) -> None:
+    """On several threads, and outside the interpreter's lock, so that `fill_mask` only copies. One vocabulary."""
+    wanted = [cursor for cursor in cursors if cursor._mask is None]
+    if len(wanted) < 2:
+        return
+    masks = np.empty((len(wanted), wanted[0]._vocabulary.mask_words + 1), np.int32)  # The last has the end token.
+    fill_next_token_bitmask_par(_executor(), [(cursor._matcher, row) for row, cursor in enumerate(wanted)], masks)
+    for cursor, mask in zip(wanted, masks.view(np.uint32)[:, :-1], strict=True):
+        if not cursor._matcher.is_error():  # Or `fill_mask` raises it, for that answer alone.
+            cursor._mask = mask
+
+
+@cache
+def _executor() -> LLExecutor:
+    os.environ.setdefault("RUST_MIN_STACK", str(2**23))  # As deep a stack as any other thread that computes masks.
+    return LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
 
 
 def _with_stack_for(lark: str, compile_lark: Callable[[], _T]) -> _T:
