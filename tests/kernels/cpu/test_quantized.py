@@ -1,6 +1,7 @@
 """Products with quantised weights, against float64 on the weights that they stand for."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -115,3 +116,17 @@ def test_int8_on_a_cpu_without_instructions_for_it():
     chosen = "-k", "float32 and (exact or overflows)"
     result = subprocess.run([*command, *chosen], env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "features", "register"),
+    [("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512vnni", "zmm"), ("alderlake", "+avxvnni", "ymm")],
+)
+def test_int8_compiles_to_vnni_and_keeps_its_sums_in_registers(name, features, register):
+    environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": f"+avx2,+fma,{features}"}
+    command = [sys.executable, "-m", "tests.kernels.cpu.assembly"]
+    assembly = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
+    loops = [block for block in re.split(r"\n\.LBB|\n\tj", assembly) if re.search(f"vpdpbusd\t%{register}", block)]
+    assert loops
+    assert not re.search(rf"{register}\d+, \d*\(%rsp\)", max(loops, key=lambda loop: loop.count("vpdpbusd")))
