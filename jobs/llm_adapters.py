@@ -23,12 +23,12 @@ KEPT_ADAPTERS = 8
 def read_lora_requests(given: AdaptersForm, count: int, config: EngineConfig) -> list[LoRARequest | None]:
     """One for each of `count` prompts."""
     listed = [given] * count if isinstance(given, LoRARequest | None) else given
+    if not config.enable_lora and (not isinstance(listed, Sequence) or any(listed)):
+        raise ValueError(f"lora_request is not supported here: {NOT_ENABLED}")
     if not isinstance(listed, Sequence) or not all(isinstance(each, LoRARequest | None) for each in listed):
         checks.refuse("lora_request", "a LoRARequest or a list of them", given)
     if len(listed) != count:
         raise ValueError(f"there are {count} prompts but {len(listed)} in lora_request")
-    if any(listed) and not config.enable_lora:
-        raise ValueError(f"lora_request is not supported here: {NOT_ENABLED}")
     return list(listed)
 
 

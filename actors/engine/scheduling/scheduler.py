@@ -64,10 +64,6 @@ class Scheduler:
             self._admit()
         return self._chunks
 
-    def is_worth_its_own_step(self) -> bool:
-        """Every step reads all the weights, so a small batch had better wait for the one in flight, and join it."""
-        return 2 * (self.max_tokens - self._tokens_left) >= self.max_sequences
-
     def spare_tokens(self, step_size: int) -> int:
         """How many more tokens, with logits, the step just scheduled can take before it has `step_size`."""
         if self.cache.has_states:  # A state cannot forget the tokens of a wrong draft.
