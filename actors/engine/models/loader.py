@@ -52,16 +52,6 @@ class Loader:
                 f"{config.model} runs on transformers' own layers, where quantised weights are not supported"
             )
 
-    @property
-    def parameter_count(self) -> int:
-        """About what one rank holds."""
-        if self.family is None:
-            return int(self._skeleton.num_parameters())
-        decoder = self._decoder
-        in_layers = sum(parameter.numel() for parameter in decoder.layers.parameters())
-        head = 0 if self._is_tied else self._skeleton.get_output_embeddings().weight.numel()
-        return int(decoder.num_parameters() - in_layers + in_layers // self._ranks.size + head)
-
     def weight_bytes(self, dtype: torch.dtype) -> int:
         """About what one rank holds."""
         if self.family is None:
@@ -80,7 +70,7 @@ class Loader:
     def specs(self, dtype: torch.dtype) -> list[Any]:
         """What the model will ask of the kernels. Without a family that is a guess, and the probe sees the rest."""
         if outline := self.outline(Kernels(torch.device("meta"), dtype)):
-            return outline.specs
+            return [*outline.specs, *self.quantization.schemes]
         config = self.text_config
         heads = config.num_attention_heads
         kv_heads = getattr(config, "num_key_value_heads", None) or heads

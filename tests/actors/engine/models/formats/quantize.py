@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 PROJECTIONS = r"(_proj\w*|\.w[123]|_linear)\.weight$"
+STACKED_EXPERTS = r"experts\.(gate_up|down)_proj$"
 
 
 def pack(nibbles):

@@ -11,9 +11,7 @@ from tests.actors.engine.support import reference_logits, save_tiny
 
 from ..support import KERNELS, PROBES, logits_of_ranks
 from ..zoo import ZOO, reference_model
-from .quantize import PROJECTIONS, describe, formats, write
-
-STACKED_EXPERTS = r"experts\.(gate_up|down)_proj$"
+from .quantize import PROJECTIONS, STACKED_EXPERTS, describe, formats, write
 
 
 @pytest.fixture(scope="module")
