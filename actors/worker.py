@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import socket
+import sys
 import threading
 import time
 import traceback
@@ -36,6 +37,8 @@ REPORT_SECONDS = 0.5
 # Enough for a thread to stay awake from one kernel to the next. With OpenMP's own 300,000, a waiting thread keeps
 # the core from the one that it waits for, and one busy process beside the engine makes a step 20 times as slow.
 OPENMP_SPINS = 10_000
+OBJECTS_PER_COLLECTION = 50_000
+SWITCH_SECONDS = 0.001
 
 
 def real_engine(config: EngineConfig) -> "Engine":
@@ -44,6 +47,9 @@ def real_engine(config: EngineConfig) -> "Engine":
 
     gc.freeze()
     gc.enable()
+    if config.device == "cuda":  # A GPU has one step queued, so it idles through any longer pause of the engine.
+        gc.set_threshold(OBJECTS_PER_COLLECTION)
+        sys.setswitchinterval(SWITCH_SECONDS)
     return Engine(config)
 
 

@@ -29,6 +29,7 @@ from .sampling.masks import store_bytes
 from .sampling.readback import Readback
 from .sampling.sampler import Draws, Rows, Sampler
 from .scheduling.cache_manager import CacheManager
+from .scheduling.gate import Gate
 from .scheduling.run_ahead import RunAhead, is_nearly_full
 from .scheduling.scheduler import Chunk, Scheduler
 from .scheduling.sequence import Sequence
@@ -81,6 +82,7 @@ class Engine:
         self.scheduler = Scheduler(
             cache, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped, max_adapters
         )
+        self._gate = Gate()
         self._in_flight: Step | None = None
         self._ahead: RunAhead | None = None
         self.vocabulary = self._inputs.vocabulary
@@ -99,6 +101,7 @@ class Engine:
             self._decoding.add(request_id)
             self._lookahead.submit(partial(self._prepare_with_images, request_id, request, seed, constraint))
         else:
+            self._gate.pass_through()
             self._inbox.append(self._prepare(request_id, request, seed, constraint))
 
     def abort(self, request_id: int) -> None:
@@ -109,7 +112,18 @@ class Engine:
         """Run one batch. Returns the requests that finished, and the progress of those that are streamed.
 
         A GPU gets its next batch before the last one's tokens are read, so that it need not wait for the host.
+        Unless it is short of requests, new ones are tokenized only while the host waits for it.
         """
+        is_stocked = self._overlapped and 4 * len(self.scheduler.waiting) >= self.scheduler.max_sequences
+        with self._gate.held(is_open=not is_stocked):
+            return self._step()
+
+    @torch.inference_mode()
+    def follow(self) -> NoReturn:
+        """In place of `step`, on every rank but 0: run this rank's part of the steps that rank 0 takes."""
+        self._runner.follow()
+
+    def _step(self) -> list[RequestOutput]:
         if self._decoding:
             self._await_images()
         outputs = self._read_inbox()
@@ -122,11 +136,6 @@ class Engine:
         if self._overlapped:
             step, self._in_flight = self._in_flight, step
         return outputs + self._finish(step) if step else outputs
-
-    @torch.inference_mode()
-    def follow(self) -> NoReturn:
-        """In place of `step`, on every rank but 0: run this rank's part of the steps that rank 0 takes."""
-        self._runner.follow()
 
     def _prepare(
         self, request_id: int, request: Request, seed: int, constraint: Constraint | None
@@ -223,7 +232,7 @@ class Engine:
         else:
             states = self._runner.forward(inputs)
         self.scheduler.advance(chunks)  # A GPU is still on the forward pass during this, and while masks are filled.
-        readback = Readback(self._runner.kernels)
+        readback = Readback(self._runner.kernels, partial(self._gate.held, is_open=True))
         if not rows:
             return Step(chunks, [], readback)
         logits = self._runner.model.logits(states, self._sampler.masks(rows))

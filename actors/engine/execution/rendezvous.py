@@ -67,7 +67,8 @@ def within_deadline(link: Callable[[], None], size: int) -> None:
 
     def run() -> None:
         try:
-            linked.set_result(link())
+            link()
+            linked.set_result(None)
         except Exception as error:
             linked.set_exception(error)
 

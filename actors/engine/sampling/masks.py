@@ -1,6 +1,7 @@
 """Masks that stay on the GPU, so that a step sends only the number of each sample's row."""
 
 from collections.abc import Callable, Hashable
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,6 +13,7 @@ from ....kernels.batch import mask_words
 from ....kernels.reference import Kernels
 from ....params.structured import ConstraintError
 from ...grammar.constraint import Constraint
+from ...grammar.matcher import MatcherCursor, compute_masks
 from ...grammar.table import TableCursor
 from ..requests.reasoning_parser import Phase
 from ..requests.sample import Sample
@@ -36,10 +38,14 @@ class DeviceMasks:
             self._next_kept = self._first_kept
             self._places.clear()
         places, targets = np.full(len(rows), _ALL_TOKENS), list[int]()
-        for row, sample in enumerate(rows):
-            if not (sample and sample.constrained and sample.request.constraint):
-                continue
-            key, known = _key(sample), self._places.setdefault(sample.request.constraint, {})
+        masked = {
+            row: each.structured for row, each in enumerate(rows) if each and each.constrained and each.structured
+        }
+        compute_masks([state.cursor for state in masked.values() if type(state.cursor) is MatcherCursor])
+        for row, state in masked.items():
+            sample = cast(Sample, rows[row])
+            key = _key(sample)
+            known = {} if key is None else self._places.setdefault(state.constraint, {})
             if key in known:
                 places[row] = known[key]
                 continue

@@ -1,6 +1,7 @@
 """All that a step returns to the host, in one copy to pinned memory."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,8 +13,9 @@ from ....kernels.reference import Kernels
 class Readback:
     """`add` what is wanted, `start` the copy, and `deliver` it when the host has nothing better to do."""
 
-    def __init__(self, kernels: Kernels) -> None:
-        self._kernels = kernels
+    def __init__(self, kernels: Kernels, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
+        """Any wait for the device happens within `waiting()`."""
+        self._kernels, self._waiting = kernels, waiting
         self._wanted: list[tuple[Callable[..., None], tuple[Tensor, ...]]] = []
         self._copied: Any = None
 
@@ -38,7 +40,8 @@ class Readback:
         """It waits for the copy, and for nothing that was launched later. A second call does nothing."""
         # Waiting gives up the interpreter's lock, which another thread may then keep for milliseconds.
         if self._copied and not self._copied.query():
-            self._copied.synchronize()
+            with self._waiting():
+                self._copied.synchronize()
         wanted, self._wanted, self._copied = self._wanted, [], None
         for receive, tensors in wanted:
             receive(*(tensor.tolist() for tensor in tensors))

@@ -1,12 +1,13 @@
 """A sequence that is scheduled before the host has seen its token gives the answer of one that waits."""
 
 import random
+from threading import Thread
 
 import pytest
 
 from rayform import SamplingParams
 from rayform.actors.engine.scheduling.run_ahead import RunAhead
-from tests.actors.engine.support import generate, save_tiny, start
+from tests.actors.engine.support import drain, generate, save_tiny, start, submit
 
 from .test_scheduling import overlap_steps
 
@@ -50,3 +51,24 @@ def test_forced_and_dropped_tokens_change_no_answer(tmp_path, monkeypatch, model
     monkeypatch.setattr(RunAhead, "confirm", count_dropped)
     assert answers() == expected
     assert set(dropped) == {True, False}
+
+
+def test_requests_are_tokenized_between_steps_while_enough_wait(tmp_path, monkeypatch):
+    overlap_steps(monkeypatch)
+    engine, adders, passed = start(save_tiny(tmp_path), max_num_seqs=1), [], []
+
+    def add_from_another_thread(output, logits):
+        if len(adders) < 4:
+            adders.append(Thread(target=submit, args=(engine, 100 + len(adders), [5], SamplingParams(max_tokens=1))))
+            adders[-1].start()
+            adders[-1].join(0.1 if len(adders) > 1 else None)
+            passed.append(not adders[-1].is_alive())
+        return logits
+
+    for row in range(12):
+        submit(engine, row, [row], SamplingParams(max_tokens=2, logits_processors=[add_from_another_thread]))
+    outputs = drain(engine)
+    for adder in adders:
+        adder.join()
+    assert passed == [True, False, False, False]  # None waited before the first step.
+    assert len(outputs + drain(engine)) == 16
