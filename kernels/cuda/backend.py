@@ -1,6 +1,7 @@
 """The Triton kernels behind the interface of the reference. Plain matrix products and conversions are torch's."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from ..batch import Batch, Integers, Masks, StateBatch
+from ..batch import BLOCK_SIZE, Batch, Integers, Masks, StateBatch
 from ..quantized import Quantized
 from ..reference import Kernels, Plan, StatePlan
 from ..specs import (
@@ -35,7 +36,7 @@ from . import rows as row_kernels
 from .jit import cdiv, padded
 from .plan import CudaPlan, CudaStatePlan, Upload, lay_out, lay_out_states, with_length
 from .tiles import NARROW_TOKENS, WIDE_TOKENS
-from .tuning import COLUMNS, Gpu, heads_at_once, row_warps
+from .tuning import COLUMNS, Gpu, Tile, heads_at_once, row_warps
 
 
 class CudaKernels(Kernels):
@@ -148,15 +149,20 @@ class CudaKernels(Kernels):
                 quantized.multiply_experts(self.gpu, values, input_shares, weight, pairs, starts, results)
                 return results
             gated = activation is not None and activation.gated
-            tile = tuning.experts_tile(self.gpu, self.dtype, len(pairs) / count, gated=gated)
-            tiles = len(pairs) // tile.rows + min(count, len(pairs))
-            expert_kernels.multiply[cdiv(weight.outputs, tile.columns), tiles](
-                *(values, input_shares, weight.matrix, weight.bias, pairs, starts, results),
-                *(count, values.shape[1], weight.outputs, pairs_per_input, gated, *_constants(activation)),
-                *(padded(count), tile.rows, tile.columns, tile.depth),
-                num_warps=tile.warps,
-                num_stages=tile.stages,
-            )
+
+            def launch(tile: Tile) -> None:
+                tiles = len(pairs) // tile.rows + min(count, len(pairs))
+                expert_kernels.multiply[cdiv(weight.outputs, tile.columns), tiles](
+                    *(values, input_shares, weight.matrix, weight.bias, pairs, starts, results),
+                    *(count, values.shape[1], weight.outputs, pairs_per_input, gated, *_constants(activation)),
+                    *(padded(count), tile.rows, tile.columns, tile.depth),
+                    num_warps=tile.warps,
+                    num_stages=tile.stages,
+                )
+
+            shape = "experts", weight.matrix.shape, self.dtype, activation, tuning.size_class(len(pairs) / count)
+            default = tuning.experts_tile(self.gpu, self.dtype, len(pairs) / count, gated=gated)
+            self.gpu.tuner.launch(shape, default, launch, (results,))
             return results
 
         before, after = (shares, None) if experts.scales_inputs else (None, shares)
@@ -217,25 +223,34 @@ class CudaKernels(Kernels):
         masses = parts.new_empty(len(parts), heads)
         counted_sinks = (masses, 0) if sinks is None else (sinks, heads)
         last_visible = plan.last_visible if layer.bidirectional else plan.positions
+
+        def launch(tiles: Tensor, programs: int, wide: bool, tile: Tile) -> None:
+            slices = cdiv((WIDE_TOKENS if wide else NARROW_TOKENS) * heads // layer.kv_heads, tile.rows)
+            if plan.is_fixed:
+                programs = min(programs, tuning.fixed_programs(self.gpu, len(qkv), layer.kv_heads, slices, wide=wide))
+            attention.attend[programs, layer.kv_heads, slices](
+                *(*_strided(qkv), *_strided(cache), *counted_sinks, plan.positions, last_visible),
+                *(plan.block_tables, tiles, plan.order, plan.part_starts, parts, masses, out),
+                *(heads, layer.kv_heads, layer.head_size, layer.latent),
+                *(float(layer.scale), float(layer.softcap or 0), layer.window or 0, layer.chunk or 0),
+                *(tile.rows, tile.columns, tile.depth, padded(layer.head_size - size)),
+                num_warps=tile.warps,
+                num_stages=tile.stages,
+            )
+
         for tiles, programs, wide in (
             (plan.narrow_tiles, plan.narrow_room, False),
             (plan.wide_tiles, plan.wide_room, True),
         ):
             if programs:
-                tile = tuning.attention_tile(self.gpu, self.dtype, layer, wide=wide)
-                slices = cdiv((WIDE_TOKENS if wide else NARROW_TOKENS) * heads // layer.kv_heads, tile.rows)
-                if plan.is_fixed:
-                    programs = min(
-                        programs, tuning.fixed_programs(self.gpu, len(qkv), layer.kv_heads, slices, wide=wide)
-                    )
-                attention.attend[programs, layer.kv_heads, slices](
-                    *(*_strided(qkv), *_strided(cache), *counted_sinks, plan.positions, last_visible),
-                    *(plan.block_tables, tiles, plan.order, plan.part_starts, parts, masses, out),
-                    *(heads, layer.kv_heads, layer.head_size, layer.latent),
-                    *(float(layer.scale), float(layer.softcap or 0), layer.window or 0, layer.chunk or 0),
-                    *(tile.rows, tile.columns, tile.depth, padded(layer.head_size - size)),
-                    num_warps=tile.warps,
-                    num_stages=tile.stages,
+                self.gpu.tuner.launch(
+                    (layer, self.dtype, wide),
+                    tuning.attention_tile(self.gpu, self.dtype, layer, wide=wide),
+                    partial(launch, tiles, programs, wide),
+                    (out, parts, masses),
+                    rows=WIDE_TOKENS * wide,
+                    columns=BLOCK_SIZE,
+                    depth=0,
                 )
         if plan.parts:
             columns = padded(size)

@@ -1,11 +1,14 @@
-"""Every size of tile. They follow from the compiler's counts of registers and shared memory, not from timings."""
+"""Every default tile. They follow from the counts of registers and shared memory, and `Tuner` times others."""
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from dataclasses import dataclass, field
 
 import torch
 
 from ..specs import Attention
 from .jit import cdiv, padded
+from .tuner import Tile as Tile
+from .tuner import Tuner
 
 COLUMNS = 1024
 """Values for each program of an elementwise kernel, or of one that rotates, norms or merges several heads."""
@@ -30,6 +33,7 @@ class Gpu:
     capability: int = 89
     multiprocessors: int = 8
     shared_bytes: int = 99 * 1024
+    tuner: Tuner = field(default_factory=Tuner, compare=False)
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -42,17 +46,6 @@ class Gpu:
     def has_matrix_unit(self, dtype: torch.dtype) -> bool:
         """Triton uses none before sm_80, and float32 would lose bits in it."""
         return self.capability >= 80 and dtype.itemsize == 2
-
-
-@dataclass(frozen=True, slots=True)
-class Tile:
-    """Of a product. In attention the columns are keys, and the depth is a whole head."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
 
 
 EXPANSION_TILE = Tile(0, 32, 128, 4, 1)
@@ -96,6 +89,11 @@ def quantized_tile(gpu: Gpu, dtype: torch.dtype, tokens: float, *, gated: bool) 
     if tokens <= 16:
         return Tile(16, 64, 128, 4, 4)
     return Tile(64, 64, 64, 4, 4) if tokens <= 64 else Tile(128, 64 if gated else 128, 64, 4 if gated else 8, 3)
+
+
+def size_class(tokens: float) -> int:
+    """The numbers of tokens, of a dense layer or of each expert, that share a timed tile."""
+    return bisect_left((16, 32, 64, 256), tokens)
 
 
 def product_parts(gpu: Gpu, programs: int, steps: int) -> int:

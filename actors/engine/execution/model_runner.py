@@ -65,6 +65,8 @@ class ModelRunner:
                 self._load(loader)
             kernels, self.layout = self.kernels, lay_out(self.model.caches)
             graphed = kernels.recordable and self.model.recordable and not config.enforce_eager
+            if kernels.recordable and kernels.device.type == "cuda" and not config.enforce_eager:
+                self._tune()
             if graphed and kernels.device.type == "cuda" and config.kv_cache_memory_bytes is None:
                 set_aside += gpu.peak_bytes(lambda: self._new_graphs(0, context).rehearse(self.max_tokens))
             self.pages = ranks.least(
@@ -125,6 +127,14 @@ class ModelRunner:
         if tower:
             tower.load(kernels)
         return True
+
+    def _tune(self) -> None:
+        from .tuning_steps import tune
+
+        config, checkpoint = self._config, self._checkpoint
+        room = self._ranks.least(gpu.spare_bytes(config) // 4)
+        tune(self.model, checkpoint.vocab_size, checkpoint.max_model_len, config.max_num_seqs, self.max_tokens, room)
+        torch.cuda.empty_cache()
 
     def _new_cache(self, pages: int) -> Tensor:
         return bind(self.model.caches, self.layout, pages, self.kernels)

@@ -1,0 +1,114 @@
+"""Chooses each product's tile by timing the model's own launches, at the first start on a kind of GPU."""
+
+import hashlib
+import json
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import astuple, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+from triton.runtime.cache import get_cache_manager
+from triton.testing import do_bench
+
+LEAST_GAIN = 0.03
+"""Less may be noise."""
+TOLERANCE = 0.02
+"""Of the largest result. Another tile only changes the order of sums."""
+MOST = {"rows": 256, "columns": 256, "depth": 256, "warps": 8, "stages": 6}
+LEAST = {"rows": 16, "columns": 16, "depth": 16, "warps": 2, "stages": 2}
+
+
+@dataclass(frozen=True, slots=True)
+class Tile:
+    """Of a product. In attention the columns are keys, and the depth is a whole head."""
+
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+Launch = Callable[[Tile], object]
+
+
+class Tuner:
+    """Outside of `tuning` it times nothing, and a shape that it has not met gets its default tile."""
+
+    def __init__(self) -> None:
+        self.chosen: dict[Hashable, Tile] = {}
+        self._deadline = 0.0
+        self._disk: Any = None
+
+    @contextmanager
+    def tuning(self, gpu_name: str, seconds: float) -> Iterator[None]:
+        """Choices last in Triton's cache, until the kernels change. What the time does not reach keeps its default."""
+        sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+        self._disk = get_cache_manager(_digest((gpu_name, triton.__version__, sources)))
+        self._deadline = time.monotonic() + seconds
+        try:
+            yield
+        finally:
+            self._disk = None
+
+    def launch(self, shape: Hashable, default: Tile, launch: Launch, outs: tuple[Tensor, ...], **most: int) -> None:
+        """`launch` writes only to `outs`. `most` bounds a field of the tile, and 0 keeps the default's."""
+        if self._disk and shape not in self.chosen:
+            name = f"{_digest(shape)}.json"
+            if path := self._disk.get_file(name):
+                self.chosen[shape] = Tile(*json.loads(Path(path).read_text()))
+            else:
+                self.chosen[shape] = self._fastest(default, launch, outs, MOST | most)
+                self._disk.put(json.dumps(astuple(self.chosen[shape])), name)
+        launch(self.chosen.get(shape, default))
+
+    def _fastest(self, default: Tile, launch: Launch, outs: tuple[Tensor, ...], most: dict[str, int]) -> Tile:
+        """It moves one field at a time. A tile must give the results of the default, which the self-check covers."""
+        best, before = default, list[Tensor]()
+        if time.monotonic() >= self._deadline:
+            return best
+        with suppress(torch.OutOfMemoryError):  # The model itself may well fit.
+            before = [out.clone() for out in outs]
+            launch(default)
+            expected, least = [out.clone() for out in outs], milliseconds(launch, default)
+            for field in ("stages", "warps", "columns", "rows", "depth"):
+                for tile in _neighbours(best, field, most[field]):
+                    if time.monotonic() < self._deadline:
+                        _restore(outs, before)
+                        with suppress(Exception):  # It does not compile, or needs more shared memory than there is.
+                            launch(tile)
+                            is_right = all(map(_agrees, outs, expected, before))
+                            if is_right and (taken := milliseconds(launch, tile)) < least * (1 - LEAST_GAIN):
+                                best, least = tile, taken
+        _restore(outs, before)
+        return best
+
+
+def milliseconds(launch: Launch, tile: Tile) -> float:
+    return float(do_bench(lambda: launch(tile), warmup=2, rep=20, return_mode="median"))
+
+
+def _neighbours(tile: Tile, field: str, most: int) -> list[Tile]:
+    value = getattr(tile, field)
+    values = (value + 1, value - 1) if field == "stages" else (2 * value, value // 2)
+    return [replace(tile, **{field: each}) for each in values if LEAST[field] <= each <= most]
+
+
+def _restore(outs: tuple[Tensor, ...], before: list[Tensor]) -> None:
+    for out, values in zip(outs, before, strict=False):
+        out.copy_(values)
+
+
+def _agrees(actual: Tensor, expected: Tensor, before: Tensor) -> bool:
+    """What no launch writes may be anything, so it has no say in the scale."""
+    actual, expected, before = (values.nan_to_num(0, 0, 0) for values in (actual, expected, before))
+    return bool((actual - expected).abs().max() <= TOLERANCE * (expected * (expected != before)).abs().max())
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
