@@ -1,100 +1,91 @@
-"""Checks every GPU kernel against its reference, then times the engine beside transformers and the roofline."""
+"""Times the engine beside vLLM, transformers and the roofline, and checks every GPU kernel against its reference."""
 
 import argparse
-import multiprocessing
+import json
 import sys
 import tempfile
-import traceback
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
-from importlib.metadata import version
+import time
+from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from rayform.actors.engine.models.checkpoint import Checkpoint
-from rayform.actors.engine.models.loader import Loader
-from rayform.actors.engine.models.tensor_parallel import TensorParallel
-from rayform.kernels.cuda import check
-from rayform.kernels.cuda.backend import CudaKernels
-from rayform.params.config import EngineConfig
-
-from .contestants import time_rayform, time_transformers
+from .contestants import time_rayform, time_transformers, time_vllm
+from .isolation import Figures, OutOfTime, Task, run_alone
+from .kernels import check_kernels, describe_machine
 from .roofline import Roofline
-from .workloads import MODELS, TINY, Load, loads, save_without_weights
+from .workloads import MODELS, TINY, Load, Setting, loads, save_without_weights
+
+TASKS: dict[str, Task] = {
+    "rayform": time_rayform,
+    "vllm": time_vllm,
+    "kernels": check_kernels,
+    "transformers": time_transformers,
+}
+SECONDS_TO_END = 15
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--only", nargs="+", choices=TASKS, help="by default all, less vLLM if it is not installed")
+    parser.add_argument("--requests", type=int, default=1024, help="for each load")
+    parser.add_argument("--minutes", type=float, default=10, help="it ends within this time, whatever is left")
+    parser.add_argument("--output", type=Path, default=Path("out/gpu.jsonl"), help="each figure is appended at once")
+    parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU; its times mean nothing")
+    return parser.parse_args()
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser("python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--requests", type=int, default=1024, help="for each load")
-    parser.add_argument("--only", choices=["kernels", "speed"])
-    parser.add_argument("--rehearse", action="store_true", help="a tiny model on the CPU; its times mean nothing")
-    options = parser.parse_args()
-    if options.rehearse:
-        device, dtypes, side = torch.device("cpu"), [torch.float32], 64
-        shapes, own_loads = {"tiny": TINY}, loads(4, shrink=16)
-    elif torch.cuda.is_available():
-        device, dtypes, side = torch.device("cuda", 0), [torch.bfloat16, torch.float16, torch.float32], 8192
-        shapes, own_loads = {name: MODELS[name] for name in options.models}, loads(options.requests)
-        print(torch.cuda.get_device_name())
-    else:
-        parser.error("torch finds no GPU; TRITON_INTERPRET=1 and --rehearse try this command without one")
-    print(", ".join(f"{package} {version(package)}" for package in ("torch", "triton", "transformers")), flush=True)
+    options = parse_options()
+    deadline = time.monotonic() + 60 * options.minutes - SECONDS_TO_END
+    tasks = options.only or [name for name in TASKS if name != "vllm" or (find_spec(name) and not options.rehearse)]
+    shapes = {"tiny": TINY} if options.rehearse else {name: MODELS[name] for name in options.models}
+    device, own_loads = ("cpu", loads(4, shrink=16)) if options.rehearse else ("cuda", loads(options.requests))
+    options.output.parent.mkdir(parents=True, exist_ok=True)
 
-    passed = []
-    if options.only != "speed":
-        passed += [check_kernels(name, shape, device, dtype) for name, shape in shapes.items() for dtype in dtypes]
-    if options.only != "kernels":
-        roof = Roofline.measure(device, dtypes[0], side)
-        torch.cuda.empty_cache()
-        print(f"roofline: {roof.flops_per_second / 1e12:.0f} TFLOP/s, {roof.bytes_per_second / 1e12:.2f} TB/s")
-        passed += [compare_speeds(name, shape, own_loads, roof, device, dtypes[0]) for name, shape in shapes.items()]
-    print("passed" if all(passed) else "FAILED")
-    return 0 if all(passed) else 1
+    def record(figures: Figures) -> None:
+        with options.output.open("a") as file:
+            print(json.dumps(figures), file=file)
+        print(", ".join(f"{name} {value}" for name, value in figures.items()), flush=True)
 
-
-def check_kernels(name: str, shape: dict[str, Any], device: torch.device, dtype: torch.dtype) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
-        save_without_weights(shape, folder)
-        config = EngineConfig(model=folder)
-        specs = Loader(config, Checkpoint(config), TensorParallel()).specs(dtype)
-    errors: dict[str, float] = {}
-    for case_name, case in check.cases_for(shape["hidden_size"], shape["vocab_size"], specs):
-        errors[case_name] = max(check.error_of(case, CudaKernels(device, dtype)), errors.get(case_name, 0))
-    wrong = [case for case, error in errors.items() if not error <= check.TOLERANCES[dtype]]
-    report = ", ".join(f"{case} {error:.0e}{' WRONG' * (case in wrong)}" for case, error in errors.items())
-    print(f"{name}, {dtype}: {report}", flush=True)
-    return not wrong
+    with tempfile.TemporaryDirectory() as root:
+        [machine] = run_alone(describe_machine, Setting(root, device, "", own_loads), deadline)
+        record(machine)
+        if "error" in machine:
+            return 1
+        roof, passed = Roofline(**machine["roofline"]), True
+        for task, model in in_order(tasks, list(shapes)):
+            save_without_weights(shapes[model], folder := Path(root, model))
+            setting = Setting(str(folder), device, machine["dtype"], own_loads)
+            try:
+                for figures in run_alone(TASKS[task], setting, deadline):
+                    record({"task": task, "model": model} | with_rates(figures, own_loads, roof, shapes[model]))
+                    passed &= "error" not in figures or task not in ("rayform", "kernels")
+            except OutOfTime:
+                record({"task": task, "model": model, "skipped": "out of time; raise --minutes"})
+                passed &= task != "rayform"
+    print(f"{'passed' if passed else 'FAILED'}; the figures are in {options.output}")
+    return 0 if passed else 1
 
 
-def compare_speeds(
-    name: str, shape: dict[str, Any], own_loads: list[Load], roof: Roofline, device: torch.device, dtype: torch.dtype
-) -> bool:
-    with tempfile.TemporaryDirectory() as folder:
-        save_without_weights(shape, Path(folder))
-        ours, theirs = (run_alone(each, folder, own_loads, device, dtype) for each in (time_rayform, time_transformers))
-    for index, load in enumerate(own_loads):
-        floor, tokens = roof.seconds(shape, load), load.requests * load.answer
-        print(f"{name}, {load.name}: {load.requests} requests, roofline {floor:.2f} s")
-        for contestant, times in (("rayform", ours), ("transformers", theirs)):
-            seconds = times[index] if times else None
-            result = seconds and f"{seconds:7.2f} s {tokens / seconds:8.0f} tokens/s {seconds / floor:6.2f} x roofline"
-            print(f"  {contestant:12} {result or 'failed'}", flush=True)
-    return bool(ours and theirs)
+def in_order(tasks: list[str], models: list[str]) -> Iterator[tuple[str, str]]:
+    """What matters most comes first: a race on one model, then rayform on the others. transformers gets just one."""
+    first, *others = models
+    turns = [("rayform", first), ("vllm", first), *((task, model) for task in ("rayform", "vllm") for model in others)]
+    turns += [*(("kernels", model) for model in models), ("transformers", first)]
+    return (turn for turn in turns if turn[0] in tasks)
 
 
-def run_alone(contestant: Callable[..., list[float]], *arguments: Any) -> list[float] | None:
-    """In a process of its own, which leaves the GPU empty for the next however it ends."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        try:
-            return process.submit(contestant, *arguments).result()
-        except ModuleNotFoundError as error:
-            print(f"{error}; docs/gpus.md lists the wheels to bring to a machine with no network", file=sys.stderr)
-        except Exception:
-            traceback.print_exc()
-    return None
+def with_rates(figures: Figures, own_loads: list[Load], roof: Roofline, shape: dict[str, Any]) -> Figures:
+    if "load" not in figures:
+        return figures
+    [load], seconds = [each for each in own_loads if each.name == figures["load"]], figures["seconds"]
+    return figures | {
+        "seconds": round(seconds, 3),
+        "tokens_per_second": round(load.requests * load.answer / seconds),
+        "times_roofline": round(seconds / roof.seconds(shape, load), 2),
+    }
 
 
 if __name__ == "__main__":

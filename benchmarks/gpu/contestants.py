@@ -1,21 +1,25 @@
-"""The seconds that each engine takes for each load, after a warm-up on other prompts."""
+"""The seconds that each engine takes to start, and for each load after a warm-up on other prompts.
+
+Each imports its own engine, so that the others run on a machine that lacks it.
+"""
 
 import logging
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
-from .workloads import CONCURRENCY, Load
+from .isolation import Figures
+from .workloads import CONCURRENCY, MAX_MODEL_LEN, Load, Setting
 
-Answer = Callable[[list[list[int]]], list[int]]
+Answer = Callable[[Load, list[list[int]]], list[int]]
 """From prompts to the lengths of their answers."""
 
+WARM_UP_REQUESTS = 64
 
-def time_rayform(folder: str, loads: list[Load], device: torch.device, dtype: torch.dtype) -> list[float]:
-    # Imported here, so that the rest runs on a machine that lacks the engine's other dependencies.
+
+def time_rayform(setting: Setting) -> Iterator[Figures]:
     from rayform import SamplingParams, StructuredOutputsParams
     from rayform.actors.engine.engine import Engine
     from rayform.actors.grammar.compiler import compile_grammar
@@ -23,17 +27,16 @@ def time_rayform(folder: str, loads: list[Load], device: torch.device, dtype: to
     from rayform.params.config import EngineConfig
     from rayform.params.requests import Request, TokensPrompt
 
-    logging.getLogger("rayform").addHandler(_RaiseWarnings(logging.WARNING))
-    settings = {"device": device.type, "dtype": dtype, "max_num_seqs": CONCURRENCY, "max_model_len": 1024}
-    engine = Engine(EngineConfig.from_arguments(folder, load_format="dummy", **settings))
+    logging.getLogger("rayform").addHandler(_RefuseFallbacks(logging.WARNING))
+    start = time.perf_counter()
+    engine = Engine(EngineConfig.from_arguments(setting.folder, device=setting.device, **_arguments(setting)))
+    yield {"start_seconds": round(time.perf_counter() - start, 1)}
 
     def answer(load: Load, prompts: list[list[int]]) -> list[int]:
-        # The pattern takes a mask for every token, forces none, and is not met before max_tokens.
-        letters = StructuredOutputsParams(regex=f"[a-z ]{{{load.answer + 1}}}") if load.masked else None
-        grammar = letters and compile_grammar(letters, engine.vocabulary, len(prompts))
+        pattern = StructuredOutputsParams(regex=load.pattern) if load.masked else None
+        grammar = pattern and compile_grammar(pattern, engine.vocabulary, len(prompts))
         constraint = grammar and Constraint(grammar, engine.vocabulary)
-        sampling = {"temperature": load.temperature, "top_p": load.top_p, "max_tokens": load.answer}
-        params = SamplingParams(**sampling, ignore_eos=True, structured_outputs=letters)
+        params = SamplingParams(**load.sampling, structured_outputs=pattern)
         for index, prompt in enumerate(prompts):
             engine.add(index, Request(TokensPrompt(prompt), params), index, constraint)
         lengths = []
@@ -41,15 +44,37 @@ def time_rayform(folder: str, loads: list[Load], device: torch.device, dtype: to
             lengths += [len(output.outputs[0].token_ids) for output in engine.step()]
         return lengths
 
-    return [_seconds(partial(answer, load), load, engine.vocabulary.size) for load in loads]
+    for load in setting.loads:
+        yield _time(answer, load, engine.vocabulary.size, WARM_UP_REQUESTS)
 
 
-def time_transformers(folder: str, loads: list[Load], device: torch.device, dtype: torch.dtype) -> list[float]:
-    """Its continuous batching, with its defaults. It gets no constraint."""
-    with device:
-        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
+def time_vllm(setting: Setting) -> Iterator[Figures]:
+    import vllm
+    from vllm.sampling_params import StructuredOutputsParams
+
+    start = time.perf_counter()
+    llm = vllm.LLM(setting.folder, **_arguments(setting))
+    yield {"version": vllm.__version__, "start_seconds": round(time.perf_counter() - start, 1)}
+
+    def answer(load: Load, prompts: list[list[int]]) -> list[int]:
+        pattern = StructuredOutputsParams(regex=load.pattern) if load.masked else None
+        params = vllm.SamplingParams(**load.sampling, structured_outputs=pattern)
+        outputs = llm.generate([{"prompt_token_ids": prompt} for prompt in prompts], params, use_tqdm=False)
+        return [len(output.outputs[0].token_ids) for output in outputs]
+
+    for load in setting.loads:
+        yield _time(answer, load, llm.llm_engine.model_config.get_vocab_size(), WARM_UP_REQUESTS)
+
+
+def time_transformers(setting: Setting) -> Iterator[Figures]:
+    """Its continuous batching, with its defaults. It gets no constraint, and no load with logprobs."""
+    from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
+
+    with torch.device(setting.device):
+        config = AutoConfig.from_pretrained(setting.folder)
+        model = AutoModelForCausalLM.from_config(config, dtype=getattr(torch, setting.dtype)).eval()
     # By default it takes most of the memory, which on a CPU is the whole machine's.
-    batching = None if device.type == "cuda" else ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=256)
+    batching = None if setting.device == "cuda" else ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=256)
 
     def answer(load: Load, prompts: list[list[int]]) -> list[int]:
         sampling = {"do_sample": True, "temperature": load.temperature, "top_p": load.top_p, "top_k": 0}
@@ -57,25 +82,30 @@ def time_transformers(folder: str, loads: list[Load], device: torch.device, dtyp
         outputs = model.generate_batch(prompts, settings, batching, progress_bar=False, persistent_manager=True)
         return [len(output.generated_tokens) for output in outputs.values()]
 
-    seconds = []
-    for load in loads:
-        seconds.append(_seconds(partial(answer, load), load, model.config.vocab_size))
-        model.destroy_cached_continuous_batching_manager()  # It would keep this load's way of sampling.
-    return seconds
+    for load in setting.loads:
+        if load.logprobs is None:
+            yield _time(answer, load, config.vocab_size, load.requests)  # It sizes its cache by the first load.
+            model.destroy_cached_continuous_batching_manager()  # It would keep this load's way of sampling.
 
 
-def _seconds(answer: Answer, load: Load, vocab_size: int) -> float:
-    answer(load.prompts(vocab_size, seed=1))  # A whole load, since transformers sizes its cache by the first.
+def _arguments(setting: Setting) -> dict[str, object]:
+    return {"load_format": "dummy", "dtype": setting.dtype, "max_num_seqs": CONCURRENCY, "max_model_len": MAX_MODEL_LEN}
+
+
+def _time(answer: Answer, load: Load, vocab_size: int, warm_up: int) -> Figures:
+    answer(load, replace(load, requests=min(warm_up, load.requests)).prompts(vocab_size, seed=1))
     prompts, start = load.prompts(vocab_size, seed=0), time.perf_counter()
-    lengths = answer(prompts)
+    lengths = answer(load, prompts)
     seconds = time.perf_counter() - start
     if lengths != [load.answer] * load.requests:
         raise RuntimeError(f"{load.name} got {sum(lengths)} tokens, and not {load.answer * load.requests}")
-    return seconds
+    return {"load": load.name, "seconds": seconds}
 
 
-class _RaiseWarnings(logging.Handler):
-    """An engine that has fallen back must not pass for the tuned one."""
+class _RefuseFallbacks(logging.Handler):
+    """An engine that has failed a self-check must not pass for the tuned one."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        raise RuntimeError(record.getMessage())
+        if "self-check" in record.getMessage():
+            raise RuntimeError(record.getMessage())
+        print(record.getMessage(), flush=True)

@@ -34,23 +34,32 @@ class Roofline:
 
 
 def work(shape: dict[str, Any], load: Load) -> tuple[float, float]:
-    """Operations, and values read. The shared prefix is computed once and read once a step, and steps are full."""
+    """Operations, and 16-bit values read. A shared prefix is computed once and read once a step. Steps are full."""
     layers, width, size = shape["num_hidden_layers"], shape["hidden_size"], shape["head_dim"]
     queries, keys = shape["num_attention_heads"] * size, shape["num_key_value_heads"] * size
     experts, chosen = shape.get("num_experts", 1), shape.get("num_experts_per_tok", 1)
     expert = 3 * width * (shape.get("moe_intermediate_size") or shape["intermediate_size"])
-    projections, head = 2 * width * (queries + keys), width * shape["vocab_size"]
+    recurrent = shape.get("layer_types", []).count("linear_attention")
+    attending, head = layers - recurrent, width * shape["vocab_size"]
+    projections, states = attending * 2 * width * (queries + keys), 0
+    if recurrent:
+        heads, key_size = shape["linear_num_value_heads"], shape["linear_key_head_dim"]
+        own_keys, values = shape["linear_num_key_heads"] * key_size, heads * shape["linear_value_head_dim"]
+        projections += attending * width * queries  # Its attention has a gate.
+        projections += recurrent * width * (2 * own_keys + 3 * values + 2 * heads)
+        states = recurrent * values * key_size
 
     computed = load.own + load.answer - 1
     tokens = load.shared + load.requests * computed
     scores = load.shared**2 / 2 + load.requests * computed * (load.shared + computed / 2)
-    flops = 2 * layers * (tokens * (projections + chosen * expert) + 2 * scores * queries)
+    flops = 2 * (tokens * (projections + layers * chosen * expert) + 2 * attending * scores * queries)
     flops += 2 * head * load.requests * load.answer
 
     batch = min(load.requests, CONCURRENCY)
     busy_experts = experts * (1 - (1 - chosen / experts) ** batch)  # If the router spreads tokens evenly.
     cached = load.shared + batch * (load.own + load.answer / 2)
-    each_step = layers * (projections + busy_experts * expert + 2 * keys * cached) + head
+    weights = (projections + layers * busy_experts * expert) / (2 if "quantization_config" in shape else 1)
+    each_step = weights + head + attending * 2 * keys * cached + 4 * batch * states  # In float32, read and written.
     return flops, each_step * load.requests * load.answer / batch
 
 
