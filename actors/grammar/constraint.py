@@ -59,7 +59,7 @@ class Constraint:
         if self._quotes is None:
             return self
         bound = copy.copy(self)
-        bound.params = StructuredOutputsParams(**msgspec.structs.asdict(self.params) | {"source": source})
+        bound.params = msgspec.structs.replace(self.params, source=source)
         bound._filled = None
         return bound
 

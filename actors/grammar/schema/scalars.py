@@ -6,7 +6,18 @@ from fractions import Fraction
 from functools import reduce
 from itertools import pairwise
 
-from ..language.expressions import ANY_TEXT, NOTHING, Expression, choice, filtered, lexeme, text
+from ..language.expressions import (
+    ANY_TEXT,
+    NOTHING,
+    Characters,
+    Expression,
+    Repeat,
+    choice,
+    filtered,
+    lexeme,
+    repeat,
+    text,
+)
 from .builder import Builder
 from .conjunctions import common_count, common_types, common_values
 from .formats import format_strings
@@ -62,8 +73,13 @@ def strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
 
 
 def _quotes(builder: Builder, nodes: Sequence[Node]) -> Expression:
-    slot = Slot(_strings_of_any_length(builder, nodes), common_count([Count(1), *(node.length for node in nodes)]))
-    return NOTHING if builder.is_empty(with_length(*slot), nodes[0].place) else builder.quote(slot)
+    allowed, length = _strings_of_any_length(builder, nodes), common_count([Count(1), *(node.length for node in nodes)])
+    if builder.is_empty(with_length(allowed, length), nodes[0].place):
+        return NOTHING
+    # A source is searched in each state of a pattern, so one that only counts is cheaper as a length.
+    if isinstance(allowed, Repeat) and isinstance(allowed.item, Characters):
+        return builder.quote(Slot(repeat(allowed.item), length & Count(allowed.low, allowed.high)))
+    return builder.quote(Slot(allowed, length))
 
 
 def _described_strings(builder: Builder, nodes: Sequence[Node]) -> Expression:

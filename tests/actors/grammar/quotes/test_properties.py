@@ -26,6 +26,7 @@ RULES = [
     {"pattern": "^[^ ]+$", "maxLength": 5},
     {"pattern": '^[a-z"\\\\\\n]+$', "minLength": 2},
     {"pattern": "[0-9雨😀]$"},
+    {"pattern": "^[^,]{2,3}$"},
     {"enum": ["ab", '"', "雨", "a ", "\\\n"]},
 ]
 
