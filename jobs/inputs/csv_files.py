@@ -21,6 +21,7 @@ logger = logging.getLogger("rayform")
 MAX_FAULTS = 100_000
 MAX_WARNINGS = 10
 
+_SETTLE_QUOTES = "set csv_quotes to false (--no-csv-quotes) if they are all text, or else to true (--csv-quotes)"
 _TOTAL = re.compile(rb'\W*(grand )?(totals?|totaal|totale|sum|summe|gesamt)[:" ]*[,;\t|]', re.IGNORECASE)
 
 
@@ -77,7 +78,8 @@ class CsvFiles:
         has_header = self._options.csv_header is not False
         empty = [column for column, written in zip(names, layout.names, strict=True) if not written and has_header]
         oddities = _Oddities(name, dialect, len(names), self._options)
-        count, last = 0, b""
+        count, last, repeats = 0, b"", 0
+        header = dialect.block_delimiter.join(map(str.encode, layout.names))
 
         def on_odd_row(position: int, row: Row) -> None:
             if fault := oddities.fault_of(position, row):
@@ -89,6 +91,7 @@ class CsvFiles:
         for rows in blocks(cursor, dialect, len(names), on_odd_row):
             oddities.see_block(rows, count)
             count, last = count + len(rows), rows[-1]
+            repeats += sum(_bare(row) == header for row in rows if len(row) < 3 * len(header) + 8)
             if empty:
                 table = _table(rows, dialect, names, empty)
                 empty = [column for column in empty if _is_blank(table[column])]
@@ -97,6 +100,8 @@ class CsvFiles:
         warnings = [*layout.warnings, *oddities.warnings()]
         if renamed := [(old, new) for old, new in zip(layout.names, names, strict=True) if old and old != new]:
             warnings.append("the header repeats {!r}, so a later one is named {!r}".format(*renamed[0]))
+        if repeats and len(names) > 1:
+            warnings.append(f"the header comes again in {_rows(repeats)}, as in joined files; those run like any other")
         if count > 1 and _TOTAL.match(last):
             warnings.append("the last row looks like totals, and is run like any other; delete it if it is not data")
         return count, warnings
@@ -154,13 +159,20 @@ class _Oddities:
     def see_block(self, rows: list[bytes], start: int) -> None:
         if self._quotes_are_in_doubt:
             sound = (row for position, row in enumerate(rows, start) if position not in self._mended)
-            self._has_quoted_cell = self._has_quoted_cell or any(b'"' in row for row in sound)
+            quoted = [row for row in sound if b'"' in row]
+            self._has_quoted_cell |= bool(quoted)
+            if swallowing := next(filter(self._looks_like_several_rows, quoted), None):
+                text = swallowing[:200].decode(errors="ignore")
+                raise ValueError(f"quotes join lines that each look like a row, from {text!r:.60}; {_SETTLE_QUOTES}")
             if self._has_quoted_cell and self._bare_quote_line:
                 raise ValueError(
-                    f"quotes enclose some cells, but are text at line {self._bare_quote_line:,}; set csv_quotes to "
-                    "false (--no-csv-quotes) if they are all text, or else to true (--csv-quotes)"
+                    f"quotes enclose some cells, but are text at line {self._bare_quote_line:,}; {_SETTLE_QUOTES}"
                 )
         self._mended.clear()
+
+    def _looks_like_several_rows(self, row: bytes) -> bool:
+        lines = row.splitlines()
+        return len(lines) > 1 and all(line.count(b"\t") == self._width - 1 > 0 for line in lines)
 
     def warnings(self) -> Iterator[str]:
         if self._faults:
@@ -170,6 +182,10 @@ class _Oddities:
                 f"cells are missing from {_rows(self._short_rows)}, first at line {self._first_short_line:,}; "
                 "the last columns are null there"
             )
+
+
+def _bare(row: bytes) -> bytes:
+    return row.removeprefix("\ufeff".encode()).replace(b'"', b"").rstrip(b"\r\n")
 
 
 def _is_blank(column: pa.ChunkedArray) -> bool:

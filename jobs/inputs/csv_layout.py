@@ -112,7 +112,10 @@ def _reading(delimiter: bytes | None, sample: list[Row], options: ReadOptions) -
     if options.csv_skip_lines is None:
         after_gap = {row.line for above, row in itertools.pairwise(sample) if not above.filled}
         header = _header_below_title(rows, after_gap)
-    return _Reading(delimiter, rows[:header], rows[header], rows[header + 1 :])
+    reading = _Reading(delimiter, rows[:header], rows[header], rows[header + 1 :])
+    if header and not reading.body and len(rows[0].cells) == reading.width:  # One column, and a note beside its end.
+        return _Reading(delimiter, [], rows[0], rows[1:])
+    return reading
 
 
 def _header_below_title(rows: list[Row], after_gap: set[int]) -> int:

@@ -92,12 +92,35 @@ def test_compression(source, tmp_path, suffix, codec):
             {"csv_quotes": False},
             {"a": ['"x"', '5" nail'], "b": ["1", "2"]},
         ),
+        (
+            'a\tb\n"Open\t1\nends"\t2\n',
+            "quotes join lines that each look like a row.*--no-csv-quotes",
+            {"csv_quotes": False},
+            {"a": ['"Open', 'ends"'], "b": ["1", "2"]},
+        ),
     ],
 )
 def test_what_is_ambiguous_names_the_option_that_settles_it(source, content, cause, option, expected):
     with pytest.raises(ValueError, match=cause):
         source(content)
     assert cells(source(content, **option)) == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "rows", "warning"),
+    [
+        (written() + "Total,,2235.50,\n", 5, "looks like totals"),
+        ("id,amount\n,$\n1,2\n3,4\n", 3, "line 2 looks like units"),
+        (("\ufeff" + written()) * 2, 9, "the header comes again in 1 row"),
+    ],
+)
+def test_a_row_that_may_not_be_data_is_kept_aloud(source, content, rows, warning, caplog):
+    assert source(content).rows == rows
+    assert warning in caplog.text
+
+
+def test_a_note_beside_one_column_is_no_header(source):
+    assert cells(source("text,\na,\nb,note\n")) == {"text": ["a", "b"], "column_2": ["", "note"]}
 
 
 def test_a_file_without_a_header(source, caplog):
@@ -154,7 +177,7 @@ def test_any_table_that_python_writes_is_read_back(source, monkeypatch):
         rows = [row for row in rows if "".join(row).strip(" \t\r\n")]
         delimiter, quoting = generator.choice(",;\t|"), generator.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
         text = written([names, *rows], delimiter=delimiter, quoting=quoting, lineterminator="\r\n")
-        opened = source(text)
+        opened = source(text, csv_quotes=True)
         assert (opened.rows, opened.faults) == (len(rows), {}), text
         assert not rows or list(map(list, zip(*cells(opened).values(), strict=True))) == rows, text
 
