@@ -1,7 +1,7 @@
 """Holds each part in a job's folder against the rows that it must have."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -52,8 +52,8 @@ class Audit:
 
     @property
     def is_incomplete(self) -> bool:
-        """Whether a shard is known to have no sound part."""
-        return len(self.stamps) + len(self._unstamped) < len(self._plan.shards)
+        """Whether a shard of the earlier runs is known to have no sound part."""
+        return any(shard not in self.stamps and shard not in self._unstamped for shard in self._plan.input.seen_shards)
 
     def summary(self) -> Summary:
         total = Summary()
@@ -61,23 +61,24 @@ class Audit:
             total.add(self.stamps[shard].summary)
         return total
 
-    def writer(self) -> ShardWriter:
+    def writer(self, retry: int = 0) -> ShardWriter:
         """For parts like the sound ones."""
-        return ShardWriter(self._plan, self._provenance.id, next(iter(self._schemas.values()), None))
+        return ShardWriter(self._plan, self._provenance.id, next(iter(self._schemas.values()), None), retry)
 
-    def check_against_input(self) -> None:
-        """Reads the input's rows of all parts. Parts of format 1 are read too, and the provenance gets their stamps."""
-        writer = self.writer()
-        for shard, rows in self._input_of(sorted([*self.stamps, *self._unstamped])):
-            now = writer.stamp(shard, rows).digests
+    def check_against_input(self, shards: Iterable[int]) -> None:
+        """Reads the input's rows of these parts. Parts of format 1 are read too, to give the provenance stamps."""
+        writer, job_input = self.writer(), self._plan.input
+        checked = sorted([*(self.stamps.keys() & shards), *self._unstamped])
+        for shard, rows in zip(checked, job_input.read(checked), strict=True):
+            now = writer.digests(job_input.files_of(shard), rows)
             try:
                 stamp = self.stamps.get(shard) or self._stamp_from_rows(shard, writer)
             except DamagedPart as damage:
                 self.damaged[shard] = str(damage)
                 del self._schemas[shard], self._unstamped[shard]
                 continue
-            for file, before, after in zip(self._plan.files_of(shard), stamp.digests, now, strict=True):
-                if before != after:
+            for file, before in zip(job_input.layout.files_of(shard), stamp.digests, strict=True):
+                if now.get(file, before) != before:
                     raise ValueError(
                         f"the input file {file} was edited: it no longer has the rows that {part_name(shard)} in "
                         f"{self._plan.folder.name} was made from. Undo the edit, delete that part, or {START_OVER}"
@@ -88,14 +89,11 @@ class Audit:
 
     def _footer(self, name: str) -> Footer | DamagedPart | None:
         try:
-            footer = self._plan.folder.footer(name)
+            return with_adopted_stamp(self._plan.folder.footer(name), self._provenance)
         except DamagedPart as damage:
             return damage
         except FileNotFoundError:
             return None
-        if adopted := self._provenance.adopted_parts.get(footer.sha256):
-            footer.stamp = msgspec.convert(adopted, Stamp)
-        return footer
 
     def _check_stray(self, name: str, footer: Footer | DamagedPart | None) -> None:
         is_copy = isinstance(footer, Footer) and footer.stamp is not None and footer.stamp.output == self._provenance.id
@@ -107,14 +105,14 @@ class Audit:
         self.foreign.append(name)
 
     def _check_part(self, shard: int, footer: Footer) -> None:
-        stamp, span = footer.stamp, self._plan.span(shard)
+        stamp, span = footer.stamp, self._plan.layout.span(shard)
         if stamp is None and self._provenance.is_of_format_1:
             if f"{self._plan.settings.task.output_prefix}row_index" not in footer.schema.names:
                 raise self._not_ours(shard, "has no row_index")
             self._unstamped[shard] = footer
         elif stamp is None or stamp.output != self._provenance.id:
             raise self._not_ours(shard, "was written by another " + ("program" if stamp is None else "job"))
-        elif (stamp.first_row, stamp.summary.rows, stamp.summary.samples) != (span.start, len(span), footer.samples):
+        elif (stamp.first_row, stamp.summary.rows, stamp.summary.samples) != (_first(span), len(span), footer.samples):
             self.damaged[shard] = _other_rows(span)
             return
         else:
@@ -129,7 +127,7 @@ class Audit:
                     raise self._not_ours(shard, "has other columns than the other parts")
 
     def _stamp_from_rows(self, shard: int, writer: ShardWriter) -> Stamp:
-        task, span = self._plan.settings.task, self._plan.span(shard)
+        task, span = self._plan.settings.task, self._plan.layout.span(shard)
         table = parts.decode(self._plan.folder.content(part_name(shard)))
         rows, samples = (table[task.output_prefix + name].to_pylist() for name in ("row_index", "sample_index"))
         counts = Counter(rows) if task.params_column else dict.fromkeys(span, task.sampling_params.n)
@@ -141,14 +139,21 @@ class Audit:
         stamp.summary = Summary.of_shard(table, task.output_prefix)
         return stamp
 
-    def _input_of(self, shards: list[int]) -> Iterator[tuple[int, Iterable[pa.Table]]]:
-        return zip(shards, self._plan.source.read_in_pieces(map(self._plan.span, shards)), strict=True)
-
     def _not_ours(self, shard: int, reason: str) -> ValueError:
         return ValueError(
             f"{part_name(shard)} in {self._plan.folder.name} {reason}; delete it to have its rows run again"
         )
 
 
-def _other_rows(span: range) -> str:
-    return f"does not hold the rows {span.start:,} to {span.stop - 1:,}"
+def with_adopted_stamp(footer: Footer, provenance: Provenance) -> Footer:
+    if adopted := provenance.adopted_parts.get(footer.sha256):
+        footer.stamp = msgspec.convert(adopted, Stamp)
+    return footer
+
+
+def _first(span: Sequence[int]) -> int:
+    return span[0] if span else 0
+
+
+def _other_rows(span: Sequence[int]) -> str:
+    return f"does not hold the rows {span[0]:,} to {span[-1]:,}" if span else "is not empty"

@@ -19,11 +19,15 @@ SPEED_WINDOW = 120
 
 
 class Progress:
-    def __init__(self, stats: Callable[[], Stats], total: int, resumed: int, *, shown: bool) -> None:
+    def __init__(self, stats: Callable[[], Stats], total: int, resumed: int, *, shown: bool, by_requests: bool) -> None:
+        """`by_requests` if a row is one request. Otherwise rows count only once their shard is written."""
+        self._by_requests = by_requests
         self._stats, self._total, self._resumed = stats, total, resumed
         self._unsent = self._committed = 0
+        before = stats() if shown else Stats()  # The engines may have worked for others.
+        self._earlier_requests = sum(replica.requests for replica in before.replicas)
         self._answered: dict[tuple[str, int], int] = {}  # By replica, so that those that have left still count.
-        self._history = deque([(time.monotonic(), resumed, 0)], maxlen=SPEED_WINDOW)
+        self._history = deque([(time.monotonic(), resumed, before.generated_tokens)], maxlen=SPEED_WINDOW)
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._show, name="rayform-progress", daemon=True) if shown else None
 
@@ -57,10 +61,11 @@ class Progress:
     def _status(self) -> tuple[int, str]:
         stats = self._stats()
         self._answered |= {(replica.node_id, replica.pid): replica.requests for replica in stats.replicas}
-        rows = min(self._total, self._resumed + max(self._committed, self._unsent + sum(self._answered.values())))
+        answered = sum(self._answered.values()) - self._earlier_requests if self._by_requests else 0
+        rows = min(self._total, self._resumed + max(self._committed, self._unsent + answered))
         now, tokens = time.monotonic(), stats.generated_tokens
         since, rows_before, tokens_before = self._history[0]
-        if rows == self._resumed and not tokens:
+        if rows == self._resumed and tokens == tokens_before:
             self._history.clear()  # The wait for a first replica says nothing of the speed.
         self._history.append((now, rows, tokens))
         parts = [

@@ -1,22 +1,24 @@
-"""A job's output folder: its manifest, its parts and its `_SUCCESS`. Only the job that owns it can change it."""
+"""A job's output folder: its manifest, parts, summary and `_SUCCESS`. Only the job that owns it can change it."""
 
 import json
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..spec.manifest import Provenance, differences
+from ..spec.manifest import FORMAT, Record
 from .ownership import Claim, ownership
-from .parts import Footer, part_name, shard_of
+from .parts import DamagedPart, Footer, part_name, shard_of
 from .store import Content, Store
+from .summary import Summary
 
 MANIFEST = "_manifest.json"
 SUCCESS = "_SUCCESS"
+SUMMARY = "_summary.json"
+REPORT = "_report.html"
 START_OVER = "start over with overwrite (--overwrite)"
 
 _SHOWN_DIFFERENCES = 5
@@ -46,8 +48,8 @@ class OutputFolder:
             file, folder = file.resolve(), folder.resolve()
         return file.parent == folder and shard_of(file.name) is not None
 
-    def earlier_runs(self, manifest: dict[str, Any], *, overwrite: bool) -> Provenance | None:
-        """Those that the job of `manifest` goes on from, if any. If it may not write here, that is a ValueError."""
+    def record(self, *, overwrite: bool) -> Record | None:
+        """Of the runs that a job goes on from, if any. If no job may write here, that is a ValueError."""
         try:
             if self._store.is_file():
                 raise ValueError(f"the output {self.name} is a file, and must be a folder")
@@ -58,27 +60,37 @@ class OutputFolder:
                         f"the output {self.name} holds {foreign[0]}, which rayform did not write; choose another folder"
                     )
             elif not overwrite and (parts := [info for name, info in listing.items() if shard_of(name) is not None]):
-                return self._provenance(manifest, min(info.mtime_ns or 0 for info in parts) / 1e9)
+                return self._record(min(info.mtime_ns or 0 for info in parts) / 1e9)
         except OSError as error:
             raise ValueError(f"cannot use the output {self.name}: {error}") from None
         return None
 
-    def of_another_job(self, changes: list[str]) -> ValueError:
+    def of_another_job(self, changes: list[str], hint: str = "") -> ValueError:
         more = [f"and {len(changes) - _SHOWN_DIFFERENCES} more"] if len(changes) > _SHOWN_DIFFERENCES else []
         return ValueError(
             f"the output {self.name} is that of another job: {'; '.join(changes[:_SHOWN_DIFFERENCES] + more)}. "
-            f"Choose another folder, or {START_OVER}"
+            f"{hint}{'Otherwise choose' if hint else 'Choose'} another folder, or {START_OVER}"
         )
 
     def footer(self, name: str) -> Footer:
         with self._store.open(name) as file:
             return Footer.read(file)
 
+    def schema(self) -> pa.Schema | None:
+        """That of the first part with a sound footer."""
+        for shard in sorted(self.finished_shards()):
+            with suppress(DamagedPart, FileNotFoundError):
+                return self.footer(part_name(shard)).schema
+        return None
+
+    def open(self, name: str) -> pa.NativeFile:
+        return self._store.open(name)
+
     def content(self, name: str) -> bytes:
         return self._store.read(name)
 
-    def first_rows(self, count: int, columns: list[str]) -> pa.Table:
-        with self._store.open(part_name(0)) as stream:
+    def first_rows(self, count: int, columns: list[str], shard: int = 0) -> pa.Table:
+        with self._store.open(part_name(shard)) as stream:
             file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
             batch = next(file.iter_batches(count, row_groups=[0], columns=columns, use_threads=False), None)
             return file.schema_arrow.empty_table() if batch is None else pa.Table.from_batches([batch])
@@ -88,8 +100,11 @@ class OutputFolder:
         with ownership(self._store) as self._claim:
             yield
 
-    def write_manifest(self, manifest: dict[str, Any], provenance: Provenance) -> None:
-        self._commit(MANIFEST, json.dumps(manifest | msgspec.to_builtins(provenance), indent=2).encode() + b"\n")
+    def write_manifest(self, record: Record) -> None:
+        self._commit(MANIFEST, _as_json(record.as_manifest()))
+
+    def write_summary(self, summary: Summary) -> None:
+        self._commit(SUMMARY, _as_json(msgspec.to_builtins(summary)))
 
     def write_part(self, shard: int, content: Content) -> None:
         self._commit(part_name(shard), content)
@@ -104,14 +119,20 @@ class OutputFolder:
     def mark_unfinished(self) -> None:
         self._delete(SUCCESS)
 
-    def _provenance(self, manifest: dict[str, Any], first_part_time: float) -> Provenance:
+    def mark_changing(self) -> None:
+        """Deletes what tells of the rows as they have been."""
+        for name in (SUCCESS, SUMMARY, REPORT):
+            self._delete(name)
+
+    def _record(self, first_part_time: float) -> Record:
         try:
             stored = json.loads(self._store.read(MANIFEST))
-            if not (changes := differences(stored, manifest)):
-                return Provenance.of_manifest(stored, first_part_time)
+            if stored.get("format") in range(1, FORMAT + 1):
+                return Record.of_manifest(stored, first_part_time)
+            change = f"its manifest has format {stored.get('format')}, and this version of rayform reads up to {FORMAT}"
         except (ValueError, AttributeError, LookupError, TypeError, msgspec.ValidationError):
-            changes = [f"its {MANIFEST} is damaged"]
-        raise self.of_another_job(changes)
+            change = f"its {MANIFEST} is damaged"
+        raise self.of_another_job([change])
 
     def _commit(self, name: str, content: Content) -> None:
         self._store.commit(name, content, self._require_ownership)
@@ -123,3 +144,7 @@ class OutputFolder:
     def _require_ownership(self) -> None:
         assert self._claim is not None
         self._claim.require(self._store)
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

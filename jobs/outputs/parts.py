@@ -30,6 +30,10 @@ class Stamp(msgspec.Struct, kw_only=True):
     digests: list[str]
     """Of the input's rows, one for each file that they came from. That of an image file is of its bytes."""
     summary: Summary = msgspec.field(default_factory=Summary)
+    retry: int = 0
+    """The number of the last retry that went over it."""
+    unreadable: list[int] = []
+    """The row_index of each row that the input's reader refused. Its cells may be in the wrong columns."""
 
 
 class Footer(msgspec.Struct, kw_only=True):
@@ -73,6 +77,11 @@ def part_name(shard: int) -> str:
 def shard_of(name: str) -> int | None:
     match = _PART.fullmatch(name)
     return int(match[1]) if match and part_name(int(match[1])) == name else None
+
+
+def input_schema(schema: pa.Schema, prefix: str) -> pa.Schema:
+    """The columns of a part that came from the input."""
+    return pa.schema(list(schema)[: schema.get_field_index(f"{prefix}row_index")], schema.metadata)
 
 
 def write(file: pa.NativeFile, tables: Iterable[pa.Table], schema: pa.Schema, stamp: Stamp, prefix: str) -> None:

@@ -8,19 +8,57 @@ import pyarrow.parquet as pq
 
 from .parsed_types import JsonText, Misfit, ParsedType
 
+_TEXT = (pa.string(), pa.large_string(), pa.string_view())
+_BYTES = (pa.binary(), pa.large_binary(), pa.binary_view())
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
 
 def conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The columns that `schema` has, in its types. Rows that would lose a value are a ValueError."""
-    columns = []
+    """The columns that `schema` has, in its types, and null where absent. A value that does not fit is a ValueError."""
+    columns, present = [], set(rows.column_names)
     for field in schema:
-        if field.name not in rows.column_names:
-            raise ValueError(f"the input no longer has the column {field.name!r}")
-        column = rows[field.name]
+        column = rows[field.name] if field.name in present else pa.chunked_array([pa.nulls(len(rows), field.type)])
+        if not field.nullable and column.null_count:
+            raise ValueError(f"the column {field.name!r} may hold no nulls, and a row lacks it")
         try:
             columns.append(column if column.type == field.type else _cast(column, field.type))
         except (OSError, pa.ArrowException) as error:
             raise ValueError(f"the column {field.name!r} does not fit into {field.type}: {error}") from None
     return pa.Table.from_arrays(columns, schema=schema)
+
+
+def require_castable(new: pa.Schema, stored: pa.Schema) -> None:
+    """Arrow's casts check a number's range, but would drop a field, round a float, or turn "007" into 7."""
+    indexes = (new.pandas_metadata or {}).get("index_columns", [])  # pandas stores one only where it has gaps.
+    for field in new:
+        if field.name not in stored.names:
+            if field.name not in indexes:
+                raise ValueError(f"the column {field.name!r} is new")
+        elif not _is_castable(field.type, kind := stored.field(field.name).type):
+            raise ValueError(f"the column {field.name!r} is {field.type}, and was {kind}")
+
+
+def _is_castable(new: pa.DataType, stored: pa.DataType) -> bool:
+    types = pa.types
+    new, stored = (kind.value_type if types.is_dictionary(kind) else kind for kind in (new, stored))
+    if new == stored or types.is_null(new):
+        return True
+    if types.is_struct(new) and types.is_struct(stored):
+        fields = {field.name: field.type for field in stored}
+        return all(field.name in fields and _is_castable(field.type, fields[field.name]) for field in new)
+    if types.is_map(new) and types.is_map(stored):
+        return _is_castable(new.key_type, stored.key_type) and _is_castable(new.item_type, stored.item_type)
+    if isinstance(new, _LISTS) and isinstance(stored, _LISTS):
+        return _is_castable(new.value_type, stored.value_type)
+    if types.is_integer(new):
+        return bool(types.is_integer(stored) or types.is_floating(stored) or stored in _TEXT)
+    if types.is_floating(new):  # pandas turns integers with gaps into floats.
+        return bool(types.is_integer(stored) or (types.is_floating(stored) and new.bit_width <= stored.bit_width))
+    if types.is_timestamp(new) and types.is_timestamp(stored):
+        return (new.tz is None) == (stored.tz is None)
+    return (types.is_decimal(new) and types.is_decimal(stored)) or any(
+        new in family and stored in family for family in (_TEXT, _BYTES)
+    )
 
 
 def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:

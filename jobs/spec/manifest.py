@@ -4,6 +4,7 @@ Settings at their defaults are left out, so a version of rayform with more optio
 Beside the job, the manifest holds the provenance of its output, which a resume takes over.
 """
 
+import copy
 import json
 import time
 import uuid
@@ -17,6 +18,7 @@ from ..inputs.source import InputFile
 from .settings import Settings
 
 FORMAT = 2
+_FINISH = "finish_within_max_tokens"  # It is a field of the constraint, but allows the same answers.
 
 # The rest only decide where and how fast it runs. The engine's seed is in the task's sampling params by now.
 ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
@@ -32,8 +34,15 @@ ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
 )
 
 
+class Retry(msgspec.Struct, kw_only=True):
+    sampling_params: dict[str, Any]
+    """As `retry_params` gives them."""
+    finished: bool = False
+    """Until then, a retry with the same params goes on with this one."""
+
+
 class Provenance(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What an output's first run settles for all later ones."""
+    """What an output's runs settle for all later ones."""
 
     id: str
     """It is in the footer of each part."""
@@ -43,6 +52,14 @@ class Provenance(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Known once an engine has run."""
     adopted_parts: dict[str, Any] = {}
     """The stamps that the parts of format 1 lack, by the hash of their footers."""
+    task_state: dict[str, Any] = {}
+    """What all rows share beside the task, such as the means of a calibration."""
+    appended_from: list[int] = []
+    """For each append, the place of its first file in `input`."""
+    retries: list[Retry] = []
+    """A part's footer has the number of the last that went over it, from 1."""
+    input_versions: dict[str, str] = {}
+    """Each file's version when it was last known to have its parts' rows."""
     is_of_format_1: bool = False
     """Its parts are yet to be adopted. This is never stored."""
 
@@ -60,28 +77,70 @@ class Provenance(msgspec.Struct, kw_only=True, omit_defaults=True):
         return provenance
 
 
-def manifest_of(settings: Settings, files: list[InputFile]) -> dict[str, Any]:
+class Record(msgspec.Struct):
+    """A manifest, in its three parts."""
+
+    job: dict[str, Any]
+    files: list[InputFile]
+    """In the order of their rows."""
+    provenance: Provenance
+
+    @classmethod
+    def of_manifest(cls, manifest: dict[str, Any], first_part_time: float) -> Self:
+        job = {key: value for key, value in manifest.items() if key not in ("input", *Provenance.__struct_fields__)}
+        files = msgspec.convert(manifest["input"], list[InputFile])
+        provenance = Provenance.of_manifest(manifest, first_part_time)
+        places = [0, *provenance.appended_from, len(files)]
+        if places != sorted(set(places)) or not isinstance(job["task"]["sampling_params"], dict):
+            raise ValueError("it contradicts itself")
+        return cls(job, files, provenance)
+
+    def as_manifest(self) -> dict[str, Any]:
+        return {**self.job, "input": msgspec.to_builtins(self.files), **msgspec.to_builtins(self.provenance)}
+
+
+def job_of(settings: Settings, adapter_key: str | None = None) -> dict[str, Any]:
     engine = msgspec.to_builtins(settings.engine)
     manifest = {
         "format": FORMAT,
         "model": settings.engine.model,
         "engine": {name: engine[name] for name in ENGINE_FIELDS_THAT_CHANGE_ANSWERS if name in engine},
+        **({"lora": adapter_key} if adapter_key else {}),
         "task": settings.task.as_data(),
         "limit": settings.limit,
+        **({} if settings.sample_rows is None else {"sample_rows": settings.sample_rows}),
         "shard_rows": settings.shard_rows,
         **msgspec.to_builtins(settings.reading),
-        "input": msgspec.to_builtins(files),
     }
     manifest["task"]["sampling_params"].pop("output_kind", None)
     return dict(json.loads(json.dumps(manifest)))
 
 
+def retry_params(job: dict[str, Any]) -> dict[str, Any]:
+    """The job's sampling params that a retry may change: those that shape neither the rows nor their columns."""
+    params = dict(job["task"]["sampling_params"])
+    params.pop("n", None)
+    if (params.pop("structured_outputs", None) or {}).get(_FINISH):
+        params[_FINISH] = True
+    return params
+
+
+def as_first_run(job: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
+    """`job`, with the first run's values of what a retry may change."""
+    job, params, theirs = copy.deepcopy(job), job["task"]["sampling_params"], first["task"]["sampling_params"]
+    ours = {name: copy.deepcopy(params[name]) for name in ("n", "structured_outputs") if name in params}
+    if constraint := ours.get("structured_outputs"):
+        constraint.pop(_FINISH, None)
+        constraint |= {name: value for name, value in theirs.get("structured_outputs", {}).items() if name == _FINISH}
+    job["task"]["sampling_params"] = {
+        name: value for name, value in retry_params(first).items() if name != _FINISH
+    } | ours
+    return job
+
+
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Each in a few words."""
-    if old.get("format") not in range(1, FORMAT + 1):
-        return [f"its manifest has format {old.get('format')}, and this version of rayform reads up to {FORMAT}"]
-    apart = dict.fromkeys(["format", "input", *Provenance.__struct_fields__])
-    return [*_changed_settings(old | apart, new | apart), *_changed_files(old["input"], new["input"])]
+    """Between two jobs, each in a few words."""
+    return list(_changed_settings(old | {"format": None}, new | {"format": None}))
 
 
 def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
@@ -90,6 +149,11 @@ def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]
         if name == "json":
             if json.dumps(before) != json.dumps(after):  # The order of a schema's keys is that of the answer's.
                 yield "the JSON schema differs"
+        elif name == "lora" and before and after and before != after:
+            yield "the adapter differs"
+        elif name in ("choice", "examples") and before and after:
+            if json.dumps(before) != json.dumps(after):  # The model sees them in their order.
+                yield f"{name} was {_shown(before)} and is now {_shown(after)}"
         elif isinstance(before, dict) and isinstance(after, dict):
             yield from _changed_settings(before, after)
         elif before != after:
@@ -99,17 +163,3 @@ def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]
 def _shown(value: Any) -> str:
     text = "not set" if value is None else repr(value)
     return text if len(text) <= 80 else f"{text[:50]}...{text[-27:]}"
-
-
-def _changed_files(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> Iterator[str]:
-    if len(old) == len(new) == 1:  # A lone file may move under another name.
-        old = [old[0] | {"name": new[0]["name"]}]
-    before, after = ({file["name"]: file for file in files} for files in (old, new))
-    for name in before | after:
-        if name not in before or name not in after:
-            yield f"the input file {name} is {'gone' if name in before else 'new'}"
-        elif before[name] != after[name]:
-            sizes = [f"{file['rows']} rows in {file['bytes']} bytes" for file in (before[name], after[name])]
-            yield f"the input file {name} " + (
-                "was edited" if sizes[0] == sizes[1] else "had {} and has {}".format(*sizes)
-            )

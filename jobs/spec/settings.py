@@ -9,6 +9,7 @@ import msgspec
 
 from ...params import checks
 from ...params.config import EngineConfig
+from ...params.lora import adapter_path
 from ...params.sampling import SamplingParams
 from ...params.structured import StructuredOutputsParams
 from ..inputs.options import ReadOptions
@@ -49,6 +50,8 @@ class Settings(msgspec.Struct, kw_only=True):
     """Run again the samples that are not valid. Sampling params may differ from the first run's."""
     min_valid: float | None = None
     """Fail unless this share of the samples is valid, such as 0.95. By default one is enough."""
+    lora: str | None = None
+    """A LoRA adapter for the model: a folder that PEFT saved, or a name on the Hugging Face Hub."""
 
     def __post_init__(self) -> None:
         self.input, self.output = _location("input", self.input), _location("output", self.output)
@@ -62,8 +65,13 @@ class Settings(msgspec.Struct, kw_only=True):
         if self.overwrite and (self.append or self.retry):
             name = "append" if self.append else "retry"
             raise ValueError(f"overwrite deletes the rows that {name} keeps; set only one of them")
+        if self.append and (self.limit is not None or self.sample_rows is not None):
+            name = "sample_rows" if self.limit is None else "limit"
+            raise ValueError(f"append adds every row of each new file, so it cannot go with {name}")
         if self.min_valid is not None:
             self.min_valid = checks.number("min_valid", self.min_valid, 0, 1)
+        if self.lora is not None:
+            self.lora = model_location(adapter_path("lora", self.lora))
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:

@@ -183,7 +183,7 @@ def test_an_edit_while_the_job_runs_is_refused_at_its_end(tmp_path):
         out = JobOutput(job)
         out.begin()
         for shard in job.shards:
-            [rows] = job.source.read([job.span(shard)])
+            [rows] = job.source.read([job.layout.span(shard)])
             answers = [(job.settings.task.sampling_params, answered("yes"))] * len(rows)
             out.writer.write(shard, out.writer.stamp(shard, [rows]), [rows], answers)
             if shard == 0:

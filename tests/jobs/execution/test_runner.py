@@ -116,7 +116,7 @@ def test_a_resumed_job_runs_only_what_is_missing_with_the_same_noise(tmp_path):
     # Killed after the last file: no engine is needed.
     (tmp_path / "out" / "_SUCCESS").unlink()
     assert run(tmp_path, Stub(on_start=lambda _: 1 / 0), engine={"seed": 3}, **job).resumed_rows == 12
-    assert len(list((tmp_path / "out").iterdir())) == 5
+    assert len(list((tmp_path / "out").iterdir())) == 6
 
 
 def test_no_row_is_lost_when_a_worker_and_the_stage_die(tmp_path):

@@ -55,7 +55,7 @@ def test_a_shard_of_images_is_never_held(tmp_path, monkeypatch, repeats):
         out = JobOutput(job)
         out.begin()
         tracemalloc.start()
-        report = ShardStage(client, job, out.writer, [0], out.provenance.started_at)._outcome(0)
+        report = ShardStage(client, job, out.writer, out.provenance, [0], {})._outcome(0)
         _, in_python = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert report.summary.valid == 600

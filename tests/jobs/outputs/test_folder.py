@@ -33,7 +33,8 @@ def write_all(job, text="yes", *, finish=False):
         out = JobOutput(job)
         out.begin()
         ran = out.missing
-        for shard, rows in zip(ran, job.source.read(map(job.span, ran)), strict=True):
+        for shard, pieces in zip(ran, job.input.read(ran), strict=True):
+            rows = pa.concat_tables(pieces)
             answers = [(params, answered(text, params.n))] * len(rows)
             out.writer.write(shard, out.writer.stamp(shard, [rows]), [rows], answers)
         if finish:
@@ -174,6 +175,7 @@ def test_the_manifest_has_the_promised_format(tmp_path):
     manifest = json.loads((tmp_path / "out" / "_manifest.json").read_text())
     assert len(manifest["input"][0].pop("tail_sha256")) == 64
     assert len(manifest.pop("id")) == 32
+    assert list(manifest.pop("input_versions")) == ["in.parquet"]
     assert datetime.datetime.fromisoformat(manifest.pop("started_at")).tzinfo is not None
     assert manifest == {
         "format": 2,
