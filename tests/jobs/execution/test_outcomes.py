@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-
 from rayform.jobs.execution import runner
 from rayform.jobs.outputs.summary import Summary
 from tests.jobs.execution.test_audit import contents

@@ -48,7 +48,7 @@ class Model:
 
     def read(self):
         tables = [pq.ParquetFile(part).read(use_threads=False) for part in shard_files(self.folder)]
-        assert len({table.schema for table in tables}) <= 1
+        assert all(table.schema == tables[0].schema for table in tables)
         lines = [line for table in tables for line in table.to_pylist()]
         now = {(line["name"], line["sample_index"]): line for line in lines}
         assert len(now) == len(lines), "a row is there twice"
