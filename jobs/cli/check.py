@@ -1,33 +1,26 @@
 """`rayform check`: what a job would do, found without weights or a cluster."""
 
-import functools
-import itertools
 import logging
+import math
 import statistics
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from contextlib import suppress
 
 import msgspec
 import pyarrow as pa
 
 from ...actors.engine.models.checkpoint import Checkpoint
-from ...actors.engine.requests.tokenization import PromptEncoder
 from ...actors.grammar.constraint import compile_constraint
-from ...params.config import EngineConfig
-from ...params.requests import Request
 from ...params.sampling import SamplingParams
+from ...params.structured import ConstraintError
 from ..execution.plan import Plan
-from ..spec.rows import BadRow
+from ..spec.rows import with_source
 from .model_report import model_report
 from .printable import printable
-
-if TYPE_CHECKING:
-    from ...actors.engine.images.processor import ImageProcessor
+from .survey import Survey
 
 logger = logging.getLogger("rayform")
 
-CHECKED_ROWS = 1000
-CHECKED_IMAGE_ROWS = 100  # Each is fetched and decoded.
 SHOWN_FAILURES = 20
 SHOWN_PROMPT = 4000  # characters
 
@@ -36,10 +29,12 @@ def report(plan: Plan) -> Iterator[str]:
     """The lines of the report. What is likely to go wrong is logged as a warning."""
     settings, files = plan.settings, len(plan.source.files)
     checkpoint = Checkpoint(settings.engine)
-    limited = f", of which {plan.rows:,} run" if plan.rows < plan.source.rows else ""
-    yield f"Input: {plan.source.rows:,} rows in {files:,} file{'s' * (files != 1)}{limited}"
+    limited = f", of which {len(plan.positions):,} run" if len(plan.positions) < plan.source.rows else ""
+    appended = f", which follow {plan.rows - plan.source.rows:,} earlier rows" * (plan.rows > plan.source.rows)
+    yield f"Input: {plan.source.rows:,} rows in {files:,} file{'s' * (files != 1)}{limited}{appended}"
     yield from model_report(settings, checkpoint)
-    yield from _prompts(plan, checkpoint)
+    survey = Survey(plan, checkpoint)
+    yield from _prompts(plan, checkpoint, survey)
     params = settings.task.sampling_params
     if params.structured_outputs is not None and params.structured_outputs.is_json and not plan.columns.is_typed:
         yield 'parsed: JSON text, since no one Arrow type holds every answer (a struct needs "type": "object")'
@@ -48,66 +43,46 @@ def report(plan: Plan) -> Iterator[str]:
     if params.structured_outputs is not None:
         unenforced = ", ".join(plan.unenforced) + " (checked once an answer is complete)"
         yield f"Unenforced keywords: {unenforced if plan.unenforced else 'none'}"
-        _warn_of_small_budget(params, checkpoint)
+        with suppress(ConstraintError):  # No row of the sample can supply the schema's quotes.
+            _warn_of_small_budget(with_source(params, survey.source) if survey.source else params, checkpoint)
 
 
-def _prompts(plan: Plan, checkpoint: Checkpoint) -> Iterator[str]:
-    if not plan.rows:
+def _prompts(plan: Plan, checkpoint: Checkpoint, survey: Survey) -> Iterator[str]:
+    if not survey.tokens:
         return
-    measure, context = _Measure(plan.settings.engine, checkpoint), checkpoint.max_model_len
-    [tables] = plan.source.read_in_pieces([range(min(plan.rows, CHECKED_ROWS))])
-    lengths: list[int] = []
-    image_lengths: list[int] = []
-    failures: list[str] = []
-    checked = with_images = 0
-    for row_index, row in enumerate(itertools.chain.from_iterable(map(plan.row_reader().requests, tables))):
-        try:
-            if isinstance(row, BadRow):
-                raise ValueError(row.error)
-            with_images += bool(row.prompt.images)
-            text, length, image_length = measure(row)
-            if not lengths:
-                shown = text if len(text) <= SHOWN_PROMPT else f"{text[:SHOWN_PROMPT]}..."
-                yield f"Row {row_index}, as the model sees it:"
-                yield from (f"  | {line}" for line in shown.splitlines())
-            lengths.append(length)
-            image_lengths += [image_length] if image_length else []
-            if length >= context and not (row.params and row.params.truncate_prompt_tokens):
-                raise ValueError(f"its prompt has {length:,} tokens, and the context is {context:,}")
-        except ValueError as error:
-            failures.append(f"row {row_index}: {error}")
-        checked += 1
-        if checked >= CHECKED_IMAGE_ROWS and (with_images or plan.settings.task.image_columns):
-            break
-    scope = f"the first {checked:,} rows" if checked < plan.rows else f"all {checked:,} rows"
-    if lengths:
-        yield f"Prompt tokens in {scope}: {_spread(lengths)}; the context is {context:,}"
-    if image_lengths:
-        yield f"Image tokens in the {len(image_lengths):,} rows that have images: {_spread(image_lengths)}"
-    if failures:
+    if survey.first is not None:
+        position, text = survey.first
+        shown = text if len(text) <= SHOWN_PROMPT else f"{text[:SHOWN_PROMPT]}..."
+        yield f"Row {position}, as the model sees it:"
+        yield from (f"  | {printable(line.expandtabs())}" for line in shown.splitlines())
+    scope = f"{'all' if survey.scale == 1 else 'a sample of'} {len(survey.tokens):,} rows"
+    if survey.lengths:
+        prompts = scope if plan.settings.task.chunk_tokens is None else f"the {len(survey.lengths):,} chunks of {scope}"
+        yield f"Prompt tokens in {prompts}: {_spread(survey.lengths)}; the context is {checkpoint.max_model_len:,}"
+    if lengths := survey.image_lengths:
+        yield f"Image tokens in the {len(lengths):,} rows that have images: {_spread(lengths)}"
+    if survey.requests:
+        yield from _estimate(survey, has_prefix_cache=plan.settings.engine.enable_prefix_caching)
+    if failures := [f"row {position}: {error}" for position, error in sorted(survey.failures.items())]:
         yield "Rows that would fail:" if len(failures) <= SHOWN_FAILURES else "The first rows that would fail:"
         yield from (f"  {printable(failure)}" for failure in failures[:SHOWN_FAILURES])
         logger.warning("%s of %s would fail, such as %s", f"{len(failures):,}", scope, failures[0])
 
 
-class _Measure:
-    """A request's text as the model sees it, its tokens, and those of them that its images take."""
+def _estimate(survey: Survey, *, has_prefix_cache: bool) -> Iterator[str]:
+    def scaled(count: float) -> str:
+        total = round(count * survey.scale)
+        return f"{total:,}" if survey.scale == 1 else f"about {round(total, 3 - len(str(total))):,}"
 
-    def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
-        self._config, self._checkpoint = config, checkpoint
-        self._encoder = PromptEncoder(checkpoint.tokenizer)
-
-    def __call__(self, row: Request) -> tuple[str, int, int]:
-        files = self._processor.read(row.prompt) if row.prompt.images else []
-        context = None if row.params and row.params.truncate_prompt_tokens else self._checkpoint.max_model_len
-        text, tokens = self._encoder.encode(row.prompt, context, files)
-        return text or "", len(tokens), sum(image.tokens for pages in files for image in pages)
-
-    @functools.cached_property
-    def _processor(self) -> "ImageProcessor":
-        from ...actors.engine.images.processor import ImageProcessor  # A job of text need not wait for it to load.
-
-        return ImageProcessor(self._config, self._checkpoint)
+    tokens, shared = sum(survey.tokens.values()), len(survey.prefix or ())
+    doubt = f" (within {math.ceil(100 * survey.margin)}%)" if survey.margin else ""
+    if not survey.is_uniform:
+        doubt = ", if the rows at the start of the files are typical"
+    yield f"The whole job: {scaled(tokens)} prompt tokens{doubt}"
+    if has_prefix_cache and shared and survey.requests > 1:
+        left = tokens - shared * (survey.requests - 1 / survey.scale)
+        yield f"  The first {shared:,} of each prompt are the same and are computed once, which leaves {scaled(left)}."
+    yield f"  max_tokens allows {scaled(survey.most_generated)} more. A run with --sample-rows tells the real cost."
 
 
 def _spread(counts: list[int]) -> str:

@@ -9,6 +9,7 @@ from rayform.jobs.outputs.parts import part_name
 from rayform.jobs.report import page
 from rayform.jobs.report.figures import Figures
 from rayform.jobs.report.output import Output
+from rayform.jobs.spec.manifest import Provenance, Record
 from tests.jobs.support import plan, write_input
 
 
@@ -41,7 +42,7 @@ def write_output(folder, table, answers, **arguments):
     (out := folder / "out").mkdir()
     for shard in job.shards:
         positions, lines = [], []
-        for row in job.span(shard):
+        for row in job.layout.span(shard):
             for index, sample in enumerate(answers[row] if isinstance(answers[row], list) else [answers[row]]):
                 text = sample["generated_text"]
                 line = {"row_index": row, "sample_index": index, "num_input_tokens": 20 + row % 7}
@@ -53,7 +54,7 @@ def write_output(folder, table, answers, **arguments):
         for name, kind in job.columns.types.items():
             rows = rows.append_column(prefix + name, pa.array([line.get(name) for line in lines], kind))
         pq.write_table(rows, out / part_name(shard), row_group_size=max(1, len(rows) // 2))
-    (out / "_manifest.json").write_text(json.dumps(job.manifest))
+    (out / "_manifest.json").write_text(json.dumps(Record(job.job, job.layout.files, Provenance.new()).as_manifest()))
     (out / "_SUCCESS").touch()
     return out
 

@@ -1,0 +1,147 @@
+"""The prompts of a seeded sample of a job's rows, and what they say of the whole job."""
+
+import bisect
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from ...actors.engine.models.checkpoint import Checkpoint
+from ...actors.engine.requests.tokenization import PromptEncoder
+from ...params.requests import Request
+from ..execution.answering import chunk_requests
+from ..execution.plan import Plan
+from ..inputs.sampling import sample_positions
+from ..spec.rows import BadRow
+
+if TYPE_CHECKING:
+    from ...actors.engine.images.processor import ImageProcessor
+
+ROWS = 1000
+IMAGE_ROWS = 100  # Each is fetched and decoded.
+LONG_ROWS = 20
+TOKENS = 300_000
+"""A sample of long texts stops growing past this many."""
+READ_BYTES = 256 * 2**20
+READ_FILES = 16
+"""A row is reached through those before it in its file. Past READ_BYTES, only the starts of so many files are read."""
+
+
+class Survey:
+    def __init__(self, plan: Plan, checkpoint: Checkpoint) -> None:
+        self._plan, self._checkpoint = plan, checkpoint
+        self._encoder = PromptEncoder(checkpoint.tokenizer)
+        self.first: tuple[int, str] | None = None
+        """The sample's first row that has a prompt, and that prompt as the model sees it."""
+        self.source: str | None = None
+        """The text that this row quotes."""
+        self.failures: dict[int, str] = {}
+        self.lengths: list[int] = []
+        """Of each prompt. A row that is split has one for each chunk."""
+        self.image_lengths: list[int] = []
+        self.tokens: dict[int, int] = {}
+        """Those that each row of the sample gives the model to read."""
+        self.requests = self.most_generated = 0
+        self.prefix: list[int] | None = None
+        """The tokens that all prompts start with."""
+        self.is_uniform = True
+        """Whether every row of the job was as likely to be in the sample."""
+        self._has_images = bool(plan.settings.task.image_columns)
+        is_split = plan.settings.task.chunk_tokens is not None
+        for count in (LONG_ROWS, IMAGE_ROWS, ROWS)[not is_split :]:
+            if unseen := [position for position in self._sample(count) if position not in self.tokens]:
+                self._add_rows(unseen)
+            if self._has_images or (is_split and sum(self.lengths) > TOKENS):
+                break
+
+    @property
+    def scale(self) -> float:
+        """How many of the job's rows each of the sample stands for."""
+        return len(self._plan.positions) / len(self.tokens)
+
+    @property
+    def margin(self) -> float:
+        """Of the estimate of the job's prompt tokens, as a share of it, at 95%."""
+        counts = list(self.tokens.values())
+        if len(counts) < 2 or not any(counts):
+            return 0.0
+        error = statistics.stdev(counts) * math.sqrt((1 - 1 / self.scale) / len(counts))
+        return 1.96 * error / statistics.fmean(counts)
+
+    def _sample(self, count: int) -> list[int]:
+        """A larger one holds a smaller one."""
+        positions, files = self._plan.positions, self._plan.source.files
+        starts = list(itertools.accumulate((file.rows for file in files), initial=0))
+
+        def file_at(place: int) -> int:
+            return bisect.bisect(starts, positions[place]) - 1
+
+        places = sample_positions(len(positions), count, self._plan.settings.task.sampling_params.seed)
+        skipped = {file_at(place): positions[place] - starts[file_at(place)] for place in places}
+        if sum(files[file].bytes * rows / files[file].rows for file, rows in skipped.items()) <= READ_BYTES:
+            return [positions[place] for place in places]
+        self.is_uniform = False
+        chosen = [file_at((2 * part + 1) * len(positions) // (2 * READ_FILES)) for part in range(READ_FILES)]
+        # Each part of the input stands on equally many rows, so that none weighs more.
+        width = max(1, min(READ_BYTES // READ_FILES * files[file].rows // files[file].bytes for file in chosen))
+        sample = set()
+        for place in places:
+            part = place * READ_FILES // len(positions)
+            first, stop = (bisect.bisect_left(positions, start) for start in starts[chosen[part] : chosen[part] + 2])
+            offset = (part - chosen.index(chosen[part])) * width + place % width
+            sample.add(positions[first + offset % (stop - first)])
+        return sorted(sample)
+
+    def _add_rows(self, positions: list[int]) -> None:
+        self.tokens |= dict.fromkeys(positions, 0)
+        settings = self._plan.settings
+        for place, request in chunk_requests(self._rows(positions), settings.engine, settings.task):
+            try:
+                if isinstance(request, BadRow):
+                    raise ValueError(request.error)
+                self._add(positions[place], request)
+            except ValueError as error:
+                self.failures.setdefault(positions[place], str(error))
+
+    def _rows(self, positions: list[int]) -> Iterator[Request | BadRow]:
+        plan = self._plan
+        [tables] = plan.source.read_in_pieces([positions])
+        rows = itertools.chain.from_iterable(map(plan.row_reader().requests, tables))
+        for position, row in zip(positions, rows, strict=True):
+            fault = plan.source.faults.get(position)
+            yield BadRow(fault, plan.settings.task.sampling_params) if fault else row
+
+    def _add(self, position: int, request: Request) -> None:
+        params, context = request.params, self._checkpoint.max_model_len
+        assert params is not None
+        self._has_images |= bool(request.prompt.images)
+        files = self._processor.read(request.prompt) if request.prompt.images else []
+        text, tokens = self._encoder.encode(request.prompt, None if params.truncate_prompt_tokens else context, files)
+        if self.first is None or position < self.first[0]:
+            self.first = position, text or ""
+            self.source = params.structured_outputs.source if params.structured_outputs else None
+        self.lengths.append(len(tokens))
+        if files:
+            self.image_lengths.append(sum(image.tokens for pages in files for image in pages))
+        if kept := params.truncate_prompt_tokens:
+            tokens = tokens[-(context - 1 if kept == -1 else min(kept, context - 1)) :]
+        if len(tokens) >= context:
+            raise ValueError(f"its prompt has {len(tokens):,} tokens, and the context is {context:,}")
+        self.requests += 1
+        self.tokens[position] += len(tokens)
+        self.most_generated += params.n * min(params.max_tokens or context, context - len(tokens))
+        # Images have the same tokens whatever they show.
+        self.prefix = [] if files else _shared_start(tokens, tokens if self.prefix is None else self.prefix)
+
+    @functools.cached_property
+    def _processor(self) -> "ImageProcessor":
+        from ...actors.engine.images.processor import ImageProcessor  # A job of text need not wait for it to load.
+
+        return ImageProcessor(self._plan.settings.engine, self._checkpoint)
+
+
+def _shared_start(one: list[int], other: list[int]) -> list[int]:
+    pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+    return [token for token, _ in pairs]
