@@ -1,0 +1,134 @@
+"""docs/recipes.md, block by block. All its jobs run on one engine of its smaller model, so that it loads only once."""
+
+import functools
+import itertools
+import json
+import logging
+import os
+import re
+import shlex
+from pathlib import Path
+from unittest import mock
+
+import pandas as pd
+import pytest
+
+import rayform
+from rayform.jobs.cli.main import main
+from rayform.jobs.execution import runner
+from tests.jobs.support import MODEL
+from tests.support.quiet import ROOT
+
+PAGE = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").replace("360M", "135M")
+RECIPES = {
+    section.partition("\n")[0]: re.findall(r"^```(\w+)\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
+    for section in PAGE.split("\n## ")[1:]
+}
+COMPLAINTS = {
+    "billing": ["I was charged twice for the", "Please refund what I paid for the", "The price is wrong for the"],
+    "delivery": ["The parcel never came with my", "When will you ship the", "The driver lost the"],
+    "account": ["I cannot log in to review the", "Reset my password so I can buy the", "My profile hides the"],
+}
+PRODUCTS = "kettle, tent, camera, blender, bike helmet, laptop, toaster, yoga mat, printer, frying pan, phone, racket"
+
+
+def tickets():
+    complaints = [(team, start) for team, starts in COMPLAINTS.items() for start in starts]
+    parts = itertools.product(["", "new "], PRODUCTS.split(", "), complaints)
+    rows = [{"text": f"{start} {age}{product}.", "team": team} for age, product, (team, start) in parts]
+    return pd.DataFrame(rows).rename_axis("id").reset_index()
+
+
+@pytest.fixture(scope="module")
+def llm(private_ray):
+    with rayform.LLM(MODEL) as llm:
+        yield llm
+
+
+@pytest.fixture
+def follow(llm, tmp_path, monkeypatch):
+    """Carries out blocks of a recipe, and returns the variables of its Python."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(runner, "run", functools.partial(runner.run, client=llm._deployment.client))
+    monkeypatch.setattr(rayform, "LLM", {MODEL: llm}.get)
+    monkeypatch.setattr(llm, "shutdown", lambda: None)
+    logger, variables = logging.getLogger("rayform"), {}
+    monkeypatch.setattr(logger, "handlers", [])
+    level = logger.level
+    tickets().to_csv("tickets.csv", index=False)
+
+    def carry_out(blocks):
+        for language, text in blocks:
+            if language == "yaml":
+                Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
+            elif language == "py":
+                exec(text, variables)
+            else:
+                for program, *arguments in map(shlex.split, text.replace("\\\n", "").splitlines()):
+                    assert program == "rayform"
+                    main(arguments)
+        return variables
+
+    with mock.patch.dict(os.environ):
+        yield carry_out
+    logger.setLevel(level)
+
+
+def test_label_a_table(follow, capsys):
+    variables = follow(RECIPES["Label a table, and send the hard rows to a larger model"])
+    first, second, whole, unsure = (pd.read_parquet(f"out/{name}") for name in ("try-1", "try-2", "triage", "unsure"))
+    assert len(first) == 200 < len(whole)
+    assert list(first["row_index"]) == list(second["row_index"]) != list(range(200))
+    before, after = (int((rows["parsed"] == rows["team"]).sum()) for rows in (first, second))
+    assert before < after
+    assert re.findall(r"Accuracy: \S+ \((\d+) of 200\)", capsys.readouterr().out) == [str(before), str(after)]
+    assert "Where to draw the line" in Path("out/try-2/_report.html").read_text(encoding="utf-8")
+    assert 0 < len(unsure) < len(whole)
+    assert set(unsure["id"]) == set(whole["id"][~variables["is_sure"]])
+    assert sorted(map(int, pd.read_parquet("labels.parquet")["id"])) == list(tickets()["id"])
+
+
+def test_run_new_files_every_night(follow):
+    Path("inbox").mkdir()
+    for night, name in enumerate(["monday", "friday"]):
+        tickets()[3 * night : 3 * night + 3].to_parquet(f"inbox/{name}.parquet", index=False)
+        variables = follow(RECIPES["Run new files every night"])
+        assert variables["summary"]["valid"] == 3 * night + 3
+    assert list(pd.read_parquet("out/nightly")["id"]) == list(range(6))
+    assert "over <bdi>2 files" in Path("out/nightly/_report.html").read_text(encoding="utf-8")
+
+
+def test_mend_the_rows_that_were_cut_off(follow, capsys):
+    *run, retry = RECIPES["Mend the rows that were cut off"]
+    follow(run)
+    before = pd.read_parquet("out/products")
+    follow([retry])
+    after = pd.read_parquet("out/products")
+    assert set(before["finish_reason"]) == {"stop", "length"}
+    assert after["valid"].all()
+    assert after["generated_text"][before["valid"]].equals(before["generated_text"][before["valid"]])
+    capsys.readouterr()
+    main(["report", "out/products", "--json"])
+    assert json.loads(capsys.readouterr().out)["valid"] == len(before)
+    assert "of max_tokens, which is 64" in Path("out/products/_report.html").read_text(encoding="utf-8")
+
+
+def test_work_out_a_prompt_in_a_notebook(follow):
+    tickets()[:24].to_csv("tickets.csv", index=False)
+    variables = follow(RECIPES["Work out a prompt in a notebook"])
+    tried, whole = variables["tried"], pd.read_parquet("out/urgent")
+    assert tried.index.equals(variables["tickets"].index)
+    assert len(whole) == 24
+    assert list(tried["confidence"]) == pytest.approx(list(whole["confidence"][tried.index]), abs=0.1)
+
+
+def test_chain_two_jobs(follow):
+    follow(RECIPES["Chain two jobs"])
+    rows = pd.read_parquet("out/sorted")
+    assert list(rows["aisle_valid"]) == [True] * 20
+    assert all(parsed["product"] in text for parsed, text in zip(rows["parsed"], rows["text"], strict=True))
+
+
+def test_every_recipe_has_a_test():
+    source = Path(__file__).read_text(encoding="utf-8")
+    assert [title for title in RECIPES if f'RECIPES["{title}"]' not in source] == []
