@@ -9,7 +9,6 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import triton
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
@@ -72,7 +71,7 @@ class Tuner:
         best, before = default, list[Tensor]()
         if time.monotonic() >= self._deadline:
             return best
-        with suppress(torch.OutOfMemoryError):  # The model itself may well fit.
+        with suppress(Exception):  # Such as no memory for the copies. The model itself may well run.
             before = [out.clone() for out in outs]
             launch(default)
             expected, least = [out.clone() for out in outs], milliseconds(launch, default)
