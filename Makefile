@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test lint types
+.PHONY: demo quick test test-gpu-host lint types
 
 # Most installed files are never imported, so Python compiles each at its first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -32,6 +32,10 @@ quick: .venv/ready
 # A process that replaced a crashed one would be given the same test again.
 test: .venv/ready
 	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
+
+# The host's side of the GPU path, on a driver whose kernels do nothing. It installs torch's CUDA build in the user's cache.
+test-gpu-host: .venv/ready
+	$(BIN)/python -m tests.gpu_host.null_driver -m pytest tests/gpu_host
 
 lint: .venv/ready
 	$(BIN)/ruff check .

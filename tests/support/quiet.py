@@ -32,7 +32,7 @@ def make_ray_quiet():
         RAY_worker_niceness="0",  # On a busy machine, nice workers would hardly start.
         GLOO_SOCKET_IFNAME="lo",
         # Workers import the stub engine, and a job's entry point finds this `python`.
-        PYTHONPATH=str(ROOT),
+        PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
         PATH=os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()]),
     )
     # Without bytecode files, each of hundreds of processes would compile rayform again.

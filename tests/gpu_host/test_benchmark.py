@@ -1,0 +1,16 @@
+"""The benchmark's own models, at their full size."""
+
+import logging
+
+import pytest
+
+from benchmarks.gpu.contestants import time_rayform
+from benchmarks.gpu.workloads import MODELS, Setting, loads, save_without_weights
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_each_load_runs(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(logging.getLogger("rayform"), "handlers", [])  # It adds one that raises.
+    save_without_weights(MODELS[name], tmp_path)
+    figures = time_rayform(Setting(str(tmp_path), "cuda", "bfloat16", loads(8)))
+    assert [each.get("load") for each in figures] == [None, "extract", "freeform", "logprobs"]
