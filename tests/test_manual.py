@@ -27,7 +27,7 @@ def test_python_examples(page, code, private_ray, monkeypatch):
 
 
 def test_the_command_that_runs_a_job(tmp_path):
-    [command] = {block for _, block in blocks("sh") if block.startswith("rayform run ")}
+    [command] = [block for page, block in blocks("sh") if page == "README.md" and block.startswith("rayform run ")]
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     subprocess.run(shlex.split(command.replace("\\\n", "")), cwd=tmp_path, check=True)
     table = pq.read_table(tmp_path / "out/venues")
