@@ -81,6 +81,8 @@ class JobOutput:
         summary.mended = sum(self._stamps[shard].summary.valid - valid for shard, valid in self._valid_before.items())
         if shortfall := _shortfall(summary, self.plan.settings.min_valid):
             folder.mark_unfinished()
+        if len(self.plan.shards) == 1:
+            folder.write_dataset_card()
         folder.write_summary(summary)
         if shortfall:
             raise RuntimeError(f"{shortfall}, most often with: {next(iter(summary.causes))}")
@@ -152,7 +154,7 @@ def _shortfall(summary: Summary, min_valid: float | None) -> str | None:
         return "every row failed" if summary.failed == summary.samples else "no row is valid"
     return (
         f"only {summary.valid:,} of {summary.samples:,} samples are valid, and min_valid is {min_valid:g}. "
-        "All rows are written, and retry (--retry) runs the others again. They are not valid"
+        "All rows are written, and retry (--retry) runs the others again. Those fall short"
     )
 
 

@@ -41,6 +41,11 @@ class Layout:
         self.input_rows = first_row
         """With those that `limit` or `sample_rows` leave out."""
 
+    @property
+    def newest_shard(self) -> int:
+        """The first of the last run that brought rows."""
+        return max(segment.shards.start for segment in self.segments if segment.shards)
+
     def segment_of(self, shard: int) -> Segment:
         return self.segments[bisect.bisect_right(self.segments, shard, key=lambda segment: segment.shards.stop)]
 

@@ -19,9 +19,11 @@ MANIFEST = "_manifest.json"
 SUCCESS = "_SUCCESS"
 SUMMARY = "_summary.json"
 REPORT = "_report.html"
+DATASET_CARD = ".huggingface.yaml"
 START_OVER = "start over with overwrite (--overwrite)"
 
 _SHOWN_DIFFERENCES = 5
+_PARTS_AS_DATASET = b"configs:\n- config_name: default\n  data_files: part-*.parquet\n"
 
 
 class OutputFolder:
@@ -105,6 +107,11 @@ class OutputFolder:
 
     def write_summary(self, summary: Summary) -> None:
         self._commit(SUMMARY, _as_json(msgspec.to_builtins(summary)))
+
+    def write_dataset_card(self) -> None:
+        """`datasets` takes a folder's commonest kind of file for its rows, and two JSON files outnumber one part."""
+        if not self._store.has(DATASET_CARD):
+            self._commit(DATASET_CARD, _PARTS_AS_DATASET)
 
     def write_part(self, shard: int, content: Content) -> None:
         self._commit(part_name(shard), content)

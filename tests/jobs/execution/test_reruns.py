@@ -72,18 +72,26 @@ def test_a_folder_of_the_first_release_is_appended_to_and_retried(released):
     assert [pq.read_schema(part) for part in shard_files(folder)] == [before.schema] * 5
 
 
-def test_every_reader_opens_a_folder_with_its_report_and_summary(released, tmp_path, monkeypatch):
+def test_every_reader_opens_a_folder_with_its_report_and_summary(released):
     out = released[0] / "out"
     main(["report", str(out)])
     assert {"_report.html", "_summary.json", "_manifest.json", "_SUCCESS"} < {path.name for path in out.iterdir()}
     parts = f"{out}/*.parquet"
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)  # It would ping a server.
-    loaded = datasets.load_dataset("parquet", data_files=parts, split="train", cache_dir=str(tmp_path))
     for parsed in (
         pd.read_parquet(out)["parsed"].tolist(),
         pl.read_parquet(parts)["parsed"].to_list(),
         [cell for (cell,) in duckdb.read_parquet(parts).select("parsed").fetchall()],
-        loaded["parsed"],
+        datasets.Dataset.from_polars(pl.read_parquet(parts))["parsed"],  # It has no type of its own for a map.
         [row["parsed"] for row in ray.data.read_parquet(str(out)).take_all()],
     ):
         assert sorted(cell["loan"] for cell in parsed if cell) == sorted([11, 13, 14, 15, 16, 17, 31] * 2)
+
+
+@pytest.mark.parametrize("shard_rows", [1, 9])
+def test_datasets_tells_the_parts_from_the_json_files(tmp_path, run_here, monkeypatch, shard_rows):
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)  # It would ping a server.
+    write_input(tmp_path, numbered(2))
+    run_here(input=tmp_path / "in.parquet", shard_rows=shard_rows)
+    main(["report", str(out := tmp_path / "out")])
+    assert list(datasets.load_dataset(str(out), split="train", cache_dir=str(tmp_path / "cache"))["id"]) == [0, 1]
+    assert len(pd.read_parquet(out)) == 2

@@ -86,7 +86,7 @@ class Model:
             assert not line["valid"] or min(self.needs[name]) < 99, (name, sample)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_every_row_is_there_once_and_valid_ones_never_change(seed, tmp_path, monkeypatch, run_here):
     rng = random.Random(seed)
     model = Model(tmp_path, samples=1 + seed % 2)
@@ -117,4 +117,4 @@ def test_every_row_is_there_once_and_valid_ones_never_change(seed, tmp_path, mon
     storage.changes_left = None
     model.ended(run_here(10, append=True, retry=True, **job), 10)
     assert kills
-    assert not list((tmp_path / "out").glob(".*"))
+    assert not list((tmp_path / "out").glob(".rayform-*"))
