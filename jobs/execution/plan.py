@@ -75,7 +75,7 @@ class Plan:
 
     def earlier_runs(self) -> Provenance | None:
         """Those whose parts the job keeps."""
-        return self._earlier and self._earlier.provenance
+        return None if self._earlier is None else self._earlier.provenance
 
     @property
     def layout(self) -> Layout:

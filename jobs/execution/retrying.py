@@ -121,11 +121,12 @@ def _attempts(lines: list[Line]) -> list[Attempt]:
 def _narrowed(row: Row, lines: list[Line]) -> Row:
     """The row's request for just these samples of one chunk."""
     if isinstance(row, LongRequest) and lines[0].chunk_start is not None:
-        assert row.params is not None
+        params = row.params
+        assert params is not None
         try:
             row = row.of_chunk(row.text[lines[0].chunk_start : lines[0].chunk_end])
         except ValueError as error:
-            row = BadRow(str(error), row.params)
+            row = BadRow(str(error), params)
     return _with_samples(row, len(lines))
 
 

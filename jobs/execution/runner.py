@@ -90,7 +90,7 @@ def _work(client: Client, output: JobOutput, use_tqdm: bool) -> None:
         answerer = Answerer(client, pinned_engine(plan, provenance), plan.settings.task)
         provenance.task_state = answerer.settle(_calibration_sample(plan, provenance.started_at))
     output.begin()  # Earlier answers are deleted only once an engine runs, so a mistake in its settings loses none.
-    seconds = []
+    seconds: list[float] = []
     while output.has_work and len(seconds) < MAX_PASSES:
         seconds.append(_run_shards(client, output, use_tqdm))
         output.check()

@@ -27,6 +27,7 @@ def s3(monkeypatch):
     options = f"?scheme=http&region=us-east-1&endpoint_override=127.0.0.1:{server.get_host_and_port()[1]}"
     filesystem, _ = fs.FileSystem.from_uri(f"s3://key:hush@bucket{options}&allow_bucket_creation=true")
     filesystem.create_dir("bucket")
+    filesystem.delete_dir_contents("bucket")  # The servers of one process share their objects.
     yield filesystem, lambda path: f"s3://key:hush@{path}{options}"
     server.stop()
 
@@ -41,7 +42,7 @@ def test_a_job_on_s3_resumes_on_a_cluster_whose_cpus_its_replicas_take(s3, tmp_p
         filesystem.delete_file("bucket/out/part-000001.parquet")
         assert run(tmp_path, **job).resumed_rows == 5
     assert pq.read_table("bucket/out", filesystem=filesystem)["row_index"].to_pylist() == list(range(8))
-    assert len(filesystem.get_file_info(fs.FileSelector("bucket/out"))) == 5
+    assert len(filesystem.get_file_info(fs.FileSelector("bucket/out"))) == 6
     for change, message in [
         ({"limit": 1}, "s3://bucket/out is that of another job"),
         ({"input": uri("lost/in")}, "lost/in"),

@@ -81,7 +81,7 @@ def test_every_reader_opens_a_folder_with_its_report_and_summary(released):
         pd.read_parquet(out)["parsed"].tolist(),
         pl.read_parquet(parts)["parsed"].to_list(),
         [cell for (cell,) in duckdb.read_parquet(parts).select("parsed").fetchall()],
-        datasets.Dataset.from_polars(pl.read_parquet(parts))["parsed"],  # It has no type of its own for a map.
+        datasets.Dataset.from_list(pq.read_table(out).to_pylist(maps_as_pydicts="strict"))["parsed"],  # It has no maps.
         [row["parsed"] for row in ray.data.read_parquet(str(out)).take_all()],
     ):
         assert sorted(cell["loan"] for cell in parsed if cell) == sorted([11, 13, 14, 15, 16, 17, 31] * 2)

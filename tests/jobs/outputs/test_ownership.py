@@ -189,5 +189,11 @@ def test_a_store_that_cannot_rename_still_gets_whole_parts(tmp_path, monkeypatch
     write_input(tmp_path, numbered(3))
     write_all(plan(tmp_path, shard_rows=2), finish=True)
     assert output(tmp_path)["id"].to_pylist() == [0, 1, 2]
-    assert names(str(tmp_path / "out")) == ["_SUCCESS", "_manifest.json", "part-000000.parquet", "part-000001.parquet"]
+    assert names(str(tmp_path / "out")) == [
+        "_SUCCESS",
+        "_manifest.json",
+        "_summary.json",
+        "part-000000.parquet",
+        "part-000001.parquet",
+    ]
     assert all(name.startswith(".") for name in blobs.opened)
