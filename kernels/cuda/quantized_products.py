@@ -1,6 +1,7 @@
 """Launches the kernels for quantised matrices."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +11,7 @@ from ..quantized import Kind, Quantized
 from ..specs import Weight
 from . import quantized, tuning
 from .jit import cdiv, padded
+from .tuner import Launch
 from .tuning import COLUMNS, Gpu, Tile
 
 
@@ -46,8 +48,11 @@ def dense(matrix: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
 
 def multiply(gpu: Gpu, inputs: Tensor, weight: Weight, out: Tensor, *, add: bool = False) -> None:
     """A product with too few tiles to fill the GPU is also split along its inputs."""
+    _tuned(gpu, inputs, weight, len(inputs), partial(_multiply, gpu, inputs, weight, out, add), out)
+
+
+def _multiply(gpu: Gpu, inputs: Tensor, weight: Weight, out: Tensor, add: bool, tile: Tile) -> None:
     tokens, activation = len(inputs), weight.activation
-    tile = tuning.quantized_tile(gpu, inputs.dtype, tokens, gated=bool(activation and activation.gated))
     grid = cdiv(tokens, tile.rows), cdiv(weight.outputs, tile.columns)
     count = 1 if activation else tuning.product_parts(gpu, grid[0] * grid[1], inputs.shape[1] // tile.depth)
     if count == 1:
@@ -64,10 +69,22 @@ def multiply_experts(
     gpu: Gpu, inputs: Tensor, shares: Tensor | None, weight: Weight, pairs: Tensor, starts: Tensor, out: Tensor
 ) -> None:
     """As `experts.multiply`. There is a row of inputs for each token, or for each pair."""
-    count, activation = len(starts) - 1, weight.activation
-    tile = tuning.quantized_tile(gpu, inputs.dtype, len(pairs) / count, gated=bool(activation and activation.gated))
-    grid = cdiv(weight.outputs, tile.columns), len(pairs) // tile.rows + min(count, len(pairs))
-    _launch(grid, tile, inputs, weight, out, shares=shares, pairs=pairs, starts=starts)
+    count = len(starts) - 1
+
+    def launch(tile: Tile) -> None:
+        grid = cdiv(weight.outputs, tile.columns), len(pairs) // tile.rows + min(count, len(pairs))
+        _launch(grid, tile, inputs, weight, out, shares=shares, pairs=pairs, starts=starts)
+
+    _tuned(gpu, inputs, weight, len(pairs) / count, launch, out)
+
+
+def _tuned(gpu: Gpu, inputs: Tensor, weight: Weight, tokens: float, launch: Launch, out: Tensor) -> None:
+    matrix, activation = weight.matrix, weight.activation
+    assert isinstance(matrix, Quantized)
+    scheme = matrix.kind, matrix.group, matrix.zeros is None
+    shape = scheme, matrix.shape, inputs.dtype, activation, tuning.size_class(tokens)
+    default = tuning.quantized_tile(gpu, inputs.dtype, tokens, gated=bool(activation and activation.gated))
+    gpu.tuner.launch(shape, default, launch, (out,))
 
 
 def _launch(
