@@ -18,7 +18,7 @@ SHOWN_ROWS = 3
 def first_rows(plan: Plan) -> Iterator[str]:
     """The cells that each prompt was made of, and its answer."""
     task, width = plan.settings.task, max(60, shutil.get_terminal_size((240, 0)).columns)
-    schema = plan.source.schema
+    schema = plan.schema
     paths = [name for name in task.image_columns or () if schema.field(name).type in (pa.string(), pa.large_string())]
     row_index, answer, error = (task.output_prefix + name for name in ("row_index", "generated_text", "error"))
     shown: dict[str, FieldPath] = (
@@ -26,7 +26,7 @@ def first_rows(plan: Plan) -> Iterator[str]:
     )
     columns = list(dict.fromkeys([*(path[0] for path in shown.values()), row_index]))
     spans = task.output_prefix + "spans" if has_quotes(task.sampling_params.structured_outputs) else None
-    rows = plan.folder.first_rows(SHOWN_ROWS, columns + [spans] * (spans is not None))
+    rows = plan.folder.first_rows(SHOWN_ROWS, columns + [spans] * (spans is not None), plan.layout.newest_shard)
     for position in range(len(rows)):
         yield f"row {rows[row_index][position]}"
         cells = {name: rows[name][position] for name in columns}
