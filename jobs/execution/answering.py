@@ -40,23 +40,6 @@ Row = Request | BadRow
 Results = list[tuple[SamplingParams, RequestOutput]]
 
 
-def answer(client: "Client", rows: Iterable[Row], expected: int | None = None) -> Results:
-    """Each row's params and output, in the rows' order. Rows are read only as the engines have room for them."""
-    params: list[SamplingParams] = []
-    outputs: dict[int, RequestOutput] = {}
-
-    def requests() -> Iterator[Request | RequestOutput]:
-        for row in rows:
-            assert row.params is not None
-            params.append(row.params)
-            yield _sendable(row)
-
-    for output in client.run(requests(), expected):
-        output.prompt = None  # No column holds it, and it may be far longer than the answer.
-        outputs[int(output.request_id)] = output
-    return [(row_params, outputs[position]) for position, row_params in enumerate(params)]
-
-
 @dataclass
 class _OpenRow:
     position: int
