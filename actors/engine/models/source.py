@@ -69,7 +69,7 @@ class Source:
         """The linear layer that has one of these names."""
         linear = self[self.find(*names) or names[0]]
         bias = linear.stored("bias") if linear.find("bias") else None
-        origin = self.adapters and self.adapters.origin(linear.prefix[:-1], *linear.module.weight.shape)
+        origin = self.adapters.origin(linear.prefix[:-1], *linear.module.weight.shape) if self.adapters else None
         return Matrix(linear.weight("weight", tuple(linear.module.weight.shape)), bias, self.quantization, origin)
 
     def norm(self, name: str, size: int = 0, *, offset: float | None = None) -> Norm:

@@ -1,6 +1,6 @@
 """An adapter that is the model: it goes into the base's weights as they are read."""
 
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -26,7 +26,7 @@ class Merge:
     """
 
     def __init__(
-        self, adapter: Adapter, model: torch.nn.Module, stored: Container[str] = (), *, only_its_own: bool = False
+        self, adapter: Adapter, model: torch.nn.Module, stored: Weights | None = None, *, only_its_own: bool = False
     ) -> None:
         modules = {short_name(name): module for name, module in model.named_modules()}
         shapes = {short_name(name): tensor.shape for name, tensor in model.state_dict().items()}
@@ -105,7 +105,7 @@ class MergedWeights:
 
 
 def _placed(
-    name: str, update: Update, modules: dict[str, Any], stored: Container[str]
+    name: str, update: Update, modules: dict[str, Any], stored: Weights | None
 ) -> Iterator[tuple[Place, Update]]:
     module = modules.get(owner := name.removesuffix(".base_layer"))
     if isinstance(weight := getattr(module, "weight", None), Tensor):
@@ -114,7 +114,7 @@ def _placed(
         yield (f"{owner}.weight", None), update
     elif module is not None and owner.endswith("experts"):
         yield from _of_experts(owner, module, update, is_inner=owner != name)
-    elif f"{name}.weight" in stored:
+    elif stored and f"{name}.weight" in stored:
         yield (f"{name}.weight", None), update
     else:
         raise ValueError(f"it adapts {name}, which this model lacks")

@@ -14,8 +14,14 @@ from rayform.actors.engine.models.lora.files import AdapterFiles
 from rayform.params.requests import Request, TokensPrompt
 from tests.actors.engine.support import drain, reference_logits
 
-GREEDY = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=0)
 WITHOUT_SLOTS = ("lm_head", "gate", "router", "router.proj", "kv_b_proj")
+
+
+def greedy(tokens):
+    return SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, logprobs=0)
+
+
+GREEDY = greedy(6)
 
 
 @dataclass
@@ -60,6 +66,11 @@ def save_adapter(folder, modules, seed=0, *, scales=None, ranks=None, extra=None
     save_file(tensors | (extra or {}), Path(folder, "adapter_model.safetensors"))
     Path(folder, "adapter_config.json").write_text(json.dumps(options))
     return Saved(str(folder), changes)
+
+
+def two_adapters(base, folder):
+    modules = linear_modules(base)
+    return [save_adapter(folder / "one", modules, 1, size=0.05), None, save_adapter(folder / "two", modules, 2, r=3)]
 
 
 def run(engine, prompts, adapters, params=GREEDY):

@@ -21,9 +21,17 @@ from tests.actors.engine.models import zoo
 from tests.actors.engine.models.formats import quantize
 from tests.actors.engine.models.support import KERNELS, PROBES, team
 from tests.actors.engine.support import reference_logits, reference_model, save_tiny, start
-from tests.kernels.cuda.support import use_device
 
-from .support import GREEDY, assert_each_is_merged, assert_greedy, linear_modules, random_prompt, run, save_adapter
+from .support import (
+    assert_each_is_merged,
+    assert_greedy,
+    greedy,
+    linear_modules,
+    random_prompt,
+    run,
+    save_adapter,
+    two_adapters,
+)
 
 
 @pytest.fixture(scope="module")
@@ -90,8 +98,8 @@ def test_more_adapters_than_slots_under_preemption(engine, tiny_folder, base, tm
     engine = start(tiny_folder, enable_lora=True, max_loras=2, max_model_len=128, kv_cache_memory_bytes=memory)
     targets = [(), ("q_proj",), ("down_proj",), ("k_proj", "gate_proj"), ("o_proj",)]
     saved = [save_adapter(tmp_path / str(n), linear_modules(base, *each), n) for n, each in enumerate(targets)]
-    adapters = random.Random(0).choices([None, *saved], k=18)
-    assert_each_is_merged(run(engine, [random_prompt(62, n) for n in range(18)], adapters), adapters, base)
+    adapters, prompts = random.Random(0).choices([None, *saved], k=14), [random_prompt(30, n) for n in range(14)]
+    assert_each_is_merged(run(engine, prompts, adapters, greedy(40)), adapters, base)
     assert engine.scheduler.preemptions > 0
 
 
@@ -115,11 +123,6 @@ def test_an_adapter_that_waits_for_a_slot_is_not_overtaken_for_ever():
     assert [each.adapter for each in running] == [busy] * 4 + [None]
     assert limit.arrange(waiting, running[-1:])
     assert waiting[0].adapter is rare
-
-
-def two_adapters(base, folder):
-    modules = linear_modules(base)
-    return [save_adapter(folder / "one", modules, 1, size=0.05), None, save_adapter(folder / "two", modules, 2, r=3)]
 
 
 @pytest.mark.parametrize("name", ["awq", "fp8-blocks"])
@@ -147,19 +150,6 @@ def test_on_transformers_own_layers(tmp_path):
     adapters = two_adapters(base := reference_model(model), tmp_path)
     outputs = run(start(model, enable_lora=True, max_loras=2), [random_prompt(20)] * 3, adapters)
     assert_each_is_merged(outputs, adapters, base)
-
-
-@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
-def test_in_graphs_that_were_recorded_before_the_adapters_came(tmp_path, monkeypatch):
-    use_device(monkeypatch)
-    model = save_tiny(tmp_path / "model", num_hidden_layers=1)
-    adapters = two_adapters(base := reference_model(model), tmp_path)
-    sizes = {"max_model_len": 64, "max_num_seqs": 4, "max_num_batched_tokens": 4, "max_lora_rank": 4}
-    engine = start(model, device="cuda", enable_lora=True, max_loras=2, **sizes)
-    assert engine._runner._graphs._sizes[-1] == 4
-    params = GREEDY.clone()
-    params.max_tokens = 2
-    assert_each_is_merged(run(engine, [random_prompt(1)] * 3, adapters, params), adapters, base)
 
 
 @pytest.mark.parametrize("family", [name for name in zoo.ZOO if name != "qwen4"])
