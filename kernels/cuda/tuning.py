@@ -88,7 +88,11 @@ def quantized_tile(gpu: Gpu, dtype: torch.dtype, tokens: float, *, gated: bool) 
         return Tile(16 if tokens <= 32 else 64, 32, 32, 4, 2)
     if tokens <= 16:
         return Tile(16, 64, 128, 4, 4)
-    return Tile(64, 64, 64, 4, 4) if tokens <= 64 else Tile(128, 64 if gated else 128, 64, 4 if gated else 8, 3)
+    if tokens <= 64:
+        return Tile(64, 64, 64, 4, 4)
+    if not gated:
+        return Tile(128, 128, 64, 8, 3)
+    return Tile(128, 64, 64 if gpu.capability == 90 else 32, 4, 3)  # Elsewhere the tokens take registers too.
 
 
 def size_class(tokens: float) -> int:

@@ -134,7 +134,7 @@ def quantized_product(kernels, scheme, tokens, gated, experts=0):
 def quantized(kernels):
     """Each kernel, scheme and height of tile once."""
     awq, blocks, rows, mxfp4, _ = SCHEMES
-    for case in ((awq, 1, False), (blocks, 1024, True), (rows, 64, True), (mxfp4, 16, True, 8), (awq, 2048, False)):
+    for case in ((awq, 1, False), (blocks, 1024, True), (rows, 64, True), (mxfp4, 1024, True, 8), (awq, 2048, False)):
         quantized_product(kernels, *case)
 
 
