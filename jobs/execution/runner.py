@@ -43,12 +43,12 @@ def run(
     """`client` is that of engines that are up already, and `engine_factory` is for tests."""
     started, settings = time.monotonic(), plan.settings
     lacks_parts = settings.overwrite or not plan.folder.finished_shards().issuperset(plan.shards)
-    if lacks_parts and plan.rows and engine_factory is None and client is None:
-        require_model(plan)
+    context = require_model(plan) if lacks_parts and plan.rows and engine_factory is None and client is None else None
     with plan.folder.owned():
         output = JobOutput(plan)
         resumed_rows = output.summary.rows
         require_same_local_model(output)
+        output.provenance.context = context or output.provenance.context
         if not plan.rows or not output.has_work:
             output.begin()
             if output.missing:

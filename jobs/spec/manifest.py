@@ -50,6 +50,8 @@ class Provenance(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The time that a chat template sees, in ISO format."""
     model_identity: dict[str, str | None] | None = None
     """Known once an engine has run."""
+    context: int | None = None
+    """The model's, in tokens, if a run has looked it up. A report holds the prompts against it."""
     adopted_parts: dict[str, Any] = {}
     """The stamps that the parts of format 1 lack, by the hash of their footers."""
     task_state: dict[str, Any] = {}
