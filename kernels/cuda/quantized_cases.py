@@ -14,12 +14,12 @@ _INNER_SIZE = 176
 def quantized_products(trial: Trial, size: int, scheme: Scheme) -> list[Tensor]:
     """One token's product is split along its inputs, and that of very many has its matrix expanded."""
     kernels, results = trial.kernels, []
-    weight = kernels.pack(*_matrices(trial, scheme, 1, _INNER_SIZE, size), trial.normal(_INNER_SIZE))
+    weight = kernels.pack(_matrices(trial, scheme, 1, _INNER_SIZE, size)[0], trial.normal(_INNER_SIZE))
     for tokens in (1, 70, tuning.MOST_FUSED_TOKENS + 1):
         results.append(trial.normal(tokens, _INNER_SIZE))
         kernels.add_linear(trial.normal(tokens, size), weight, results[-1])
     results.append(trial.unwritten(20, _INNER_SIZE))
-    gated = kernels.pack(*_matrices(trial, scheme, 1, 2 * _INNER_SIZE, size), None, Activation())
+    gated = kernels.pack(_matrices(trial, scheme, 1, 2 * _INNER_SIZE, size)[0], None, Activation())
     kernels.linear(trial.normal(20, size), gated, results[-1])
     return results
 

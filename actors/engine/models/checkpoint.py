@@ -52,8 +52,8 @@ class Checkpoint:
         self._refuse_misfit()
         if self.adapter and (vocab_size := self.adapter.vocab_size()) and self._has_family():
             self.text_config.vocab_size = vocab_size
-        described = (getattr(each, key, None) for each in (self.model_config, self.text_config) for key in _FORMAT_KEYS)
-        self.quantization_config: Any = next(filter(None, described), None)
+        formats = (getattr(each, key, None) for each in (self.model_config, self.text_config) for key in _FORMAT_KEYS)
+        self.quantization_config: Any = next(filter(None, formats), None)
         if self.quantization_config or config.quantization not in (None, *QUANTIZED_ON_LOAD):
             self._refuse_unknown_format(config.quantization)
         if config.tensor_parallel_size > 1:

@@ -130,7 +130,7 @@ class RandomWeights:
         self, name: str, shape: Shape, expert: int | None = None, *, transposed: bool = False
     ) -> Quantized | None:
         scheme = self._format.expected(module_name(name, expert)) if self._format else None
-        return scheme and Quantized.random(scheme, shape, self._deviation, self._generator(name, expert))
+        return Quantized.random(scheme, shape, self._deviation, self._generator(name, expert)) if scheme else None
 
     def _generator(self, name: str, expert: int | None) -> torch.Generator:
         return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode(), expert or 0))

@@ -58,4 +58,4 @@ class Awq(Format):
 
 
 def _by_output(values: Tensor) -> Tensor:
-    return values.T.contiguous().unflatten(0, (-1, 8))[:, _PLACES].flatten(0, 1)
+    return values.T.contiguous().view(-1, 8, len(values))[:, _PLACES].flatten(0, 1)

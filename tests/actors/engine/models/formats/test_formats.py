@@ -5,7 +5,10 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from rayform.actors.engine.models.formats.format import Stored
+from rayform.actors.engine.models.formats.mxfp4 import Mxfp4
 from rayform.kernels.quantized import Quantized
 from tests.actors.engine.support import reference_logits, save_tiny
 
@@ -107,3 +110,11 @@ def test_dummy_weights_have_the_format_of_the_config(llama, tmp_path, packed):
     whole, part = (logits_of_ranks(quantized, size, load_format="dummy")[0] for size in (1, 2))
     torch.testing.assert_close(part, whole, atol=1e-4, rtol=0)
     assert [getattr(matrix, "kind", None) for matrix in packed[:9]] == [None, *["int4"] * 8]
+
+
+def test_mxfp4_is_read_as_transformers_reads_it():
+    generator = torch.Generator().manual_seed(0)
+    blocks = torch.randint(256, (6, 3, 16), generator=generator, dtype=torch.uint8)
+    scales = torch.randint(110, 135, (6, 3), generator=generator, dtype=torch.uint8)
+    matrix = Mxfp4({}).read(Stored("down", {"down_blocks": blocks, "down_scales": scales}.get), (6, 96))
+    assert torch.equal(matrix.dequantize(), convert_moe_packed_tensors(blocks[None], scales[None])[0].T.float())
