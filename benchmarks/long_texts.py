@@ -71,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         save_model((folder := Path(name)) / "model")
         with LLM(str(folder / "model")) as llm:
-            run(llm, folder, size // 50)  # It warms up.
+            run(llm, folder, size // 20)  # It warms up.
             short, long = run(llm, folder, size), run(llm, folder, 10 * size)
     print(f"Ten times the text takes {long / short:.1f} times as long.")
 

@@ -26,7 +26,7 @@ def first_rows(plan: Plan) -> Iterator[str]:
     )
     columns = list(dict.fromkeys([*(path[0] for path in shown.values()), row_index]))
     spans = task.output_prefix + "spans" if has_quotes(task.sampling_params.structured_outputs) else None
-    rows = plan.folder.first_rows(SHOWN_ROWS, columns + [spans] * (spans is not None), plan.layout.newest_shard)
+    rows = plan.folder.first_rows(SHOWN_ROWS, [*columns, spans] if spans else columns, plan.layout.newest_shard)
     for position in range(len(rows)):
         yield f"row {rows[row_index][position]}"
         cells = {name: rows[name][position] for name in columns}

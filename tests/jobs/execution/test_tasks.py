@@ -105,14 +105,27 @@ def test_a_dataset_is_calibrated_as_a_whole(llm):
     assert not dataset.context.execution_options.preserve_order
 
 
-@pytest.mark.parametrize(("page", "column"), [("labels.md", "confidence"), ("long-texts.md", "chunks")])
-def test_the_manuals_command_makes_a_plan(monkeypatch, tmp_path, page, column):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    words = shlex.split(re.search(r"```shell\n(.*?)```", text, re.DOTALL)[1].replace("\\\n", ""))
-    monkeypatch.chdir(ROOT)
+def plan_of_the_command_in(page, output):
+    command = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("\\\n", "")
     known = flags.job_flags()
-    context = click.Command("run", params=list(known)).make_context("run", words[2:], allow_extra_args=True)
-    job_file = Path(context.args[0]) if context.args else None
-    arguments = flags.job_arguments(job_file, known, context.params) | {"output": tmp_path}
-    assert column in Plan(Settings.from_arguments(arguments)).columns.types
-    assert job_file is None or job_file.read_text() in text
+    context = click.Command("run", params=list(known)).make_context(
+        "run", shlex.split(command)[2:], allow_extra_args=True
+    )
+    arguments = flags.job_arguments(Path(context.args[0]) if context.args else None, known, context.params)
+    return Plan(Settings.from_arguments(arguments | {"output": output}))
+
+
+def test_the_manuals_job_for_labels_is_sound(monkeypatch, tmp_path):
+    monkeypatch.chdir(ROOT)
+    page = Path("docs/labels.md").read_text(encoding="utf-8")
+    assert Path("examples/labels/job.yaml").read_text() in page
+    assert "confidence" in plan_of_the_command_in(page, tmp_path).columns.types
+
+
+def test_the_manuals_job_for_long_texts_is_sound(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    page = (ROOT / "docs/long-texts.md").read_text(encoding="utf-8")
+    Path("terms.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
+    Path("contracts").mkdir()
+    Path("contracts/lease.txt").write_text("Ann lets her boat to Bob.")
+    assert {"spans", "chunks"} < plan_of_the_command_in(page, tmp_path / "out").columns.types.keys()
