@@ -13,12 +13,13 @@ from .job_output import JobOutput
 from .plan import Plan
 
 
-def require_model(plan: Plan) -> None:
-    """So that a misspelt name need not wait for Ray."""
-    if _runs_here():
-        from ...actors.engine.models.checkpoint import Checkpoint
+def require_model(plan: Plan) -> int | None:
+    """So that a misspelt name need not wait for Ray. Returns its context, where it can be looked up."""
+    if not _runs_here():
+        return None
+    from ...actors.engine.models.checkpoint import Checkpoint
 
-        Checkpoint(pinned_engine(plan, plan.earlier_runs()))
+    return Checkpoint(pinned_engine(plan, plan.earlier_runs())).max_model_len
 
 
 def pinned_engine(plan: Plan, earlier: Provenance | None) -> EngineConfig:
