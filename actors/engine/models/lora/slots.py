@@ -146,7 +146,8 @@ class AdapterSlots:
         if is_adapted or slot in weight.filled:
             kernels, fused = self.kernels, weight.origin.fuse(factors, self._rank, self.kernels.dtype)
             for packed, factor in zip((weight.experts.up, weight.experts.down), fused, strict=True):
-                new = kernels.pack_experts(factor[None].to(kernels.device, non_blocking=True))
+                as_bytes = factor[None].contiguous().view(torch.uint8).numpy()  # numpy has no bfloat16.
+                new = kernels.pack_experts(kernels.upload(as_bytes).view(factor.dtype))
                 _matrix_of(packed, slot).copy_(_matrix_of(new, 0))
         (weight.filled.add if is_adapted else weight.filled.discard)(slot)
 
