@@ -94,7 +94,7 @@ def test_the_first_pattern_that_matches_gives_a_modules_rank_and_alpha(engine, b
 
 def test_more_adapters_than_slots_under_preemption(engine, tiny_folder, base, tmp_path):
     layout = engine._runner.layout
-    memory = layout.pages_for(256, 128) * layout.page_bytes
+    memory = 5 * layout.page_bytes  # Three sequences start in it, and grow to six blocks.
     engine = start(tiny_folder, enable_lora=True, max_loras=2, max_model_len=128, kv_cache_memory_bytes=memory)
     targets = [(), ("q_proj",), ("down_proj",), ("k_proj", "gate_proj"), ("o_proj",)]
     saved = [save_adapter(tmp_path / str(n), linear_modules(base, *each), n) for n, each in enumerate(targets)]
