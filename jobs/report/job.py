@@ -23,8 +23,7 @@ class Job:
         limits = [params.get("max_tokens") for params in (self.params, *self.retries)]
         self.max_tokens: int | None = max(limits) if all(limits) else None
         """The largest that any run had."""
-        self.context: int | None = manifest["engine"].get("max_model_len")
-        """Known only if the job set it."""
+        self.context: int | None = manifest.get("context") or manifest["engine"].get("max_model_len")
         self.files = [str(file["name"]) for file in manifest["input"]]
         self.input_rows: int = sum(file["rows"] for file in manifest["input"])
         bounds = (manifest.get("limit"), manifest.get("sample_rows"), self.input_rows)

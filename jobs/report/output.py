@@ -13,14 +13,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ..outputs.folder import MANIFEST, SUCCESS
+from ..outputs.folder import MANIFEST, REPORT, SUCCESS
 from ..outputs.parts import DamagedPart, Footer, shard_of
 from ..outputs.store import Store
 from .job import Job
 from .tallies import Place, shuffled_ranks
 from .values import decoded, json_values
 
-REPORT = "_report.html"
 BATCH_ROWS = 4096
 BATCH_BYTES = 8 * 2**20
 
