@@ -62,13 +62,12 @@ def test_an_image_without_a_compiler_is_told_what_to_install(model, tmp_path):
     assert "plain torch runs instead" in done.stderr and "apt-get install gcc" in done.stderr
 
 
-def test_no_memory_is_stranded(model):
-    torch.cuda.empty_cache()
-    engine = start_on_gpu(model, load_format="dummy", gpu_memory_utilization=0.9)
+def test_no_memory_is_stranded(tmp_path):
+    engine = start_on_gpu(save_shape(tmp_path, "qwen3-8b"), load_format="dummy", gpu_memory_utilization=0.9)
     with torch.inference_mode():
         engine._runner._largest_step()
     free, total = torch.cuda.mem_get_info()
-    assert abs(free - total / 10) < 2**28
+    assert abs(free - total / 10) < 2**28, f"{(free - total / 10) / 2**20:.0f} MiB"
 
 
 @pytest.mark.parametrize("has_peers", [True, False])
