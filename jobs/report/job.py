@@ -20,7 +20,7 @@ class Job:
         self.prefix: str = self.task.get("output_prefix", "")
         self.params_column: str | None = self.task.get("params_column")
         self.retries: list[dict[str, Any]] = [retry["sampling_params"] for retry in manifest.get("retries", [])]
-        limits = [params.get("max_tokens") for params in (self.params, *self.retries)]
+        limits: list[Any] = [params.get("max_tokens") for params in (self.params, *self.retries)]
         self.max_tokens: int | None = max(limits) if all(limits) else None
         """The largest that any run had."""
         self.context: int | None = manifest.get("context") or manifest["engine"].get("max_model_len")

@@ -100,4 +100,4 @@ def shuffled_ranks(numbers: NDArray[np.int64]) -> NDArray[np.float64]:
     bits = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return (bits ^ (bits >> np.uint64(31))).astype(np.float64)
+    return np.asarray(bits ^ (bits >> np.uint64(31)), np.float64)
