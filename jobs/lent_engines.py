@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ..params import checks
-from .spec.manifest import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
-from .spec.settings import Settings
+from .spec.settings import ENGINE_FIELDS_THAT_CHANGE_ANSWERS, Settings
 
 if TYPE_CHECKING:
     from ..cluster.client import Client

@@ -15,23 +15,10 @@ from typing import Any, Self
 import msgspec
 
 from ..inputs.source import InputFile
-from .settings import Settings
+from .settings import ENGINE_FIELDS_THAT_CHANGE_ANSWERS, Settings
 
 FORMAT = 2
 _FINISH = "finish_within_max_tokens"  # It is a field of the constraint, but allows the same answers.
-
-# The rest only decide where and how fast it runs. The engine's seed is in the task's sampling params by now.
-ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
-    "tokenizer",
-    "revision",
-    "tokenizer_revision",
-    "dtype",
-    "load_format",
-    "max_model_len",
-    "reasoning_parser",
-    "mm_processor_kwargs",
-    "quantization",
-)
 
 
 class Retry(msgspec.Struct, kw_only=True):

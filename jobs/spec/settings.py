@@ -21,6 +21,19 @@ DEFAULT_SHARD_ROWS = 2000
 SUBMITTED_FILE = "job.json"
 """The settings of a submitted job travel in this file, inside the uploaded package."""
 
+# The rest only decide where and how fast it runs. The engine's seed is in the task's sampling params by now.
+ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
+    "tokenizer",
+    "revision",
+    "tokenizer_revision",
+    "dtype",
+    "load_format",
+    "max_model_len",
+    "reasoning_parser",
+    "mm_processor_kwargs",
+    "quantization",
+)
+
 _SECTIONS: dict[str, type[msgspec.Struct]] = {
     "engine": EngineConfig,
     "sampling_params": SamplingParams,
