@@ -132,8 +132,8 @@ class Scheduler:
         if not self.chunked and len(sequence.tokens) - hit.length > self._tokens_left:
             return False
         count = self._affordable(sequence, hit.length)
-        # A spare block for each running sequence lets it grow without pushing this one out again.
-        spare, queue = len(self.running), islice(self.waiting, 1, None)
+        # Most running sequences will need another block, and without a spare one would push this one out again.
+        spare, queue = len(self.running) * 3 // 4, islice(self.waiting, 1, None)
         if (sequence.images and not count) or not self.cache.admit(sequence, hit, hit.length + count, spare, queue):
             return False
         if sequence.reused is None:

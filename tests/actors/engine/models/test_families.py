@@ -48,9 +48,12 @@ def test_prompts_share_their_start_across_small_steps(model):
 
 def test_under_preemption(model):
     runner = start(model, max_num_batched_tokens=48)._runner
-    pages = runner.layout.pages_for(200, runner.widest)
-    engine = start(model, max_num_batched_tokens=48, kv_cache_memory_bytes=pages * runner.layout.page_bytes)
-    assert_like_transformers(model, generate(engine, [*UNRELATED, *PROMPTS], GREEDY))
+    least = runner.layout.pages_for(200, runner.widest)
+    for pages in range(least, 3 * least, -(-least // 4)):  # At some sizes, just those are admitted that can all finish.
+        engine = start(model, max_num_batched_tokens=48, kv_cache_memory_bytes=pages * runner.layout.page_bytes)
+        assert_like_transformers(model, generate(engine, [*UNRELATED, *PROMPTS], GREEDY))
+        if engine.scheduler.preemptions:
+            break
     assert engine.scheduler.preemptions > 0
 
 
