@@ -6,7 +6,7 @@ import msgspec
 
 from ...params.config import EngineConfig
 from ...params.lora import NOT_ENABLED
-from ..spec.manifest import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
+from ..spec.settings import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
 
 
 class BatchSettings(msgspec.Struct, kw_only=True):
