@@ -139,7 +139,8 @@ def test_what_the_source_leaves_no_choice_about_is_forced():
 
     cursor = compiled(QUOTE, "Take hydrochlorothiazide daily").start()
     cursor.advance(vocabulary.spell(b'"hydro'))
-    assert vocabulary.join(forced := cursor.forced_tokens()) == b"chlorothiazide"
+    forced = cursor.forced_tokens()
+    assert vocabulary.join(forced) == b"chlorothiazide"
     cursor.advance(forced)
     assert {vocabulary.token_bytes[token][:1] for token in allowed(cursor, vocabulary)} == {b'"', b" "}
 
