@@ -32,7 +32,7 @@ def read_job(path: Path) -> dict[str, Any]:
 
 def read_schema(name: str | Path, folder: Path = Path()) -> Any:
     """The schema in a file, or the class that `module:Class` names."""
-    path = Path(absolute(str(name), folder))
+    path = folder / Path(name).expanduser()
     if (match := CLASS_NAME.fullmatch(str(name))) and not path.exists():
         return load_class(match["module"], match["name"], folder)
     if path.suffix == ".py":
