@@ -97,8 +97,8 @@ def test_max_completion_tokens_takes_the_place_of_max_tokens():
 
 
 def test_vllms_prompt_classes():
-    prompts = read_prompts([TextPrompt(prompt="a"), TokensPrompt(prompt_token_ids=[1])], add_special_tokens=True)
-    assert prompts == [requests.TextPrompt("a"), requests.TokensPrompt([1])]
+    given = read_prompts([TextPrompt(prompt="a"), TokensPrompt(prompt_token_ids=[1])], True, {})
+    assert given.prompts == [requests.TextPrompt("a"), requests.TokensPrompt([1])]
     assert (rayform.TokensPrompt, rayform.RequestOutput) == (TokensPrompt, RequestOutput)
 
 

@@ -13,6 +13,8 @@ Chunk = tuple[Sequence, int]
 
 WORTH_WAITING = 4
 """A sequence waits a step rather than compute this many tokens that its neighbour is computing."""
+WIDE_BATCH = 64
+"""Past this many sequences, one more gains less than its preemption would cost."""
 
 
 class Scheduler:
@@ -132,8 +134,8 @@ class Scheduler:
         if not self.chunked and len(sequence.tokens) - hit.length > self._tokens_left:
             return False
         count = self._affordable(sequence, hit.length)
-        # Most running sequences will need another block, and without a spare one would push this one out again.
-        spare, queue = len(self.running) * 3 // 4, islice(self.waiting, 1, None)
+        # Spare blocks let running sequences grow without pushing this one out again. A wide batch keeps more of them.
+        spare, queue = max(len(self.running) // 4, len(self.running) - WIDE_BATCH), islice(self.waiting, 1, None)
         if (sequence.images and not count) or not self.cache.admit(sequence, hit, hit.length + count, spare, queue):
             return False
         if sequence.reused is None:

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from rayform.jobs.cli.flags import job_arguments, job_flags
-from rayform.jobs.spec.manifest import differences, manifest_of
+from rayform.jobs.spec.manifest import differences, job_of
 from rayform.jobs.spec.settings import Settings
 
 from .test_model_report import described, report
@@ -36,5 +36,5 @@ def test_it_is_a_flag_and_part_of_a_jobs_identity():
     flags = job_flags()
     [flag] = (flag for flag in flags if "--quantization" in flag.opts)
     given = job_arguments(None, [flag], {flag.name: "int8"})
-    plain, rounded = (manifest_of(Settings.from_arguments(JOB | each), []) for each in ({}, given))
+    plain, rounded = (job_of(Settings.from_arguments(JOB | each)) for each in ({}, given))
     assert differences(plain, rounded) == ["quantization was not set and is now 'int8'"]

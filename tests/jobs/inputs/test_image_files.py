@@ -24,7 +24,7 @@ def test_each_file_is_a_row_and_its_own_image(scans, tmp_path):
     assert table.to_pydict() == {"path": NAMES, "kind": [None, None, "bill"]}
     first, _, last = job.row_reader().requests(table)
     assert first.prompt.images == last.prompt.images == [(scans / "a.PNG").read_bytes()]
-    assert job.manifest["task"]["image_columns"] == ["path"]
+    assert job.job["task"]["image_columns"] == ["path"]
 
 
 @pytest.mark.parametrize(("pattern", "names"), [("**/*.tiff", NAMES[2:]), ("a.PNG", NAMES[:1])])

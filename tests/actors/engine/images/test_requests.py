@@ -274,7 +274,7 @@ def test_small_steps_prompt_logprobs_and_preemption(name, tmp_path):
 
     prompts, long = (
         [chat(noise(seed)) for seed in range(4)],
-        SamplingParams(temperature=0, max_tokens=70, ignore_eos=True),
+        SamplingParams(temperature=0, max_tokens=130, ignore_eos=True),
     )
     layout = engine._runner.layout
     cache = layout.page_bytes * layout.pages_for(250, engine._runner.widest)

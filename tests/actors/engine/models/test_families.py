@@ -48,12 +48,9 @@ def test_prompts_share_their_start_across_small_steps(model):
 
 def test_under_preemption(model):
     runner = start(model, max_num_batched_tokens=48)._runner
-    least = runner.layout.pages_for(200, runner.widest)
-    for pages in range(least, 3 * least, -(-least // 4)):  # At some sizes, just those are admitted that can all finish.
-        engine = start(model, max_num_batched_tokens=48, kv_cache_memory_bytes=pages * runner.layout.page_bytes)
-        assert_like_transformers(model, generate(engine, [*UNRELATED, *PROMPTS], GREEDY))
-        if engine.scheduler.preemptions:
-            break
+    pages = runner.layout.pages_for(200, runner.widest)
+    engine = start(model, max_num_batched_tokens=48, kv_cache_memory_bytes=pages * runner.layout.page_bytes)
+    assert_like_transformers(model, generate(engine, [*UNRELATED, *PROMPTS], GREEDY))
     assert engine.scheduler.preemptions > 0
 
 
@@ -65,13 +62,18 @@ def test_the_ranks_add_up_to_the_model(model, size):
 
 
 def test_bfloat16_is_about_as_close_as_it_is_in_transformers(model):
-    def of_prompt(reference):
-        return reference_logits(reference, SHARED).float().log_softmax(-1)[range(len(SHARED) - 1), SHARED[1:]]
+    """Over several prompts, since in any one, rounding may send an early token to another expert."""
+    prompts = [SHARED, *UNRELATED]
 
-    [output] = generate(start(model, dtype="bfloat16"), [SHARED], SamplingParams(max_tokens=1, prompt_logprobs=0))
-    ours = torch.tensor([output.prompt_logprobs[place][SHARED[place]].logprob for place in range(1, len(SHARED))])
-    exact = of_prompt(reference_model(model))
-    theirs = of_prompt(type(reference_model(model)).from_pretrained(model, dtype=torch.bfloat16))
+    def of_prompts(reference):
+        logprobs = [reference_logits(reference, each).float().log_softmax(-1) for each in prompts]
+        return torch.cat([own[range(len(each) - 1), each[1:]] for own, each in zip(logprobs, prompts, strict=True)])
+
+    outputs = generate(start(model, dtype="bfloat16"), prompts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    pairs = (pair for each in outputs for pair in zip(each.prompt_logprobs, each.prompt_token_ids, strict=True))
+    ours = torch.tensor([entries[token].logprob for entries, token in pairs if entries])
+    exact = of_prompts(reference_model(model))
+    theirs = of_prompts(type(reference_model(model)).from_pretrained(model, dtype=torch.bfloat16))
     assert (ours - exact).abs().median() < 1.5 * (theirs - exact).abs().median()
 
 
