@@ -20,6 +20,7 @@ from ..models.weights import RandomWeights, TowerWeights, Weights
 from ..scheduling.images import Image
 from .processor import ImageProcessor
 from .tower_attention import TowerAttention
+from .tower_linear import pack_linear_layers
 
 BATCH_BYTES = {"cpu": 2**22, "cuda": 2**27}
 """Of pixels. A CPU gains nothing from a batch whose activations outgrow its caches."""
@@ -65,6 +66,10 @@ class Tower:
                 'limit_mm_per_prompt={"image": 0} runs without it'
             ) from error
         model.load_state_dict(tensors, assign=True)
+        del tensors
+        self._is_tuned = kernels.device.type == "cpu" and type(kernels) is not Kernels
+        if self._is_tuned:
+            pack_linear_layers(model, kernels)
 
     def encode(self, images: Iterable[Image]) -> dict[Image, str]:
         """Turn their pixels into features. Returns why it failed for those for which it did."""
@@ -104,8 +109,7 @@ class Tower:
         device = self._kernels.device
         inputs = {name: torch.cat([image.pixels[name].to(device) for image in images]) for name in images[0].pixels}
         inputs["pixel_values"] = inputs["pixel_values"].to(self._kernels.dtype)
-        is_tuned = device.type == "cpu" and type(self._kernels) is not Kernels
-        with TowerAttention(self._kernels) if is_tuned else nullcontext():
+        with TowerAttention(self._kernels) if self._is_tuned else nullcontext():
             output = self._model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         features = torch.stack([torch.cat(list(level)) for level in levels], dim=1)
