@@ -1,5 +1,6 @@
 """The actor that turns constraints into grammars, away from the engines."""
 
+import importlib
 import pickle
 import time
 from collections.abc import Callable, Iterator
@@ -21,6 +22,9 @@ def real_compile(constraint: StructuredOutputsParams, vocabulary: "Vocabulary", 
 
 
 class Compiler:
+    def preload(self) -> None:
+        importlib.import_module(".grammar.compiler", __package__)
+
     def start(self, pickled_function: bytes, pickled_vocabulary: bytes) -> None:
         self._compile: CompileFunction = pickle.loads(pickled_function)
         self._vocabulary: Vocabulary = pickle.loads(pickled_vocabulary)

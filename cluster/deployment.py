@@ -46,7 +46,7 @@ class Deployment:
         actor = ray.remote(Driver).options(max_concurrency=MAX_OPEN_CALLS, **connection.driver_options())
         uses_hub = engine_factory is None or getattr(engine_factory, "uses_hub", False)
         recipe = EngineRecipe(cloudpickle.dumps(engine_factory or real_engine), uses_hub, secrets)
-        policy = policy or Policy()
+        policy = policy or Policy(starts_compiler_early=engine_factory is None)
         driver = actor.remote(self.config, policy, recipe, logger.getEffectiveLevel())
         self.client = Client(driver, self.config, secrets, policy)
         self._group_prefix = placement.group_prefix(driver)

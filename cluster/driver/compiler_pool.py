@@ -1,4 +1,4 @@
-"""The pool of compiler actors, which start on demand and stop when idle."""
+"""The pool of compiler actors, which start on demand or beside the first replica, and stop when idle."""
 
 import asyncio
 import contextlib
@@ -52,20 +52,29 @@ class CompilerPool:
         self._starting = False
         self._failed_starts = 0
         self.size = 0
-        self.vocabulary: bytes | None = None
-        """Pickled. Nothing compiles until a worker has supplied it."""
+        self._vocabulary = b""
+        self._has_vocabulary = asyncio.Event()
+
+    def set_vocabulary(self, pickled: bytes) -> None:
+        """Nothing compiles until a worker has supplied it."""
+        self._vocabulary = pickled
+        self._has_vocabulary.set()
+        self.rescale()
 
     def submit(self, key: str, constraint: bytes, uses: int) -> None:
         self._queue.append(CompileTask(key, constraint, uses))
         self._has_tasks.set()
 
     def rescale(self) -> None:
-        if not self._queue or self.vocabulary is None or self._starting or self.size >= MAX_COMPILERS:
+        if not self._queue or not self._has_vocabulary.is_set() or self._starting or self.size >= MAX_COMPILERS:
             return
         if not self.size or time.monotonic() - self._queue[0].queued_at >= self._policy.slow_compile_seconds:
-            self.size += 1
-            self._starting = True
-            self._spawn(self._run_compiler())
+            self.grow()
+
+    def grow(self) -> None:
+        self.size += 1
+        self._starting = True
+        self._spawn(self._run_compiler())
 
     async def _run_compiler(self) -> None:
         compiler: Any = ray.remote(Compiler).options(**connection.driver_options()).remote()
@@ -81,7 +90,10 @@ class CompilerPool:
 
     async def _start(self, compiler: Any) -> bool:
         try:
-            await compiler.start.remote(cloudpickle.dumps(self._policy.compile_function), self.vocabulary)
+            if not self._has_vocabulary.is_set():
+                await compiler.preload.remote()
+                await self._has_vocabulary.wait()
+            await compiler.start.remote(cloudpickle.dumps(self._policy.compile_function), self._vocabulary)
         except RayError as error:
             self._failed_starts += 1
             if self._failed_starts >= MAX_DEATHS:

@@ -74,6 +74,8 @@ class Dispatcher:
         if self._broken is None:
             self.spawn(self._control_loop())
         if self._config.replica_range[0]:
+            if self._policy.starts_compiler_early and not self.compilers.size:
+                self.compilers.grow()
             await self._started.wait()
         if self._start_error is not None:
             raise self._start_error
@@ -150,8 +152,7 @@ class Dispatcher:
             self._identity_waiter = None
         if len(self.replicas.ready) >= self._config.replica_range[0]:
             self._started.set()
-        self.compilers.vocabulary = vocabulary
-        self.compilers.rescale()
+        self.compilers.set_vocabulary(vocabulary)
         self._dispatch()
 
     def on_report(self, replica: Replica, report: wire.Report) -> None:

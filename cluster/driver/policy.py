@@ -34,6 +34,8 @@ class Policy:
     slow_compile_seconds: float = 1
     """A constraint waits this long behind others before another compiler takes it."""
     compile_deadline_seconds: float = 60
+    starts_compiler_early: bool = False
+    """Whether one comes up while the first replica loads, so that the first constraint need not wait for a process."""
     compiler_idle_seconds: float = 120
     driver_mask_bytes: int = 512 * 2**20
     worker_mask_bytes: int = 256 * 2**20
