@@ -65,12 +65,12 @@ def active_parameters(config: Any) -> int:
     return round(sum(count * (share if ".experts." in name else 1) for name, count in weights))
 
 
-def time_rayform(folder: str, rows: list[workloads.Row], repeats: int) -> float:
+def time_rayform(folder: str, rows: list[workloads.Row], repeats: int, dtype: str) -> float:
     """The best of several runs, each on an engine that has seen none of the rows."""
     params = {"temperature": 0, "max_tokens": ANSWER, "ignore_eos": True}
     times = []
     for _ in range(repeats):
-        engine = bare.start(folder, load_format="dummy")
+        engine = bare.start(folder, load_format="dummy", dtype=dtype)
         start = time.perf_counter()
         outputs = bare.chat(engine, [row | {"params": params} for row in rows])
         times.append(time.perf_counter() - start)
@@ -80,8 +80,8 @@ def time_rayform(folder: str, rows: list[workloads.Row], repeats: int) -> float:
     return min(times)
 
 
-def time_transformers(config: Any, tokenizer: Any, rows: list[workloads.Row]) -> float:
-    model = AutoModelForCausalLM.from_config(config, dtype=workloads.ENGINE["dtype"]).eval()
+def time_transformers(config: Any, tokenizer: Any, rows: list[workloads.Row], dtype: str) -> float:
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     chats = [row["messages"] for row in rows]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
     start = time.perf_counter()
@@ -93,6 +93,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     workloads.add_arguments(parser)
     parser.add_argument("--families", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument("--dtype", default=workloads.ENGINE["dtype"])
     parser.add_argument("--repeats", type=int, default=1)
     parser.add_argument("--batch", type=int, default=16, help="the rows of transformers' one batch; 0 leaves it out")
     arguments = parser.parse_args()
@@ -104,12 +105,12 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as folder:
                 config.save_pretrained(folder)
                 tokenizer.save_pretrained(folder)
-                seconds[name] = time_rayform(folder, rows, arguments.repeats)
+                seconds[name] = time_rayform(folder, rows, arguments.repeats, arguments.dtype)
             figures = {"workload": workload, "family": name, "active_millions": round(active_parameters(config) / 1e6)}
             figures |= {"seconds": round(seconds[name], 1), "over_llama": round(seconds[name] / seconds["llama"], 2)}
             if batch := rows[: arguments.batch]:
                 figures["transformers_seconds"] = round(
-                    time_transformers(config, tokenizer, batch) * len(rows) / len(batch)
+                    time_transformers(config, tokenizer, batch, arguments.dtype) * len(rows) / len(batch)
                 )
             print(json.dumps(figures), flush=True)
 
