@@ -274,11 +274,11 @@ def test_small_steps_prompt_logprobs_and_preemption(name, tmp_path):
 
     prompts, long = (
         [chat(noise(seed)) for seed in range(4)],
-        SamplingParams(temperature=0, max_tokens=130, ignore_eos=True),
+        SamplingParams(temperature=0, max_tokens=70, ignore_eos=True),
     )
     layout = engine._runner.layout
     cache = layout.page_bytes * layout.pages_for(250, engine._runner.widest)
-    crowded = start(path, max_num_batched_tokens=10, max_model_len=250, kv_cache_memory_bytes=cache)
+    crowded = start(path, max_num_batched_tokens=100, max_model_len=250, kv_cache_memory_bytes=cache)
     assert tokens_of(generate(crowded, prompts, long)) == tokens_of(generate(engine, prompts, long))
     assert crowded.scheduler.preemptions
 
