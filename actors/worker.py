@@ -47,10 +47,14 @@ def real_engine(config: EngineConfig) -> "Engine":
 
     gc.freeze()
     gc.enable()
+    usual = gc.get_threshold()
+    gc.set_threshold(OBJECTS_PER_COLLECTION)  # So does numba, as the engine is built.
+    engine = Engine(config)
     if config.device == "cuda":  # A GPU has one step queued, so it idles through any longer pause of the engine.
-        gc.set_threshold(OBJECTS_PER_COLLECTION)
         sys.setswitchinterval(SWITCH_SECONDS)
-    return Engine(config)
+    else:
+        gc.set_threshold(*usual)
+    return engine
 
 
 class Worker:
