@@ -1,8 +1,6 @@
 """Tensors as the arrays that kernels take, and the memory that they work in."""
 
-import ctypes
 import math
-import threading
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,6 @@ from torch import Tensor
 from .jit import Array
 
 PAGE_BYTES = 4096
-_MADV_POPULATE_WRITE = 23
 
 
 def array_of(tensor: Tensor) -> Array:
@@ -53,12 +50,6 @@ def pages(size: int) -> Array:
     """So many bytes of zeros, in huge pages if they are many: NumPy asks for those, and torch does not."""
     memory = np.zeros(size + PAGE_BYTES, np.uint8)
     return memory[-memory.ctypes.data % PAGE_BYTES :][:size]
-
-
-def claim_soon(memory: Array) -> None:
-    """Has Linux supply these `pages` in the background, so that neither the start nor a step waits for each."""
-    arguments = memory.ctypes.data_as(ctypes.c_void_p), ctypes.c_size_t(memory.nbytes), _MADV_POPULATE_WRITE
-    threading.Thread(target=ctypes.CDLL(None).madvise, args=arguments, daemon=True).start()
 
 
 class Workspace:

@@ -30,7 +30,7 @@ from ..specs import (
 from . import attention, convolution, grouped, integers, linear, rows, sampling, scan
 from . import cache as cache_kernels
 from .activations import curve_of
-from .arrays import PAGE_BYTES, Workspace, array_of, claim_soon, pages, rows_of
+from .arrays import PAGE_BYTES, Workspace, array_of, pages, rows_of
 from .jit import Array
 from .packing import Packer, Panels
 from .router import choose_experts
@@ -74,10 +74,8 @@ class CpuKernels(Kernels):
         size = math.prod(shape) * dtype.itemsize
         if self._free_space.size < size:
             self._free_space = pages(max(size, SLAB_BYTES))
-            if size > SLAB_BYTES:
-                claim_soon(self._free_space)
         memory, self._free_space = self._free_space[:size], self._free_space[-(-size // PAGE_BYTES) * PAGE_BYTES :]
-        return torch.from_numpy(memory).view(dtype).view(shape)
+        return torch.from_numpy(memory).view(dtype).view(shape).zero_()
 
     def _for_each_thread(self, dtype: torch.dtype, *shape: int) -> Array:
         return array_of(torch.zeros(self._threads, *shape, dtype=dtype))  # torch aligns it to a cache line.
