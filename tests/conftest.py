@@ -25,7 +25,7 @@ def pytest_collectstart(collector):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    slow = list(filter(quick.is_slow, items))
+    slow = quick.slow_tests(items)
     for item in slow:
         item.add_marker("slow")
     if config.getoption("quick"):

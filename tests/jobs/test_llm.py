@@ -190,7 +190,7 @@ def test_a_bad_or_unsupported_argument_is_refused_by_name(llm, method, arguments
         getattr(llm, method)(*arguments, **options)
 
 
-def test_a_bad_model_or_engine_argument_is_refused_in_one_line(tmp_path):
+def test_a_bad_model_or_engine_argument_is_refused_in_one_line(private_ray, tmp_path):
     with pytest.raises(ValueError, match=r"^cannot load the model .*config.json$"):
         LLM(tmp_path)
     with pytest.raises(ValueError, match="kv_cache_dtype is not supported"):

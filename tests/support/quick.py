@@ -1,5 +1,6 @@
 """`pytest --quick`: the tests that need no Ray and compile no kernel, with engines on plain torch."""
 
+import collections
 import functools
 import importlib.util
 import inspect
@@ -9,17 +10,42 @@ import pytest
 
 SLOW_TESTS = (
     "tests/kernels/cpu/",
+    "tests/kernels/cuda/test_graphs.py",
     "tests/kernels/cuda/test_kernels.py",
+    "tests/kernels/cuda/test_quantized.py",
+    "tests/actors/engine/images/test_tower_attention.py",
     # These would take minutes on plain torch.
     "tests/actors/engine/test_equality.py",
     "tests/actors/engine/sampling/test_sampling.py::test_frequencies_",
 )
+# These repeat each test for many seeds or model types. A quick run takes every fifth case.
+SWEEPS = (
+    "tests/actors/engine/images/test_requests.py::test_small_steps_",
+    "tests/actors/engine/images/test_vision_types.py",
+    "tests/actors/engine/lora/test_batches.py::test_every_family_",
+    "tests/actors/engine/models/test_families.py",
+    "tests/actors/engine/requests/test_reasoning_parsers.py",
+    "tests/actors/engine/scheduling/test_cache_manager.py::test_every_token_",
+    "tests/actors/engine/scheduling/test_scheduling.py::test_any_schedule_",
+    "tests/actors/grammar/quotes/test_properties.py",
+    "tests/jobs/execution/test_sequences.py",
+)
+SWEEP_STRIDE = 5
 SLOW_FIXTURES = {"private_ray", "smol"}
 # No guard can see into another process, so a test that starts one counts as slow.
 SLOW_NAMES = {"subprocess", "fixed_cluster", "autoscaling_cluster", "use_device"}
 
 
-def is_slow(item):
+def slow_tests(items):
+    swept = collections.defaultdict(list)
+    for item in items:
+        if item.nodeid.startswith(SWEEPS):
+            swept[item.function].append(item)
+    skipped = {item for cases in swept.values() for index, item in enumerate(cases) if index % SWEEP_STRIDE}
+    return [item for item in items if item in skipped or _is_slow(item)]
+
+
+def _is_slow(item):
     """By its mark, its place, its fixtures, or a name that it, its fixtures or their helpers use."""
     if item.get_closest_marker("slow") or item.nodeid.startswith(SLOW_TESTS):
         return True

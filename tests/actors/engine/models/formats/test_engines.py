@@ -44,6 +44,7 @@ def test_on_the_cpu(tmp_path, model_type, changes, name, modules, tolerance):
     assert difference_from(twin, start(quantized)) < tolerance
 
 
+@pytest.mark.slow  # Only the tuned kernels multiply by a narrower head.
 def test_a_bfloat16_embedding_and_head_are_not_widened(tmp_path):
     model = save_tiny(tmp_path, **NARROW)
     reference_model(model).bfloat16().save_pretrained(model)
