@@ -21,6 +21,7 @@ import ray
 from ..params import wire
 from ..params.attachments import Attachment
 from ..params.config import EngineConfig
+from ..params.errors import RunError
 from ..params.outputs import RequestOutput, TokenCounts
 from .activity import Activity, measure_activity
 from .attachments import WorkerAttachments
@@ -143,7 +144,7 @@ class Worker:
             if self._running and not self._failure and time.monotonic() - self._step_started > timeout:
                 self._failure = f"a step has not ended in {timeout:g} seconds"
             if self._failure and not self._outputs:
-                raise RuntimeError(self._failure)
+                raise RunError(self._failure)
             counts = self._engine.counts if self._rank == 0 else TokenCounts()
             report = wire.Report(self._outputs, counts, self._notices)
             self._outputs, self._notices, self._should_flush = [], [], False
@@ -173,7 +174,7 @@ class Worker:
             if self._rank == 0:
                 self._run_engine_loop()
             self._engine.follow()
-            raise RuntimeError(f"rank {self._rank} has stopped following")
+            raise RunError(f"rank {self._rank} has stopped following")
         except BaseException as error:  # The actor outlives this thread, so nobody else would notice.
             traceback.print_exc()
             if not built.done():

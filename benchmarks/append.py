@@ -22,7 +22,7 @@ SHARDS, SHARD_ROWS, NEW_ROWS, ROUNDS = 1000, 100, 50, 3
 MOST_RATIO = 2
 ARGUMENTS = f"input=sys.argv[1], output=sys.argv[2], shard_rows={SHARD_ROWS}, append=True"
 FILL = f"""
-from tests.jobs.outputs.test_folder import plan, write_all
+from tests.jobs.store.test_folder import plan, write_all
 write_all(plan(Path(), {ARGUMENTS}), finish=True)
 """
 JOB = f"""

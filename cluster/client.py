@@ -15,6 +15,7 @@ from ..actors.engine.models.identity import ModelIdentity
 from ..params import wire
 from ..params.attachments import Attachment, Holdings
 from ..params.config import EngineConfig
+from ..params.errors import RunError
 from ..params.lora import Adapter
 from ..params.outputs import RequestOutput, Stats
 from ..params.requests import Request
@@ -125,7 +126,7 @@ class Client:
     def _check_connected(self) -> None:
         # Without this check, a call after `ray.shutdown()` would start a new Ray with Ray's own defaults.
         if not self.is_connected:
-            raise RuntimeError(SHUT_DOWN)
+            raise RunError(SHUT_DOWN)
 
 
 def result(reference: "ray.ObjectRef[Any]") -> Any:
@@ -135,4 +136,4 @@ def result(reference: "ray.ObjectRef[Any]") -> Any:
     except RayTaskError as error:
         raise error.cause from None
     except RayActorError:
-        raise RuntimeError(f"{SHUT_DOWN}, or its driver has died") from None
+        raise RunError(f"{SHUT_DOWN}, or its driver has died") from None

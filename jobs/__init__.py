@@ -1,6 +1,5 @@
-"""What users call: `LLM` and `BatchJob`.
+"""The job layer. A job is a list of steps over Arrow batches, and every front end runs them through `steps`.
 
-May import: jobs.execution, jobs.media, jobs.outputs, jobs.spec, cluster, cluster.runtime.connection,
-actors.engine.models.checkpoint, actors.engine.models.lora.files, params.
+May import: nothing else of rayform.
 Never imports: torch.
 """

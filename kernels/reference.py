@@ -298,11 +298,6 @@ class Kernels:
         """As `sample`, but the tokens stay on the device, in int32."""
         return self.upload(np.array(self.sample(logits, rows), np.int32))
 
-    def launch_sample(self, logits: Tensor, rows: NDArray[np.void]) -> Callable[[], list[int]]:
-        """As `sample`, but returns a function that waits for the tokens, and for nothing that was launched later."""
-        tokens = self.sample(logits, rows)
-        return lambda: tokens
-
 
 def _product(inputs: Tensor, weight: Weight) -> Tensor:
     matrix = weight.matrix

@@ -1,4 +1,4 @@
-"""Checks of single fields. Each returns the value in its plain type, or raises a ValueError that names the field."""
+"""Checks of single fields. Each returns the value in its plain type, or raises an InputError that names the field."""
 
 import math
 import reprlib
@@ -6,9 +6,11 @@ from collections.abc import Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import NoReturn
 
+from .errors import InputError
+
 
 def refuse(field: str, rule: str, value: object) -> NoReturn:
-    raise ValueError(f"{field} must be {rule}, got {reprlib.repr(value)}")
+    raise InputError(f"{field} must be {rule}, got {reprlib.repr(value)}")
 
 
 def integer(field: str, value: object, low: float = -math.inf, high: float = 2**63 - 1) -> int:

@@ -11,6 +11,8 @@ from typing import Any
 
 import cloudpickle
 
+from .errors import InputError
+
 _PYTHON = "{}.{}".format(*sys.version_info)
 _INSTALLED = ("site-packages", "dist-packages", f"{Path(cloudpickle.__file__).parents[1]}/")
 # Pydantic keeps every local variable of the function that defines a class: its data, or the LLM itself.
@@ -36,11 +38,11 @@ class ClassSchema(dict[str, Any]):
             return self.model
         python, _, pickled = self.model.partition(b"\n")
         if python.decode() != _PYTHON:  # Another version's bytecode would crash the process.
-            raise ValueError(f"the Pydantic class comes from Python {python.decode()}, and cannot run in {_PYTHON}")
+            raise InputError(f"the Pydantic class comes from Python {python.decode()}, and cannot run in {_PYTHON}")
         try:
             return pickle.loads(pickled)
         except Exception as error:  # Loading imports modules, which can raise anything.
-            raise ValueError(f"the Pydantic class cannot be loaded on the cluster: {error!r:.200}") from None
+            raise InputError(f"the Pydantic class cannot be loaded on the cluster: {error!r:.200}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ClassSchema, (dict(self), self.pickled_class())
@@ -60,7 +62,7 @@ def pickle_class(model: type) -> bytes:
         except Exception:  # Such as a lock among a module's globals. A worker that imports the module makes its own.
             pickled = _ClassPickler.dumps(model, copy_modules=False)
     except Exception as error:
-        raise ValueError(
+        raise InputError(
             f"the class {model.__name__} cannot be sent to the workers: {error!s:.200}; "
             f"to go without its validators, pass {model.__name__}.model_json_schema()"
         ) from None

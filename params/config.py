@@ -9,6 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from . import checks, media
+from .errors import InputError
 from .harmless import HARMLESS_VALUES, without_harmless
 from .reasoning import REASONING_PARSERS
 
@@ -25,6 +26,18 @@ CHECKPOINT_METHODS = {
     "mxfp4": ("mxfp4",),
 }
 """vLLM's values of `quantization`, and the `quant_method` of the checkpoints that each one names."""
+ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
+    "tokenizer",
+    "revision",
+    "tokenizer_revision",
+    "dtype",
+    "load_format",
+    "max_model_len",
+    "reasoning_parser",
+    "mm_processor_kwargs",
+    "quantization",
+)
+"""The other fields only decide where and how fast a model runs. A job keeps its seed with its sampling params."""
 
 
 class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -109,7 +122,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         """Like the constructor, but vLLM's harmless arguments are dropped, and all unknown ones are one ValueError."""
         others = {name: arguments.pop(name) for name in list(arguments) if name not in cls.__struct_fields__}
         if unsupported := without_harmless(others):
-            raise ValueError("; ".join(_unsupported(name, value) for name, value in unsupported.items()))
+            raise InputError("; ".join(_unsupported(name, value) for name, value in unsupported.items()))
         return cls(model=model, **arguments)  # type: ignore[arg-type]
 
     @property
@@ -164,13 +177,13 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         if self.reasoning_parser is not None or self.enable_reasoning:
             checks.one_of("reasoning_parser", self.reasoning_parser, sorted(REASONING_PARSERS))
         if self.reasoning_parser is not None and self.enable_reasoning is False:
-            raise ValueError("enable_reasoning=False contradicts reasoning_parser; leave one of them out")
+            raise InputError("enable_reasoning=False contradicts reasoning_parser; leave one of them out")
 
     def _check_secrets(self) -> None:
         names = self.secrets if isinstance(self.secrets, tuple | list) else [self.secrets]
         if not all(isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) for name in names):
             # What was given may hold a value, so it is not shown.
-            raise ValueError("secrets must be names of environment variables, such as HF_TOKEN, without their values")
+            raise InputError("secrets must be names of environment variables, such as HF_TOKEN, without their values")
         self.secrets = tuple(names)
 
     def _check_lora(self) -> None:

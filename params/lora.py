@@ -11,6 +11,7 @@ from typing import Any, Self
 import msgspec
 
 from . import checks
+from .errors import InputError
 
 NOT_ENABLED = "an adapter needs an engine that was started with enable_lora=True"
 MAX_RANK = 1024
@@ -79,14 +80,14 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
             else:
                 is_known = name in _WITHOUT_EFFECT or name in cls.__struct_fields__ or not value
             if not is_known:
-                raise ValueError(f"its option {name}={reprlib.repr(value)} is not implemented")
+                raise InputError(f"its option {name}={reprlib.repr(value)} is not implemented")
         own = {name: options[name] for name in cls.__struct_fields__ if options.get(name) is not None}
         try:
             config = msgspec.convert(own, cls)
             for pattern in (*config.rank_pattern, *config.alpha_pattern):
                 _matches(pattern, "")
         except (msgspec.ValidationError, re.error) as error:
-            raise ValueError(f"its adapter_config.json is not valid: {error}") from None
+            raise InputError(f"its adapter_config.json is not valid: {error}") from None
         for rank in (config.r, *config.rank_pattern.values()):
             checks.integer("its rank", rank, 1, MAX_RANK)
         for alpha in (config.lora_alpha, *config.alpha_pattern.values()):
@@ -146,7 +147,7 @@ def adapter_path(field: str, value: object) -> str:
     if not isinstance(path, str) or not path or "\0" in path:
         checks.refuse(field, "a folder or a name on the Hugging Face Hub", value)
     if "://" in path:  # It may hold secrets, so it is not shown.
-        raise ValueError(f"{field} must be a folder or a name on the Hugging Face Hub, and not a URI")
+        raise InputError(f"{field} must be a folder or a name on the Hugging Face Hub, and not a URI")
     return path
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from . import checks
+from .errors import InputError
 
 DEFAULT_MAX_IMAGES = 999
 MAX_FILE_BYTES = 128 * 2**20
@@ -20,17 +21,17 @@ _HOST = re.compile(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*")
 
 def check_file_size(nbytes: int) -> None:
     if nbytes > MAX_FILE_BYTES:
-        raise ValueError(f"the image is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
+        raise InputError(f"the image is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
 
 
 def check_request_size(nbytes: int) -> None:
     if nbytes > MAX_REQUEST_BYTES:
-        raise ValueError(f"the images together are larger than the limit of {MAX_REQUEST_BYTES // 2**20} MiB")
+        raise InputError(f"the images together are larger than the limit of {MAX_REQUEST_BYTES // 2**20} MiB")
 
 
 def check_count(count: int, limit: int) -> None:
     if count > limit:
-        raise ValueError(f"there are {count} images or pages, but limit_mm_per_prompt allows {limit}")
+        raise InputError(f"there are {count} images or pages, but limit_mm_per_prompt allows {limit}")
 
 
 def limits(value: object) -> dict[str, int]:
@@ -73,5 +74,5 @@ def domains(value: object) -> tuple[str, ...]:
     hosts = tuple(name.lower().strip("[]").removesuffix(".") for name in given)
     if not all(map(_HOST.fullmatch, hosts)):
         # What was given may be a URL with a key in it, so it is not shown.
-        raise ValueError("allowed_media_domains must be host names, such as example.com, without scheme, port or *")
+        raise InputError("allowed_media_domains must be host names, such as example.com, without scheme, port or *")
     return hosts

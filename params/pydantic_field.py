@@ -4,6 +4,8 @@ from typing import Any
 
 import msgspec
 
+from .errors import InputError
+
 
 class PydanticField:
     """Pydantic accepts an instance or a dict for the Struct, and dumps it as a dict without its defaults."""
@@ -18,7 +20,7 @@ class PydanticField:
             try:
                 return value if isinstance(value, cls) else msgspec.convert(value, cls, strict=False, str_keys=False)
             except msgspec.ValidationError as error:
-                raise ValueError(str(error)) from None
+                raise InputError(str(error)) from None
 
         serializer = core_schema.plain_serializer_function_ser_schema(msgspec.to_builtins)
         return core_schema.no_info_plain_validator_function(validate, serialization=serializer)

@@ -9,6 +9,7 @@ from typing import Any, Self
 import msgspec
 
 from . import checks
+from .errors import InputError
 from .pydantic_field import PydanticField
 from .structured import GuidedDecodingParams, StructuredOutputsParams
 
@@ -174,7 +175,7 @@ class SamplingParams(
         constraint: object = self.structured_outputs
         if self.guided_decoding is not None:
             if constraint is not None:
-                raise ValueError("set structured_outputs or its older spelling guided_decoding, not both")
+                raise InputError("set structured_outputs or its older spelling guided_decoding, not both")
             constraint, self.guided_decoding = self.guided_decoding, None
         if isinstance(constraint, dict):
             constraint = StructuredOutputsParams(**constraint)

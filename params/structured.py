@@ -8,12 +8,13 @@ from typing import Any, Self
 import msgspec
 
 from .class_schema import ClassSchema
+from .errors import InputError
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 MAX_QUOTED_CHARACTERS = 4_000_000
 
 
-class ConstraintError(ValueError):
+class ConstraintError(InputError):
     """A constraint that is malformed, that no answer can meet, or that is past a limit."""
 
 

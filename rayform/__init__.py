@@ -12,9 +12,10 @@ if (_checkout / "pyproject.toml").exists():
 if TYPE_CHECKING:
     from .actors.grammar.constraint import compile_constraint
     from .inputs import TextPrompt, TokensPrompt
-    from .jobs.batch import BatchJob
-    from .jobs.llm import LLM
+    from .jobs.api.batch import BatchJob
+    from .jobs.api.llm import LLM
     from .params.engine_args import EngineArgs
+    from .params.errors import InputError, RayformError, RunError, StorageError
     from .params.outputs import CompletionOutput, RequestOutput
     from .params.quote import Quote
     from .params.sampling import SamplingParams
@@ -26,9 +27,13 @@ __all__ = [
     "CompletionOutput",
     "ConstraintError",
     "EngineArgs",
+    "InputError",
     "Quote",
+    "RayformError",
     "RequestOutput",
+    "RunError",
     "SamplingParams",
+    "StorageError",
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
@@ -37,12 +42,16 @@ __all__ = [
 
 # Each name loads on first use, so that `import rayform` loads neither Ray nor torch.
 _HOMES = {
-    "LLM": ".jobs.llm",
-    "BatchJob": ".jobs.batch",
+    "LLM": ".jobs.api.llm",
+    "BatchJob": ".jobs.api.batch",
     "CompletionOutput": ".params.outputs",
     "ConstraintError": ".params.structured",
     "EngineArgs": ".params.engine_args",
+    "InputError": ".params.errors",
     "Quote": ".params.quote",
+    "RayformError": ".params.errors",
+    "RunError": ".params.errors",
+    "StorageError": ".params.errors",
     "RequestOutput": ".params.outputs",
     "SamplingParams": ".params.sampling",
     "StructuredOutputsParams": ".params.structured",

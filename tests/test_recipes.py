@@ -15,7 +15,7 @@ import pytest
 
 import rayform
 from rayform.jobs.cli.main import main
-from rayform.jobs.execution import runner
+from rayform.jobs.runner import runner
 from tests.jobs.support import MODEL
 from tests.support.quiet import ROOT
 

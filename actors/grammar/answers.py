@@ -5,8 +5,8 @@ from typing import Any
 from ...params.class_schema import ClassSchema
 from ...params.outputs import Span
 from ...params.structured import StructuredOutputsParams
-from .schema.document import Document
-from .schema.validator import JsonValidator
+from .schema.checking.validator import JsonValidator
+from .schema.reading.document import Document
 
 
 def has_quotes(params: StructuredOutputsParams | None) -> bool:
@@ -20,7 +20,7 @@ class JsonChecker:
     def __init__(self, params: StructuredOutputsParams) -> None:
         schema, self._class = params.schema(), None
         if isinstance(schema, ClassSchema):
-            from .schema.pydantic_classes import PydanticClass
+            from .schema.checking.pydantic_classes import PydanticClass
 
             self._class = PydanticClass(schema)
             schema = self._class.schema_for_validation()

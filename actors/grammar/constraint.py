@@ -19,7 +19,7 @@ from .matcher import Matcher
 from .quotes.cursor import FilledSkeleton
 from .quotes.schema import QuotedSchema
 from .quotes.skeleton import MAX_STEPS_REMEMBERED
-from .schema.validator import parse_json
+from .schema.checking.validator import parse_json
 from .table import TableMatcher
 from .translation import read_texts
 from .vocabulary import Vocabulary

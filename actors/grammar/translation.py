@@ -14,10 +14,10 @@ from .language.regexes import read_regex
 from .language.writers import LARK_OPTIONS, write_lark
 from .limits import MAX_CHOICES, MAX_SOURCE_CHARACTERS, check_shortest_answer
 from .matcher import check_lark
-from .schema.document import Document
-from .schema.slots import Slot
-from .schema.translator import translate_schema
-from .schema.validator import JsonValidator
+from .schema.checking.validator import JsonValidator
+from .schema.reading.document import Document
+from .schema.writing.slots import Slot
+from .schema.writing.translator import translate_schema
 
 # A plain expression of this few states is far inside llguidance's limits, and a trial would double its compile time.
 _SURELY_COMPILES = 20_000
@@ -79,7 +79,7 @@ def read_texts(params: StructuredOutputsParams) -> Reading:
 def read_schema(params: StructuredOutputsParams, missing: Collection[Slot] = ()) -> Reading:
     """`missing` has the slots that a source cannot fill."""
     if isinstance(schema := params.schema(), ClassSchema):
-        from .schema.pydantic_classes import PydanticClass
+        from .schema.checking.pydantic_classes import PydanticClass
 
         schema = PydanticClass(schema).schema_for_masks()
     document = Document(schema)

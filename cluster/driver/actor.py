@@ -13,6 +13,7 @@ from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
 from ...params.attachments import Attachment
 from ...params.config import EngineConfig
+from ...params.errors import RunError
 from ...params.outputs import Stats
 from .dispatcher import Dispatcher
 from .policy import Policy
@@ -85,7 +86,7 @@ class Driver:
 
     async def shutdown(self) -> list[wire.Notice]:
         """Frees the replicas, and returns the last notices."""
-        self._dispatcher.stop(RuntimeError(SHUT_DOWN))
+        self._dispatcher.stop(RunError(SHUT_DOWN))
         return self._take_notices()
 
     def _run(self, run_id: str) -> Run:

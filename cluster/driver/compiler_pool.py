@@ -15,6 +15,7 @@ from ray.exceptions import RayError
 
 from ...actors.compiler import Compiler
 from ...params import wire
+from ...params.errors import RunError
 from ..runtime import connection
 from .mask_cache import TransientFailure
 from .policy import Policy
@@ -97,7 +98,7 @@ class CompilerPool:
         except RayError as error:
             self._failed_starts += 1
             if self._failed_starts >= MAX_DEATHS:
-                raise RuntimeError(f"a compiler cannot start: {connection.cause_of(error)}") from None
+                raise RunError(f"a compiler cannot start: {connection.cause_of(error)}") from None
             return False
         finally:
             self._starting = False

@@ -14,6 +14,7 @@ from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
 from ...params.attachments import Attachment
 from ...params.config import EngineConfig
+from ...params.errors import RunError
 from ...params.outputs import ReplicaStats, RequestOutput, Stats
 from .compiler_pool import CompilerPool
 from .mask_cache import MaskCache
@@ -196,7 +197,7 @@ class Dispatcher:
         self.notify((logging.WARNING, f"a replica failed ({cause}); {len(again)} request(s) will run again"))
         if self._poison_requests >= MAX_POISON_REQUESTS and not self._has_answered:
             self._poison_requests = 0
-            self._end_all(RuntimeError(f"the engine fails on every request: {cause}"))
+            self._end_all(RunError(f"the engine fails on every request: {cause}"))
         self._rescale()
         self._dispatch()
 
@@ -288,7 +289,7 @@ class Dispatcher:
         self._tasks.discard(task)
         if not task.cancelled() and (error := task.exception()):
             traceback.print_exception(error)
-            self.stop(RuntimeError(f"rayform's driver failed: {wire.describe(error)}"))
+            self.stop(RunError(f"rayform's driver failed: {wire.describe(error)}"))
 
 
 def _keep_only(request: PendingRequest, replica: Replica) -> None:

@@ -14,6 +14,7 @@ from ray.exceptions import RayError, RayTaskError
 from ...actors.engine.models.identity import ModelIdentity
 from ...params import wire
 from ...params.config import EngineConfig
+from ...params.errors import InputError, RunError
 from ..runtime import connection, placement, ray_internals
 from .policy import Policy
 from .replica import Replica
@@ -103,7 +104,7 @@ class ReplicaPool:
     async def _run(self, replica: Replica) -> None:
         try:
             if problem := await self._place(replica):
-                self._give_up(ValueError(problem))
+                self._give_up(InputError(problem))
                 return
             await self._starter.start(replica)
         except (RayError, ModelMismatch, TimeoutError) as error:
@@ -174,7 +175,7 @@ class ReplicaPool:
         is_hopeless |= isinstance(error, ModelMismatch) and not self._has_started
         if is_hopeless or self._failed_starts >= STARTS_PER_REPLICA * max(self._target, 1):
             is_bad_argument = isinstance(error.cause if isinstance(error, RayTaskError) else error, ValueError)
-            self._give_up(ValueError(cause) if is_bad_argument else RuntimeError(f"a replica cannot start: {cause}"))
+            self._give_up(InputError(cause) if is_bad_argument else RunError(f"a replica cannot start: {cause}"))
         elif isinstance(error, TimeoutError):
             self._listener.notify((logging.WARNING, f"a replica did not start ({cause}); trying again"))
 

@@ -9,6 +9,7 @@ from typing import Any
 from ...actors.activity import Activity
 from ...actors.engine.models.identity import ModelIdentity
 from ...params.config import EngineConfig
+from ...params.errors import InputError
 from ..runtime.secrets import Secrets
 from .policy import Policy
 from .replica import Replica
@@ -19,7 +20,7 @@ MIN_CPU_SHARE = 0.05
 MIN_BYTES_PER_SECOND = 16 * 1024
 
 
-class ModelMismatch(ValueError):
+class ModelMismatch(InputError):
     pass
 
 

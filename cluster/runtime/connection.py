@@ -15,6 +15,7 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from ...params.errors import InputError, RunError
 from ...params.wire import describe
 from . import ray_internals
 
@@ -30,14 +31,14 @@ def connect() -> None:
     """Joins the Ray that is initialised or that RAY_ADDRESS names. Otherwise starts one that ends with the process."""
     global _connected_pid
     if ray_internals.is_ray_client():
-        raise ValueError("rayform does not run under Ray Client (ray://); run this on a node, or submit a job")
+        raise InputError("rayform does not run under Ray Client (ray://); run this on a node, or submit a job")
     if ray.is_initialized() and _connected_pid not in (None, os.getpid()):
-        raise RuntimeError("Ray cannot be used in a fork of a process that uses it; use the 'spawn' start method")
+        raise RunError("Ray cannot be used in a fork of a process that uses it; use the 'spawn' start method")
     with _lock:
         if not ray.is_initialized():
             address = os.environ.get("RAY_ADDRESS", "local")
             if "://" in address:
-                raise ValueError(f"RAY_ADDRESS must be auto or host:port, got {address}; from afar, submit a job")
+                raise InputError(f"RAY_ADDRESS must be auto or host:port, got {address}; from afar, submit a job")
             with _own_sigterm_handler():
                 _on_lasting_thread(_start_private if address in ("", "local") else lambda: _join(address))
         _connected_pid = os.getpid()

@@ -10,6 +10,7 @@ import ray
 from ray.util.placement_group import PlacementGroup
 
 from ...params.config import EngineConfig
+from ...params.errors import InputError
 from . import connection, ray_internals
 
 UNLIMITED = 10**6
@@ -56,12 +57,12 @@ class Capacity:
 
 
 def resolve(config: EngineConfig, capacity: Capacity) -> EngineConfig:
-    """The config with its device and CPUs decided. A ValueError if the cluster can never hold its replicas."""
+    """The config with its device and CPUs decided. An InputError if the cluster can never hold its replicas."""
     device = config.device if config.device != "auto" else "cuda" if capacity.gpus else "cpu"
     default_cpus = config.tensor_parallel_size if device == "cuda" else _even_share(config, capacity)
     config = msgspec.structs.replace(config, device=device, cpus_per_replica=config.cpus_per_replica or default_cpus)
     if not capacity.may_grow and (problem := shortage(config, capacity)):
-        raise ValueError(problem)
+        raise InputError(problem)
     return config
 
 

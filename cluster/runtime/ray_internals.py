@@ -14,6 +14,8 @@ from unittest import mock
 
 import ray
 
+from ...params.errors import RunError
+
 TESTED_RAY = ">=2.61,<2.62"
 JOBS_CLIENT_LOGGER = "ray.dashboard.modules.dashboard_sdk"
 
@@ -173,8 +175,8 @@ def _patch(name: str, value: object) -> contextlib.AbstractContextManager[object
     return mock.patch(name, value)
 
 
-def _unfit(reason: str) -> RuntimeError:
-    return RuntimeError(f"rayform cannot use Ray {ray.__version__}: {reason}; pip install 'ray{TESTED_RAY}'")
+def _unfit(reason: str) -> RunError:
+    return RunError(f"rayform cannot use Ray {ray.__version__}: {reason}; pip install 'ray{TESTED_RAY}'")
 
 
 @contextlib.contextmanager

@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Self
 
+from ...params.errors import InputError
+
 
 @dataclass(frozen=True)
 class Secrets:
@@ -32,5 +34,5 @@ def _value(name: str) -> str:
         # `--secrets $HF_TOKEN` makes a name of the token itself.
         is_plain_name = name.isupper() and "_" in name
         shown = name if is_plain_name else f"{name[:3]}..."
-        raise ValueError(f"secrets names the environment variable {shown}, which is not set")
+        raise InputError(f"secrets names the environment variable {shown}, which is not set")
     return value

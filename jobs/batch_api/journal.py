@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from ...params.errors import InputError, StorageError
 from .lines import Line
 from .responses import Result
 
@@ -120,19 +121,19 @@ def open_journal(path: Path) -> Iterator[Journal]:
     try:
         database = sqlite3.connect(path, timeout=0, isolation_level=None)
     except sqlite3.Error as error:
-        raise ValueError(f"cannot write the journal {path}: {error}") from None
+        raise InputError(f"cannot write the journal {path}: {error}") from None
     with closing(database):
         try:
             database.executescript(_SETUP)
         except sqlite3.Error as error:
             if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
-                raise ValueError(f"another run is writing this output, and holds {path}") from None
-            raise ValueError(f"cannot use the journal {path}: {error}; delete it to start again") from None
+                raise InputError(f"another run is writing this output, and holds {path}") from None
+            raise InputError(f"cannot use the journal {path}: {error}; delete it to start again") from None
         journal = Journal(database, path)
         try:
             yield journal
         except sqlite3.Error as error:
-            raise OSError(f"cannot write the journal {path}: {error}") from None
+            raise StorageError(f"cannot write the journal {path}: {error}") from None
         except BaseException:
             if not journal.has_answers():
                 _delete(path)

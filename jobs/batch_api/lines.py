@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..inputs.base import blaming
-from ..inputs.json_lines import numbered_lines, record_of
-from ..storage.filesystems import locate
-from ..storage.paths import without_secrets
+from ..files.filesystems import locate
+from ..files.paths import without_secrets
+from ..sources.base import blaming
+from ..sources.json_lines import numbered_lines, record_of
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -41,7 +41,7 @@ class Line(NamedTuple):
 
 
 def read_lines(location: str) -> Iterator[Line]:
-    """All that are not blank. Only a file that cannot be read is a ValueError."""
+    """All that are not blank. Only a file that cannot be read is an InputError."""
     with blaming(without_secrets(location), "a batch file"):
         for number, text in numbered_lines(*locate(location)):
             if line := _line(number, text):

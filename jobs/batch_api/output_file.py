@@ -9,14 +9,15 @@ from pathlib import Path, PurePosixPath
 import pyarrow as pa
 from pyarrow import fs
 
-from ..storage.filesystems import locate
-from ..storage.paths import absolute, without_secrets
+from ...params.errors import InputError, StorageError
+from ..files.filesystems import locate
+from ..files.paths import absolute, without_secrets
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
 class OutputFile:
-    """A place that cannot hold it is a ValueError."""
+    """A place that cannot hold it is an InputError."""
 
     def __init__(self, location: str, tmp_dir: str | None) -> None:
         self.name = without_secrets(location)
@@ -24,7 +25,7 @@ class OutputFile:
         self._is_local = isinstance(self._filesystem, fs.LocalFileSystem)
         kind = self._filesystem.get_file_info(self._path).type
         if kind not in (fs.FileType.File, fs.FileType.NotFound) or location.endswith("/"):
-            raise ValueError(f"the output {self.name} must be a regular file, such as results.jsonl")
+            raise InputError(f"the output {self.name} must be a regular file, such as results.jsonl")
         if self._is_local:
             self._path = os.path.realpath(self._path)  # A link stays a link.
             Path(self._path).parent.mkdir(parents=True, exist_ok=True)
@@ -55,6 +56,6 @@ class OutputFile:
             else:
                 fs.copy_files(str(draft), self._path, destination_filesystem=self._filesystem)
         except OSError as error:
-            raise OSError(f"cannot write {self.name}: {error}. The answers are kept for the next run") from None
+            raise StorageError(f"cannot write {self.name}: {error}. The answers are kept for the next run") from None
         finally:
             draft.unlink(missing_ok=True)

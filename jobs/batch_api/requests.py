@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...params import checks, media
+from ...params.errors import InputError
 from ...params.instructions import with_label_descriptions
 from ...params.requests import ChatPrompt, Prompt, Request, TextPrompt, TokensPrompt
 from ...params.sampling import MAX_SAMPLES, SamplingParams
+from ...params.spelling import require_known
 from ..media.parts import extract_images
 from ..media.reader import MediaReader
-from ..spec.spelling import require_known
-from ..spec.task import sampling_params_from
+from ..steps.task import sampling_params_from
 from .lines import Line
 from .settings import BatchSettings
 
@@ -71,7 +72,7 @@ class BodyReader:
         self._params_of = lru_cache(maxsize=64)(lambda text: sampling_params_from(json.loads(text)))
 
     def read(self, line: Line) -> tuple[list[Request], Reply]:
-        """A request for each of the body's prompts. A bad body is a ValueError."""
+        """A request for each of the body's prompts. A bad body is an InputError."""
         body = _checked_fields(line)
         fields = self._defaults | {name: body[name] for name in _SAMPLING if name in body}
         if line.is_chat:
@@ -88,7 +89,7 @@ class BodyReader:
         is_seeded = fields.get("seed", -1) != -1
         params = self._params_of(json.dumps(fields if is_seeded else fields | {"seed": self._settings.engine.seed}))
         if (choices := len(prompts) * params.n) > MAX_SAMPLES:
-            raise ValueError(f"the request asks for {choices:,} choices, and the limit is {MAX_SAMPLES:,}")
+            raise InputError(f"the request asks for {choices:,} choices, and the limit is {MAX_SAMPLES:,}")
         requests = [
             Request(with_label_descriptions(prompt, params), params, 0 if is_seeded else _salt(line, position))
             for position, prompt in enumerate(prompts)
@@ -121,7 +122,7 @@ def _checked_fields(line: Line) -> Body:
         del body["best_of"]
     for name, only in _ONLY_VALUE.items():
         if body.get(name, only) != only:
-            raise ValueError(f"{name} is not supported, except as {json.dumps(only)}")
+            raise InputError(f"{name} is not supported, except as {json.dumps(only)}")
     return body
 
 
@@ -143,7 +144,7 @@ def _chat_reply(body: Body) -> Reply:
     top = checks.integer("top_logprobs", body.get("top_logprobs", 0), -1)
     has_logprobs = checks.flag("logprobs", body.get("logprobs", False))
     if top and not has_logprobs:
-        raise ValueError("top_logprobs needs logprobs to be true")
+        raise InputError("top_logprobs needs logprobs to be true")
     return Reply(top if has_logprobs else None, _called_tool(body))
 
 
@@ -165,7 +166,7 @@ def _called_tool(body: Body) -> str | None:
     if isinstance(choice, dict):
         require_known("tool", [name := str(_object(choice, "function").get("name"))], names)
         return name
-    raise ValueError(
+    raise InputError(
         f'tool_choice {choice!r:.80} is not supported with {len(names)} tools; name one function, or set it to "none"'
     )
 
@@ -186,7 +187,7 @@ def _constraint(body: Body, tool: str | None) -> Body | None:
     if tool is not None:
         given["tool_choice"] = {"json": _functions(body)[tool].get("parameters") or {"const": {}}}
     if len(given) > 1:
-        raise ValueError(f"{' and '.join(given)} each constrain the answer; set only one")
+        raise InputError(f"{' and '.join(given)} each constrain the answer; set only one")
     # Its options, such as finish_within_max_tokens, may go with a constraint from elsewhere.
     return next(iter(given.values()), {}) | _options_beside(_object(body, "structured_outputs"), given) or None
 
@@ -194,7 +195,7 @@ def _constraint(body: Body, tool: str | None) -> Body | None:
 def _options_beside(options: Body, given: dict[str, Body]) -> Body:
     for name, constraint in given.items():
         if not constraint.keys().isdisjoint(options):
-            raise ValueError(f"{name} and structured_outputs each constrain the answer; set only one")
+            raise InputError(f"{name} and structured_outputs each constrain the answer; set only one")
     return options
 
 
@@ -205,7 +206,7 @@ def _response_format(wanted: Body) -> Body | None:
     if wanted["type"] != "json_schema":
         return {"json_object": True} if wanted["type"] == "json_object" else None
     if (schema := _object(wanted, "json_schema").get("schema")) is None:
-        raise ValueError('response_format lacks its schema; write "json_schema": {"name": ..., "schema": {...}}')
+        raise InputError('response_format lacks its schema; write "json_schema": {"name": ..., "schema": {...}}')
     return {"json": schema}
 
 

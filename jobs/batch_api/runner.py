@@ -12,9 +12,10 @@ from ...actors.engine.models.identity import ModelIdentity
 from ...actors.engine.models.lora.files import AdapterFiles
 from ...actors.worker import EngineFactory
 from ...cluster.deployment import Deployment
+from ...params.errors import InputError, RunError
 from ...params.lora import Adapter
+from ..files.paths import without_secrets
 from ..media.ahead import read_ahead
-from ..storage.paths import without_secrets
 from .calls import Call, finished_calls
 from .journal import Journal, Tally, open_journal
 from .lines import Failure, read_lines
@@ -35,10 +36,10 @@ def run_batch(settings: BatchSettings, *, use_tqdm: bool = True, engine_factory:
     """`engine_factory` is for tests."""
     for location in (settings.input_file, settings.output_file):
         if location.lower().startswith(("http://", "https://")):
-            raise ValueError(f"{without_secrets(location)} is on HTTP; give a path, or a URI such as s3://bucket/key")
+            raise InputError(f"{without_secrets(location)} is on HTTP; give a path, or a URI such as s3://bucket/key")
     output = OutputFile(settings.output_file, settings.output_tmp_dir)
     if output.is_at(settings.input_file):
-        raise ValueError(f"the output {output.name} is the input; choose another file")
+        raise InputError(f"the output {output.name} is the input; choose another file")
     with open_journal(output.journal) as journal:
         _adopt(journal, settings)
         models = ServedModels(settings, _list_lines(journal, settings.input_file))
@@ -48,7 +49,7 @@ def run_batch(settings: BatchSettings, *, use_tqdm: bool = True, engine_factory:
         if before.finished < before.requests:
             _answer_missing(journal, settings, models, before, use_tqdm, engine_factory)
         if (tally := journal.tally()).finished < tally.requests:
-            raise RuntimeError("the input changed while it ran; run again to answer the lines that are new")
+            raise RunError("the input changed while it ran; run again to answer the lines that are new")
         output.write(journal.texts())
     return tally
 
@@ -67,7 +68,7 @@ def _adopt(journal: Journal, settings: BatchSettings) -> None:
 
 def _refuse_mixing(journal: Journal, changes: list[str]) -> None:
     if changes:
-        raise ValueError(
+        raise InputError(
             f"{journal.path} holds answers of an unfinished run that differs from this one: {'; '.join(changes)}. "
             "Run it as before, or pass --overwrite to start again"
         )
@@ -93,7 +94,7 @@ def _list_lines(journal: Journal, location: str) -> set[str]:
             if not has_request and position + 1 >= HOPELESS_LINES:
                 break
     if first_cause and not has_request:
-        raise ValueError(f"{without_secrets(location)} has no line with a custom_id, a url and a body: {first_cause}")
+        raise InputError(f"{without_secrets(location)} has no line with a custom_id, a url and a body: {first_cause}")
     return models
 
 

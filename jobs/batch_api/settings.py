@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from ...params.config import EngineConfig
+from ...params.config import ENGINE_FIELDS_THAT_CHANGE_ANSWERS, EngineConfig
+from ...params.errors import InputError
 from ...params.lora import NOT_ENABLED
-from ..spec.settings import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
 
 
 class BatchSettings(msgspec.Struct, kw_only=True):
@@ -24,7 +24,7 @@ class BatchSettings(msgspec.Struct, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.lora_modules and not self.engine.enable_lora:
-            raise ValueError(f"--lora-modules needs --enable-lora: {NOT_ENABLED}")
+            raise InputError(f"--lora-modules needs --enable-lora: {NOT_ENABLED}")
 
     def identity(self) -> dict[str, Any]:
         """What all results of one file must share, as JSON values."""

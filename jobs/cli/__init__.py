@@ -1,7 +1,7 @@
 """The `rayform` command: its flags, `run`, `submit`, `check`, `report` and `run-batch`, and what they print.
 
-May import: jobs.batch_api, jobs.execution, jobs.inputs.options, jobs.inputs.sampling, jobs.report, jobs.spec,
-jobs.storage, actors.engine.models.checkpoint, actors.engine.requests, actors.engine.execution.estimate,
+May import: jobs.batch_api, jobs.runner, jobs.sources, jobs.store, jobs.report, jobs.steps,
+jobs.files, actors.engine.models.checkpoint, actors.engine.requests, actors.engine.execution.estimate,
 actors.engine.images.processor, actors.engine.scheduling.cache_kinds, actors.grammar, params.
 Never imports: torch.
 """

@@ -13,8 +13,8 @@ from ...actors.engine.models.checkpoint import Checkpoint
 from ...actors.grammar.constraint import compile_constraint
 from ...params.sampling import SamplingParams
 from ...params.structured import ConstraintError
-from ..execution.plan import Plan
-from ..spec.rows import with_source
+from ..runner.plan import Plan
+from ..steps.rows import with_source
 from .model_report import model_report
 from .printable import printable
 from .survey import Survey

@@ -14,11 +14,12 @@ import click
 import msgspec
 
 from ...params.config import EngineConfig
+from ...params.errors import InputError
 from ...params.sampling import SamplingParams
 from ...params.structured import KINDS, StructuredOutputsParams
-from ..inputs.options import ReadOptions
-from ..spec.settings import Settings
-from ..spec.task import DEFAULT_MAX_TOKENS, Task
+from ..runner.settings import Settings
+from ..sources.options import ReadOptions
+from ..steps.task import DEFAULT_MAX_TOKENS, Task
 
 Section = tuple[str, ...]
 
@@ -110,7 +111,7 @@ def job_flags() -> list[Flag]:
 
 def job_arguments(job_file: Path | None, flags: list[Flag], values: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `BatchJob`: those of the job file, with the flags over them."""
-    from ..spec.job_file import read_grammar, read_job, read_schema
+    from .job_file import read_grammar, read_job, read_schema
 
     readers: dict[str, Any] = {"json": read_schema, "grammar": read_grammar}
     arguments = {} if job_file is None else read_job(job_file)
@@ -146,7 +147,7 @@ def _section(arguments: dict[str, Any], section: Section) -> dict[str, Any]:
 
 def _replicas(text: str) -> int | tuple[int, int]:
     if not (match := re.fullmatch(r"(\d+)(?::(\d+))?", text)):
-        raise ValueError(f"replicas must be N or MIN:MAX, got {text!r}")
+        raise InputError(f"replicas must be N or MIN:MAX, got {text!r}")
     return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
 
 
@@ -154,7 +155,7 @@ def _json_object(flag: Flag, text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"{flag.opts[0]} is not valid JSON: {error}") from None
+        raise InputError(f"{flag.opts[0]} is not valid JSON: {error}") from None
 
 
 def _scalar_fields(struct: type[msgspec.Struct]) -> Iterator[tuple[str, dict[str, Any]]]:

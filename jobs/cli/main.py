@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 
 import click
 
-from ..spec.settings import Settings
-from ..storage.paths import scrubbed
+from ...params.errors import InputError, RayformError, RunError
+from ..files.paths import scrubbed
+from ..runner.settings import Settings
 from .flags import job_arguments, job_flags
 from .printable import printable
 from .run_batch import RunBatchCommand
@@ -74,11 +75,11 @@ def rayform() -> None:
 @rayform.command(cls=JobCommand)
 def run(arguments: dict[str, Any]) -> None:
     """Run a job here, or on the cluster that RAY_ADDRESS names. The same command resumes it."""
-    from ..execution.plan import Plan
+    from ..runner.plan import Plan
     from .preview import first_rows
 
     plan = Plan(Settings.from_arguments(arguments))
-    from ..execution import runner
+    from ..runner import runner
 
     summary = runner.run(plan, use_tqdm=True)
     for line in [*first_rows(plan), "", str(summary), f"Output: {plan.folder.name}"]:
@@ -91,7 +92,7 @@ def run(arguments: dict[str, Any]) -> None:
 def submit(arguments: dict[str, Any], address: str, no_wait: bool) -> None:
     """Hand a job to a Ray cluster, where it goes on without this machine."""
     settings = Settings.from_arguments(arguments)
-    from ..execution import submit as jobs_api
+    from ..runner import submit as jobs_api
 
     job = jobs_api.submit(settings, address)
     click.echo(job.id)
@@ -105,13 +106,13 @@ def submit(arguments: dict[str, Any], address: str, no_wait: bool) -> None:
         click.echo(log[shown:], nl=False, err=True)
         shown = len(log)
     if job.wait() == "STOPPED":
-        raise RuntimeError(f"the job {job.id} was stopped")
+        raise RunError(f"the job {job.id} was stopped")
 
 
 @rayform.command(cls=JobCommand)
 def check(arguments: dict[str, Any]) -> None:
     """Show what a job would do, without weights or a cluster. It needs no --output."""
-    from ..execution.plan import Plan
+    from ..runner.plan import Plan
 
     with tempfile.TemporaryDirectory() as nowhere:
         plan = Plan(Settings.from_arguments(arguments | {"output": arguments.get("output") or nowhere}))
@@ -150,12 +151,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _exit(error.format_message(), BAD_INPUT)
     except click.Abort:
         _exit("interrupted", INTERRUPTED)
-    except ValueError as error:
+    except InputError as error:
         _exit(str(error), BAD_INPUT)
-    except (RuntimeError, OSError, MemoryError) as error:
+    except (RayformError, OSError, MemoryError) as error:
         _exit(str(error) or type(error).__name__, FAILED)
     except Exception as error:
-        _exit(f"unexpected {type(error).__name__}: {error}; --verbose shows the traceback", FAILED)
+        _exit(f"this is a bug in rayform: {type(error).__name__}: {error}; --verbose shows the traceback", FAILED)
 
 
 def _exit(message: str, status: int) -> NoReturn:

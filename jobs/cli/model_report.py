@@ -8,7 +8,7 @@ from ...actors.engine.execution.estimate import Estimate
 from ...actors.engine.models.checkpoint import Checkpoint
 from ...actors.engine.requests.reasoning_parser import unparsed_reasoning
 from ...actors.engine.scheduling.cache_kinds import CacheKind
-from ..spec.settings import Settings
+from ..runner.settings import Settings
 
 logger = logging.getLogger("rayform")
 

@@ -7,9 +7,10 @@ from contextlib import suppress
 import pyarrow as pa
 
 from ...actors.grammar.answers import has_quotes
-from ..execution.plan import Plan
-from ..spec.fields import FieldPath, cell_at, cell_text
-from ..spec.rows import RowReader
+from ..runner.plan import Plan
+from ..sources.cells import cell_text
+from ..steps.fields import FieldPath, cell_at
+from ..steps.rows import RowReader
 from .printable import printable
 
 SHOWN_ROWS = 3

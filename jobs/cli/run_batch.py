@@ -10,8 +10,9 @@ from typing import Any
 import click
 
 from ...params.config import EngineConfig
+from ...params.errors import InputError, RunError
 from ..batch_api.settings import BatchSettings
-from ..storage.paths import model_location, scrubbed
+from ..files.paths import model_location, scrubbed
 from .flags import job_arguments, job_flags
 from .printable import printable
 
@@ -52,13 +53,13 @@ class RunBatchCommand(click.Command):
         for line in [*tally.lines(), f"Output: {scrubbed(settings.output_file)}"]:
             click.echo(printable(line))
         if tally.failed and tally.failed == tally.requests:
-            raise RuntimeError("every request failed")
+            raise RunError("every request failed")
 
     def settings(self, ctx: click.Context) -> BatchSettings:
         values = ctx.params
         arguments = job_arguments(None, self._flags, values)
         if "model" not in arguments:
-            raise ValueError("--model is required")
+            raise InputError("--model is required")
         engine = arguments["engine"] | _other_engine_arguments(ctx.args) | {"seed": values["seed"]}
         config = EngineConfig.from_arguments(model_location(arguments["model"]), **engine)
         return BatchSettings(
@@ -117,7 +118,7 @@ def _other_engine_arguments(words: list[str]) -> dict[str, Any]:
             if not equals:
                 continue
         if name is None:
-            raise ValueError(f"run-batch has no use for {word!r}; --help lists its flags")
+            raise InputError(f"run-batch has no use for {word!r}; --help lists its flags")
         arguments[name] = word
         with suppress(ValueError):
             arguments[name] = json.loads(word)
@@ -131,7 +132,7 @@ def _lora_module(text: str) -> tuple[str, str]:
         module = _json_object("--lora-modules", text)
         name, path = str(module.get("name", "")), str(module.get("path", ""))
     if not (name and path):
-        raise ValueError(f"each of --lora-modules must be NAME=PATH, got {text!r}")
+        raise InputError(f"each of --lora-modules must be NAME=PATH, got {text!r}")
     return name, model_location(path)
 
 
@@ -144,4 +145,4 @@ def _json_object(flag: str, text: str) -> dict[str, Any]:
     with suppress(ValueError, RecursionError):
         if isinstance(value := json.loads(text), dict):
             return value
-    raise ValueError(f"{flag} must be a JSON object, got {text!r:.200}")
+    raise InputError(f"{flag} must be a JSON object, got {text!r:.200}")

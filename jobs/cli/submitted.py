@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ..execution.submit import CLASS_FILE, receive_secrets
-from ..spec.settings import SUBMITTED_FILE
-from ..spec.task import restore_class
+from ..runner.settings import SUBMITTED_FILE
+from ..runner.submit import CLASS_FILE, receive_secrets
+from ..steps.task import restore_class
 from .main import JobCommand, main, rayform, run
 
 PACKAGE = Path(__file__).parents[2]

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 from ...actors.engine.models.checkpoint import Checkpoint
 from ...actors.engine.requests.tokenization import PromptEncoder
+from ...params.errors import InputError
 from ...params.requests import Request
-from ..execution.answering import chunk_requests
-from ..execution.plan import Plan
-from ..inputs.sampling import sample_positions
-from ..spec.rows import BadRow
+from ..runner.plan import Plan
+from ..sources.sampling import sample_positions
+from ..steps.answering import chunk_requests
+from ..steps.rows import BadRow
 
 if TYPE_CHECKING:
     from ...actors.engine.images.processor import ImageProcessor
@@ -100,7 +101,7 @@ class Survey:
         for place, request in chunk_requests(self._rows(positions), settings.engine, settings.task):
             try:
                 if isinstance(request, BadRow):
-                    raise ValueError(request.error)
+                    raise InputError(request.error)
                 self._add(positions[place], request)
             except ValueError as error:
                 self.failures.setdefault(positions[place], str(error))
@@ -128,7 +129,7 @@ class Survey:
         if kept := params.truncate_prompt_tokens:
             tokens = tokens[-(context - 1 if kept == -1 else min(kept, context - 1)) :]
         if len(tokens) >= context:
-            raise ValueError(f"its prompt has {len(tokens):,} tokens, and the context is {context:,}")
+            raise InputError(f"its prompt has {len(tokens):,} tokens, and the context is {context:,}")
         self.requests += 1
         self.tokens[position] += len(tokens)
         self.most_generated += params.n * min(params.max_tokens or context, context - len(tokens))

@@ -15,7 +15,8 @@ from typing import Any
 from urllib.parse import quote, unquote_to_bytes, urljoin, urlsplit, urlunsplit
 
 from ...params import media
-from ..storage.paths import is_uri, without_secrets
+from ...params.errors import InputError
+from ..files.paths import is_uri, without_secrets
 from .files import shortened
 
 FETCH_SECONDS = 30
@@ -29,7 +30,7 @@ _URL_PUNCTUATION = "%/:?@!$&'()*+,;=[]~"
 
 
 def fetch(url: str, domains: Collection[str]) -> bytes:
-    """Any failure is a ValueError, which shows neither the URL's user nor its query."""
+    """Any failure is an InputError, which shows neither the URL's user nor its query."""
     try:
         return _fetch_with_retries(url, domains, time.monotonic() + FETCH_SECONDS)
     except TimeoutError:
@@ -39,7 +40,7 @@ def fetch(url: str, domains: Collection[str]) -> bytes:
     except http.client.HTTPException as error:  # Its text may quote the URL.
         cause = f"the exchange with the server failed ({type(error).__name__})"
     shown = re.split("[#;]", without_secrets(url))[0] if is_uri(url) else url.partition("/")[0]
-    raise ValueError(f"cannot fetch the image {shortened(shown)}: {cause}")
+    raise InputError(f"cannot fetch the image {shortened(shown)}: {cause}")
 
 
 def _fetch_with_retries(url: str, domains: Collection[str], deadline: float) -> bytes:
@@ -71,8 +72,8 @@ def _follow(url: str, domains: Collection[str], deadline: float) -> bytes:
         try:
             url = urljoin(url, target)
         except ValueError:
-            raise ValueError("it redirects to a URL that is not valid") from None
-    raise ValueError(f"it redirects more than {MAX_REDIRECTS} times")
+            raise InputError("it redirects to a URL that is not valid") from None
+    raise InputError(f"it redirects more than {MAX_REDIRECTS} times")
 
 
 def _checked_request(url: str, domains: Collection[str], subject: str) -> urllib.request.Request:
@@ -82,11 +83,11 @@ def _checked_request(url: str, domains: Collection[str], subject: str) -> urllib
         host, port = _ascii(parts.hostname or ""), parts.port
         path, query = quote(parts.path, _URL_PUNCTUATION), quote(parts.query, _URL_PUNCTUATION)
     except ValueError:  # Its text may quote a password.
-        raise ValueError(f"{subject} is not valid") from None
+        raise InputError(f"{subject} is not valid") from None
     if parts.scheme not in ("http", "https") or not host:
-        raise ValueError(f"{subject} is not http or https with a host")
+        raise InputError(f"{subject} is not http or https with a host")
     if host.removesuffix(".") not in map(_ascii, domains):
-        raise ValueError(f"{subject} has the host {shortened(host)}, which is not in allowed_media_domains")
+        raise InputError(f"{subject} has the host {shortened(host)}, which is not in allowed_media_domains")
     address = (f"[{host}]" if ":" in host else host) + ("" if port is None else f":{port}")
     headers = {"User-Agent": "rayform"}
     if parts.username:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from pyarrow import fs
 
 from ...params import media
-from ..storage.filesystems import locate
-from ..storage.paths import is_uri, scrubbed, without_secrets
-from ..storage.uris import Uri
+from ...params.errors import InputError
+from ..files.filesystems import locate
+from ..files.paths import is_uri, scrubbed, without_secrets
+from ..files.uris import Uri
 
 _FILE_URL = re.compile(r"file:(?://(?:localhost)?)?(?P<path>/(?!/).*)", re.IGNORECASE | re.DOTALL)
 _SAME_STORE = {"s3a": "s3", "gcs": "gs"}
@@ -37,7 +38,7 @@ class AllowedFolders:
             cause = "there is no such file"
         except (OSError, ValueError, pa.ArrowException) as error:
             cause = getattr(error, "strerror", None) or scrubbed(str(error))
-        raise ValueError(f"cannot open the image {shortened(without_secrets(location))}: {cause}")
+        raise InputError(f"cannot open the image {shortened(without_secrets(location))}: {cause}")
 
     def _read(self, location: str) -> bytes:
         if is_uri(location):
@@ -52,7 +53,7 @@ class AllowedFolders:
         for store, key in keys:
             if key is not None:
                 return store.read(key)
-        raise ValueError(self._refusal)
+        raise InputError(self._refusal)
 
 
 def shortened(location: str) -> str:
@@ -99,9 +100,9 @@ def _without_file_scheme(location: str) -> str:
 def _read_regular_file(path: Path) -> bytes:
     status = path.lstat()
     if not stat.S_ISREG(status.st_mode):  # A pipe or a device may never end.
-        raise ValueError("it is not a regular file")
+        raise InputError("it is not a regular file")
     media.check_file_size(status.st_size)
     with open(path, "rb", opener=lambda name, flags: os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK)) as file:
         if not os.path.samestat(status, os.fstat(file.fileno())):
-            raise ValueError("it was replaced while it was opened")
+            raise InputError("it was replaced while it was opened")
         return file.read(status.st_size)

@@ -8,6 +8,7 @@ from PIL import Image, ImageFile
 
 from ...actors.engine.images import decoding
 from ...params import media
+from ...params.errors import InputError
 
 # Compressing takes far longer than copying, so it pays only where the raw pixels would crowd the queues.
 MAX_RAW_PIXELS = 4_000_000
@@ -17,7 +18,7 @@ def encode(image: Image.Image) -> bytes:
     """Only the frame that it stands at counts. The image is not changed."""
     decoding.check_size(*image.size)
     if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
-        raise ValueError("the image's file was closed before the image was loaded")
+        raise InputError("the image's file was closed before the image was loaded")
     with decoding.naming_damage():
         if (original := _original_file(image)) is not None:
             return original
@@ -33,7 +34,7 @@ def from_array(pixels: Any) -> Image.Image:
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     if array.dtype != np.uint8 or array.shape[2:] not in ((), (1,), (3,), (4,)):
-        raise ValueError(f"an image array must be uint8 with 1, 3 or 4 channels, got {array.dtype} {pixels.shape}")
+        raise InputError(f"an image array must be uint8 with 1, 3 or 4 channels, got {array.dtype} {pixels.shape}")
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 

@@ -19,6 +19,7 @@ from PIL import Image
 
 from ...params import media
 from ...params.config import EngineConfig
+from ...params.errors import InputError
 from .fetching import fetch
 from .files import AllowedFolders
 from .pictures import encode, from_array
@@ -42,7 +43,7 @@ class MediaReader:
         return type(self), self._arguments
 
     def read(self, value: object) -> list[bytes]:
-        """The files of one image or a list of them. A bad one is a ValueError that names the cause."""
+        """The files of one image or a list of them. A bad one is an InputError that names the cause."""
         images = listed(value)
         media.check_count(len(images), self._max_images)
         files, nbytes = [], 0
@@ -51,7 +52,7 @@ class MediaReader:
                 files.append(self._read_one(image))
                 media.check_file_size(len(files[-1]))
             except ValueError as error:
-                raise ValueError(f"image {number} of {len(images)}: {error}" if images[1:] else str(error)) from None
+                raise InputError(f"image {number} of {len(images)}: {error}" if images[1:] else str(error)) from None
             nbytes += len(files[-1])
             media.check_request_size(nbytes)
         return files
@@ -60,7 +61,7 @@ class MediaReader:
         if isinstance(image, Mapping) and image.keys() & {"bytes", "path", "url"}:
             image = next((image[key] for key in ("bytes", "path", "url") if not _is_null(image.get(key))), None)
         if _is_null(image):
-            raise ValueError("the image is null")
+            raise InputError("the image is null")
         if isinstance(image, bytes | bytearray | memoryview):
             return bytes(image)
         if isinstance(image, io.BytesIO):
@@ -71,11 +72,11 @@ class MediaReader:
             return self._recent.get(id(image), image, encode)
         if _is_pixels(image):
             return self._recent.get(id(image), image, lambda pixels: encode(from_array(pixels)))
-        raise ValueError(f"an image must be bytes, a path, a URL or a PIL image, got {reprlib.repr(image)}")
+        raise InputError(f"an image must be bytes, a path, a URL or a PIL image, got {reprlib.repr(image)}")
 
     def _read_location(self, location: str) -> bytes:
         if not location.strip():
-            raise ValueError("the image is empty")
+            raise InputError("the image is empty")
         if re.match(r"\s*data:", location, re.IGNORECASE):
             return _read_data_url(location)
         if re.match(r"\s*https?:/", location, re.IGNORECASE):
@@ -109,7 +110,7 @@ def _is_pixels(value: object) -> bool:
 def _read_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
     if not comma:
-        raise ValueError("the image's data URL has no comma before its data")
+        raise InputError("the image's data URL has no comma before its data")
     media.check_file_size(len(payload) // 3)  # No encoding is longer than that, and the exact size is checked later.
     data = unquote_to_bytes(payload)
     if not header.lower().endswith(";base64"):
@@ -119,7 +120,7 @@ def _read_data_url(url: str) -> bytes:
     try:
         return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
     except ValueError:
-        raise ValueError("the image's data URL is not valid base64") from None
+        raise InputError("the image's data URL is not valid base64") from None
 
 
 class _Recent:

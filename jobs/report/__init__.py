@@ -1,5 +1,5 @@
 """`rayform report`: the figures of an output, gathered in bounded memory, and the page that shows them.
 
-May import: jobs.media, jobs.outputs, jobs.spec, jobs.storage, actors.engine.images.decoding, params.
+May import: jobs.media, jobs.store, jobs.sources, jobs.steps, jobs.files, actors.engine.images.decoding, params.
 Never imports: ray, torch, transformers.
 """

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from ..files.paths import scrubbed
 from ..media.parts import split_images
-from ..spec.conversations import read_conversation
-from ..spec.fields import cell_at, cell_text, field_paths, source_name
-from ..spec.template import Template
-from ..storage.paths import scrubbed
+from ..sources.cells import cell_text
+from ..steps.conversations import read_conversation
+from ..steps.fields import cell_at, field_paths, source_name
+from ..steps.template import Template
 from .accuracy import Judge, Path
 from .excerpts import Piece, Quote, excerpt
 from .output import Batch, Output

@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow.compute as pc
 from tqdm import tqdm
 
-from ..spec.spelling import require_known
+from ...params.errors import InputError
+from ...params.spelling import require_known
 from .accuracy import Accuracy, Judge
 from .confidence import Confidence
 from .distributions import COMMONEST, MAX_DEPTH, MAX_FIELDS, Field
@@ -46,7 +47,7 @@ class Figures:
         if self.accuracy and not self.accuracy.whole.rows:
             keys = ", ".join(map(repr, self.accuracy.judge.keys[:10]))
             needed = f": it must hold objects with keys among {keys}, or have the name of one" if keys else ""
-            raise ValueError(f"the gold column {gold_column!r} has no value to compare with an answer{needed}")
+            raise InputError(f"the gold column {gold_column!r} has no value to compare with an answer{needed}")
 
     @property
     def is_finished(self) -> bool:

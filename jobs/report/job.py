@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from ...params.errors import InputError
 from ...params.structured import KINDS
-from ..spec.manifest import FORMAT
+from ..store.manifest import FORMAT
 
 
 class Job:
     def __init__(self, manifest: dict[str, Any]) -> None:
         if manifest["format"] not in range(1, FORMAT + 1):
-            raise ValueError(f"it has format {manifest['format']}, and this version of rayform reads up to {FORMAT}")
+            raise InputError(f"it has format {manifest['format']}, and this version of rayform reads up to {FORMAT}")
         self.manifest = manifest
         self.model: str = manifest["model"]
         self.task: dict[str, Any] = manifest["task"]

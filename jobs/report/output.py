@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from ..outputs.folder import MANIFEST, REPORT, SUCCESS
-from ..outputs.parts import DamagedPart, Footer, shard_of
-from ..outputs.store import Store
+from ...params.errors import InputError, StorageError
+from ..store.directory import Store
+from ..store.folder import MANIFEST, REPORT, SUCCESS
+from ..store.parts import DamagedPart, Footer, shard_of
 from .job import Job
 from .tallies import Place, shuffled_ranks
 from .values import decoded, json_values
@@ -73,15 +74,15 @@ class Output:
         self._store = Store(location)
         self.name = self._store.name
         if self._store.is_file():
-            raise ValueError(f"{self.name} is a file; give the folder that a job wrote")
+            raise InputError(f"{self.name} is a file; give the folder that a job wrote")
         listing = self._store.listing()
         if MANIFEST not in listing:
             reason = f"it has no {MANIFEST}" if listing else "it is empty or does not exist"
-            raise ValueError(f"{self.name} is not the output of a job: {reason}")
+            raise InputError(f"{self.name} is not the output of a job: {reason}")
         try:
             self.job = Job(json.loads(self._store.read(MANIFEST)))
         except (ValueError, AttributeError, LookupError, TypeError) as error:
-            raise ValueError(f"cannot read the {MANIFEST} of {self.name}: {error}") from None
+            raise InputError(f"cannot read the {MANIFEST} of {self.name}: {error}") from None
         self.has_success = SUCCESS in listing
         self.left_out: dict[str, str] = {}
         """The parts that cannot be read, each with the reason."""
@@ -155,7 +156,7 @@ class Output:
             with self._store.open(part) as stream:
                 yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
         except (OSError, pa.ArrowException) as error:
-            raise OSError(f"cannot read {part} in {self.name}: {error}") from None
+            raise StorageError(f"cannot read {part} in {self.name}: {error}") from None
 
     def _read(self, file: pq.ParquetFile, group: int, inputs: list[str]) -> Iterator[pa.RecordBatch]:
         added = [self.job.prefix + name for name in self.added_names if name in TALLIED]

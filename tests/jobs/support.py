@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from PIL import Image
 
-from rayform.jobs.execution import runner
-from rayform.jobs.execution.plan import Plan
-from rayform.jobs.spec.settings import Settings
+from rayform.jobs.runner import runner
+from rayform.jobs.runner.plan import Plan
+from rayform.jobs.runner.settings import Settings
 from tests.support.stub import Stub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -11,7 +11,7 @@ import ray.data
 
 from rayform import LLM, SamplingParams, StructuredOutputsParams
 from rayform.jobs.cli import submitted
-from rayform.jobs.spec.settings import SUBMITTED_FILE, Settings
+from rayform.jobs.runner.settings import SUBMITTED_FILE, Settings
 from tests.actors.engine.support import save_tiny
 from tests.jobs.cli.test_cli import JOB
 from tests.jobs.support import MODEL, output, run, write_input
@@ -38,7 +38,7 @@ def upload(runtime_env, **_):
 
 params = dict(structured_outputs=dict(json=Count))
 job = BatchJob(model="{MODEL}", input="in.parquet", output="out", prompt="{{text}}", sampling_params=params)
-with mock.patch("rayform.jobs.execution.submit._connect", return_value=mock.Mock(submit_job=upload)):
+with mock.patch("rayform.jobs.runner.submit._connect", return_value=mock.Mock(submit_job=upload)):
     job.submit("http://127.0.0.1:8265")
 """
 

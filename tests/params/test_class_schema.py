@@ -16,7 +16,7 @@ from rayform import ConstraintError, SamplingParams, StructuredOutputsParams
 from rayform.actors.grammar.compiler import compile_grammar
 from rayform.actors.grammar.constraint import Constraint
 from rayform.cluster.packing import pack
-from rayform.jobs.spec.task import Task, restore_class
+from rayform.jobs.steps.task import Task, restore_class
 from rayform.params import wire
 from rayform.params.class_schema import ClassSchema
 from rayform.params.requests import Request, TextPrompt

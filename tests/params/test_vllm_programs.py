@@ -12,8 +12,8 @@ import pytest
 import rayform
 from rayform import EngineArgs, SamplingParams
 from rayform.inputs import TextPrompt, TokensPrompt
-from rayform.jobs.llm_arguments import read_prompts
-from rayform.jobs.spec.task import Task
+from rayform.jobs.api.llm_arguments import read_prompts
+from rayform.jobs.steps.task import Task
 from rayform.outputs import CompletionOutput, Logprob, RequestOutput
 from rayform.params import requests, wire
 from rayform.params.config import EngineConfig

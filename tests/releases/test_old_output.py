@@ -15,10 +15,10 @@ import polars as pl
 import pyarrow.parquet as pq
 import pytest
 
-from rayform.jobs.execution import runner
-from rayform.jobs.execution.plan import Plan
-from rayform.jobs.spec.job_file import read_job
-from rayform.jobs.spec.settings import Settings
+from rayform.jobs.cli.job_file import read_job
+from rayform.jobs.runner import runner
+from rayform.jobs.runner.plan import Plan
+from rayform.jobs.runner.settings import Settings
 from tests.jobs.support import output, shard_files
 from tests.support.stub import Stub, prompt_text
 

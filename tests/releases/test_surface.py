@@ -16,9 +16,9 @@ import rayform
 from rayform import sampling_params
 from rayform.actors.grammar.constraint import Constraint
 from rayform.jobs.cli import main
-from rayform.jobs.execution.submit import SubmittedJob
-from rayform.jobs.outputs.summary import Summary
-from rayform.jobs.spec.job_file import read_job
+from rayform.jobs.cli.job_file import read_job
+from rayform.jobs.runner.submit import SubmittedJob
+from rayform.jobs.store.summary import Summary
 from rayform.params.config import EngineConfig
 from rayform.params.outputs import Logprob, ReplicaStats, Stats
 from tests.jobs.support import MODEL, numbered, write_input

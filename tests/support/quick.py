@@ -28,7 +28,7 @@ SWEEPS = (
     "tests/actors/engine/scheduling/test_cache_manager.py::test_every_token_",
     "tests/actors/engine/scheduling/test_scheduling.py::test_any_schedule_",
     "tests/actors/grammar/quotes/test_properties.py",
-    "tests/jobs/execution/test_sequences.py",
+    "tests/jobs/runner/test_sequences.py",
 )
 SWEEP_STRIDE = 5
 SLOW_FIXTURES = {"private_ray", "smol"}

@@ -4,6 +4,7 @@ import torch
 
 from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
+from ....params.errors import InputError
 from ..models.loader import Loader
 from . import gpu
 from .ranks import Ranks
@@ -38,7 +39,7 @@ def step_tokens(config: EngineConfig, kernels: Kernels, max_model_len: int) -> i
     if config.enable_chunked_prefill:
         return config.max_num_batched_tokens or default
     if (config.max_num_batched_tokens or max_model_len) < max_model_len:
-        raise ValueError(
+        raise InputError(
             f"without chunked prefill, max_num_batched_tokens ({config.max_num_batched_tokens}) "
             f"must be at least max_model_len ({max_model_len})"
         )

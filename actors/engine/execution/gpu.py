@@ -6,7 +6,7 @@ import torch
 
 from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
-from ....params.errors import first_line
+from ....params.errors import InputError, first_line
 from ..models.loader import Loader
 from .advice import fallbacks, remedy_for_kernels, why_no_gpu
 from .ranks import Ranks
@@ -19,7 +19,7 @@ def find_gpu(config: EngineConfig) -> torch.device | None:
     if config.device != "cpu" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     if config.device == "cuda":
-        raise ValueError(f"device is cuda, but {why_no_gpu()}")
+        raise InputError(f"device is cuda, but {why_no_gpu()}")
     return None
 
 

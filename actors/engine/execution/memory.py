@@ -8,6 +8,7 @@ import torch
 
 from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
+from ....params.errors import InputError
 from ..scheduling.cache_kinds import PageLayout
 from . import gpu
 
@@ -29,7 +30,7 @@ def require_room(config: EngineConfig, kernels: Kernels, needed: int) -> None:
         advice = "use a smaller model or a larger machine"
     if needed > room:
         narrower = "set dtype to bfloat16, " if kernels.dtype == torch.float32 else ""
-        raise ValueError(
+        raise InputError(
             f"{config.model} does not fit: with tensor_parallel_size={config.tensor_parallel_size}, each rank needs "
             f"{needed / GIB:.1f} GiB for weights, and {limit} {max(room, 0) / GIB:.1f} GiB; {narrower}{advice}"
         )
@@ -55,7 +56,7 @@ def cache_pages(
         budget = min(wanted, host_bytes() // 4 // config.tensor_parallel_size)
     pages, needed = max(budget, 0) // layout.page_bytes, layout.pages_for(config.max_model_len or 1, step_tokens)
     if pages < needed:
-        raise ValueError(
+        raise InputError(
             f"the KV cache has room for {layout.longest_sequence(pages, max_model_len, step_tokens)} tokens, and "
             f"max_model_len is {config.max_model_len or max_model_len}: lower that, or "
             f"{remedy.format(needed * layout.page_bytes)}"

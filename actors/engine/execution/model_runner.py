@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ....kernels.batch import SAMPLING_ROW, mask_words
 from ....params.config import EngineConfig
+from ....params.errors import InputError
 from ..images.processor import ImageProcessor
 from ..images.tower import Tower
 from ..models.cache import bind, lay_out
@@ -79,7 +80,7 @@ class ModelRunner:
             if self._graphs:
                 self._graphs.record(self.max_tokens, ranks)
         except torch.OutOfMemoryError as error:
-            raise ValueError(
+            raise InputError(
                 f"{config.model} does not fit on the GPU: lower max_num_batched_tokens ({self.max_tokens}), "
                 f"max_num_seqs ({config.max_num_seqs}) or kv_cache_memory_bytes, or raise tensor_parallel_size "
                 f"({ranks.size}). {error}"

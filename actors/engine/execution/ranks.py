@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ....params.errors import InputError
 from ..models.tensor_parallel import TensorParallel
 
 NEVER = timedelta(days=3650)
@@ -19,7 +20,7 @@ class Ranks(TensorParallel):
         super().__init__(size)
         if size > 1:
             if (joined := dist.get_world_size() if dist.is_initialized() else 1) != size:
-                raise ValueError(f"tensor_parallel_size is {size}, but torch.distributed has {joined} process(es)")
+                raise InputError(f"tensor_parallel_size is {size}, but torch.distributed has {joined} process(es)")
             self.rank = dist.get_rank()
             # Waiting in NCCL would keep a GPU spinning, and make the host wait for its device to read a batch.
             self._hosts = dist.new_group(backend="gloo", timeout=NEVER)

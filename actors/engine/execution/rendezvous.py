@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ....params.config import EngineConfig
-from ....params.errors import first_line
+from ....params.errors import RunError, first_line
 from .advice import fallbacks
 from .gpu import find_gpu
 
@@ -77,7 +77,7 @@ def within_deadline(link: Callable[[], None], size: int) -> None:
         linked.result(LINK_SECONDS)
     except Exception as error:
         cause = first_line(error) if linked.done() else f"a sum across them has not ended in {LINK_SECONDS:g} seconds"
-        raise RuntimeError(
+        raise RunError(
             f"the {size} GPUs of a replica cannot reach each other over NCCL ({cause}); set NCCL_P2P_DISABLE=1 on the "
             "workers to go through host memory, give their containers 1 GiB of /dev/shm, and see NCCL_DEBUG=INFO"
         ) from error

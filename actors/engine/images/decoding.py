@@ -8,6 +8,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ....params import media
+from ....params.errors import InputError
 
 # No others: some of Pillow's readers are little tested, and that of EPS starts Ghostscript.
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")
@@ -28,7 +29,7 @@ _MAX_TIFF_DIRECTORIES = 4096
 
 
 def decode(data: bytes) -> list[Image.Image]:
-    """A picture for each page of a TIFF. Of an animation, it is the first frame. A bad file is a ValueError."""
+    """A picture for each page of a TIFF. Of an animation, it is the first frame. A bad file is an InputError."""
     check([data], _MAX_TIFF_DIRECTORIES)
     with _opened(data) as file:
         pictures = (upright_rgb(page) for page in _pages(file))
@@ -49,13 +50,13 @@ def check(files: Sequence[bytes], max_images: int) -> list[int]:
         pixels += sum(width * height for width, height in sizes)
     media.check_count(sum(counts), max_images)
     if pixels > media.MAX_REQUEST_PIXELS:
-        raise ValueError(f"the {sum(counts)} pages have {pixels:,} pixels; the limit is {media.MAX_REQUEST_PIXELS:,}")
+        raise InputError(f"the {sum(counts)} pages have {pixels:,} pixels; the limit is {media.MAX_REQUEST_PIXELS:,}")
     return counts
 
 
 def check_size(width: int, height: int) -> None:
     if not 0 < width * height <= media.MAX_PAGE_PIXELS:
-        raise ValueError(f"the image has {width} x {height} pixels; it must have 1 to {media.MAX_PAGE_PIXELS:,}")
+        raise InputError(f"the image has {width} x {height} pixels; it must have 1 to {media.MAX_PAGE_PIXELS:,}")
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
@@ -90,20 +91,20 @@ def naming_damage() -> Iterator[None]:
     try:
         yield
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
-        raise ValueError(f"the image has more pixels than the limit of {media.MAX_PAGE_PIXELS:,}") from None
+        raise InputError(f"the image has more pixels than the limit of {media.MAX_PAGE_PIXELS:,}") from None
     except UnidentifiedImageError:
-        raise ValueError("the image is damaged or cut off: its header cannot be read") from None
+        raise InputError("the image is damaged or cut off: its header cannot be read") from None
     except Exception as error:
-        raise ValueError(f"the image is damaged or cut off: {error or type(error).__name__}") from None
+        raise InputError(f"the image is damaged or cut off: {error or type(error).__name__}") from None
 
 
 @contextlib.contextmanager
 def _opened(data: bytes) -> Iterator[Image.Image]:
     if not data:
-        raise ValueError("the image is empty")
+        raise InputError("the image is empty")
     media.check_file_size(len(data))
     if not data.startswith(_SIGNATURES) and data[8:12] != b"WEBP":
-        raise ValueError(f"the image is not a PNG, JPEG, WebP, TIFF, BMP or GIF file: it starts with {data[:12]!r}")
+        raise InputError(f"the image is not a PNG, JPEG, WebP, TIFF, BMP or GIF file: it starts with {data[:12]!r}")
     with naming_damage(), Image.open(io.BytesIO(data), formats=FORMATS) as file:
         yield file
 
@@ -120,7 +121,7 @@ def _pages(file: Image.Image) -> Iterator[Image.Image]:
             return
         if not file.getexif().get(ExifTags.Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
             yield file
-    raise ValueError(f"it lists {_MAX_TIFF_DIRECTORIES} pages or more")
+    raise InputError(f"it lists {_MAX_TIFF_DIRECTORIES} pages or more")
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:

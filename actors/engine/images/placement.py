@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import groupby, islice
 
+from ....params.errors import InputError
 from ..scheduling.images import Image, Run
 
 
@@ -10,12 +11,12 @@ def find_runs(prompt: list[int], images: list[Image], start: int) -> list[Run]:
     """Their places once the prompt is truncated to its tokens from `start` on. Images before that are dropped."""
     places = [place - start for place, token in enumerate(prompt) if token == images[0].token]
     if len(places) != (expected := sum(image.tokens for image in images)):
-        raise ValueError(f"the prompt has {len(places)} image tokens, and its images have {expected}")
+        raise InputError(f"the prompt has {len(places)} image tokens, and its images have {expected}")
     runs, remaining, lag = [], iter(places), 0
     for number, image in enumerate(images, 1):
         own = list(islice(remaining, image.tokens))
         if own[0] < 0 <= own[-1]:
-            raise ValueError(f"truncate_prompt_tokens would cut image {number} in two: it has {image.tokens} tokens")
+            raise InputError(f"truncate_prompt_tokens would cut image {number} in two: it has {image.tokens} tokens")
         if own[0] < 0:
             continue
         for offset, neighbours in groupby(range(len(own)), lambda index: own[index] - index):  # noqa: B023

@@ -9,7 +9,7 @@ from typing import Any
 import PIL.Image
 
 from ....params.config import EngineConfig
-from ....params.errors import first_line
+from ....params.errors import InputError, first_line
 from ....params.requests import Prompt
 from ..models.checkpoint import Checkpoint
 from ..models.families import family_of
@@ -39,18 +39,18 @@ class ImageProcessor:
             try:
                 self._stock = AutoImageProcessor.from_pretrained(base.model, **options)
             except (OSError, ValueError) as error:
-                raise ValueError(f"cannot load the image processor of {config.model}: {first_line(error)}") from error
+                raise InputError(f"cannot load the image processor of {config.model}: {first_line(error)}") from error
             self._with_options = functools.lru_cache(CACHED_OPTIONS)(self._new_processor)
             self._with_options(self._options({}))
 
     def read(
         self, prompt: Prompt, cached: Callable[[bytes, Read], list[Image]] = lambda key, read: read()
     ) -> list[list[Image]]:
-        """The pages of each of a prompt's files. A bad one is a ValueError."""
+        """The pages of each of a prompt's files. A bad one is an InputError."""
         if not prompt.images:
             return []
         if self.refusal:
-            raise ValueError(self.refusal)
+            raise InputError(self.refusal)
         decoding.check(prompt.images, self._config.max_images)
         options, files, room = self._options(prompt.processor_options), [], self._checkpoint.max_model_len
         for data in prompt.images:
@@ -68,7 +68,7 @@ class ImageProcessor:
     def _new_processor(self, options: str) -> Any:
         wanted = json.loads(options)
         if unknown := sorted(wanted.keys() - self._stock.valid_kwargs.__annotations__.keys()):
-            raise ValueError(f"mm_processor_kwargs has {unknown[0]}, which {self._config.model} does not take")
+            raise InputError(f"mm_processor_kwargs has {unknown[0]}, which {self._config.model} does not take")
         settings = self._stock.to_dict() | self.type.options(self._checkpoint.model_config) | wanted
         return type(self._stock).from_dict(settings)
 
@@ -83,7 +83,7 @@ class ImageProcessor:
         """It is checked as they come, since the pixels of too many would not fit in memory."""
         if (room := room - sum(image.tokens for image in images)) < 0:
             context = self._checkpoint.max_model_len
-            raise ValueError(
+            raise InputError(
                 f"the images have at least {context - room} tokens, and max_model_len is {context}: "
                 "send fewer, or make them smaller with mm_processor_kwargs"
             )
@@ -95,9 +95,9 @@ class ImageProcessor:
         try:
             layout = self.type.lay_out(Page(processor([picture], return_tensors="pt"), config, spell))
         except Exception as error:  # An odd shape or a bad option can raise anything.
-            raise ValueError(f"the model's processor refused {subject}: {first_line(error)}") from error
+            raise InputError(f"the model's processor refused {subject}: {first_line(error)}") from error
         if not (tokens := layout.text.count(spell(config.image_token_id))):
-            raise ValueError(f"{subject} is too thin or too small to give the model a token")
+            raise InputError(f"{subject} is too thin or too small to give the model a token")
         identity = ~(int.from_bytes(hashlib.sha256(key).digest()[:8], "big") >> 1)
         marker = spell(getattr(config, self.type.marker))
         return Image(identity, marker, layout.text, config.image_token_id, tokens, layout.grid_width, layout.pixels)

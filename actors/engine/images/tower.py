@@ -11,7 +11,7 @@ from transformers import AutoModelForImageTextToText
 
 from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
-from ....params.errors import first_line
+from ....params.errors import InputError, first_line
 from ..models.checkpoint import Checkpoint
 from ..models.formats.registry import Quantization
 from ..models.lora.merging import Merge, MergedWeights
@@ -61,7 +61,7 @@ class Tower:
                 weights = MergedWeights(weights, Merge(adapter.read(), model, only_its_own=True))
             tensors = {name: placed(weights.read(name, tuple(meta.shape)), kernels) for name, meta in stored.items()}
         except (OSError, ValueError) as error:
-            raise ValueError(
+            raise InputError(
                 f"cannot load the vision tower of {self._config.model}: {first_line(error)}; "
                 'limit_mm_per_prompt={"image": 0} runs without it'
             ) from error

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ....kernels.reference import Kernels
 from ....kernels.specs import Attention, Recurrence
+from ....params.errors import InputError
 from ..scheduling.cache_kinds import CacheKind, PageLayout
 
 ALIGNMENT = 64
@@ -46,7 +47,7 @@ def lay_out(caches: list[LayerCache]) -> PageLayout:
     for cache in caches:
         sizes[cache.kind] += cache.block_bytes
     if all(kind.recurrent for kind in sizes):
-        raise ValueError("the model has no attention layer")
+        raise InputError("the model has no attention layer")
 
     def waste(page: int) -> float:
         return max(TOLERATED_WASTE, *(page % size / page for size in sizes.values()))

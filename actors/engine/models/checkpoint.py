@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from ....params.config import QUANTIZED_ON_LOAD, EngineConfig
-from ....params.errors import first_line
+from ....params.errors import InputError, first_line
 from ....params.sampling import SamplingParams
 from .hub import optional_file
 from .lora.base_model import split_adapter
@@ -47,7 +47,7 @@ class Checkpoint:
             self.model_config: Any = AutoConfig.from_pretrained(self.name, **options)
             generation = self._generation_config(config.revision)
         except (OSError, ValueError) as error:
-            raise ValueError(f"cannot load the model {self.name}: {_cause(self.name, error)}") from error
+            raise InputError(f"cannot load the model {self.name}: {_cause(self.name, error)}") from error
         self.text_config = self.model_config.get_text_config()
         self._refuse_misfit()
         if self.adapter and (vocab_size := self.adapter.vocab_size()) and self._has_family():
@@ -92,9 +92,9 @@ class Checkpoint:
             if is_blind and (template := optional_file(name, "chat_template.json", revision)):  # The processor's.
                 tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
         except (OSError, ValueError, TypeError) as error:
-            raise ValueError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
+            raise InputError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
-            raise ValueError(f"{name} has no tokenizer.json; name a model that has its tokenizer with `tokenizer`")
+            raise InputError(f"{name} has no tokenizer.json; name a model that has its tokenizer with `tokenizer`")
         return tokenizer
 
     def _refuse_misfit(self) -> None:
@@ -110,7 +110,7 @@ class Checkpoint:
             reasons[f"layers of type {', '.join(sorted(layer_types)) or 'chunked_attention'}"] = True
         for reason, applies in reasons.items():
             if applies:
-                raise ValueError(f"{self.name} ({self.model_config.model_type}) is not supported: it has {reason}")
+                raise InputError(f"{self.name} ({self.model_config.model_type}) is not supported: it has {reason}")
 
     def _refuse_unknown_format(self, argument: str | None) -> None:
         from .formats.registry import Quantization  # It loads torch.
@@ -118,7 +118,7 @@ class Checkpoint:
         try:
             Quantization.of(self.quantization_config, argument)
         except ValueError as error:
-            raise ValueError(
+            raise InputError(
                 f"{self.name} ({self.model_config.model_type}) is not supported: it has {error}"
             ) from error
 
@@ -126,7 +126,7 @@ class Checkpoint:
         from .tensor_parallel import require_divisible
 
         if not self._has_family():
-            raise ValueError(
+            raise InputError(
                 f"{self.name} ({self.model_config.model_type}) cannot be split, so tensor_parallel_size must be 1; "
                 "only the fused families can, such as llama"
             )
@@ -147,7 +147,7 @@ class Checkpoint:
             longest = rope["original_max_position_embeddings"]
             reason = "the context in which longrope scaling does not depend on the rest of the batch"
         if wanted is not None and longest is not None and wanted > longest:
-            raise ValueError(f"max_model_len is {wanted}, but {reason} is {longest} tokens")
+            raise InputError(f"max_model_len is {wanted}, but {reason} is {longest} tokens")
         return wanted or longest or DEFAULT_CONTEXT
 
 

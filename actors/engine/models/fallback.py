@@ -13,6 +13,7 @@ from transformers.masking_utils import eager_mask
 from ....kernels.batch import Masks
 from ....kernels.reference import Kernels
 from ....kernels.specs import Attention, Rotary
+from ....params.errors import InputError
 from .cache import LayerCache
 from .model import Model
 from .probe import probe_logits, probe_tokens
@@ -35,7 +36,7 @@ class TransformersModel(Model):
             actual = probe_logits(self, tokens)
         tolerance = 1e-3 if kernels.dtype == torch.float32 else 0.25
         if actual.shape != expected.shape or not (actual - expected).norm() <= tolerance * expected.norm():
-            raise ValueError("on packed tokens and a paged cache, its logits differ from its own")
+            raise InputError("on packed tokens and a paged cache, its logits differ from its own")
         self._use([replace(layer, window=real_windows.get(layer.window, layer.window)) for layer in self.specs])
 
     def forward(self, step: Step) -> Tensor:
@@ -74,7 +75,7 @@ class TransformersModel(Model):
 
         def note(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
             if values.shape != keys.shape:
-                raise ValueError("its keys and values differ in size")
+                raise InputError("its keys and values differ in size")
             seen = len(tokens) if mask is None else int((mask[0, 0, -1] == 0).sum())
             window = seen if seen < len(tokens) else options.get("sliding_window")
             _, heads, _, size = queries.shape
@@ -87,7 +88,7 @@ class TransformersModel(Model):
         self._run(tokens, positions, positions[:1], note)
         self._model.set_attn_implementation("rayform")
         if not layers:
-            raise ValueError("it does not use transformers' attention interface")
+            raise InputError("it does not use transformers' attention interface")
         return layers
 
 

@@ -13,7 +13,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from ....params.errors import first_line
+from ....params.errors import StorageError, first_line
 
 
 def optional_file(model: str, name: str, revision: str | None) -> Path | None:
@@ -34,7 +34,7 @@ def optional_file(model: str, name: str, revision: str | None) -> Path | None:
         ]
         if HTTPStatus.NOT_FOUND in answers or is_known_absent or constants.HF_HUB_OFFLINE:
             return None
-        raise OSError(
+        raise StorageError(
             f"the Hugging Face Hub did not provide {name}: {first_line(error)} (HF_HUB_OFFLINE=1 uses what is cached)"
         ) from error
 

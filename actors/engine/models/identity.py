@@ -15,6 +15,7 @@ from typing import Any, Self
 import msgspec
 
 from ....params.config import EngineConfig
+from ....params.errors import InputError
 from ....params.wire import describe
 from .lora.base_model import split_adapter
 
@@ -103,7 +104,7 @@ def _parts(config: EngineConfig, uses_hub: bool) -> dict[str, str | None]:
             files = ["tokenizer_config.json", "tokenizer.json", "config.json"]
             parts["tokenizer_commit"] = _resolve("tokenizer of", tokenizer, config.tokenizer_revision, files)
     except OSError as error:
-        raise ValueError(f"cannot load the model {model}: {describe(error)}") from error
+        raise InputError(f"cannot load the model {model}: {describe(error)}") from error
     return parts
 
 
@@ -120,7 +121,7 @@ def _resolve(what: str, name: str, revision: str | None, files: list[str]) -> st
         if isinstance(error, EntryNotFoundError) and files[1:]:
             return _resolve(what, name, revision, files[1:])
         cause = f"it is no folder, and the Hugging Face Hub did not provide it ({describe(error)})"
-        raise ValueError(f"cannot load the {what} {name}: {cause}") from error
+        raise InputError(f"cannot load the {what} {name}: {cause}") from error
 
 
 def _model_digests(folder: Path, config: EngineConfig) -> dict[str, str]:

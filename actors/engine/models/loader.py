@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from ....kernels.reference import Kernels
 from ....kernels.specs import Attention
 from ....params.config import EngineConfig
-from ....params.errors import first_line
+from ....params.errors import InputError, first_line
 from .checkpoint import Checkpoint
 from .decoder import Decoder, embedding_name
 from .fallback import TransformersModel
@@ -46,9 +46,9 @@ class Loader:
         if not type(self._skeleton).__module__.startswith("transformers.models."):
             self.family = None
         if self.family is None and ranks.size > 1:
-            raise ValueError(f"{config.model} has its own code, so tensor_parallel_size must be 1")
+            raise InputError(f"{config.model} has its own code, so tensor_parallel_size must be 1")
         if self.family is None and self.quantization.schemes:
-            raise ValueError(
+            raise InputError(
                 f"{config.model} runs on transformers' own layers, where quantised weights are not supported"
             )
 
@@ -120,7 +120,7 @@ class Loader:
         model.adapters = adapters
         # Such a tensor stands for a setting that the family's row does not know of.
         if unused := sorted(decoder.state_dict().keys() - source.used):
-            raise ValueError(f"rayform's layers for {decoder.config.model_type} have no place for {unused[0]}")
+            raise InputError(f"rayform's layers for {decoder.config.model_type} have no place for {unused[0]}")
         return model
 
     def _fall_back(self, kernels: Kernels, max_tokens: int) -> Model:
@@ -140,7 +140,7 @@ class Loader:
                     **options,
                 )
                 if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
-                    raise ValueError(f"they lack {len(missing)} tensors, such as {missing[0]}")
+                    raise InputError(f"they lack {len(missing)} tensors, such as {missing[0]}")
             if checkpoint.adapter:
                 Merge(checkpoint.adapter.read(), model).into(model)
         model, adapters = model.to(kernels.device).eval(), AdapterSlots.of(config, kernels, max_tokens)
@@ -150,7 +150,7 @@ class Loader:
             wrapped = TransformersModel(model, kernels, checkpoint.max_model_len, max_tokens)
         except (ValueError, TypeError, AttributeError, KeyError) as error:
             misfit = f"{config.model} ({checkpoint.text_config.model_type}) is not supported"
-            raise ValueError(f"{misfit}: {first_line(error)}") from error
+            raise InputError(f"{misfit}: {first_line(error)}") from error
         wrapped.adapters = adapters
         return wrapped
 
@@ -159,4 +159,4 @@ class Loader:
         try:
             yield
         except (OSError, ValueError, SafetensorError) as error:
-            raise ValueError(f"cannot load the weights of {self._config.model}: {first_line(error)}") from error
+            raise InputError(f"cannot load the weights of {self._config.model}: {first_line(error)}") from error

@@ -10,6 +10,7 @@ from torch import Tensor
 from ....kernels.quantized import SMALLEST_GROUP, Kind, Quantized, Scheme
 from ....kernels.reference import Kernels
 from ....kernels.specs import Activation, Weight
+from ....params.errors import InputError
 from .lora.slots import Origin
 from .tensor_parallel import TensorParallel
 
@@ -119,7 +120,7 @@ def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activa
 
 def _require_alike(parts: Sequence[Matrix]) -> None:
     if len(schemes := {str(part.scheme or "dense") for part in parts}) > 1:
-        raise ValueError(
+        raise InputError(
             f"the experts of a layer must be quantised alike, and they are {' and '.join(sorted(schemes))}"
         )
 

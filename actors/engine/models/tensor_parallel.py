@@ -9,6 +9,8 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from ....params.errors import InputError
+
 _HEAD_COUNTS = {
     "attention heads": ["num_attention_heads"],
     "recurrent heads": ["linear_num_value_heads", "mamba_n_heads", "mamba_num_heads"],
@@ -57,7 +59,7 @@ def require_divisible(config: Any, ranks: int) -> None:
     ]
     if ranks not in fitting:
         parts = " and ".join(f"{count} {what}" for count, what in [*heads, *groups])
-        raise ValueError(
+        raise InputError(
             f"tensor_parallel_size {ranks} does not divide the model's {parts}"
             f"{f', or exceeds its {experts} experts' if 0 < experts < ranks else ''}; "
             f"set it to one of {', '.join(map(str, fitting))}"

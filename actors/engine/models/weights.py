@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ....kernels.quantized import Quantized
 from ....params.config import EngineConfig
+from ....params.errors import InputError
 from .footprint import module_name
 from .formats.format import Format, Shape, Stored
 from .hub import optional_file, required_file
@@ -80,17 +81,17 @@ class StoredWeights:
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         if name not in self:
-            raise ValueError(f"they lack the tensor {name if name == HEAD else self._prefix + name}")
+            raise InputError(f"they lack the tensor {name if name == HEAD else self._prefix + name}")
         tensor = self._stored[self._keys[name]]() if name in self._keys else None
         if tensor is None or (tensor.itemsize == 1 and tensor.dtype != torch.bool):
             cause = "in a way that is not implemented" if self._format else "but config.json has no quantization_config"
-            raise ValueError(f"{name if name == HEAD else self._prefix + name} is quantised, {cause}")
+            raise InputError(f"{name if name == HEAD else self._prefix + name} is quantised, {cause}")
         if expert is not None:
             tensor = tensor[expert]
             if tensor.shape != shape and tensor.shape[::-1] == shape:  # As Qwen3-VL's experts were published.
                 tensor = tensor.T
         if tensor.shape != shape:
-            raise ValueError(
+            raise InputError(
                 f"{self._keys[name]} has the shape {list(tensor.shape)}, and the config implies {list(shape)}"
             )
         return tensor
@@ -148,7 +149,7 @@ def _open_files(config: EngineConfig) -> dict[str, Callable[[], Tensor]]:
             )
             paths = [required_file(config.model, shard, config.revision) for shard in shards]
             return {key: read for path in paths for key, read in _open_file(str(path)).items()}
-    raise ValueError(f"it has no {' and no '.join(names[::2])}")
+    raise InputError(f"it has no {' and no '.join(names[::2])}")
 
 
 def _open_file(path: str) -> dict[str, Callable[[], Tensor]]:
@@ -159,7 +160,7 @@ def _open_file(path: str) -> dict[str, Callable[[], Tensor]]:
         tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return {key: tensor.detach for key, tensor in tensors.items()}
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+        raise InputError(f"{path} is damaged: {error}") from error
 
 
 def _unwrapped(name: str) -> str:

@@ -5,6 +5,7 @@ from itertools import chain
 
 from ....kernels.noise import mix
 from ....params.config import EngineConfig
+from ....params.errors import InputError
 from ....params.lora import NOT_ENABLED, Adapter
 from ....params.requests import Request
 from ....params.sampling import RequestOutputKind, SamplingParams
@@ -61,7 +62,7 @@ class InputProcessor:
     def build(
         self, request_id: int, request: Request, seed: int, constraint: Constraint | None, files: Files = ()
     ) -> EngineRequest:
-        """A request that cannot run is a ValueError."""
+        """A request that cannot run is an InputError."""
         params = request.params or self._checkpoint.default_params()
         adapter = self._load(request.adapter) if request.adapter else None
         shared_root = adapter.root if adapter and self._shared_root else self._shared_root
@@ -104,16 +105,16 @@ class InputProcessor:
 
     def _load(self, adapter: Adapter) -> LoadedAdapter:
         if self._adapters is None:
-            raise ValueError(NOT_ENABLED)
+            raise InputError(NOT_ENABLED)
         return self._adapters.get(adapter)
 
     def _fit(self, prompt: list[int], truncation: int | None) -> list[int]:
         if truncation is not None:
             prompt = prompt[-(self.context - 1 if truncation == -1 else truncation) :]
         if not prompt:
-            raise ValueError("the prompt is empty")
+            raise InputError("the prompt is empty")
         if len(prompt) >= self.context:
-            raise ValueError(
+            raise InputError(
                 f"the prompt has {len(prompt)} tokens, which leaves no room for an answer: "
                 f"max_model_len is {self.context}"
             )
@@ -123,7 +124,7 @@ class InputProcessor:
         runs = find_runs(prompt, list(chain.from_iterable(files)), start)
         two_way = bool(two_way_tokens(self._checkpoint.model_config))
         if two_way and runs and runs[-1].end == len(prompt) - start:
-            raise ValueError("the prompt ends inside an image")
+            raise InputError("the prompt ends inside an image")
         return PromptImages(runs, two_way) if runs else None
 
     def _check(self, params: SamplingParams, constraint: Constraint | None, prompt: list[int], max_tokens: int) -> None:
@@ -136,17 +137,17 @@ class InputProcessor:
         }.items():
             if tokens and not 0 <= min(tokens) <= max(tokens) < size:
                 stray = next(token for token in tokens if not 0 <= token < size)
-                raise ValueError(f"{field} has the token id {stray}, outside the vocabulary of {size} tokens")
+                raise InputError(f"{field} has the token id {stray}, outside the vocabulary of {size} tokens")
         for field, positions in {"logprobs": params.n * max_tokens, "prompt_logprobs": len(prompt)}.items():
             count = getattr(params, field) or 0
             if (entries := positions * (size if count == -1 else min(count, size))) > MAX_LOGPROBS:
-                raise ValueError(f"{field}={count} could give {entries} entries, and the limit is {MAX_LOGPROBS}")
+                raise InputError(f"{field}={count} could give {entries} entries, and the limit is {MAX_LOGPROBS}")
         if params.thinking_token_budget is not None and self._reasoning_parser is None:
-            raise ValueError("thinking_token_budget needs an engine with a reasoning_parser")
+            raise InputError("thinking_token_budget needs an engine with a reasoning_parser")
         if constraint is not None and constraint.params.score_choices:
             for field in (*_NOT_FOR_SCORING, *(["repetition_penalty"] if params.repetition_penalty != 1 else [])):
                 if getattr(params, field):
-                    raise ValueError(f"{field} cannot be combined with score_choices, which samples no tokens")
+                    raise InputError(f"{field} cannot be combined with score_choices, which samples no tokens")
 
     def _spellings(self, word: str) -> list[list[int]]:
         """A bad word is also banned after a space, where that only changes its first token."""
@@ -155,5 +156,5 @@ class InputProcessor:
             for text in (word.lstrip() or word, f" {word.lstrip()}")
         )
         if not bare:
-            raise ValueError(f"the bad word {word!r} has no tokens")
+            raise InputError(f"the bad word {word!r} has no tokens")
         return [bare, spaced] if len(spaced) == len(bare) and spaced[0] != bare[0] else [bare]

@@ -4,6 +4,8 @@ import contextlib
 import json
 from typing import Any
 
+from ....params.errors import InputError
+
 Message = dict[str, Any]
 Content = str | list[dict[str, str]]
 
@@ -13,11 +15,11 @@ IMAGE_PART = {"type": "image"}
 def read_message(index: int, message: Message) -> Message:
     """As vLLM hands it to a template: with text as its content unless it has images, and no fields that are null."""
     if not isinstance(message.get("role"), str):
-        raise ValueError(f"message {index} has no role")
+        raise InputError(f"message {index} has no role")
     message = {field: value for field, value in message.items() if value is not None}
     if calls := message.pop("tool_calls", None):
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
-            raise ValueError(f"the tool_calls of message {index} must be a list of dicts, got {calls!r:.80}")
+            raise InputError(f"the tool_calls of message {index} must be a list of dicts, got {calls!r:.80}")
         message["tool_calls"] = calls
     if (reasoning := message.get("reasoning", message.get("reasoning_content"))) is not None:
         message = {"reasoning": reasoning, "reasoning_content": reasoning} | message  # Templates read one or the other.
@@ -31,7 +33,7 @@ def read_content(index: int, content: Any) -> Content:
     if isinstance(content, list):
         return "\n".join(_read_part(index, part) for part in content)
     if not isinstance(content, str):
-        raise ValueError(f"the content of message {index} must be text, got {content!r:.80}")
+        raise InputError(f"the content of message {index} must be text, got {content!r:.80}")
     return content
 
 
@@ -66,7 +68,7 @@ def _read_part(index: int, part: Any) -> str:
     text = part.get("text") if isinstance(part, dict) else part
     if not isinstance(text, str):
         kind = part.get("type") if isinstance(part, dict) else type(part).__name__
-        raise ValueError(f"message {index} has a part of type {kind}, but only text and images are supported")
+        raise InputError(f"message {index} has a part of type {kind}, but only text and images are supported")
     return text
 
 

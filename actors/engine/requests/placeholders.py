@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from ....params.errors import InputError
 from .messages import IMAGE_PART, Message
 
 if TYPE_CHECKING:
@@ -15,7 +16,7 @@ Files = Sequence[list["Image"]]
 def with_a_part_for_each_page(messages: list[Message], files: Files) -> list[Message]:
     parts = sum(message["content"].count(IMAGE_PART) for message in messages if isinstance(message["content"], list))
     if parts != len(files):
-        raise ValueError(f"the conversation has {parts} image part(s) and {len(files)} image(s)")
+        raise InputError(f"the conversation has {parts} image part(s) and {len(files)} image(s)")
     pages = map(len, files)
     return [
         message | {"content": [part for part in content for _ in range(next(pages) if part == IMAGE_PART else 1)]}
@@ -46,6 +47,6 @@ def expand_tokens(tokens: list[int], files: Files, encode: Callable[[str], list[
 
 def _require_count(placeholders: int, images: list["Image"]) -> None:
     if placeholders != len(images):
-        raise ValueError(
+        raise InputError(
             f"the prompt has the placeholder {images[0].marker} {placeholders} time(s), for {len(images)} image(s)"
         )

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from itertools import takewhile
 from typing import Any
 
+from ....params.errors import InputError
 from ....params.reasoning import REASONING_PARSERS, Markers
 from ...grammar.vocabulary import Vocabulary
 from .control_tokens import TAG, any_of, chat_templates, control_tokens
@@ -33,7 +34,7 @@ class ReasoningParser:
         self._vocabulary = vocabulary
         added = {text: token for text, token in tokenizer.get_added_vocab().items() if token < vocabulary.size}
         if not _can_write(markers, added):
-            raise ValueError(
+            raise InputError(
                 f"reasoning_parser={name!r} needs a tokenizer with the tokens {' and '.join(_tags(markers))}"
             )
         every = "".join([*markers.opening, *markers.closing, *markers.answer_header])

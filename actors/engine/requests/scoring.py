@@ -9,6 +9,7 @@ import torch
 
 from ....kernels.batch import SAMPLING_ROW
 from ....kernels.reference import Kernels
+from ....params.errors import InputError
 from ....params.outputs import Logprob
 from ..scheduling.prefix_cache import common_length
 from ..scheduling.sequence import Sequence
@@ -127,7 +128,7 @@ class ChoiceSequence(ScoredSequence):
 def _spell(sample: Sample, label: str) -> Spelling:
     spelling = sample.request.vocabulary.spell(label.encode())
     if spelling is None:
-        raise ValueError(f"the model's tokens cannot spell the choice {label!r}")
+        raise InputError(f"the model's tokens cannot spell the choice {label!r}")
     if len(spelling) > sample.room:
-        raise ValueError(f"the choice {label!r} has {len(spelling)} tokens, and max_tokens leaves {sample.room}")
+        raise InputError(f"the choice {label!r} has {len(spelling)} tokens, and max_tokens leaves {sample.room}")
     return tuple(spelling)

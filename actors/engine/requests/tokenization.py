@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from ....params.errors import InputError
 from ....params.requests import ChatPrompt, Prompt, TextPrompt
 from .control_tokens import Escaper, any_of, control_tokens
 from .messages import Content, Message, as_parts, read_message, with_parsed_arguments, without_system_role
@@ -37,7 +38,7 @@ class PromptEncoder:
     def encode(
         self, prompt: Prompt, max_model_len: int | None = None, files: Files = ()
     ) -> tuple[str | None, list[int]]:
-        """The text as the model sees it, and its tokens. A bad prompt is a ValueError.
+        """The text as the model sees it, and its tokens. A bad prompt is an InputError.
 
         So is a text that cannot fit `max_model_len`, since tokenizing takes a hundred times a text's memory.
         The tokens include those of the images in `files`, for each of which the text has only a placeholder.
@@ -53,7 +54,7 @@ class PromptEncoder:
 
     def _refuse_huge(self, text: str, max_model_len: int | None) -> None:
         if max_model_len is not None and (tokens := len(text) // self._longest_token) > max_model_len:
-            raise ValueError(f"the prompt has more than {tokens} tokens, and max_model_len is {max_model_len}")
+            raise InputError(f"the prompt has more than {tokens} tokens, and max_model_len is {max_model_len}")
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # The batch call releases the GIL, and skips the offsets that nobody reads.
@@ -62,7 +63,7 @@ class PromptEncoder:
 
     def _encode_chat(self, prompt: ChatPrompt, max_model_len: int | None, files: Files) -> tuple[str, list[int]]:
         if not prompt.messages:
-            raise ValueError("the conversation has no messages")
+            raise InputError("the conversation has no messages")
         arguments = _clock(prompt) | prompt.template_arguments
         escaper = self._escaper(str(arguments.get("chat_template") or ""))
         arguments |= {name: escaper.escape(arguments[name]) for name in ("tools", "documents") if name in arguments}
@@ -72,7 +73,7 @@ class PromptEncoder:
         if templated:
             text = self._render_any_form(messages, arguments, escaper, prompt.system_may_move)
         elif files:
-            raise ValueError("a conversation with images needs a chat template, and the model has none")
+            raise InputError("a conversation with images needs a chat template, and the model has none")
         else:
             text = "\n\n".join(_escaped(message, escaper)["content"] for message in messages)
         shown = escaper.unescape(text)
@@ -111,7 +112,7 @@ class PromptEncoder:
         try:
             return str(self._tokenizer.apply_chat_template(messages, **arguments | {"tokenize": False}))
         except Exception as error:  # A template is a program, and can raise anything.
-            raise ValueError(f"the chat template failed: {error}") from error
+            raise InputError(f"the chat template failed: {error}") from error
 
     def _render_any_form(
         self, messages: list[Message], arguments: dict[str, Any], escaper: Escaper, system_may_move: bool

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ....kernels.batch import mask_words
+from ....params.errors import InputError
 from ..requests.request import EngineRequest
 
 
@@ -57,7 +58,7 @@ class LogitsProcessors:
             arguments = [self._request.prompt[:]] if takes_prompt else []
             result = processor(*arguments, self._output[:], result)
             if not isinstance(result, Tensor) or result.shape != logits.shape:
-                raise ValueError(f"it must return a tensor of shape {tuple(logits.shape)}, got {result!r:.80}")
+                raise InputError(f"it must return a tensor of shape {tuple(logits.shape)}, got {result!r:.80}")
         logits.copy_(result).masked_fill_(masked, -torch.inf)
 
     def allowed(self, complete: bool) -> NDArray[np.uint32] | None:

@@ -16,7 +16,7 @@ from ..cursor import Cursor
 from ..fast_forward import fast_forward_tokens
 from ..language.expressions import NOTHING, Expression
 from ..matcher import MatcherCursor
-from ..schema.slots import PLACEHOLDER, placeholder
+from ..schema.writing.slots import PLACEHOLDER, placeholder
 from ..table import TableCursor
 from .index import Run
 from .skeleton import Opening, Skeleton

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..language.expressions import ANY_TEXT, Expression
-from ..schema.slots import Slot
-from ..schema.strings import escaped
+from ..schema.writing.slots import Slot
+from ..schema.writing.strings import escaped
 from ..source import boundaries
 from ..vocabulary import Vocabulary
 from .reach import farthest_ends

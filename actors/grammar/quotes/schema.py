@@ -7,7 +7,7 @@ from ....params.structured import StructuredOutputsParams
 from ..closing import Closer
 from ..language.writers import write_lark
 from ..matcher import Matcher
-from ..schema.slots import Slot
+from ..schema.writing.slots import Slot
 from ..table import TableMatcher
 from ..translation import read_schema
 from ..vocabulary import Vocabulary

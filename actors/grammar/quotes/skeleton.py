@@ -13,7 +13,7 @@ from ..fast_forward import fast_forward_tokens
 from ..language.derivatives import Derivatives
 from ..language.expressions import NOTHING, Expression
 from ..matcher import Matcher
-from ..schema.slots import PLACEHOLDER_START, Slot, placeholder
+from ..schema.writing.slots import PLACEHOLDER_START, Slot, placeholder
 from ..table import TableMatcher
 from ..vocabulary import Vocabulary
 from .tokens import BYTES, TokenTrie

@@ -1,5 +1,5 @@
-"""JSON Schema: the one reading of it, its translation into the expression language, and its validator.
+"""JSON Schema: reading it, simplifying its logic, writing its grammar, and checking finished answers.
 
-May import: actors.grammar.language, actors.grammar.limits, actors.grammar.source, params.
+May import: nothing else of rayform.
 Never imports: ray, torch, transformers.
 """

@@ -3,9 +3,9 @@ import json
 
 from rayform.jobs.batch_api.lines import read_lines
 from rayform.jobs.batch_api.output_file import OutputFile
-from rayform.jobs.storage.filesystems import locate
+from rayform.jobs.files.filesystems import locate
 from tests.jobs.batch_api.support import chat
-from tests.jobs.storage.test_filesystems import moto_port, no_metadata_service, s3  # noqa: F401
+from tests.jobs.files.test_filesystems import moto_port, no_metadata_service, s3  # noqa: F401
 
 
 def test_both_files_may_be_in_a_bucket(s3, tmp_path):  # noqa: F811

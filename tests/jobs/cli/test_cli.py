@@ -128,7 +128,7 @@ def test_the_flags_and_keys_for_images(rayform, tmp_path):
     (tmp_path / "jobs/job.yaml").write_text("image_columns: [2031, no]\nengine:\n  allowed_local_media_path: ../scans")
     line = f"run jobs/job.yaml {JOB} --allowed-media-domains a.test --allowed-media-domains b.test"
     line += """ --limit-mm-per-prompt '{"image": 2}' --mm-processor-kwargs '{"max_pixels": 9}'"""
-    with mock.patch("rayform.jobs.execution.plan.Plan", side_effect=ValueError) as planned:
+    with mock.patch("rayform.jobs.runner.plan.Plan", side_effect=ValueError) as planned:
         rayform(line)
         rayform(f"{line} --image-column front --image-column back")
     from_file, from_flags = (call.args[0] for call in planned.call_args_list)

@@ -5,7 +5,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from rayform.actors.engine.models.checkpoint import Checkpoint
 from rayform.jobs.cli.model_report import model_report
-from rayform.jobs.spec.settings import Settings
+from rayform.jobs.runner.settings import Settings
 from tests.actors.engine.support import save_tiny, small_tokenizer
 
 

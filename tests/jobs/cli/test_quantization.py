@@ -5,8 +5,8 @@ import re
 import pytest
 
 from rayform.jobs.cli.flags import job_arguments, job_flags
-from rayform.jobs.spec.manifest import differences, job_of
-from rayform.jobs.spec.settings import Settings
+from rayform.jobs.runner.settings import Settings
+from rayform.jobs.store.manifest import differences, job_of
 
 from .test_model_report import described, report
 

@@ -5,10 +5,10 @@ from contextlib import closing
 
 import pytest
 
-from rayform.jobs.storage.filesystems import locate
+from rayform.jobs.files.filesystems import locate
 from rayform.params import media
+from tests.jobs.files.servers import Gcs
 from tests.jobs.media.support import PNG, reader
-from tests.jobs.storage.servers import Gcs
 
 OUTSIDE = "it is not under the input's folder or allowed_local_media_path"
 

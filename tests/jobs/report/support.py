@@ -5,11 +5,11 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rayform.jobs.outputs.parts import part_name
 from rayform.jobs.report import page
 from rayform.jobs.report.figures import Figures
 from rayform.jobs.report.output import Output
-from rayform.jobs.spec.manifest import Provenance, Record
+from rayform.jobs.store.manifest import Provenance, Record
+from rayform.jobs.store.parts import part_name
 from tests.jobs.support import plan, write_input
 
 

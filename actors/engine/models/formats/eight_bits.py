@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .....kernels.quantized import Kind, Quantized
+from .....params.errors import InputError
 from .format import Shape, Stored
 
 Block = tuple[int | None, int | None]
@@ -34,7 +35,7 @@ def read_eight_bits(stored: Stored, shape: Shape, blocks: Sequence[Block]) -> Qu
     for height, width in ((height or outputs, width or inputs) for height, width in blocks):
         if scales.shape == (-(-outputs // height), -(-inputs // width)):
             return Quantized(_KINDS[codes.dtype], codes, scales[torch.arange(outputs) // height], min(width, inputs))
-    raise ValueError(f"{name} has the shape {list(scales.shape)}, which the config does not imply for {list(shape)}")
+    raise InputError(f"{name} has the shape {list(scales.shape)}, which the config does not imply for {list(shape)}")
 
 
 def powers_of_two(exponents: torch.Tensor) -> torch.Tensor:

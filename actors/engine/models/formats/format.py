@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .....kernels.quantized import SMALLEST_GROUP, Quantized, Scheme
+from .....params.errors import InputError
 
 Settings = TypeVar("Settings")
 Shape = tuple[int, int]
@@ -33,18 +34,18 @@ class Stored:
     def require(self, name: str, dtype: torch.dtype | None = None, shape: Sequence[int] | None = None) -> Tensor:
         tensor = self.find(name)
         if tensor is None:
-            raise ValueError(f"they lack the tensor {name}")
+            raise InputError(f"they lack the tensor {name}")
         if dtype not in (None, tensor.dtype):
-            raise ValueError(f"{name} is {tensor.dtype}, and the config implies {dtype}".replace("torch.", ""))
+            raise InputError(f"{name} is {tensor.dtype}, and the config implies {dtype}".replace("torch.", ""))
         if shape is not None and tensor.shape != tuple(shape):
-            raise ValueError(f"{name} has the shape {list(tensor.shape)}, and the config implies {list(shape)}")
+            raise InputError(f"{name} has the shape {list(tensor.shape)}, and the config implies {list(shape)}")
         return tensor
 
     def require_groups_in_order(self, name: str, inputs: int, group: int) -> None:
         """That tensor, if there is one, gives each input's group."""
         order = self.find(name)
         if order is not None and len(order) and not torch.equal(order.long(), torch.arange(inputs) // group):
-            raise ValueError(f"{name} shuffles the groups, as desc_act and actorder do, which is not implemented")
+            raise InputError(f"{name} shuffles the groups, as desc_act and actorder do, which is not implemented")
 
 
 class Format(ABC):
@@ -69,19 +70,19 @@ def parse(described: dict[str, Any], settings: type[Settings]) -> Settings:
     try:
         return msgspec.convert(described, settings)
     except msgspec.ValidationError as error:
-        raise ValueError(f"a quantization_config that cannot be read ({error})") from error
+        raise InputError(f"a quantization_config that cannot be read ({error})") from error
 
 
 def require(option: str, value: object, *implemented: object) -> None:
     if value not in implemented:
         only = " or ".join(map(json.dumps, implemented))
-        raise ValueError(f"{option} set to {json.dumps(value)}, and only {only} is implemented")
+        raise InputError(f"{option} set to {json.dumps(value)}, and only {only} is implemented")
 
 
 def require_unset(**options: object) -> None:
     for option, value in options.items():
         if value:
-            raise ValueError(f"{option} set, which is not implemented")
+            raise InputError(f"{option} set, which is not implemented")
 
 
 def checked_group(option: str, size: int | None) -> int | None:
@@ -89,7 +90,7 @@ def checked_group(option: str, size: int | None) -> int | None:
     if size is None or size == -1:
         return None
     if size <= 0 or size % SMALLEST_GROUP:
-        raise ValueError(f"{option} set to {size}, and only multiples of {SMALLEST_GROUP} are implemented")
+        raise InputError(f"{option} set to {size}, and only multiples of {SMALLEST_GROUP} are implemented")
     return size
 
 
@@ -99,7 +100,7 @@ def group_of(name: str, count: int, inputs: int, groups: Sequence[int | None]) -
         if -(-inputs // (group or inputs)) == count:
             return min(group or inputs, inputs)
     sizes = " or ".join(str(group or inputs) for group in groups)
-    raise ValueError(f"{name} has {count} scales for {inputs} inputs, and the config implies groups of {sizes}")
+    raise InputError(f"{name} has {count} scales for {inputs} inputs, and the config implies groups of {sizes}")
 
 
 def nibbles_of(words: Tensor) -> Tensor:

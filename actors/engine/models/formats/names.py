@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterable
 from itertools import combinations
 
+from .....params.errors import InputError
+
 _DECODERS = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 """Where publishers put the text decoder."""
 
@@ -19,7 +21,7 @@ class Modules:
                 try:
                     self._patterns.append(re.compile(entry.removeprefix("re:")))
                 except re.error as error:
-                    raise ValueError(f"the pattern {entry!r} for modules, which cannot be read ({error})") from error
+                    raise InputError(f"the pattern {entry!r} for modules, which cannot be read ({error})") from error
             elif "*" in entry:
                 run = ".*".join(map(re.escape, entry.replace(".*", "*").split("*")))
                 self._patterns.append(re.compile(rf"(.*\.)?{run}(\.|$)"))

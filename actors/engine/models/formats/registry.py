@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from .....kernels.quantized import Kind, Scheme
 from .....params.config import CHECKPOINT_METHODS, QUANTIZED_ON_LOAD
+from .....params.errors import InputError
 from .awq import Awq
 from .compressed_tensors import CompressedTensors
 from .format import Format, require
@@ -40,11 +41,11 @@ class Quantization:
             try:
                 found = FORMATS[str(method)](described)
             except ValueError as error:
-                raise ValueError(f"{method} weights with {error}") from error
+                raise InputError(f"{method} weights with {error}") from error
         if argument is None or method in CHECKPOINT_METHODS.get(argument, ()):
             return cls(method, found)
         if argument not in QUANTIZED_ON_LOAD:
-            raise ValueError(
+            raise InputError(
                 f"{method or 'dense'} weights, but quantization is {json.dumps(argument)}; "
                 "leave that out, or set it to int8 or fp8, which round dense weights as they load"
             )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .....kernels.specs import Convolution, DeltaNet, Mamba, Recurrence, ShortConvolution
+from .....params.errors import InputError
 from ..cache import LayerCache
 from ..joined import multiply, pack_joined
 from ..matrix import Matrix
@@ -24,7 +25,7 @@ class Recurrent(Layer):
     ) -> None:
         """`own` are this rank's values among the recurrence's results."""
         if (activation := getattr(source.module, "activation", "silu")) not in ("silu", "swish"):
-            raise ValueError(f"a recurrent layer with the activation {activation} is not supported")
+            raise InputError(f"a recurrent layer with the activation {activation} is not supported")
         self._spec, self._norm, self._width = spec, norm, len(own)
         self._input = pack_joined(inputs, source.kernels)
         self._output = source.matrix("out_proj").columns(own).pack(source.kernels)

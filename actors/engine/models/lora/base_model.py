@@ -7,6 +7,7 @@ from pathlib import Path
 import msgspec
 
 from .....params.config import EngineConfig
+from .....params.errors import InputError
 from .....params.lora import unusable
 from .files import CONFIG, AdapterFiles, file_of
 
@@ -30,7 +31,7 @@ def split_adapter(config: EngineConfig) -> tuple[EngineConfig, AdapterFiles | No
     files.settings()  # So that an option that is not implemented need not wait for Ray.
     options = files.options()
     if not isinstance(base := options.get("base_model_name_or_path"), str) or not base:
-        raise ValueError(unusable(files.name, f"its {CONFIG} has no base_model_name_or_path"))
+        raise InputError(unusable(files.name, f"its {CONFIG} has no base_model_name_or_path"))
     revision = (config.revision if is_folder else None) or options.get("revision") or None
     config_of_base = msgspec.structs.replace(config, model=_locate(base, files), revision=revision)
     # Training often adds tokens or a chat template, and then saves the tokenizer beside the adapter.
@@ -60,5 +61,5 @@ def _locate(base: str, files: AdapterFiles) -> str:
             return str((folder / path).resolve())
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base):
         cause = f"its base {base} is no model's folder; correct base_model_name_or_path in its {CONFIG}"
-        raise ValueError(unusable(files.name, cause))
+        raise InputError(unusable(files.name, cause))
     return base

@@ -4,6 +4,7 @@ import threading
 from collections import OrderedDict
 from weakref import WeakValueDictionary
 
+from .....params.errors import InputError
 from .....params.lora import Adapter, unusable
 from ...scheduling.adapters import LoadedAdapter
 from ...scheduling.prefix_cache import PrefixNode
@@ -27,7 +28,7 @@ class AdapterCache:
         self._lock = threading.Lock()
 
     def get(self, adapter: Adapter) -> LoadedAdapter:
-        """One that does not fit the model is a ValueError."""
+        """One that does not fit the model is an InputError."""
         key = adapter.key
         with self._lock:
             if (loaded := self._alive.get(key)) is None and key not in self._faults:
@@ -36,7 +37,7 @@ class AdapterCache:
                 except ValueError as error:
                     self._faults[key] = str(error)
             if loaded is None:
-                raise ValueError(unusable(adapter.name, self._faults[key]))
+                raise InputError(unusable(adapter.name, self._faults[key]))
             self._recent[key] = loaded
             self._recent.move_to_end(key)
             if len(self._recent) > KEPT_PER_SLOT * self._slots.count:
@@ -47,12 +48,12 @@ class AdapterCache:
         tensors = AdapterTensors.read(adapter)
         for name, update in tensors.updates.items():
             if update.magnitude is not None:
-                raise ValueError(f"it has use_dora=True, {_MERGE_INSTEAD}")
+                raise InputError(f"it has use_dora=True, {_MERGE_INSTEAD}")
             if name not in self._shapes:
-                raise ValueError(f"it adapts {name}, which this model lacks or {_MERGE_INSTEAD}")
+                raise InputError(f"it adapts {name}, which this model lacks or {_MERGE_INSTEAD}")
             update.require_shape(name, *self._shapes[name])
         if tensors.whole:
-            raise ValueError(f"it replaces {min(tensors.whole)} (modules_to_save or bias), {_MERGE_INSTEAD}")
+            raise InputError(f"it replaces {min(tensors.whole)} (modules_to_save or bias), {_MERGE_INSTEAD}")
         if (rank := max((len(each.a) for each in tensors.updates.values()), default=0)) > self._slots.max_rank:
-            raise ValueError(f"its rank is {rank}, and max_lora_rank is {self._slots.max_rank}")
+            raise InputError(f"its rank is {rank}, and max_lora_rank is {self._slots.max_rank}")
         return {name: update.factors(self._slots.kernels.dtype) for name, update in tensors.updates.items()}

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from safetensors import SafetensorError, safe_open
 
-from .....params.errors import first_line
+from .....params.errors import InputError, first_line
 from .....params.lora import Adapter, AdapterConfig, unusable
 
 CONFIG = "adapter_config.json"
@@ -20,7 +20,7 @@ _EMBEDDING = re.compile(r"(.*\.)?embed_tokens(\.base_layer|\.modules_to_save)?\.
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """Whatever is wrong with them is a ValueError that names the adapter."""
+    """Whatever is wrong with them is an InputError that names the adapter."""
 
     name: str
     config: Path
@@ -31,12 +31,12 @@ class AdapterFiles:
         name, place = os.fspath(path), os.path.expanduser(path)  # noqa: PTH111 (A Path would drop a "./".)
         try:
             if (config := _config_file(place, revision)) is None:
-                raise ValueError(_why_absent(Path(place)))
+                raise InputError(_why_absent(Path(place)))
             candidates = (file_of(place, each, revision) for each in WEIGHTS)
             if (weights := next(filter(None, candidates), None)) is None:
-                raise ValueError(f"it has no {WEIGHTS[0]}")
+                raise InputError(f"it has no {WEIGHTS[0]}")
         except (OSError, ValueError) as error:
-            raise ValueError(unusable(name, first_line(error))) from error
+            raise InputError(unusable(name, first_line(error))) from error
         return cls(name, config, weights)
 
     def version(self) -> tuple[int, ...]:
@@ -48,9 +48,9 @@ class AdapterFiles:
         try:
             options = json.loads(self.config.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
-            raise ValueError(unusable(self.name, f"its {CONFIG} cannot be read: {first_line(error)}")) from error
+            raise InputError(unusable(self.name, f"its {CONFIG} cannot be read: {first_line(error)}")) from error
         if not isinstance(options, dict):
-            raise ValueError(unusable(self.name, f"its {CONFIG} is no JSON object"))
+            raise InputError(unusable(self.name, f"its {CONFIG} is no JSON object"))
         return options
 
     def settings(self) -> AdapterConfig:
@@ -58,7 +58,7 @@ class AdapterFiles:
         try:
             return AdapterConfig.from_peft(options)
         except ValueError as error:
-            raise ValueError(unusable(self.name, error)) from error
+            raise InputError(unusable(self.name, error)) from error
 
     def vocab_size(self) -> int | None:
         """That of the embedding that it brings, if it brings one. Training may have added tokens."""
@@ -73,12 +73,12 @@ class AdapterFiles:
         config = self.settings()
         try:
             if self.weights.stat().st_size > MAX_BYTES:
-                raise ValueError(f"its weights have more than {MAX_BYTES // 2**30} GiB")
+                raise InputError(f"its weights have more than {MAX_BYTES // 2**30} GiB")
             if (weights := self.weights.read_bytes()).startswith(b"version https://git-lfs"):
-                raise ValueError(f"its {self.weights.name} is only a Git LFS pointer; run git lfs pull")
+                raise InputError(f"its {self.weights.name} is only a Git LFS pointer; run git lfs pull")
             return Adapter.of(self.name, config, weights)
         except (OSError, ValueError) as error:
-            raise ValueError(unusable(self.name, first_line(error))) from error
+            raise InputError(unusable(self.name, first_line(error))) from error
 
 
 def file_of(place: str, name: str, revision: str | None) -> Path | None:
@@ -98,7 +98,7 @@ def _config_file(place: str, revision: str | None) -> Path | None:
     try:
         return file_of(place, CONFIG, revision)
     except (OSError, ValueError) as error:
-        raise ValueError(
+        raise InputError(
             f"it is no folder, and the Hugging Face Hub did not provide it ({first_line(error)})"
         ) from error
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
 from .....kernels.quantized import Quantized
+from .....params.errors import InputError
 from .....params.lora import Adapter, unusable
 from ..step import Factors
 from ..weights import HEAD, Weights
@@ -38,9 +39,9 @@ class Merge:
                     self.updates.update(_placed(name, update, modules, stored))
             for name, tensor in tensors.whole.items():
                 if shapes.get(name) != tensor.shape and not only_its_own:
-                    raise ValueError(f"it was made for another model: this one has no {name} of {list(tensor.shape)}")
+                    raise InputError(f"it was made for another model: this one has no {name} of {list(tensor.shape)}")
         except ValueError as error:
-            raise ValueError(unusable(adapter.name, error)) from error
+            raise InputError(unusable(adapter.name, error)) from error
         self.whole = tensors.whole
 
     def changes(self, name: str, expert: int | None = None) -> bool:
@@ -90,7 +91,7 @@ class MergedWeights:
             return None
         matrix = self._base.quantized(name, shape, expert, transposed=transposed)
         if matrix is not None and expert is not None and self._merge.changes(name, expert):
-            raise ValueError(needs_dense_base(name))
+            raise InputError(needs_dense_base(name))
         return matrix
 
     def beside(self, dtype: torch.dtype) -> dict[str, Factors]:
@@ -99,7 +100,7 @@ class MergedWeights:
         for (name, expert), update in self._merge.updates.items():
             if expert is None and name in self._base and self.quantized(name, update.shape) is not None:
                 if update.magnitude is not None:
-                    raise ValueError(needs_dense_base(f"{name} with use_dora=True"))
+                    raise InputError(needs_dense_base(f"{name} with use_dora=True"))
                 factors[name.removesuffix(".weight")] = update.factors(dtype)
         return factors
 
@@ -117,7 +118,7 @@ def _placed(
     elif stored and f"{name}.weight" in stored:
         yield (f"{name}.weight", None), update
     else:
-        raise ValueError(f"it adapts {name}, which this model lacks")
+        raise InputError(f"it adapts {name}, which this model lacks")
 
 
 def _of_experts(owner: str, module: Any, update: Update, *, is_inner: bool) -> Iterator[tuple[Place, Update]]:
@@ -125,7 +126,7 @@ def _of_experts(owner: str, module: Any, update: Update, *, is_inner: bool) -> I
     stacks = [(name, stack.shape) for name, stack in module.named_parameters() if stack.ndim == 3]
     fitting = [(name, shape) for name, shape in stacks if sorted(shape[1:]) == sorted(update.shape)]
     if not fitting or len(update.a) != update.rank * fitting[0][1][0]:
-        raise ValueError(f"it was made for another model: its update of {owner} fits none of this one's experts")
+        raise InputError(f"it was made for another model: its update of {owner} fits none of this one's experts")
     stack, (count, rows, columns) = fitting[0 if is_inner else -1]
     transposed = getattr(module, "is_transposed", False) if rows == columns else len(update.b) != rows
     a, b = update.a.unflatten(0, (count, -1)), update.b.unflatten(1, (-1, count))

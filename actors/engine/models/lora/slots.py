@@ -14,6 +14,7 @@ from torch import Tensor
 from .....kernels.reference import Kernels, activated
 from .....kernels.specs import Activation, Experts, Weight
 from .....params.config import EngineConfig
+from .....params.errors import InputError
 from ..step import NO_SLOT, AdapterInput, Factors, Step, Workspace
 
 RANK_STEP = 8
@@ -101,7 +102,7 @@ class AdapterSlots:
     def require_fixed_in_place(self) -> None:
         """Once the model is built. Routers, experts and the head have no slots."""
         if left_over := self._fixed.keys() - self.shapes.keys():
-            raise ValueError(needs_dense_base(min(left_over)))
+            raise InputError(needs_dense_base(min(left_over)))
 
     def origin(self, module: str, outputs: int, inputs: int) -> Origin:
         return Origin(self, {module: (outputs, inputs)}, torch.arange(outputs), slice(0, inputs))

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from .....params.errors import first_line
+from .....params.errors import InputError, first_line
 from .....params.lora import Adapter, AdapterConfig
 from ..step import Factors
 
@@ -53,14 +53,14 @@ class Update:
 
     def require_shape(self, name: str, outputs: int, inputs: int) -> None:
         if (own := list(self.shape)) != [outputs, inputs]:
-            raise ValueError(
+            raise InputError(
                 f"it was made for another model: its {name} is {own}, and this one's is {[outputs, inputs]}"
             )
 
     def factors(self, dtype: torch.dtype) -> Factors:
         factors = Factors(self.a.to(dtype), (self.b.float() * self.scale).to(dtype))
         if not all(factor.isfinite().all() for factor in factors):
-            raise ValueError(f"its values are too large for {str(dtype).removeprefix('torch.')}")
+            raise InputError(f"its values are too large for {str(dtype).removeprefix('torch.')}")
         return factors
 
 
@@ -78,13 +78,13 @@ class AdapterTensors:
         for key, tensor in _tensors(data).items():
             name = _WRAPPERS.sub("", key)
             if not tensor.is_floating_point() or not tensor.float().isfinite().all():
-                raise ValueError(f"its tensor {name} has values that are not finite floating-point numbers")
+                raise InputError(f"its tensor {name} has values that are not finite floating-point numbers")
             if match := _PART.fullmatch(name):
                 modules[match["module"]][match["part"]] = tensor
             else:
                 whole[short_name(_STORED_AS.sub("", name))] = tensor
         if not modules:
-            raise ValueError("it has no lora_A and lora_B tensors")
+            raise InputError("it has no lora_A and lora_B tensors")
         updates = {short_name(module): _update(module, parts, config) for module, parts in modules.items()}
         # B starts as zeros, and stays so where the training never reached it, such as in a vision tower.
         return cls({name: each for name, each in updates.items() if each.magnitude is not None or each.b.any()}, whole)
@@ -102,19 +102,19 @@ def _tensors(data: bytes) -> Mapping[str, Tensor]:
         tensors = torch.load(io.BytesIO(data), "cpu", weights_only=True)
         return {key: tensor.detach() for key, tensor in tensors.items()}
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, AttributeError, KeyError) as error:
-        raise ValueError(f"its weights are damaged: {first_line(error)}") from error
+        raise InputError(f"its weights are damaged: {first_line(error)}") from error
 
 
 def _update(module: str, parts: dict[str, Tensor], config: AdapterConfig) -> Update:
     is_embedding = "embedding_A" in parts or "embedding_B" in parts
     names = ["embedding_A", "embedding_B"] if is_embedding else ["A", "B"]
     if missing := [name for name in (*names, *["magnitude_vector"] * config.use_dora) if name not in parts]:
-        raise ValueError(f"it lacks the tensor {module}.lora_{missing[0]}")
+        raise InputError(f"it lacks the tensor {module}.lora_{missing[0]}")
     (a, b), rank = (parts[name] for name in names), config.rank_of(module)
     fits = a.ndim >= 2 and b.ndim >= 2 and len(a) == b.shape[1] and not len(a) % rank
     if not fits or (len(a) != rank and not module.removesuffix(".base_layer").endswith("experts")):
-        raise ValueError(f"its config gives {module} the rank {rank}, but A is {list(a.shape)} and B {list(b.shape)}")
+        raise InputError(f"its config gives {module} the rank {rank}, but A is {list(a.shape)} and B {list(b.shape)}")
     magnitude = parts["magnitude_vector"] if config.use_dora else None
     if magnitude is not None and magnitude.numel() != len(b):
-        raise ValueError(f"its {module} has {len(b)} outputs, but {magnitude.numel()} magnitudes")
+        raise InputError(f"its {module} has {len(b)} outputs, but {magnitude.numel()} magnitudes")
     return Update(a.flatten(1), b.flatten(1), rank, config.scale_of(module), magnitude, is_embedding)

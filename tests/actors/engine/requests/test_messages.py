@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from rayform.actors.engine.requests.tokenization import PromptEncoder
-from rayform.jobs.spec.rows import RowReader
-from rayform.jobs.spec.task import Task
+from rayform.jobs.steps.rows import RowReader
+from rayform.jobs.steps.task import Task
 from rayform.params.requests import ChatPrompt
 from tests.actors.engine.support import small_tokenizer
 

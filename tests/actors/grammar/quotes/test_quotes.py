@@ -10,7 +10,7 @@ import pytest
 from pydantic import BaseModel, Field
 
 from rayform import ConstraintError, Quote, StructuredOutputsParams, compile_constraint
-from rayform.actors.grammar.schema.paths import subschemas
+from rayform.actors.grammar.schema.reading.paths import subschemas
 from tests.actors.grammar.random_schemas import random_schema
 from tests.actors.grammar.support import MANY, allowed, answers, build, dumps, gpt2, smollm, vocabulary_of
 

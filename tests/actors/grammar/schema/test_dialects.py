@@ -6,7 +6,7 @@ import json
 import pytest
 
 from rayform import StructuredOutputsParams, compile_constraint
-from rayform.jobs.outputs.parsed_schema import parsed_type
+from rayform.jobs.steps.parsed_schema import parsed_type
 from tests.actors.grammar.schema.test_schemas import DRAFT_4, INTEGER, STRING, record
 from tests.actors.grammar.support import MANY, build, dumps, sentencepiece
 

@@ -6,7 +6,7 @@ import pydantic
 import pytest
 
 from rayform import StructuredOutputsParams, compile_constraint
-from rayform.actors.grammar.schema.formats import KNOWN_FORMATS, format_strings
+from rayform.actors.grammar.schema.reading.formats import KNOWN_FORMATS, format_strings
 from tests.actors.grammar.support import MANY, allowed, answers, build, dumps, smollm, standard, vocabulary_of
 
 DRAFT_4 = "http://json-schema.org/draft-04/schema#"

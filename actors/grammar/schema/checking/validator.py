@@ -1,0 +1,134 @@
+"""The check of a finished JSON answer against the user's own schema."""
+
+import copy
+import json
+import math
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import jsonschema_rs
+
+from .....params.errors import InputError
+from .....params.outputs import Span
+from .....params.quote import QUOTE_KEYWORD
+from .....params.structured import ConstraintError
+from ...source import why_no_quote
+from ..reading.document import Document, malformed
+from ..reading.formats import KNOWN_FORMATS
+from ..reading.paths import pointer, subschemas_and_targets
+from .spans import find_spans
+
+# The validator reports the annotations of the subschemas that a value meets, which tells which strings are quotes.
+_QUOTE_ANNOTATION = "x-rayform-quoted"
+_source: ContextVar[str | None] = ContextVar("source")
+
+
+class _QuoteKeyword:
+    """The validator is built once for all sources, so each call leaves its own in `_source`."""
+
+    def __init__(self, parent_schema: Any, value: Any, schema_path: Any) -> None:
+        self._is_set = value is True
+
+    def validate(self, instance: Any) -> None:
+        if self._is_set and isinstance(instance, str):
+            source = _source.get()
+            if reason := "there is no source" if source is None else why_no_quote(instance, source):
+                raise InputError(reason)
+
+
+class JsonValidator:
+    def __init__(self, document: Document) -> None:
+        # An old draft knows fewer formats, but a format that masks enforce is validated under every draft.
+        formats = {} if document.draft == 2020 else {name: _format_check(name) for name in KNOWN_FORMATS}
+        root, keywords = document.root, dict[str, Any]()
+        if document.has_quotes:
+            root, keywords = _with_quotes_annotated(root), {QUOTE_KEYWORD: _QuoteKeyword}
+        try:
+            self._validator = jsonschema_rs.validator_for(
+                root, formats=formats, keywords=keywords, validate_formats=True, offline=True
+            )
+        except jsonschema_rs.ValidationError as error:
+            raise malformed(error) from None
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            raise ConstraintError(f"the schema is malformed: {error!s:.300}") from None
+
+    def error(self, text: str, source: str | None = None) -> str | None:
+        try:
+            value = parse_json(text)
+        except (ValueError, RecursionError) as error:
+            return f"the answer is not valid JSON: {error}"
+        lent = _source.set(source)
+        try:
+            self._validator.validate(value)
+        except jsonschema_rs.ValidationError as error:
+            return _describe(error)
+        except ValueError as error:
+            return f"the answer cannot be validated: {error}"
+        finally:
+            _source.reset(lent)
+        return None
+
+    def spans(self, value: Any, source: str) -> list[Span]:
+        lent = _source.set(source)
+        try:
+            notes = self._validator.evaluate(value).annotations()
+        finally:
+            _source.reset(lent)
+        quoted = {
+            note["instanceLocation"]
+            for note in notes
+            if isinstance(note["annotations"], dict) and _QUOTE_ANNOTATION in note["annotations"]
+        }
+        return find_spans(value, quoted, source)
+
+
+def parse_json(text: str) -> Any:
+    """Refuses what `json.loads` would let through changed or unfit to store."""
+    value = _DECODER.decode(text)
+    try:
+        (json.dumps(value, ensure_ascii=False) if "\\u" in text else text).encode()
+    except UnicodeEncodeError:
+        raise InputError("a string holds a lone surrogate") from None
+    return value
+
+
+def _with_quotes_annotated(root: Any) -> Any:
+    root = copy.deepcopy(root)
+    for _, schema in list(subschemas_and_targets(root)):
+        if schema.get(QUOTE_KEYWORD):
+            schema[_QUOTE_ANNOTATION] = True
+    return root
+
+
+def _describe(error: jsonschema_rs.ValidationError) -> str:
+    keyword = error.kind.name
+    message = " ".join(error.message.splitlines())
+    if len(message) > 300:  # It quotes the value first and gives the reason last.
+        message = f"{message[:100]} ... {message[-195:]}"
+    return f"{keyword} fails at {pointer(error.instance_path)}: {message}".replace("\n", "\\n")
+
+
+def _unique_members(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(members)
+    if len(value) < len(members):
+        keys = sorted(key for key, _ in members)
+        repeated = next(key for key, following in pairwise(keys) if key == following)
+        raise InputError(f"the key {repeated!r:.80} appears twice in one object")
+    return value
+
+
+def _finite_float(spelling: str) -> float:
+    if not math.isfinite(value := float(spelling)):
+        raise InputError(f"{spelling:.80} is not a finite number")
+    return value
+
+
+@cache
+def _format_check(name: str) -> Callable[[str], bool]:
+    return jsonschema_rs.Draft202012Validator({"format": name}, validate_formats=True).is_valid
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_members, parse_float=_finite_float, parse_constant=_finite_float)

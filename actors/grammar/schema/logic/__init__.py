@@ -1,0 +1,5 @@
+"""Simplifies the logic of a schema's nodes: conjunctions, negations and disjunctive normal form.
+
+May import: actors.grammar.language, actors.grammar.limits, actors.grammar.schema.reading, params.
+Never imports: ray, torch, transformers.
+"""

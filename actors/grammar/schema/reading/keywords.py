@@ -1,0 +1,123 @@
+"""The keywords that rayform knows, and the warning of those in a schema that constrain nothing."""
+
+import difflib
+from collections.abc import Collection, Iterator
+from functools import lru_cache
+from typing import Any
+
+from .....params.quote import QUOTE_KEYWORD
+from .formats import KNOWN_FORMATS
+from .paths import APPLICATORS, SCHEMA_MAPS, Path, Subschema, local_target, pointer
+
+# Under an earlier draft these are unknown words, which the validator ignores.
+FIRST_DRAFT = {
+    **dict.fromkeys(("const", "contains", "propertyNames"), 6),
+    **dict.fromkeys(("if", "then", "else"), 7),
+    **dict.fromkeys(("dependentRequired", "dependentSchemas", "minContains", "maxContains", "$recursiveRef"), 2019),
+    **dict.fromkeys(("unevaluatedItems", "unevaluatedProperties"), 2019),
+    **dict.fromkeys(("prefixItems", "$dynamicRef"), 2020),
+}
+
+# The masks of a Pydantic class use these two, for what no standard keyword can say. Validation ignores them.
+NUMBER_IN_STRING = "x-rayform-number-in-string"
+"""The string spells an "integer" or a "number", to which the schema's bounds apply."""
+NUMBER_PATTERN = "x-rayform-number-pattern"
+"""A pattern for the way that a number is spelled."""
+
+_ASSERTIONS = {
+    *APPLICATORS,
+    *(SCHEMA_MAPS - {"$defs", "definitions"}),
+    *FIRST_DRAFT,
+    *("type", "enum", "required", "pattern", "format", "uniqueItems", QUOTE_KEYWORD),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+    *(end + noun for end in ("min", "max") for noun in ("Length", "Items", "Properties")),
+}
+_KEYWORDS = {
+    *_ASSERTIONS,
+    *("$schema", "$id", "$ref", "$defs", "definitions", "$anchor", "$dynamicAnchor", "$recursiveAnchor"),
+    *("$vocabulary", "$comment", "title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
+    *("contentEncoding", "contentMediaType", "contentSchema", "propertyOrdering"),
+}
+# Annotations of OpenAPI, hyper-schemas, editors and code generators.
+_ANNOTATIONS = {
+    *("example", "xml", "externalDocs", "components", "defs", "links", "media", "self", "readonly", "$async"),
+    *("markdownDescription", "enumDescriptions", "markdownEnumDescriptions", "enumNames", "enumTitles"),
+    *("deprecationMessage", "errorMessage", "patternErrorMessage", "defaultSnippets", "propertyOrder"),
+    *("javaType", "javaName", "javaInterfaces", "javaEnumNames", "existingJavaType", "tsType"),
+}
+# These are annotations too, unless they hold a schema: then a `properties` around them was probably forgotten.
+_LABELS = {"id", "name", "version", "comment", "_comment", "label", "summary", "units", "unit", "discriminator"}
+_MEANT = {"choices": "enum", "options": "enum", "regex": "pattern", "elements": "items", "fields": "properties"}
+# Formats that others define, and that only look like a misspelling.
+_OTHER_FORMATS = {*(f"uuid{version}" for version in range(1, 9)), "url", "guid", "date-time-local", "time-local"}
+_NO_KEY = "allows no key at all, since keys are strings; give it a pattern or an enum"
+_MAX_SHOWN = 5
+
+
+def ignored_keywords(root: Any, schemas: list[Subschema], draft: int) -> list[str]:
+    """One line for each of the first few, which names the first place where it stands."""
+    targets = filter(None, (local_target(root, schema.get("$ref")) for _, schema in schemas))
+    containers = {path[:length] for path, _ in targets for length in range(1, len(path) + 1)}
+    places: dict[tuple[str, str], list[Path]] = {}
+    for path, schema in schemas:
+        for keyword, reason in _ignored(root, schema, draft):
+            if (*path, keyword) not in containers:
+                places.setdefault((keyword, reason), []).append(path)
+    # Misspellings come first, and a search for the nearest name takes time.
+    warnings = [_warning(keyword, reason, paths) for (keyword, reason), paths in list(places.items())[:200]]
+    warnings.sort(key=lambda warning: not warning.endswith("?"))
+    rest = [f"{len(places) - _MAX_SHOWN} more keywords of the schema constrain nothing"] * (len(places) > _MAX_SHOWN)
+    return warnings[:_MAX_SHOWN] + rest
+
+
+def _ignored(root: Any, schema: dict[str, Any], draft: int) -> Iterator[tuple[str, str]]:
+    """Each keyword with the reason, or with none if it is unknown."""
+    for keyword, value in schema.items():
+        if keyword not in _KEYWORDS:
+            is_label = keyword in _LABELS and not isinstance(value, dict)
+            if not (is_label or keyword in _ANNOTATIONS or _is_extension(keyword)):
+                yield keyword, ""
+        elif FIRST_DRAFT.get(keyword, 0) > draft:
+            yield keyword, f"the schema is read as draft {draft}, and it came with draft {FIRST_DRAFT[keyword]}"
+        elif draft <= 7 and "$ref" in schema and keyword in _ASSERTIONS:
+            if (target := local_target(root, schema["$ref"])) is None or target[1].get(keyword) != value:
+                yield keyword, f"draft {draft} ignores what stands beside a $ref"
+        elif keyword == "propertyNames" and isinstance(value, dict):
+            _, names = local_target(root, value.get("$ref")) or ((), value)
+            if names.get("type") in ("integer", "number", "boolean"):
+                yield keyword, _NO_KEY
+        elif keyword == QUOTE_KEYWORD and value is True and "string" not in schema.get("type", "string"):
+            yield keyword, "only a string can be a quote" + ("; put it in items" if "array" in schema["type"] else "")
+        elif keyword == "format" and (meant := _misspelt_format(str(value))):
+            yield keyword, f"no format is named {value!r:.80}; did you mean {meant!r}?"
+
+
+def _is_extension(keyword: str) -> bool:
+    """Another tool's keyword, and not a misspelling of ours."""
+    return keyword.lower().startswith("x-") and keyword.lower() not in ("x-quote", "x-quotes", "x-quoted", "x-qoute")
+
+
+@lru_cache(maxsize=256)
+def _misspelt_format(name: str) -> str | None:
+    return None if name in KNOWN_FORMATS | _OTHER_FORMATS else _nearest(name, KNOWN_FORMATS, cutoff=0.8)
+
+
+def _warning(keyword: str, reason: str, paths: list[Path]) -> str:
+    if not reason:
+        nearest = _MEANT.get(keyword) or _nearest(keyword, _KEYWORDS | {"nullable"}, cutoff=0.6)
+        if keyword == "discriminator":
+            reason = "no option has the property that it names"
+        elif keyword == "nullable":
+            reason = "it must be true or false"
+        else:
+            reason = "it is unknown" + (f"; did you mean {nearest!r}?" if nearest else "")
+    others = f" and {len(paths) - 1} more" * (len(paths) > 1)
+    place = repr(pointer(paths[0]))[1:-1]
+    verdict = reason if reason == _NO_KEY else f"constrains nothing: {reason}"
+    return f"the keyword {keyword!r:.80} at {place:.200}{others} {verdict}"
+
+
+def _nearest(name: str, known: Collection[str], cutoff: float) -> str | None:
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    matches = difflib.get_close_matches(name[:80].casefold(), by_folded, n=1, cutoff=cutoff)
+    return by_folded[matches[0]] if matches else None

@@ -1,0 +1,269 @@
+"""`LLM`: vLLM's offline interface, served by replicas on Ray."""
+
+import contextlib
+import copy
+import functools
+import logging
+import os
+import threading
+from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import msgspec
+from tqdm.auto import tqdm
+
+from ...cluster.deployment import Deployment, with_absolute_paths
+from ...cluster.runtime import connection
+from ...params import checks, media
+from ...params.config import EngineConfig
+from ...params.engine_args import EngineArgs
+from ...params.errors import InputError
+from ...params.instructions import with_label_descriptions
+from ...params.outputs import RequestOutput, Stats
+from ...params.requests import Request
+from ...params.sampling import SamplingParams
+from ...params.structured import ConstraintError
+from ...params.wire import BAD_CONSTRAINT
+from ..media.requests import with_images
+from .llm_adapters import AdaptersForm, SharedAdapters, read_lora_requests
+from .llm_arguments import (
+    Conversation,
+    GivenPrompts,
+    ParamsForm,
+    PromptForm,
+    read_conversations,
+    read_params,
+    read_prompts,
+    refuse_unsupported,
+)
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
+
+    from ...actors.engine.models.checkpoint import Checkpoint
+
+logger = logging.getLogger("rayform")
+
+_UNSEEN = object()
+"""In place of the model's chat template, until the caller has had the tokenizer, and so the chance to set another."""
+
+TableT = TypeVar("TableT")
+
+
+class LLM:
+    """A model that is ready to answer. Threads may share it.
+
+    The arguments are vLLM's, plus `replicas`, `cpus_per_replica` and `device`. It joins the Ray that is initialised
+    or that RAY_ADDRESS names, and otherwise starts a private one. It returns when the minimum of replicas is ready.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
+        config = EngineConfig.from_arguments(model, **engine_arguments)
+        self._config = config = with_absolute_paths(config)
+        self._own_template: object = _UNSEEN
+        if not (config.replica_range[0] and connection.is_local()):
+            _ = self._checkpoint  # A worker that would refuse the model may be minutes away.
+        self._deployment = Deployment(config)
+        self._adapters = SharedAdapters(self._deployment.client)
+        self._lock = threading.Lock()
+        self._requests_made = 0
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
+
+    def generate(
+        self,
+        prompts: PromptForm | Iterable[PromptForm],
+        sampling_params: ParamsForm = None,
+        *,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: AdaptersForm = None,
+        priority: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Continues each prompt, and returns the outputs in the prompts' order.
+
+        A request that fails has `finish_reason="error"` and is logged. It is an InputError only if all fail.
+        """
+        refuse_unsupported(priority=priority)
+        tokenization = dict(tokenization_kwargs or {})
+        add_special_tokens = checks.flag("add_special_tokens", tokenization.pop("add_special_tokens", True))
+        given = read_prompts(prompts, add_special_tokens, media.processor_options(mm_processor_kwargs))
+        return self._answer(self._run(given, sampling_params, lora_request, tokenization), len(given.prompts), use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: ParamsForm = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        lora_request: AdaptersForm = None,
+        priority: None = None,
+        chat_template: str | None = None,
+        chat_template_content_format: str = "auto",
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Like `generate`, for conversations, which go through the model's chat template."""
+        refuse_unsupported(priority=priority)
+        arguments = {
+            "chat_template": chat_template,
+            "tools": tools,
+            "add_generation_prompt": add_generation_prompt and not continue_final_message,
+            "continue_final_message": continue_final_message,
+        }
+        arguments = {name: value for name, value in arguments.items() if value is not None}
+        arguments = self._with_set_template(arguments | dict(chat_template_kwargs or {}))
+        given = read_conversations(messages, arguments, media.processor_options(mm_processor_kwargs))
+        formats = ("auto", "string", "openai") if given.images else ("auto", "string")  # Only images come as parts.
+        checks.one_of("chat_template_content_format", chat_template_content_format, formats)
+        tokenization = dict(tokenization_kwargs or {})
+        checks.one_of("add_special_tokens in a chat", tokenization.pop("add_special_tokens", False), (False,))
+        return self._answer(self._run(given, sampling_params, lora_request, tokenization), len(given.prompts), use_tqdm)
+
+    def stream(
+        self,
+        prompts: PromptForm | Iterable[PromptForm],
+        sampling_params: ParamsForm = None,
+        *,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        lora_request: AdaptersForm = None,
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields outputs as tokens arrive, by each request's `output_kind`. Leaving early frees the requests.
+
+        An output's `request_id` is the position of its prompt, as a string.
+        """
+        given = read_prompts(prompts, True, media.processor_options(mm_processor_kwargs))
+        return self._run(given, sampling_params, lora_request, {}, stream=True)
+
+    def map_dataset(self, dataset: "Dataset", **task: Any) -> "Dataset":
+        """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
+        from .dataset import map_dataset  # Imports Ray Data, which most scripts never need.
+
+        config = self._deployment.config
+        client = self._adapters.client_for(task.pop("lora", None), config)
+        return map_dataset(client, config, dataset, **self._templated(task))
+
+    def map_table(self, table: TableT, *, use_tqdm: bool = True, **task: Any) -> TableT:
+        """A pandas or Polars frame or an Arrow table with the answer's columns added: the same kind, in order.
+
+        `task` has a `BatchJob`'s task arguments. A row that fails has its `error`, and is logged.
+        """
+        from .tables import map_table
+
+        config = self._deployment.config
+        client = self._adapters.client_for(task.pop("lora", None), config)
+        answered: TableT = map_table(client, config, table, self._templated(task), use_tqdm=use_tqdm)
+        return answered
+
+    def get_tokenizer(self) -> Any:
+        """The model's transformers tokenizer. A `chat_template` that is set on it applies to later chats."""
+        tokenizer = self._checkpoint.tokenizer
+        if self._own_template is _UNSEEN:
+            self._own_template = copy.copy(tokenizer.chat_template)
+        return tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """The params of a request that has none."""
+        return self._checkpoint.default_params()
+
+    def stats(self) -> Stats:
+        """What has been done so far. It may be called while requests run."""
+        return self._deployment.stats()
+
+    def shutdown(self) -> None:
+        """Frees the replicas. Requests that are still running end with a RunError."""
+        self._deployment.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.shutdown()
+
+    @functools.cached_property
+    def _checkpoint(self) -> "Checkpoint":
+        from ...actors.engine.models.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
+
+        return Checkpoint(self._config)
+
+    def _templated(self, task: dict[str, Any]) -> dict[str, Any]:
+        arguments = task.get("chat_template_kwargs") or {}
+        if not isinstance(arguments, dict):  # The task refuses it.
+            return task
+        return task | {"chat_template_kwargs": self._with_set_template(arguments)}
+
+    def _with_set_template(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """Workers have their own tokenizers, so a template that was set on this one goes with each request."""
+        if self._own_template is _UNSEEN or (tokenizer := self.get_tokenizer()).chat_template == self._own_template:
+            return arguments
+        template = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+        return arguments | {"chat_template": template}
+
+    def _run(
+        self,
+        given: GivenPrompts,
+        sampling_params: ParamsForm,
+        lora_request: AdaptersForm,
+        tokenization: dict[str, Any],
+        stream: bool = False,
+    ) -> Generator[RequestOutput, None, None]:
+        """Checks the arguments at once. Nothing is read or sent until the outputs are asked for."""
+        params = read_params(sampling_params, len(given.prompts))
+        keep = tokenization.pop("truncate_prompt_tokens", None)
+        refuse_unsupported(**{f"tokenization_kwargs[{name!r}]": value for name, value in tokenization.items()})
+        if keep is not None:
+            distinct = {id(each): each or self.get_default_sampling_params() for each in params}
+            changed = {key: _truncating(each, keep) for key, each in distinct.items()}
+            params = [changed[id(each)] for each in params]
+        prompts = list(map(with_label_descriptions, given.prompts, params))
+        requests = [Request(prompt, each, stream=stream) for prompt, each in zip(prompts, params, strict=True)]
+        client, config = self._deployment.client, self._deployment.config
+        adapters = read_lora_requests(lora_request, len(requests), config)
+        ready = with_images(requests, given.images, config) if given.images else requests
+        return client.run(self._adapters.attach(ready, adapters) if any(adapters) else ready, len(requests))
+
+    def _answer(
+        self, outputs: Generator[RequestOutput, None, None], count: int, use_tqdm: bool | Callable[..., Any]
+    ) -> list[RequestOutput]:
+        with self._lock:
+            first_id, self._requests_made = self._requests_made, self._requests_made + count
+        by_position = {}
+        new_bar = use_tqdm if callable(use_tqdm) else functools.partial(tqdm, disable=not use_tqdm)
+        with (
+            new_bar(total=count, desc="Processed prompts", dynamic_ncols=True) as bar,
+            contextlib.closing(outputs),
+        ):
+            for output in outputs:
+                position = int(output.request_id)
+                output.request_id = str(first_id + position)
+                by_position[position] = output
+                bar.update()
+        ordered = [by_position[position] for position in range(count)]
+        _report_failures(ordered)
+        return ordered
+
+
+def _truncating(params: SamplingParams, keep: int) -> SamplingParams:
+    fields: dict[str, Any] = msgspec.structs.asdict(params) | {"truncate_prompt_tokens": keep}
+    return SamplingParams(**fields)
+
+
+def _report_failures(outputs: list[RequestOutput]) -> None:
+    failed = [
+        (position, output.outputs[0].error)
+        for position, output in enumerate(outputs)
+        if all(sample.finish_reason == "error" for sample in output.outputs)
+    ]
+    if not failed:
+        return
+    position, cause = failed[0]
+    if len(failed) == len(outputs):
+        kind = ConstraintError if str(cause).startswith(BAD_CONSTRAINT) else InputError
+        raise kind(cause if len(outputs) == 1 else f"all {len(outputs)} requests failed; the first: {cause}")
+    logger.warning("%d of %d requests failed; the first is number %d: %s", len(failed), len(outputs), position, cause)

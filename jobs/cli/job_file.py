@@ -1,0 +1,55 @@
+"""Reads a job file, and the schema or grammar that it or a flag names."""
+
+from pathlib import Path
+from typing import Any
+
+from ...params.errors import InputError
+from ..files.paths import absolute, model_location
+from ..files.typed_files import read_json, read_text, read_yaml
+from ..steps.task import CONSTRAINT_FIELDS
+from .classes import CLASS_NAME, load_class
+
+
+def read_job(path: Path) -> dict[str, Any]:
+    """`BatchJob`'s arguments. Paths in the file are relative to it."""
+    job = read_json(path, "job file") if path.suffix.lower() == ".json" else read_yaml(path, "job file")
+    if not isinstance(job, dict):
+        raise InputError(f"{path} must hold keys and values, such as `model: NAME`")
+    engine, params = _section(job, "engine"), _section(job, "sampling_params")
+    for section, key in ((job, "input"), (job, "output"), (job, "examples"), (engine, "allowed_local_media_path")):
+        # An empty one allows no folder, as in vLLM.
+        if isinstance(section.get(key), str) and (section is job or section[key]):
+            section[key] = absolute(section[key], path.parent)
+    for section, key in ((job, "model"), (job, "lora"), (engine, "tokenizer")):
+        if isinstance(section.get(key), str):
+            section[key] = model_location(section[key], path.parent)
+    for constraint in (_section(params, name) for name in CONSTRAINT_FIELDS):
+        if isinstance(schema := constraint.get("json"), str) and not schema.lstrip().startswith("{"):
+            constraint["json"] = read_schema(schema, path.parent)
+        if isinstance(grammar := constraint.get("grammar"), str) and ":" not in grammar:  # Every rule has a colon.
+            constraint["grammar"] = read_grammar(Path(absolute(grammar, path.parent)))
+    return job
+
+
+def read_schema(name: str | Path, folder: Path = Path()) -> Any:
+    """The schema in a file, or the class that `module:Class` names."""
+    path = folder / Path(name).expanduser()
+    if (match := CLASS_NAME.fullmatch(str(name))) and not path.exists():
+        return load_class(match["module"], match["name"], folder)
+    if path.suffix == ".py":
+        raise InputError(f"name the class in {name} too, as in {name}:Invoice")
+    schema = read_json(path, "schema")
+    if not isinstance(schema, dict | bool):
+        raise InputError(f"the schema {path} must hold a JSON object")
+    return schema
+
+
+def read_grammar(path: Path) -> str:
+    return read_text(path, "grammar")
+
+
+def _section(parent: dict[str, Any], key: str) -> dict[str, Any]:
+    section = parent.get(key)
+    if not isinstance(section, dict | None):
+        raise InputError(f"{key} must hold keys and values, got {section!r:.80}")
+    return section or {}

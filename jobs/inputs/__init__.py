@@ -1,5 +1,0 @@
-"""Reading a job's input: finding its files, and a module for each format.
-
-May import: jobs.storage, params.
-Never imports: ray, torch.
-"""

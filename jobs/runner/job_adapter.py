@@ -1,0 +1,48 @@
+"""A job's `lora`. Every request carries it, so it reaches any replica, on any node and at any time."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Self
+
+import msgspec
+
+from ...actors.engine.models.lora.files import AdapterFiles
+from ...params.config import EngineConfig
+from ...params.errors import InputError
+from ...params.requests import Request, TokensPrompt
+from ...params.sampling import SamplingParams
+from ..sources.source import MissingInput
+
+if TYPE_CHECKING:
+    from ...cluster.client import Client
+
+
+@dataclass(frozen=True)
+class JobAdapter:
+    """It does not hold the weights, since it is part of a plan, which travels."""
+
+    files: AdapterFiles
+    key: str
+    rank: int
+
+    @classmethod
+    def find(cls, location: str) -> Self:
+        try:
+            files = AdapterFiles.find(location)
+        except ValueError as error:
+            raise (error if Path(location).exists() else MissingInput(error)) from None
+        return cls(files, files.read().key, files.settings().highest_rank)
+
+    def with_slot(self, engine: EngineConfig) -> EngineConfig:
+        """For an engine that the job starts, which meets no other adapter."""
+        return msgspec.structs.replace(engine, enable_lora=True, max_loras=1, max_lora_rank=self.rank)
+
+    def attach(self, client: "Client") -> "Client":
+        """One whose requests carry the adapter. A trial shows a misfit before any row of the output is touched."""
+        if (adapter := self.files.read()).key != self.key:
+            raise InputError(f"the adapter {adapter.name} changed while the job started; run the job again")
+        client = client.with_adapter(client.share(adapter))
+        [trial] = client.run([Request(TokensPrompt([0]), SamplingParams(max_tokens=1, temperature=0))])
+        if error := trial.outputs[0].error:
+            raise InputError(error)
+        return client

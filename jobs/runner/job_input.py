@@ -1,0 +1,164 @@
+"""A job's input, held against the files that its output has seen."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from ...params.errors import InputError
+from ..sources.source import InputFile, Source
+from ..store.folder import START_OVER
+from ..store.layout import Layout, Segment
+from ..store.manifest import Record
+from ..store.parts import part_name
+from .settings import Settings
+
+
+class JobInput:
+    """The files of each segment are opened together and apart from the others, so they keep the types of their own run.
+
+    An append or a retry opens no file that was not written since the last run, unless it has rows to run.
+    """
+
+    def __init__(self, listing: Source, settings: Settings) -> None:
+        self.listing, self._settings = listing, settings
+        self._sources: dict[tuple[str, ...], Source] = {}
+
+    def arrange(self, job: dict[str, Any], earlier: Record | None, finished: set[int]) -> list[str]:
+        """Lays out the files for `job`, a manifest. Returns the changes that the run cannot take, in a few words."""
+        settings, present = self._settings, self.listing.versions
+        self.warnings: list[str] = []
+        self.appended_from: list[int] = []
+        self._doubtful: set[str] = set()
+        if earlier is None:
+            self.layout = Layout(job, self._open(present).files)
+            self.seen_shards = range(0)
+            return []
+        known = earlier.provenance.input_versions if settings.append or settings.retry else {}
+        self._doubtful = {name for name, version in present.items() if known.get(name) != version}
+        self.appended_from = list(earlier.provenance.appended_from)
+        files = self._with_lone_file_renamed(earlier.files)
+        if settings.append:
+            files = self._without_abandoned(Layout(job, files, self.appended_from), finished)
+        self.layout = Layout(job, files, self.appended_from)
+        self.seen_shards = self.layout.shards
+        """Those that earlier runs had laid out."""
+        changes = list(self._changes())
+        seen = {file.name for file in files}
+        if (new := [name for name in present if name not in seen]) and not settings.append:
+            changes += [f"the input file {name} is new" for name in new]
+        elif new and not changes:
+            added = self._open(new).files
+            self._warn_of_copies(files, added)
+            self.appended_from.append(len(files))
+            self.layout = Layout(job, [*files, *added], self.appended_from)
+        return changes
+
+    def source(self, segment: Segment) -> Source:
+        """Those of its files that are still there."""
+        return self._open(file.name for file in segment.files if file.name in self.listing.versions)
+
+    def files_of(self, shard: int) -> dict[str, Sequence[int]]:
+        """As in the layout, without the files that are gone."""
+        return {name: rows for name, rows in self.layout.files_of(shard).items() if name in self.listing.versions}
+
+    def doubtful_shards(self) -> list[int]:
+        """Those with rows of a file that may have been edited since an earlier run."""
+        return self._shards_with(self._doubtful)
+
+    def changed_shards(self) -> list[int]:
+        """Those with rows of a file that may have been edited since this run opened it."""
+        changed = (source for source in self._sources.values() if source.has_changed())
+        return self._shards_with({name for source in changed for name in source.versions})
+
+    def require_files(self, shard: int) -> None:
+        if gone := [name for name in self.layout.files_of(shard) if name not in self.listing.versions]:
+            first = self.layout.segment_of(shard).shards.start
+            undo = f"delete {part_name(first)} and all later parts and append again, " * bool(first)
+            raise InputError(
+                f"the input file {gone[0]} is gone, and {part_name(shard)} must be made from it. "
+                f"Put it back, {undo}or {START_OVER}"
+            )
+
+    def read(self, shards: Iterable[int]) -> Iterator[Iterator[pa.Table]]:
+        """The pieces of each of the ascending shards, less the rows of files that are gone. Read each to its end."""
+        for _, group in itertools.groupby(shards, lambda shard: self.layout.segment_of(shard).shards):
+            of_segment = list(group)
+            segment = self.layout.segment_of(of_segment[0])
+            source = self.source(segment)
+            shifts = _shifts(segment, source)
+            spans = [_positions(self.files_of(shard), shifts) for shard in of_segment]
+            yield from source.read_in_pieces(spans)
+
+    def faults(self, shard: int) -> dict[int, str]:
+        """Why a row of a shard that has all its files must fail without a request, by its row_index."""
+        segment = self.layout.segment_of(shard)
+        if not (faults := (source := self.source(segment)).faults):
+            return {}
+        shifts = _shifts(segment, source)
+        places = ((row, row - shifts[name]) for name, rows in self.files_of(shard).items() for row in rows)
+        return {row: faults[position] for row, position in places if position in faults}
+
+    def _open(self, names: Iterable[str]) -> Source:
+        if (key := tuple(names)) not in self._sources:
+            self._sources[key] = self.listing.only(key)
+        return self._sources[key]
+
+    def _shards_with(self, names: set[str]) -> list[int]:
+        touched = (each for each in self.layout.segments if any(file.name in names for file in each.files))
+        shards = (shard for segment in touched for shard in segment.shards)
+        return [shard for shard in shards if not names.isdisjoint(self.layout.files_of(shard))]
+
+    def _with_lone_file_renamed(self, files: list[InputFile]) -> list[InputFile]:
+        """A lone file may move under another name. To an append, one with other contents is the next file."""
+        if len(files) != 1 or len(self.listing.versions) != 1 or files[0].name in self.listing.versions:
+            return files
+        [now] = self._open(self.listing.versions).files
+        renamed = msgspec.structs.replace(files[0], name=now.name)
+        return [renamed] if not self._settings.append or (now == renamed and now.tail_sha256) else files
+
+    def _without_abandoned(self, layout: Layout, finished: set[int]) -> list[InputFile]:
+        """A run that ended before it wrote a row of a file has not seen it, so a broken file may be mended or go."""
+        files, present = layout.files, self.listing.versions
+        for place in range(layout.files_before(max(finished, default=-1) + 1), len(files)):
+            if (name := files[place].name) not in present or name in self._doubtful:
+                if gone := [file.name for file in files[place:] if file.rows and file.name not in present]:
+                    self.warnings.append(f"the input file {gone[0]} is gone, and the output has none of its rows")
+                self.appended_from = [first for first in self.appended_from if first < place]
+                return files[:place]
+        return files
+
+    def _changes(self) -> Iterator[str]:
+        may_be_gone = self._settings.append or self._settings.retry
+        for segment in self.layout.segments:
+            is_doubtful = any(file.name in self._doubtful for file in segment.files)
+            now = {file.name: file for file in self.source(segment).files} if is_doubtful else {}
+            for file in segment.files:
+                if file.name not in self.listing.versions and not may_be_gone:
+                    yield f"the input file {file.name} is gone"
+                elif now.get(file.name, file) != file:
+                    sizes = [f"{each.rows} rows in {each.bytes} bytes" for each in (file, now[file.name])]
+                    how = "was edited" if sizes[0] == sizes[1] else "had {} and has {}".format(*sizes)
+                    yield f"the input file {file.name} {how}"
+
+    def _warn_of_copies(self, seen: list[InputFile], added: list[InputFile]) -> None:
+        names = {(file.bytes, file.tail_sha256): file.name for file in seen if file.rows and file.tail_sha256}
+        copies = [(file.name, names[key]) for file in added if (key := (file.bytes, file.tail_sha256)) in names]
+        for new, old in copies[:1]:
+            self.warnings.append(f"the new input file {new} looks like a copy of {old}, whose rows the output has")
+
+
+def _shifts(segment: Segment, source: Source) -> dict[str, int]:
+    """For each file, how far a row's row_index is past its position in the source."""
+    starts = dict(zip((file.name for file in segment.files), segment.starts, strict=False))
+    positions = itertools.accumulate((file.rows for file in source.files), initial=0)
+    return {file.name: starts[file.name] - position for file, position in zip(source.files, positions, strict=False)}
+
+
+def _positions(files: dict[str, Sequence[int]], shifts: dict[str, int]) -> Sequence[int]:
+    ends = [rows[end] - shifts[name] for name, rows in files.items() for end in (0, -1)]
+    if ends and ends[-1] + 1 - ends[0] == sum(map(len, files.values())):
+        return range(ends[0], ends[-1] + 1)
+    return [row - shifts[name] for name, rows in files.items() for row in rows]

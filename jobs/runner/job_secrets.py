@@ -1,0 +1,67 @@
+"""The secrets of a submitted job, which go beside its package: Ray unpacks that on every node, and lists the rest."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import msgspec
+
+from ...cluster.runtime.secrets import Secrets
+from ...params.errors import InputError
+from ..files.paths import without_secrets
+from .settings import Settings
+
+KEY_FILE_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
+"""Its value is the path of a file, which the cluster does not have."""
+
+_MEDIA = "allowed_local_media_path"
+
+
+class JobSecrets(msgspec.Struct):
+    variables: dict[str, str]
+    locations: dict[str, str]
+    """The input, the output and the folder of images, where their URIs may hold keys."""
+    key_file: bytes | None = None
+
+    @classmethod
+    def of(cls, settings: Settings) -> Self:
+        variables = Secrets.read(settings.engine.secrets).variables
+        locations = {"input": settings.input, "output": settings.output}
+        locations[_MEDIA] = settings.engine.allowed_local_media_path or ""
+        secrets = cls(variables, {name: uri for name, uri in locations.items() if uri != without_secrets(uri)})
+        if path := variables.get(KEY_FILE_VARIABLE):
+            try:
+                secrets.key_file = Path(path).read_bytes()
+            except OSError as error:
+                raise InputError(f"cannot read the file that {KEY_FILE_VARIABLE} names: {error.strerror}") from None
+        return secrets
+
+    def __bool__(self) -> bool:
+        return bool(self.variables or self.locations)
+
+    def __repr__(self) -> str:
+        return "JobSecrets(...)"
+
+    def hide(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        return _located(arguments, {name: without_secrets(uri) for name, uri in self.locations.items()})
+
+    @contextlib.contextmanager
+    def installed(self, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """On the cluster: sets the variables, and yields the arguments as they were before `hide`."""
+        os.environ.update(self.variables)
+        with tempfile.TemporaryFile() as file:  # It has no name, so not even a killed job leaves it behind.
+            if self.key_file is not None:
+                file.write(self.key_file)
+                file.flush()
+                os.environ[KEY_FILE_VARIABLE] = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+            yield _located(arguments, self.locations)
+
+
+def _located(arguments: dict[str, Any], locations: dict[str, str]) -> dict[str, Any]:
+    located = arguments | locations
+    if _MEDIA in locations:
+        located["engine"] = arguments["engine"] | {_MEDIA: located.pop(_MEDIA)}
+    return located

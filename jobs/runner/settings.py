@@ -1,0 +1,124 @@
+"""All of a job's arguments, checked."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+
+from ...params import checks
+from ...params.config import EngineConfig
+from ...params.errors import InputError
+from ...params.lora import adapter_path
+from ...params.sampling import SamplingParams
+from ...params.spelling import require_known
+from ...params.structured import StructuredOutputsParams
+from ..files.paths import absolute, model_location, scrubbed
+from ..sources.options import ReadOptions
+from ..steps.task import Task
+
+DEFAULT_SHARD_ROWS = 2000
+SUBMITTED_FILE = "job.json"
+"""The settings of a submitted job travel in this file, inside the uploaded package."""
+
+_SECTIONS: dict[str, type[msgspec.Struct]] = {
+    "engine": EngineConfig,
+    "sampling_params": SamplingParams,
+    "sampling_params.structured_outputs": StructuredOutputsParams,
+}
+
+
+class Settings(msgspec.Struct, kw_only=True):
+    engine: EngineConfig
+    task: Task
+    reading: ReadOptions
+    input: str
+    """Parquet, JSON Lines, CSV, text or images: a file, a folder or a glob, here or at a URI such as s3://bucket."""
+    output: str
+    """The folder for the Parquet files. Running the job again resumes it."""
+    shard_rows: int = DEFAULT_SHARD_ROWS
+    """How many rows of the input go into each file."""
+    limit: int | None = None
+    """Run only this many of the first rows."""
+    overwrite: bool = False
+    """Delete an earlier job's files from the output, and start over."""
+    sample_rows: int | None = None
+    """Run only a random sample of this many rows, which the seed fixes."""
+    append: bool = False
+    """Add the input files that the output has not seen."""
+    retry: bool = False
+    """Run again the samples that are not valid. Sampling params may differ from the first run's."""
+    min_valid: float | None = None
+    """Fail unless this share of the samples is valid, such as 0.95. By default one is enough."""
+    lora: str | None = None
+    """A LoRA adapter for the model: a folder that PEFT saved, or a name on the Hugging Face Hub."""
+
+    def __post_init__(self) -> None:
+        self.input, self.output = _location("input", self.input), _location("output", self.output)
+        self.shard_rows = checks.integer("shard_rows", self.shard_rows, 1)
+        self.limit = checks.optional_integer("limit", self.limit, 0)
+        self.sample_rows = checks.optional_integer("sample_rows", self.sample_rows, 1)
+        if self.limit is not None and self.sample_rows is not None:
+            raise InputError("limit takes the first rows and sample_rows random ones; set only one of them")
+        for name in ("overwrite", "append", "retry"):
+            setattr(self, name, checks.flag(name, getattr(self, name)))
+        if self.overwrite and (self.append or self.retry):
+            name = "append" if self.append else "retry"
+            raise InputError(f"overwrite deletes the rows that {name} keeps; set only one of them")
+        if self.append and (self.limit is not None or self.sample_rows is not None):
+            name = "sample_rows" if self.limit is None else "limit"
+            raise InputError(f"append adds every row of each new file, so it cannot go with {name}")
+        if self.min_valid is not None:
+            self.min_valid = checks.number("min_valid", self.min_valid, 0, 1)
+        if self.lora is not None:
+            self.lora = model_location(adapter_path("lora", self.lora))
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """From the arguments of `BatchJob`, which are the keys of a job file too."""
+        own = [name for name in cls.__struct_fields__ if name not in ("engine", "task", "reading")]
+        _require_top_level(
+            arguments, ["model", "engine", *own, *Task.__struct_fields__, *ReadOptions.__struct_fields__]
+        )
+        given = {name: value for name, value in arguments.items() if value is not None}
+        for name in ("model", "input", "output"):
+            if name not in given:
+                raise InputError(f"the job has no {name}; set it with --{name} or in the job file")
+        engine = given.get("engine", {})
+        if not isinstance(engine, Mapping) or "model" in engine:
+            checks.refuse("engine", "a dict of the arguments of LLM, without model", engine)
+        config = EngineConfig.from_arguments(given["model"], **engine)
+        config.model = model_location(config.model)
+        config.tokenizer = config.tokenizer and model_location(config.tokenizer)
+        task = Task.from_arguments({name: given.get(name) for name in Task.__struct_fields__}, config.seed)
+        reading = ReadOptions(**{name: given.get(name) for name in ReadOptions.__struct_fields__})
+        return cls(engine=config, task=task, reading=reading, **{name: given[name] for name in own if name in given})
+
+    def as_arguments(self) -> dict[str, Any]:
+        """The way back, as JSON values."""
+        fields = msgspec.structs.asdict(self)
+        engine, task = msgspec.to_builtins(fields.pop("engine")), fields.pop("task").as_data()
+        reading = msgspec.to_builtins(fields.pop("reading"))
+        return {"model": engine.pop("model"), "engine": engine, **fields, **reading, **task}
+
+
+def _require_top_level(arguments: Mapping[str, Any], known: list[str]) -> None:
+    for name in arguments.keys() - known:
+        for section, kind in _SECTIONS.items():
+            if name in kind.__struct_fields__:
+                raise InputError(f"{name} belongs under {section}")
+        if name == "json_schema":
+            raise InputError("json_schema belongs under sampling_params.structured_outputs, as json")
+    require_known("argument", arguments, known)
+
+
+def _location(field: str, value: object) -> str:
+    location = os.fspath(value) if isinstance(value, os.PathLike) else value
+    if isinstance(location, bytes | list | tuple | set | dict):  # They may hold URIs, and so secrets.
+        raise InputError(f"{field} must be one path or URI, got a value of type {type(location).__name__}")
+    if not isinstance(location, str) or not location or "\0" in location:
+        checks.refuse(field, "a path or a URI", value)
+    if re.match(r"(s3|gs|gcs|abfss?|hdfs):/(?!/)", location):
+        raise InputError(f"the {field} {scrubbed(location)} needs two slashes; give a URI as text, not as a Path")
+    return absolute(location)

@@ -1,0 +1,153 @@
+"""Jobs on a cluster's Jobs API, where they outlive whoever submitted them."""
+
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+from urllib.parse import urlsplit
+
+import msgspec
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from ...cluster.runtime import ray_internals
+from ...params.errors import InputError, RunError
+from ..files.paths import is_uri, without_secrets
+from ..sources.source import MissingInput
+from .job_secrets import JobSecrets
+from .plan import Plan
+from .quiet import quiet
+from .settings import SUBMITTED_FILE, Settings
+
+logger = logging.getLogger("rayform")
+
+POLL_SECONDS = 1
+BAD_INPUT = 2
+CLASS_FILE = "class.pickle"
+SECRETS_KEY_FILE = "secrets.key"
+"""It holds only the name under which the cluster keeps the job's secrets until the job starts."""
+
+_FOLDERS = ("actors", "cluster", "jobs", "kernels", "params")
+_THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
+_ADDRESS_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
+
+
+class SubmittedJob:
+    """A job on a cluster. Ray's own `ray job` commands know it by `id` too."""
+
+    def __init__(self, client: JobSubmissionClient, address: str, job_id: str) -> None:
+        self.id = job_id
+        self._client, self._address = client, address
+
+    def status(self) -> JobStatus:
+        """PENDING, RUNNING, SUCCEEDED, FAILED or STOPPED. It is equal to its name as a string."""
+        with _blaming(self._address):
+            return self._client.get_job_status(self.id)
+
+    def logs(self) -> str:
+        with _blaming(self._address):
+            return self._client.get_job_logs(self.id)
+
+    def stop(self) -> None:
+        """Its finished shards stay, so the same job resumes when it is submitted again."""
+        with _blaming(self._address):
+            self._client.stop_job(self.id)
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Returns SUCCEEDED or STOPPED. A failed job raises what `run` would: an InputError or a RunError."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not (status := self.status()).is_terminal():
+            if deadline is not None and time.monotonic() > deadline:
+                raise TimeoutError(f"the job {self.id} is still {status} after {timeout} s")
+            time.sleep(POLL_SECONDS)
+        if status == JobStatus.FAILED:
+            with _blaming(self._address):
+                info = self._client.get_job_info(self.id)
+            errors = [line for line in self.logs().splitlines() if line.startswith("error: ")]
+            cause = errors[-1].removeprefix("error: ") if errors else info.message
+            raise (InputError if info.driver_exit_code == BAD_INPUT else RunError)(f"the job {self.id} failed: {cause}")
+        return status
+
+
+def submit(settings: Settings, address: str) -> SubmittedJob:
+    if settings.task.sampling_params.logits_processors:
+        raise InputError("logits_processors cannot be submitted, since a job's settings travel as data")
+    address = address if is_uri(address) else f"http://{address}"
+    if not address.startswith(("http://", "https://")):
+        raise InputError(f"the address must be a Ray dashboard's, such as http://127.0.0.1:8265, got {address}")
+    secrets = JobSecrets.of(settings)
+    if secrets and urlsplit(address).scheme == "http" and urlsplit(address).hostname not in _THIS_MACHINE:
+        logger.warning("the job's secrets go to %s unencrypted; prefer https or a tunnel", without_secrets(address))
+    try:
+        Plan(settings)
+    except MissingInput as error:
+        logger.warning("%s; going on, since the cluster may have it", error)
+    job_id = f"rayform-{uuid.uuid4().hex[:12]}"
+    verbose = " --verbose" if logger.isEnabledFor(logging.DEBUG) else ""
+    with (
+        _blaming(address),
+        quiet("ray", ray_internals.JOBS_CLIENT_LOGGER),
+        tempfile.TemporaryDirectory() as folder,
+    ):
+        client = _connect(address)
+        package = Path(folder, "rayform")
+        _copy_package(package)
+        (package / SUBMITTED_FILE).write_text(json.dumps(secrets.hide(settings.as_arguments())))
+        if (pickled_class := settings.task.pickled_class()) is not None:
+            (package / CLASS_FILE).write_bytes(pickled_class)
+        if secrets:
+            (package / SECRETS_KEY_FILE).write_text(key := f"rayform-{uuid.uuid4().hex}")
+            ray_internals.deposit(client, key, msgspec.msgpack.encode(secrets))
+        client.submit_job(
+            submission_id=job_id,
+            entrypoint=f"python -P -m rayform.jobs.cli.submitted{verbose}",
+            # Not a working_dir: a new node unpacks that anew, under the workers of any node that shares its disk.
+            runtime_env={"py_modules": [str(package)]},
+        )
+    return SubmittedJob(client, address, job_id)
+
+
+def receive_secrets(package: Path) -> JobSecrets:
+    """On the cluster, for the job that came with this package."""
+    if not (file := package / SECRETS_KEY_FILE).exists():
+        return JobSecrets({}, {})
+    if (data := ray_internals.withdraw(file.read_text())) is None:
+        raise RunError("the cluster dropped the job's secrets before the job started; submit it again")
+    return msgspec.msgpack.decode(data, type=JobSecrets)
+
+
+def _connect(address: str) -> JobSubmissionClient:
+    with mock.patch.dict(os.environ, dict.fromkeys(_ADDRESS_VARIABLES, "")):  # Ray would prefer them to `address`.
+        return JobSubmissionClient(address)
+
+
+def _copy_package(target: Path) -> None:
+    """In the installed layout, whether this copy is installed or a checkout."""
+    root = Path(__file__).parents[2]
+    front_door = root if (root / "__init__.py").exists() else root / "rayform"
+    caches = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(front_door, target, ignore=caches)
+    if front_door != root:
+        for name in _FOLDERS:
+            shutil.copytree(root / name, target / name, ignore=caches)
+
+
+@contextmanager
+def _blaming(address: str) -> Iterator[None]:
+    shown = without_secrets(address)
+    try:
+        yield
+    except AuthenticationError:
+        raise PermissionError(
+            f"the cluster at {shown} refused the token, or got none; "
+            "set RAY_AUTH_MODE=token and RAY_AUTH_TOKEN to the cluster's token"
+        ) from None
+    except OSError as error:
+        raise ConnectionError(f"cannot reach a Ray dashboard at {shown}: {error}") from None

@@ -1,0 +1,186 @@
+"""JSON Lines as Arrow tables. pyarrow's own reader turns text into timestamps and rounds large integers."""
+
+import io
+import json
+import logging
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, ClassVar
+
+import pyarrow as pa
+from pyarrow import fs
+
+from ...params.errors import InputError
+from ..files.json_text import cause_of, unique_keys
+from .base import BATCH_BYTES, BATCH_ROWS, REQUEST_BYTES, blaming
+from .options import ReadOptions
+
+logger = logging.getLogger("rayform")
+
+MAX_STRUCT_FIELDS = 1024  # An object with more keys than this uses them as data.
+MAX_DEPTH = 16
+MAX_COLUMNS = 16_384
+MAX_LINE_BYTES = 256 * 2**20
+MAX_MARKUP_BYTES = 16 * 2**20  # Of a line, outside its strings. In memory, `[],` is twenty times that size.
+
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+_ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]|(?P<half>ud[89a-f]))", re.IGNORECASE)
+
+
+class JsonLines:
+    """A scan reads every line, since any of them may change a column's type."""
+
+    name: ClassVar = "JSON Lines"
+    may_be_empty: ClassVar = True
+
+    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions | None = None) -> None:
+        self.faults: dict[tuple[str, int], str] = {}
+        self._filesystem = filesystem
+
+    def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
+        shape, counts = Shape(), []
+        for path in paths.values():
+            counts.append(0)
+            with blaming(path, self.name):
+                for number, _, record in _records(self._filesystem, path):
+                    shape.observe(record)
+                    if shape.width > MAX_COLUMNS:
+                        raise InputError(f"line {number} brings the input past the limit of {MAX_COLUMNS:,} columns")
+                    counts[-1] += 1
+        self._schema = shape.schema(text_columns)
+        return counts, self._schema
+
+    def tables(self, path: str) -> Iterator[pa.Table]:
+        rows, size = [], 0
+        for _, length, record in _records(self._filesystem, path):
+            rows.append(record)
+            size += length
+            if len(rows) == BATCH_ROWS or size >= BATCH_BYTES:
+                table, rows, size = _table_of(rows, self._schema), [], 0
+                yield table
+        if rows:
+            yield _table_of(rows, self._schema)
+
+
+def _records(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """The number, length and object of each line that is not blank."""
+    for number, line in numbered_lines(filesystem, path):
+        if (record := record_of(line, number)) is not None:
+            yield number, len(line), record
+
+
+def numbered_lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, str]]:
+    """As Latin-1, where a character is a byte: the limit is one of bytes, and a bad byte is found in its line."""
+    with io.TextIOWrapper(filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES), encoding="latin-1") as file:
+        number = 0
+        while line := file.readline(MAX_LINE_BYTES + 1):
+            number += 1
+            if len(line) > MAX_LINE_BYTES:
+                raise InputError(f"line {number} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
+            line = line.removesuffix("\n")  # Or an error at its end would be in the next line.
+            yield number, line
+
+
+def record_of(line: str, number: int) -> dict[str, Any] | None:
+    """The object in one of `numbered_lines`, or None if it is blank. Anything else is an InputError."""
+    if not line.isascii():
+        try:
+            line = line.encode("latin-1").decode("utf-8-sig")
+        except UnicodeDecodeError:
+            raise InputError(f"line {number} is not UTF-8 text; save the file as UTF-8") from None
+    if not line or line.isspace():
+        return None
+    if line.lstrip().startswith("["):
+        raise InputError(f"line {number} starts a JSON array, but JSON Lines has one object on each line")
+    if len(line) > MAX_MARKUP_BYTES and len(_STRING.sub('""', line, MAX_MARKUP_BYTES // 2)) > MAX_MARKUP_BYTES:
+        raise InputError(
+            f"line {number} has more than the limit of {MAX_MARKUP_BYTES // 2**20} MiB outside its strings"
+        )
+    try:
+        record = json.loads(line, object_pairs_hook=unique_keys)
+    except json.JSONDecodeError as error:
+        raise InputError(f"line {number} is not one JSON object: {cause_of(error)}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"line {number}: {error}") from None
+    if _SURROGATE.search(line) and any(escape["half"] for escape in _ESCAPE.finditer(line)):
+        raise InputError(f"line {number} has half of a surrogate pair, which is not text")
+    if not isinstance(record, dict):
+        raise InputError(f"line {number} is not a JSON object; JSON Lines has one object on each line")
+    return record
+
+
+class Shape:
+    """The kinds of value seen at one place of the records."""
+
+    def __init__(self, depth: int = 0) -> None:
+        self._depth = depth
+        self._kinds: set[str] = set()
+        self._children: dict[str | None, Shape] = {}  # None stands for the items of a list.
+
+    @property
+    def width(self) -> int:
+        return len(self._children)
+
+    def observe(self, value: Any) -> None:
+        if value is None:
+            return
+        kind = type(value).__name__
+        if kind == "int" and abs(value) > 2**53:
+            kind = "long" if -(2**63) <= value < 2**63 else "huge"
+        self._kinds.add(kind)
+        if kind in ("dict", "list") and self._depth < MAX_DEPTH and not self._is_crowded():
+            for key, item in value.items() if kind == "dict" else ((None, item) for item in value):
+                if key not in self._children:
+                    self._children[key] = Shape(self._depth + 1)
+                self._children[key].observe(item)
+
+    def schema(self, text_columns: Collection[str]) -> pa.Schema:
+        """The schema of the observed records. `text_columns` stay JSON text, whatever they hold."""
+        return pa.schema(
+            {name: pa.string() if name in text_columns else shape._type(str(name)) for name, shape in self._fields()}
+        )
+
+    def _fields(self) -> list[tuple[str, "Shape"]]:
+        return [(name, shape) for name, shape in self._children.items() if name is not None]
+
+    def _is_crowded(self) -> bool:
+        return self._depth > 0 and len(self._children) > MAX_STRUCT_FIELDS
+
+    def _type(self, place: str) -> pa.DataType:
+        for kinds, scalar in _SCALARS:
+            if self._kinds <= kinds:
+                return scalar
+        if self._depth < MAX_DEPTH and not self._is_crowded():
+            if self._kinds == {"list"}:
+                return pa.list_(self._children.get(None, Shape())._type(f"{place}[]"))
+            if self._kinds == {"dict"} and self._children:
+                return pa.struct({name: shape._type(f"{place}.{name}") for name, shape in self._fields()})
+        logger.warning("no one type holds the values of %r in the input, so they are kept as text", place)
+        return pa.string()
+
+
+_SCALARS: list[tuple[set[str], pa.DataType]] = [
+    (set(), pa.null()),
+    ({"bool"}, pa.bool_()),
+    ({"str"}, pa.string()),
+    ({"int", "long"}, pa.int64()),
+    ({"int", "float"}, pa.float64()),
+]
+
+
+def _table_of(rows: list[dict[str, Any]], schema: pa.Schema) -> pa.Table:
+    columns = [pa.array([_fitted(row.get(field.name), field.type) for row in rows], field.type) for field in schema]
+    return pa.Table.from_arrays(columns, schema=schema)
+
+
+def _fitted(value: Any, kind: pa.DataType) -> Any:
+    if value is None or isinstance(value, str):
+        return value
+    if pa.types.is_string(kind):
+        return json.dumps(value, ensure_ascii=False)
+    if isinstance(value, list):
+        return [_fitted(item, kind.value_type) for item in value]
+    if isinstance(value, dict):
+        return {key: _fitted(item, kind.field(key).type) for key, item in value.items()}
+    return value

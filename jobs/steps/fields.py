@@ -1,0 +1,42 @@
+"""What a template can name: the input's columns and the fields of their structs."""
+
+from collections import deque
+from collections.abc import Mapping
+
+import pyarrow as pa
+
+from ...params.spelling import require_known
+from .template import Template
+
+FieldPath = tuple[str, ...]
+"""A column, and then the fields that lead into it."""
+
+
+def field_paths(schema: pa.Schema) -> dict[str, FieldPath]:
+    """By names such as `customer.name`. Of two that are spelt alike, the one that lies less deep has the name."""
+    paths: dict[str, FieldPath] = {}
+    unseen: deque[tuple[FieldPath, pa.DataType]] = deque(((field.name,), field.type) for field in schema)
+    while unseen:
+        path, kind = unseen.popleft()
+        paths.setdefault(".".join(path), path)
+        if pa.types.is_struct(kind):
+            unseen.extend(((*path, field.name), field.type) for field in kind)
+    return paths
+
+
+def cell_at(cells: Mapping[str, pa.Scalar], path: FieldPath) -> pa.Scalar:
+    """A struct that is null stands for its fields."""
+    cell = cells[path[0]]
+    for name in path[1:]:
+        cell = cell[name] if cell.is_valid else cell
+    return cell
+
+
+def source_name(prompt: str | None, source_column: str | None, schema: pa.Schema) -> str | None:
+    """The column or field that is quoted and split, if there is one."""
+    paths = field_paths(schema)
+    if source_column is not None:
+        require_known("column", [source_column], paths)
+        return source_column
+    named = set(Template(prompt or "", paths).columns)
+    return named.pop() if len(named) == 1 else None

@@ -1,0 +1,158 @@
+"""A job's output folder: its manifest, parts, summary and `_SUCCESS`. Only the job that owns it can change it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ...params.errors import InputError
+from .directory import Content, Store
+from .lock import Claim, ownership
+from .manifest import FORMAT, Record
+from .parts import DamagedPart, Footer, part_name, shard_of
+from .summary import Summary
+
+MANIFEST = "_manifest.json"
+SUCCESS = "_SUCCESS"
+SUMMARY = "_summary.json"
+REPORT = "_report.html"
+DATASET_CARD = ".huggingface.yaml"
+START_OVER = "start over with overwrite (--overwrite)"
+
+_SHOWN_DIFFERENCES = 5
+_PARTS_AS_DATASET = b"configs:\n- config_name: default\n  data_files: part-*.parquet\n"
+
+
+class OutputFolder:
+    """A copy in another process shares the ownership of the one that it was made from."""
+
+    def __init__(self, location: str) -> None:
+        self._store = Store(location)
+        self.name = self._store.name
+        self._claim: Claim | None = None
+
+    def finished_shards(self) -> set[int]:
+        """Those that have a file, sound or not."""
+        return {shard for shard in map(shard_of, self._store.listing()) if shard is not None}
+
+    def parquet_files(self) -> list[str]:
+        """What readers of the folder take for its rows."""
+        files = (name for name, info in self._store.listing().items() if info.is_file)
+        return [name for name in files if name.endswith(".parquet") and not name.startswith((".", "_"))]
+
+    def holds(self, path: str) -> bool:
+        """Whether `path` is one of the parts here, under any spelling."""
+        file, folder = Path(path), Path(self._store.path)
+        if self._store.is_local:
+            file, folder = file.resolve(), folder.resolve()
+        return file.parent == folder and shard_of(file.name) is not None
+
+    def record(self, *, overwrite: bool) -> Record | None:
+        """Of the runs that a job goes on from, if any. If no job may write here, that is an InputError."""
+        try:
+            if self._store.is_file():
+                raise InputError(f"the output {self.name} is a file, and must be a folder")
+            listing = self._store.listing()
+            if MANIFEST not in listing:
+                if foreign := [name for name in listing if name.endswith(".parquet")]:
+                    raise InputError(
+                        f"the output {self.name} holds {foreign[0]}, which rayform did not write; choose another folder"
+                    )
+            elif not overwrite and (parts := [info for name, info in listing.items() if shard_of(name) is not None]):
+                return self._record(min(info.mtime_ns or 0 for info in parts) / 1e9)
+        except OSError as error:
+            raise InputError(f"cannot use the output {self.name}: {error}") from None
+        return None
+
+    def of_another_job(self, changes: list[str], hint: str = "") -> InputError:
+        more = [f"and {len(changes) - _SHOWN_DIFFERENCES} more"] if len(changes) > _SHOWN_DIFFERENCES else []
+        return InputError(
+            f"the output {self.name} is that of another job: {'; '.join(changes[:_SHOWN_DIFFERENCES] + more)}. "
+            f"{hint}{'Otherwise choose' if hint else 'Choose'} another folder, or {START_OVER}"
+        )
+
+    def footer(self, name: str) -> Footer:
+        with self._store.open(name) as file:
+            return Footer.read(file)
+
+    def schema(self) -> pa.Schema | None:
+        """That of the first part with a sound footer."""
+        for shard in sorted(self.finished_shards()):
+            with suppress(DamagedPart, FileNotFoundError):
+                return self.footer(part_name(shard)).schema
+        return None
+
+    def open(self, name: str) -> pa.NativeFile:
+        return self._store.open(name)
+
+    def content(self, name: str) -> bytes:
+        return self._store.read(name)
+
+    def first_rows(self, count: int, columns: list[str], shard: int = 0) -> pa.Table:
+        with self._store.open(part_name(shard)) as stream:
+            file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            batch = next(file.iter_batches(count, row_groups=[0], columns=columns, use_threads=False), None)
+            return file.schema_arrow.empty_table() if batch is None else pa.Table.from_batches([batch])
+
+    @contextmanager
+    def owned(self) -> Iterator[None]:
+        with ownership(self._store) as self._claim:
+            yield
+
+    def write_manifest(self, record: Record) -> None:
+        self._commit(MANIFEST, _as_json(record.as_manifest()))
+
+    def write_summary(self, summary: Summary) -> None:
+        self._commit(SUMMARY, _as_json(msgspec.to_builtins(summary)))
+
+    def write_dataset_card(self) -> None:
+        """`datasets` takes a folder's commonest kind of file for its rows, and two JSON files outnumber one part."""
+        if not self._store.has(DATASET_CARD):
+            self._commit(DATASET_CARD, _PARTS_AS_DATASET)
+
+    def write_part(self, shard: int, content: Content) -> None:
+        self._commit(part_name(shard), content)
+
+    def delete_parts(self, shards: Iterable[int]) -> None:
+        for shard in sorted(shards):
+            self._delete(part_name(shard))
+
+    def mark_finished(self) -> None:
+        self._commit(SUCCESS, b"")
+
+    def mark_unfinished(self) -> None:
+        self._delete(SUCCESS)
+
+    def mark_changing(self) -> None:
+        """Deletes what tells of the rows as they have been."""
+        for name in (SUCCESS, SUMMARY, REPORT):
+            self._delete(name)
+
+    def _record(self, first_part_time: float) -> Record:
+        try:
+            stored = json.loads(self._store.read(MANIFEST))
+            if stored.get("format") in range(1, FORMAT + 1):
+                return Record.of_manifest(stored, first_part_time)
+            change = f"its manifest has format {stored.get('format')}, and this version of rayform reads up to {FORMAT}"
+        except (ValueError, AttributeError, LookupError, TypeError, msgspec.ValidationError):
+            change = f"its {MANIFEST} is damaged"
+        raise self.of_another_job([change])
+
+    def _commit(self, name: str, content: Content) -> None:
+        self._store.commit(name, content, self._require_ownership)
+
+    def _delete(self, name: str) -> None:
+        self._require_ownership()
+        self._store.delete(name)
+
+    def _require_ownership(self) -> None:
+        assert self._claim is not None
+        self._claim.require(self._store)
+
+
+def _as_json(value: object) -> bytes:
+    return json.dumps(value, indent=2).encode() + b"\n"

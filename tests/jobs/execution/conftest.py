@@ -1,1 +1,0 @@
-from tests.jobs.execution.support import run_here  # noqa: F401

@@ -1,0 +1,97 @@
+"""Jobs that come back, on real Ray with stub engines."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import datasets
+import duckdb
+import pandas as pd
+import polars as pl
+import pyarrow.parquet as pq
+import pytest
+import ray.data
+
+import tests.releases
+from rayform import LLM, BatchJob
+from rayform.cluster.deployment import Deployment
+from rayform.jobs.cli.job_file import read_job
+from rayform.jobs.cli.main import main
+from rayform.jobs.runner import runner
+from tests.jobs.support import MODEL, numbered, output, shard_files, write_input
+from tests.releases.test_old_output import plan, returned
+from tests.support.stub import Stub, prompt_text
+
+
+def answer(request, seed, sample):
+    return returned(request, seed, sample) if "Loan" in prompt_text(request) else str(os.getpid())
+
+
+@pytest.fixture(scope="module")
+def llm(private_ray):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("rayform.jobs.api.llm.Deployment", lambda config: Deployment(config, Stub(answer=answer)))
+        with LLM(MODEL, dtype="float32") as llm:
+            yield llm
+
+
+def test_a_job_runs_on_the_engines_of_an_llm_and_records_their_settings(llm, tmp_path):
+    write_input(tmp_path, numbered(5))
+    job = {"model": MODEL, "input": tmp_path / "in.parquet", "output": tmp_path / "out", "prompt": "{text}"}
+    assert BatchJob(**job, engine={"replicas": 7}).run(llm=llm).valid == 5
+    [replica] = llm.stats().replicas
+    assert set(output(tmp_path)["generated_text"].to_pylist()) == {str(replica.pid)}
+    assert json.loads((tmp_path / "out/_manifest.json").read_text())["engine"] == {"dtype": "float32"}
+    assert BatchJob(**job, engine={"dtype": "float32"}).run().resumed_rows == 5
+    for other, name in (({"model": "gpt2"}, "model"), ({"engine": {"dtype": "float16"}}, "dtype")):
+        with pytest.raises(ValueError, match=f"the job's {name} is .*, but the llm's is"):
+            BatchJob(**job | other).run(llm=llm)
+    with pytest.raises(ValueError, match="llm must be an LLM"):
+        BatchJob(**job).run(llm=MODEL)
+
+
+@pytest.fixture(scope="module")
+def released(private_ray, tmp_path_factory):
+    """The folder of the first release, which was killed halfway, after an append and a retry in one run."""
+    folder = shutil.copytree(Path(tests.releases.__file__).parent / "0.1", tmp_path_factory.mktemp("old") / "job")
+    before = output(folder)
+    (folder / "early.jsonl").write_text((folder / "loans.jsonl").read_text().splitlines()[0].replace("11", "31"))
+    params = read_job(folder / "job.yaml")["sampling_params"] | {"max_tokens": 500}
+    job = plan(folder, input=folder / "*.jsonl", append=True, retry=True, sampling_params=params)
+    return folder, before, runner.run(job, use_tqdm=False, engine_factory=Stub(answer=answer))
+
+
+def test_a_folder_of_the_first_release_is_appended_to_and_retried(released):
+    folder, before, summary = released
+    after = output(folder)
+    assert (summary.rows, summary.resumed_rows, summary.retried, summary.valid) == (8, 4, 2, 14)
+    assert after["id"].to_pylist()[::2] == [11, 12, 13, 14, 15, 16, 17, 31]
+    assert after["row_index"].to_pylist()[::2] == list(range(8))
+    assert all(line in after.to_pylist() for line in before.to_pylist() if line["valid"])
+    assert [pq.read_schema(part) for part in shard_files(folder)] == [before.schema] * 5
+
+
+def test_every_reader_opens_a_folder_with_its_report_and_summary(released):
+    out = released[0] / "out"
+    main(["report", str(out)])
+    assert {"_report.html", "_summary.json", "_manifest.json", "_SUCCESS"} < {path.name for path in out.iterdir()}
+    parts = f"{out}/*.parquet"
+    for parsed in (
+        pd.read_parquet(out)["parsed"].tolist(),
+        pl.read_parquet(parts)["parsed"].to_list(),
+        [cell for (cell,) in duckdb.read_parquet(parts).select("parsed").fetchall()],
+        datasets.Dataset.from_list(pq.read_table(out).to_pylist(maps_as_pydicts="strict"))["parsed"],  # It has no maps.
+        [row["parsed"] for row in ray.data.read_parquet(str(out)).take_all()],
+    ):
+        assert sorted(cell["loan"] for cell in parsed if cell) == sorted([11, 13, 14, 15, 16, 17, 31] * 2)
+
+
+@pytest.mark.parametrize("shard_rows", [1, 9])
+def test_datasets_tells_the_parts_from_the_json_files(tmp_path, run_here, monkeypatch, shard_rows):
+    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)  # It would ping a server.
+    write_input(tmp_path, numbered(2))
+    run_here(input=tmp_path / "in.parquet", shard_rows=shard_rows)
+    main(["report", str(out := tmp_path / "out")])
+    assert list(datasets.load_dataset(str(out), split="train", cache_dir=str(tmp_path / "cache"))["id"]) == [0, 1]
+    assert len(pd.read_parquet(out)) == 2
