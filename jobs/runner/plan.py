@@ -11,7 +11,6 @@ from ...actors.grammar.compiler import check_constraint
 from ...params.errors import InputError
 from ..files.paths import without_secrets
 from ..media.reader import MediaReader
-from ..sources.image_files import PATH_COLUMN
 from ..sources.source import MissingInput, Source
 from ..steps.columns import OutputColumns
 from ..steps.rows import RowReader
@@ -36,6 +35,7 @@ class Plan:
             settings.input,
             output=settings.output,
             text_columns=[] if task.params_column is None else [task.params_column],  # A struct would merge schemas.
+            image_columns=task.image_columns,
             options=settings.reading,
             scan=False,
             may_be_empty=settings.append or settings.retry,
@@ -113,10 +113,12 @@ class Plan:
 
     def _with_image_paths(self, earlier: Record | None) -> Settings:
         task, listing = self.settings.task, self.input.listing
+        default = listing.image_columns
         # With every file gone, only the manifest tells what they were.
-        were_images = earlier is not None and not listing.versions and not earlier.files[0].tail_sha256
-        if task.image_columns is None and (listing.is_of_images or were_images):
-            task = msgspec.structs.replace(task, image_columns=(PATH_COLUMN,))
+        if earlier is not None and not listing.versions and not earlier.files[0].tail_sha256:
+            default = tuple(earlier.job["task"].get("image_columns", ()))
+        if task.image_columns is None and default:
+            task = msgspec.structs.replace(task, image_columns=default)
         return msgspec.structs.replace(self.settings, task=task)
 
     def _input_schema(self) -> pa.Schema:

@@ -106,7 +106,7 @@ def _calibration_sample(plan: Plan, now: str) -> Iterator[Row]:
     positions = sample_positions(source.rows, CALIBRATION_ROWS, plan.settings.task.sampling_params.seed)
     [tables] = source.read_in_pieces([positions])
     rows = chain.from_iterable(map(plan.row_reader().requests, tables))
-    yield from first_requests(plan, rows, positions, source.faults, now)
+    yield from first_requests(plan, rows, positions, dict(source.faults), now)
 
 
 def _shards_to_run(output: JobOutput) -> list[int]:

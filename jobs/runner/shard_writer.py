@@ -27,6 +27,7 @@ class ShardWriter:
         """`stored` is the schema of the parts that the folder has already, and `retry` the number of this run's."""
         self._plan, self._output_id, self.retry = plan, output_id, retry
         self._prefix = plan.settings.task.output_prefix
+        self._opaque = {file.name for file in plan.layout.files if not file.tail_sha256}
         if stored is None:
             self._columns, self._input_schema = plan.columns, plan.input.source(plan.layout.segments[0]).schema
         else:
@@ -80,13 +81,14 @@ class ShardWriter:
         start = 0
         for table in map(self.as_stored, rows):
             first, stop = start, start + len(table)
-            while not listing.is_of_images and first < stop:
+            while first < stop:
                 file = bisect.bisect_right(ends, first)
                 digests[file].add(table.slice(first - start, ends[file] - first))
                 first = ends[file]
             start = stop
-        hashes = listing.file_digests(files) if listing.is_of_images else map(str, digests)
-        return dict(zip(files, hashes, strict=True))
+        opaque = [name for name in files if name in self._opaque]
+        whole = dict(zip(opaque, listing.file_digests(opaque), strict=True))
+        return {name: whole.get(name, str(digest)) for name, digest in zip(files, digests, strict=True)}
 
     def write(self, shard: int, stamp: parts.Stamp, rows: Iterable[pa.Table], results: Results) -> Summary:
         """It holds one piece of `rows` at a time."""

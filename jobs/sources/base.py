@@ -1,8 +1,9 @@
-"""What a job needs of a file format."""
+"""The base class of input formats. To add a format, add a module to this package that subclasses `Format`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple
 
 import pyarrow as pa
 from pyarrow import fs
@@ -15,32 +16,69 @@ BATCH_BYTES = 16 * 2**20  # Large rows come in smaller batches.
 REQUEST_BYTES = 8 * 2**20  # Of a file that is read from end to end.
 THREADS = 16  # Each look at a remote file is a round trip.
 
+PATH_COLUMN = "path"
+COMPRESSED = r"(\.(gz|bz2|zst|lz4))?"
+"""The suffixes that Arrow's `open_input_stream` decompresses."""
 
-class Format(Protocol):
-    """A reader for the files of one input. It is pickled along with the job."""
+
+class ColumnUse(NamedTuple):
+    """How the job uses the input's columns."""
+
+    needed: Collection[str] = ()
+    """The names that the job mentions. One may be a dotted path into a struct."""
+    text: Collection[str] = ()
+    """Columns that stay text where the files state no types."""
+    images: Collection[str] = ()
+    """Columns that the model sees as images."""
+
+
+class Format(ABC):
+    """A reader for the files of one input.
+
+    It is pickled along with the job. Every format's module is imported for any input, so import a library in the
+    method that needs it.
+    """
 
     name: ClassVar[str]
-    may_be_empty: ClassVar[bool]
-    """Whether a file of no bytes is a sound one with no rows."""
+    suffixes: ClassVar[str]
+    """A regular expression for what follows a dot at the end of a file's name, in any letter case."""
+    rank: ClassVar[int]
+    """In a folder with several formats, the one with the lowest rank is the input."""
+    option_names: ClassVar[Collection[str]] = ()
+    """The fields of `ReadOptions` that it uses. Giving any other is an error."""
+    may_be_empty: ClassVar[bool] = False
+    """Whether a file of no bytes is skipped without a warning."""
+    image_columns: ClassVar[tuple[str, ...]] = ()
+    """The default of the task's `image_columns`."""
 
-    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions) -> None: ...
+    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions, columns: ColumnUse) -> None:
+        self.filesystem, self.options, self.columns = filesystem, options, columns
+        self.faults: dict[tuple[str, int], str] = {}
+        """Why a row must fail, by its file's path and its position there. `scan` and `tables` may both add to it."""
 
-    @property
-    def faults(self) -> Mapping[tuple[str, int], str]:
-        """Why a row that the scan met cannot be trusted, by its file's path and its position there."""
+    @classmethod
+    def is_opaque(cls, path: str) -> bool:
+        """Return whether a file is one row that is identified by the file's bytes, as an image is.
 
-    def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
-        """The rows in each file, and a schema that holds them all. `paths` are by the files' names.
+        `scan` must not open such a file, so that an empty, damaged or unreadable one fails only its own row.
+        """
+        return False
 
-        Where the files state no types, `text_columns` stay text. A bad file is an InputError that names it.
+    @abstractmethod
+    def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
+        """Return the number of rows in each file, and a schema that holds them all.
+
+        `paths` maps each file's name to its path. A bad file raises an InputError that names it.
         """
 
+    @abstractmethod
     def tables(self, path: str) -> Iterator[pa.Table]:
-        """A scanned file's rows, a few at a time, with some of the schema's columns in types that cast to theirs."""
+        """Yield a scanned file's rows in batches, with some of the schema's columns in types that cast to theirs."""
 
 
 @contextmanager
 def blaming(path: str, format_name: str) -> Iterator[None]:
+    """Turn an error in reading a file into an InputError that names the file."""
     try:
         yield
     except (OSError, ValueError, pa.ArrowException) as error:

@@ -3,16 +3,16 @@
 import io
 import logging
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv, fs
+from pyarrow import csv
 
 from ...params.errors import InputError
-from .base import REQUEST_BYTES, blaming
+from .base import COMPRESSED, REQUEST_BYTES, Format, blaming
 from .csv_layout import DELIMITERS, layout_of
 from .csv_rows import NULL, Cursor, Dialect, Row, Undecodable, blocks
 from .options import ReadOptions
@@ -35,18 +35,16 @@ class _File(NamedTuple):
     """Those with a name or a value."""
 
 
-class CsvFiles:
+class CsvFiles(Format):
     """A scan reads every row, since only that tells how many there are."""
 
-    name: ClassVar = "CSV"
-    may_be_empty: ClassVar = False
+    name = "CSV"
+    suffixes = f"(csv|tsv|tab|psv){COMPRESSED}"
+    rank = 40
+    option_names = ("input_encoding", "csv_delimiter", "csv_skip_lines", "csv_header", "csv_quotes")
 
-    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions) -> None:
-        self._filesystem, self._options = filesystem, options
+    def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
         self._files: dict[str, _File] = {}
-        self.faults: dict[tuple[str, int], str] = {}
-
-    def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
         counts, warnings = [], []
         for name, path in paths.items():
             with blaming(path, self.name), self._open(path) as cursor:
@@ -73,12 +71,12 @@ class CsvFiles:
                 yield _table(rows, file.dialect, file.names, file.kept)
 
     def _scan(self, name: str, path: str, cursor: Cursor) -> tuple[int, list[str]]:
-        if (layout := layout_of(cursor.head, self._options)) is None:
+        if (layout := layout_of(cursor.head, self.options)) is None:
             return 0, ["there is no header and no row"]
         dialect, names = layout.dialect, _unique(layout.names)
-        has_header = self._options.csv_header is not False
+        has_header = self.options.csv_header is not False
         empty = [column for column, written in zip(names, layout.names, strict=True) if not written and has_header]
-        oddities = _Oddities(name, dialect, len(names), self._options)
+        oddities = _Oddities(name, dialect, len(names), self.options)
         count, last, repeats = 0, b"", 0
         header = dialect.block_delimiter.join(map(str.encode, layout.names))
 
@@ -109,19 +107,19 @@ class CsvFiles:
 
     def _pass_header(self, cursor: Cursor, dialect: Dialect, skipped_lines: int) -> None:
         cursor.skip_lines(skipped_lines)
-        if self._options.csv_header is not False:
+        if self.options.csv_header is not False:
             cursor.row(dialect)
 
     @contextmanager
     def _open(self, path: str) -> Iterator[Cursor]:
-        stream = self._filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES)
-        with io.TextIOWrapper(stream, self._options.encoding, "surrogateescape", newline="") as text:
+        stream = self.filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES)
+        with io.TextIOWrapper(stream, self.options.encoding, "surrogateescape", newline="") as text:
             try:
                 yield Cursor(text.read)
             except Undecodable as error:
-                raise InputError(self._options.undecodable(f"line {error.args[0]:,}")) from None
+                raise InputError(self.options.undecodable(f"line {error.args[0]:,}")) from None
             except UnicodeError:
-                raise InputError(self._options.undecodable("it")) from None
+                raise InputError(self.options.undecodable("it")) from None
 
 
 class _Oddities:

@@ -1,27 +1,23 @@
 """Image files as an input: each is one row, whose `path` leads to it from the input's folder."""
 
-from collections.abc import Collection, Iterator, Mapping
-from typing import ClassVar
+from collections.abc import Iterator, Mapping
 
 import pyarrow as pa
-from pyarrow import fs
 
-from .options import ReadOptions
-
-PATH_COLUMN = "path"
+from .base import PATH_COLUMN, Format
 
 
-class ImageFiles:
-    """No file is opened here, so one that is empty, damaged or unreadable fails only its own row."""
+class ImageFiles(Format):
+    name = "images"
+    suffixes = "png|jpe?g|jfif|webp|tiff?|bmp|gif"
+    rank = 30
+    image_columns = (PATH_COLUMN,)
 
-    name: ClassVar = "images"
-    may_be_empty: ClassVar = True
+    @classmethod
+    def is_opaque(cls, path: str) -> bool:
+        return True
 
-    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions | None = None) -> None:
-        self.faults: dict[tuple[str, int], str] = {}
-        self._names: dict[str, str] = {}
-
-    def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
+    def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
         self._names = {path: name for name, path in paths.items()}
         return [1] * len(paths), pa.schema({PATH_COLUMN: pa.string()})
 

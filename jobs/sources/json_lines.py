@@ -5,15 +5,14 @@ import json
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import pyarrow as pa
 from pyarrow import fs
 
 from ...params.errors import InputError
 from ..files.json_text import cause_of, unique_keys
-from .base import BATCH_BYTES, BATCH_ROWS, REQUEST_BYTES, blaming
-from .options import ReadOptions
+from .base import BATCH_BYTES, BATCH_ROWS, COMPRESSED, REQUEST_BYTES, Format, blaming
 
 logger = logging.getLogger("rayform")
 
@@ -28,32 +27,30 @@ _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]|(?P<half>ud[89a-f]))", re.IGNORECASE)
 
 
-class JsonLines:
+class JsonLines(Format):
     """A scan reads every line, since any of them may change a column's type."""
 
-    name: ClassVar = "JSON Lines"
-    may_be_empty: ClassVar = True
+    name = "JSON Lines"
+    suffixes = f"(jsonl|ndjson|json){COMPRESSED}"
+    rank = 20
+    may_be_empty = True
 
-    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions | None = None) -> None:
-        self.faults: dict[tuple[str, int], str] = {}
-        self._filesystem = filesystem
-
-    def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
+    def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
         shape, counts = Shape(), []
         for path in paths.values():
             counts.append(0)
             with blaming(path, self.name):
-                for number, _, record in _records(self._filesystem, path):
+                for number, _, record in _records(self.filesystem, path):
                     shape.observe(record)
                     if shape.width > MAX_COLUMNS:
                         raise InputError(f"line {number} brings the input past the limit of {MAX_COLUMNS:,} columns")
                     counts[-1] += 1
-        self._schema = shape.schema(text_columns)
+        self._schema = shape.schema(self.columns.text)
         return counts, self._schema
 
     def tables(self, path: str) -> Iterator[pa.Table]:
         rows, size = [], 0
-        for _, length, record in _records(self._filesystem, path):
+        for _, length, record in _records(self.filesystem, path):
             rows.append(record)
             size += length
             if len(rows) == BATCH_ROWS or size >= BATCH_BYTES:

@@ -1,10 +1,14 @@
 """Finds the data files that a path, a URI or a glob stands for."""
 
 import fnmatch
+import functools
+import importlib
 import logging
+import pkgutil
 import re
+from abc import ABCMeta
 from collections.abc import Iterator
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 import msgspec
 from pyarrow import fs
@@ -12,20 +16,13 @@ from pyarrow import fs
 from ...params.errors import InputError
 from .base import Format
 from .csv_files import CsvFiles
-from .image_files import ImageFiles
 from .json_lines import JsonLines
 from .options import ReadOptions
 from .parquet import Parquet
 from .table_formats import refuse_enclosing_table, refuse_table
-from .text_files import TextFiles
 
 logger = logging.getLogger("rayform")
 
-_PARQUET = re.compile(r"[^.]*|.*\.(parquet|parq|pq)(\.\w+)?", re.IGNORECASE)  # Hive and Athena write no suffix.
-_JSON_LINES = re.compile(r".*\.(jsonl|ndjson|json)(\.(gz|bz2|zst|lz4))?", re.IGNORECASE)
-_IMAGE = re.compile(r".*\.(png|jpe?g|jfif|webp|tiff?|bmp|gif)", re.IGNORECASE)
-_CSV = re.compile(r".*\.(csv|tsv|tab|psv)(\.(gz|bz2|zst|lz4))?", re.IGNORECASE)
-_TEXT = re.compile(r".*\.(txt|md|markdown)(\.(gz|bz2|zst|lz4))?", re.IGNORECASE)
 _ADVICE = {
     re.compile(r".*\.(xls[xmb]?|ods|numbers)", re.IGNORECASE): "is a workbook; save its sheet as CSV UTF-8",
     re.compile(r".*\.(zip|7z|xz|tar|tgz|tar\.\w+)", re.IGNORECASE): "is packed in a way that is not read; unpack it",
@@ -33,31 +30,39 @@ _ADVICE = {
 _MARKER = re.compile(r"[._][^=]*|\..*|.*(\.crc|\.md5|\.sha\d+|_\$folder\$)")
 
 
-def format_of(path: str) -> type[Format]:
-    if _IMAGE.fullmatch(path):
-        return ImageFiles
-    if _JSON_LINES.fullmatch(path):
-        return JsonLines
-    if _PARQUET.fullmatch(PurePosixPath(path).name):
-        return Parquet
-    return CsvFiles if _CSV.fullmatch(path) else TextFiles if _TEXT.fullmatch(path) else Parquet
+@functools.cache
+def formats() -> dict[type[Format], re.Pattern[str]]:
+    """Return the formats that this package's modules define, by rank, each with the pattern of its files' names."""
+    names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
+    members = (each for name in names for each in vars(importlib.import_module(f".{name}", __package__)).values())
+    found: set[type[Format]] = {each for each in members if isinstance(each, ABCMeta) and issubclass(each, Format)}
+    ranked = sorted((kind for kind in found if hasattr(kind, "suffixes")), key=lambda kind: (kind.rank, kind.name))
+    return {kind: re.compile(rf".*\.({kind.suffixes})", re.IGNORECASE | re.DOTALL) for kind in ranked}
 
 
-def reader_for(path: str, filesystem: fs.FileSystem, options: ReadOptions) -> Format:
-    """For the input whose first file this is. An option that it would ignore is an InputError."""
-    kind, given = format_of(path), msgspec.to_builtins(options)
+def format_of(path: str) -> type[Format] | None:
+    """Return the format that a file's suffix names. Parquet is tried last, since any suffix may follow its own."""
+    name = path.rpartition("/")[2]
+    return next((kind for kind, pattern in reversed(formats().items()) if pattern.fullmatch(name)), None)
+
+
+def input_format(path: str, filesystem: fs.FileSystem, options: ReadOptions) -> type[Format]:
+    """Return the format of the input whose first file this is. An option that it would ignore is an InputError."""
+    kind = format_of(path) or Parquet
     is_unknown = kind is Parquet and not _is_parquet(filesystem, path)
     if is_unknown:
         for pattern, advice in _ADVICE.items():
             if pattern.fullmatch(path):
                 raise InputError(f"{path} {advice}")
-    if options.csv_delimiter is not None and (kind is TextFiles or is_unknown):
-        kind = CsvFiles  # Excel saves tab-separated text as .txt, and databases use any suffix.
-    for name in given:
-        if kind is not CsvFiles and (kind is not TextFiles or name != "input_encoding"):
-            hint = "; csv_delimiter makes it CSV" * (kind is TextFiles or is_unknown)
+    # Excel saves tab-separated text as .txt, and databases use any suffix.
+    may_be_csv = is_unknown or ("input_encoding" in kind.option_names and not kind.is_opaque(path))
+    if may_be_csv and options.csv_delimiter is not None:
+        kind = CsvFiles
+    for name in msgspec.to_builtins(options):
+        if name not in kind.option_names:
+            hint = "; csv_delimiter makes it CSV" * may_be_csv
             raise InputError(f"{name} does not apply to this input, which is read as {kind.name}{hint}")
-    return kind(filesystem, options)
+    return kind
 
 
 def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | None) -> tuple[str, list[fs.FileInfo]]:
@@ -112,21 +117,21 @@ def _files_in(filesystem: fs.FileSystem, folder: str, skipped_folder: str | None
 
 
 def _data_among(filesystem: fs.FileSystem, files: list[fs.FileInfo]) -> list[fs.FileInfo]:
-    lines = [file for file in files if format_of(file.path) is JsonLines]
-    parquet = [file for file in files if _PARQUET.fullmatch(file.base_name) and format_of(file.path) is Parquet]
-    images, sheets, texts = (
-        [file for file in files if format_of(file.path) is kind] for kind in (ImageFiles, CsvFiles, TextFiles)
-    )
-    if (images or sheets or texts) and not any(_is_parquet(filesystem, file.path) for file in parquet):
-        parquet = []  # Such as a README.
-    if parquet and (mixed := [file for file in lines if file.extension != "json"]):
-        raise InputError(f"the input has both {parquet[0].path} and {mixed[0].path}; choose one format with a glob")
-    data = parquet or lines or images or sheets or texts
+    by_format: dict[type[Format] | None, list[fs.FileInfo]] = {kind: [] for kind in formats()}
+    for file in files:
+        if kind := format_of(file.path) if "." in file.base_name else Parquet:  # Hive and Athena write no suffix.
+            by_format[kind].append(file)
+    parquet, lines = by_format.pop(Parquet), by_format[JsonLines]
+    data = next(filter(None, by_format.values()), [])
+    if parquet and (not data or lines or any(_is_parquet(filesystem, file.path) for file in parquet)):  # Not a README.
+        if mixed := [file for file in lines if file.extension != "json"]:
+            raise InputError(f"the input has both {parquet[0].path} and {mixed[0].path}; choose one format with a glob")
+        data = parquet
     if data and (others := sorted({file.path for file in files} - {file.path for file in data})):
         logger.warning(
             "skipping %d of the input's files, which are not data in its format (%s), such as %s; a glob picks others",
             len(others),
-            format_of(data[0].path).name,
+            (format_of(data[0].path) or Parquet).name,
             others[0],
         )
     return data
@@ -134,7 +139,7 @@ def _data_among(filesystem: fs.FileSystem, files: list[fs.FileInfo]) -> list[fs.
 
 def _is_parquet(filesystem: fs.FileSystem, path: str) -> bool:
     """By its suffix, or else by its start."""
-    if "." in (name := PurePosixPath(path).name) and _PARQUET.fullmatch(name):
+    if format_of(path) is Parquet:
         return True
     with filesystem.open_input_stream(path, compression=None) as stream:
         return bool(stream.read(4) == b"PAR1")

@@ -1,18 +1,16 @@
 """Parquet files as Arrow tables of one schema."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from ...params.errors import InputError
-from .base import BATCH_BYTES, BATCH_ROWS, THREADS, blaming
-from .options import ReadOptions
+from .base import BATCH_BYTES, BATCH_ROWS, THREADS, Format, blaming
 from .pandas_metadata import RangeIndex, are_ids, lasting_notes, range_index, with_index
 
 FIRST_BATCH_ROWS = 4
@@ -24,20 +22,17 @@ class _Footer(NamedTuple):
     schema: pa.Schema
 
 
-class Parquet:
+class Parquet(Format):
     """A scan reads only the footers."""
 
-    name: ClassVar = "Parquet"
-    may_be_empty: ClassVar = False
+    name = "Parquet"
+    suffixes = r"(parquet|parq|pq)(\.\w+)?"
+    rank = 10
 
-    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions | None = None) -> None:
-        self.faults: dict[tuple[str, int], str] = {}
-        self._filesystem = filesystem
-        self._indexes: dict[str, RangeIndex] = {}  # By path, where they become a column.
-
-    def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
+    def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
         with ThreadPoolExecutor(THREADS) as threads:
             footers = list(threads.map(self._footer, paths.values()))
+        self._indexes: dict[str, RangeIndex] = {}  # By path, where they become a column.
         counts = [footer.rows for footer in footers]
         indexes = [range_index(footer.schema, footer.rows) if footer.rows else None for footer in footers]
         stored = {column for footer in footers if footer.rows for column in footer.schema.names}
@@ -71,7 +66,7 @@ class Parquet:
 
     @contextmanager
     def _open(self, path: str) -> Iterator[pq.ParquetFile]:
-        with self._filesystem.open_input_file(path) as stream:
+        with self.filesystem.open_input_file(path) as stream:
             yield pq.ParquetFile(
                 stream,
                 buffer_size=2**20,  # With this and no pre_buffer, a huge row group is read page by page.

@@ -1,11 +1,12 @@
 """A job's input: its files in order, their common schema, and any stretch of their rows."""
 
+import bisect
 import copy
 import hashlib
 import itertools
 import logging
 import re
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Self
@@ -19,9 +20,8 @@ from ...params.errors import InputError
 from ..files.filesystems import locate
 from ..files.paths import is_uri, without_secrets
 from ..files.uris import Uri
-from .base import THREADS, blaming
-from .image_files import ImageFiles
-from .listing import data_files, format_of, reader_for
+from .base import THREADS, ColumnUse, Format, blaming
+from .listing import data_files, input_format
 from .options import ReadOptions
 from .parquet import Parquet
 
@@ -47,8 +47,27 @@ class InputFile(msgspec.Struct):
     tail_sha256: str
     """A hash of its end, where Parquet has its statistics. It tells most edits that keep the size.
 
-    An image file has none: the part that holds its row has a hash of all of it.
+    It is empty for an opaque file, such as an image: the part that holds its row has a hash of the whole file.
     """
+
+
+class _Faults(Mapping[int, str]):
+    """A live view of a format's faults, by each row's position in the whole input."""
+
+    def __init__(self, reader: Format, paths: Iterable[str], counts: Iterable[int]) -> None:
+        self._reader, self._paths, self._starts = reader, list(paths), list(itertools.accumulate(counts, initial=0))
+
+    def __getitem__(self, position: int) -> str:
+        if not 0 <= (file := bisect.bisect_right(self._starts, position) - 1) < len(self._paths):
+            raise KeyError(position)
+        return self._reader.faults[self._paths[file], position - self._starts[file]]
+
+    def __iter__(self) -> Iterator[int]:
+        starts = dict(zip(self._paths, self._starts, strict=False))
+        return (starts[path] + row for path, row in list(self._reader.faults))
+
+    def __len__(self) -> int:
+        return len(self._reader.faults)
 
 
 class Source:
@@ -60,11 +79,24 @@ class Source:
         *,
         output: str | None = None,
         text_columns: Collection[str] = (),
+        needed_columns: Collection[str] = (),
+        image_columns: Collection[str] | None = None,
         options: ReadOptions | None = None,
         scan: bool = True,
         may_be_empty: bool = False,
     ) -> None:
-        """Without `scan` its files are only listed, and `only` opens them. `may_be_empty` is for a folder or a glob."""
+        """List the input's files.
+
+        Args:
+            location: A file, folder, glob or URI.
+            output: The job's output, which is left out of an input folder that holds it.
+            text_columns: Columns that stay text where the files state no types.
+            needed_columns: The names that the job mentions, by which a format finds its header.
+            image_columns: The columns that the task shows as images, if it names any.
+            options: How to read files of text.
+            scan: Whether to open the files now. Otherwise `only` opens them.
+            may_be_empty: Whether a folder or a glob may have no files.
+        """
         shown = without_secrets(location)
         try:
             self._filesystem, pattern = locate(location)
@@ -73,19 +105,20 @@ class Source:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
         if not found and not (may_be_empty and _is_folder_or_glob(pattern, self._root)):
             raise MissingInput(f"found no Parquet, JSON Lines, CSV, text or image file at {shown}")
-        self._text_columns = text_columns
-        self._options = options or ReadOptions()
-        self._format = (
-            reader_for(found[0].path, self._filesystem, self._options) if found else Parquet(self._filesystem)
-        )
-        self.is_of_images = isinstance(self._format, ImageFiles)
+        options = options or ReadOptions()
+        kind = input_format(found[0].path, self._filesystem, options) if found else Parquet
+        self.image_columns = kind.image_columns
+        """The default of the task's `image_columns`."""
+        shown_as_images = self.image_columns if image_columns is None else image_columns
+        columns = ColumnUse(tuple(needed_columns), tuple(text_columns), tuple(shown_as_images))
+        self._format = kind(self._filesystem, options, columns)
         self.folder = _folder_of(location, pattern, self._root)
         """Where the paths in its cells start from."""
-        kept = [info for info in found if info.size or self.is_of_images]
+        kept = [info for info in found if info.size or kind.is_opaque(info.path)]
         self._sizes = {str(PurePosixPath(info.path).relative_to(self._root)): info.size for info in kept}
         if not kept and not may_be_empty:
             raise InputError(f"the input {shown} is empty")
-        if empty := [info.path for info in found if not info.size and not format_of(info.path).may_be_empty]:
+        if empty := [info.path for info in found if not (info.size or kind.may_be_empty or kind.is_opaque(info.path))]:
             logger.warning("skipping %d of the input's files, which have no bytes, such as %s", len(empty), empty[0])
         self.versions = dict(zip(self._sizes, map(self._version, kept), strict=True))
         """For each file's name, a text that changes whenever the file is written."""
@@ -94,7 +127,7 @@ class Source:
     def only(self, names: Sequence[str]) -> Self:
         """These of its files, in this order, as if there were no others."""
         source = copy.copy(self)
-        source._format = type(self._format)(self._filesystem, self._options)
+        source._format = type(self._format)(self._filesystem, self._format.options, self._format.columns)
         source.versions = {name: self.versions[name] for name in names}
         source._scan(names)
         return source
@@ -102,13 +135,14 @@ class Source:
     def _scan(self, names: Sequence[str]) -> None:
         sizes, paths = [self._sizes[name] for name in names], {name: self.path_of(name) for name in names}
         with ThreadPoolExecutor(THREADS) as threads:
-            tails = [""] * len(names) if self.is_of_images else list(threads.map(self._tail_hash, names, sizes))
-        counts, self.schema = self._format.scan(paths, self._text_columns) if names else ([], pa.schema([]))
+            hashed = [name for name, path in paths.items() if not self._format.is_opaque(path)]
+            hashes = dict(zip(hashed, threads.map(self._tail_hash, hashed), strict=True))
+        tails = [hashes.get(name, "") for name in names]
+        counts, self.schema = self._format.scan(paths) if names else ([], pa.schema([]))
         self.files = list(itertools.starmap(InputFile, zip(names, sizes, counts, tails, strict=True)))
         self.rows = sum(counts)
-        starts = dict(zip(paths.values(), itertools.accumulate(counts, initial=0), strict=False))
-        self.faults = {starts[path] + row: fault for (path, row), fault in self._format.faults.items()}
-        """Why a row must fail without a request, by its position in the input."""
+        self.faults: Mapping[int, str] = _Faults(self._format, paths.values(), counts)
+        """Why a row must fail without a request, by its position in the input. Reading a row may add its fault."""
         for field in _partition_fields(names):
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
@@ -167,7 +201,7 @@ class Source:
     def _tables(self, file: InputFile) -> Iterator[pa.Table]:
         path = self.path_of(file.name)
         with blaming(path, self._format.name):
-            if not self.is_of_images and self._filesystem.get_file_info(path).size != file.bytes:
+            if file.tail_sha256 and self._filesystem.get_file_info(path).size != file.bytes:
                 raise InputError("it has changed since the job started")
             for table in self._format.tables(path):
                 yield self._conformed(table, _partition_values(file.name))
@@ -191,8 +225,8 @@ class Source:
             return f"{info.size} {Path(info.path).stat().st_ctime_ns}"
         return f"{info.size} {info.mtime_ns}"
 
-    def _tail_hash(self, name: str, size: int) -> str:
-        path = self.path_of(name)
+    def _tail_hash(self, name: str) -> str:
+        path, size = self.path_of(name), self._sizes[name]
         with blaming(path, self._format.name), self._filesystem.open_input_file(path) as file:
             return hashlib.sha256(file.read_at(min(size, TAIL_BYTES), max(0, size - TAIL_BYTES))).hexdigest()
 

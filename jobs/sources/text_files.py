@@ -1,36 +1,29 @@
 """Text files as an input: each is one row, with its `path` from the input's folder and its `text`."""
 
 import logging
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import ClassVar
 
 import pyarrow as pa
-from pyarrow import fs
 
 from ...params.errors import InputError
-from .base import THREADS, blaming
+from .base import COMPRESSED, PATH_COLUMN, THREADS, Format, blaming
 from .cells import MAX_CELL_BYTES
-from .image_files import PATH_COLUMN
-from .options import ReadOptions
 
 logger = logging.getLogger("rayform")
 
 _SCHEMA = pa.schema({PATH_COLUMN: pa.string(), "text": pa.string()})
 
 
-class TextFiles:
+class TextFiles(Format):
     """A scan reads every file, so that one that is not text is named before the job starts. It fails only its row."""
 
-    name: ClassVar = "text"
-    may_be_empty: ClassVar = False
+    name = "text"
+    suffixes = f"(txt|md|markdown){COMPRESSED}"
+    rank = 50
+    option_names = ("input_encoding",)
 
-    def __init__(self, filesystem: fs.FileSystem, options: ReadOptions) -> None:
-        self._filesystem, self._options = filesystem, options
-        self._names: dict[str, str] = {}
-        self.faults: dict[tuple[str, int], str] = {}
-
-    def scan(self, paths: Mapping[str, str], text_columns: Collection[str]) -> tuple[list[int], pa.Schema]:
+    def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
         self._names = {path: name for name, path in paths.items()}
         with ThreadPoolExecutor(THREADS) as threads:
             faults = zip(self._names, threads.map(self._fault_of, self._names), strict=True)
@@ -54,13 +47,13 @@ class TextFiles:
         return None
 
     def _text(self, path: str) -> str:
-        with self._filesystem.open_input_stream(path) as file:
+        with self.filesystem.open_input_stream(path) as file:
             content = bytearray()
             while len(content) <= MAX_CELL_BYTES and (block := file.read(2**18)):
                 content += block
         if len(content) > MAX_CELL_BYTES:
             raise InputError(f"{self._names[path]} is larger than the limit of {MAX_CELL_BYTES // 2**20} MiB")
         try:
-            return content.decode(self._options.encoding).removeprefix("\ufeff")
+            return content.decode(self.options.encoding).removeprefix("\ufeff")
         except UnicodeError:
-            raise InputError(self._options.undecodable(self._names[path])) from None
+            raise InputError(self.options.undecodable(self._names[path])) from None
