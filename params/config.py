@@ -153,6 +153,10 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         self.seed = checks.optional_integer("seed", self.seed, 0)
 
     def _check_pool(self) -> None:
+        if isinstance(self.replicas, str):
+            if not (match := re.fullmatch(r"(\d+)(?::(\d+))?", self.replicas)):
+                checks.refuse("replicas", "N or MIN:MAX", self.replicas)
+            self.replicas = int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
         if isinstance(self.replicas, tuple | list) and len(self.replicas) == 2:
             least = checks.integer("the minimum of replicas", self.replicas[0], 0)
             self.replicas = least, checks.integer("the maximum of replicas", self.replicas[1], max(least, 1))

@@ -2,18 +2,19 @@
 
 import argparse
 import dataclasses
-import json
-import typing
 from typing import Any, Self
 
 from .config import EngineConfig
 from .dataclass_view import dataclass_fields
-from .harmless import HARMLESS_VALUES
+from .flags import flag_type
+from .harmless import HARMLESS_TYPES
 
-_OWN = dataclass_fields(EngineConfig)
 _Fields: Any = dataclasses.make_dataclass(
     "EngineArgs",
-    [*_OWN, *((name, Any, None) for name in HARMLESS_VALUES if name not in EngineConfig.__struct_fields__)],
+    [
+        *dataclass_fields(EngineConfig),
+        *((name, kind, None) for name, kind in HARMLESS_TYPES.items() if name not in EngineConfig.__struct_fields__),
+    ],
 )
 
 
@@ -22,30 +23,19 @@ class EngineArgs(_Fields):  # type: ignore[misc]
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """Adds a flag for each field. Those that are left out get the field's default."""
+        """Add a flag for each field to `parser`. A flag that is left out gives the field's default."""
         for field in dataclasses.fields(EngineArgs):
-            kinds = {field.type, *typing.get_args(field.type)}
-            options: dict[str, Any] = {"default": None if field.default is dataclasses.MISSING else field.default}
-            if bool in kinds or (Any in kinds and field.name.startswith(("enable_", "disable_", "skip_", "use_"))):
-                options["action"] = argparse.BooleanOptionalAction
-            elif dict in map(typing.get_origin, kinds):
-                options["type"] = json.loads
-            elif typing.get_origin(field.type) is tuple:
-                options["nargs"] = "+"
-            else:
-                options["type"] = str if str in kinds else _number_or_text
-            parser.add_argument(f"--{field.name.replace('_', '-')}", **options)
+            if flag := flag_type(field.type):
+                options: dict[str, Any] = {"type": flag.convert, "nargs": "+" if flag.is_list else None}
+                parser.add_argument(
+                    f"--{field.name.replace('_', '-')}",
+                    default=None if field.default is dataclasses.MISSING else field.default,
+                    **({"action": argparse.BooleanOptionalAction} if flag.convert is bool else options),
+                )
         return parser
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        """The script's own flags in `args` are left out."""
+        """Take the engine's arguments from `args`, and ignore the script's own flags."""
         names = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in vars(args).items() if name in names})
-
-
-def _number_or_text(text: str) -> int | float | str:
-    try:
-        return int(text) if text.isdecimal() else float(text)
-    except ValueError:
-        return text

@@ -50,6 +50,9 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
 }
 """None is harmless for each. An argument that rayform comes to support moves to `EngineConfig`."""
 
+_SWITCHES = ("enable_", "disable_", "skip_", "use_", "async_", "fully_")
+HARMLESS_TYPES: dict[str, Any] = {name: bool if name.startswith(_SWITCHES) else Any for name in HARMLESS_VALUES}
+
 
 def without_harmless(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if not _is_harmless(name, value)}

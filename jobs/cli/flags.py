@@ -3,9 +3,6 @@
 import ast
 import inspect
 import itertools
-import json
-import re
-import typing
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +11,7 @@ import click
 import msgspec
 
 from ...params.config import EngineConfig
-from ...params.errors import InputError
+from ...params.flags import flag_type, json_object
 from ...params.sampling import SamplingParams
 from ...params.structured import KINDS, StructuredOutputsParams
 from ..runner.settings import Settings
@@ -22,11 +19,6 @@ from ..sources.options import ReadOptions
 from ..steps.task import DEFAULT_MAX_TOKENS, Task
 
 Section = tuple[str, ...]
-
-
-def _count_or_text(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
-
 
 _CONSTRAINT: Section = ("sampling_params", "structured_outputs")
 _GROUPS: list[tuple[str, type[msgspec.Struct], Section]] = [
@@ -37,20 +29,16 @@ _GROUPS: list[tuple[str, type[msgspec.Struct], Section]] = [
     ("Sampling", SamplingParams, ("sampling_params",)),
     ("Engine", EngineConfig, ("engine",)),
 ]
-_FILE = {"type": click.Path(path_type=Path), "metavar": "FILE"}
 _SPECIAL: dict[str, dict[str, Any]] = {
     "input": {"metavar": "PATH"},
     "output": {"metavar": "FOLDER"},
-    "json": {
-        "metavar": "FILE",
-        "help": "The JSON Schema of every answer, or a Pydantic class as module:Class.",
-    },
-    "grammar": _FILE | {"help": "A file with a grammar in GBNF or Lark."},
-    "choice": {"multiple": True, "help": "A possible answer. Repeat the flag for each."},
+    "json": {"type": str, "metavar": "FILE", "help": "Every answer's JSON Schema, or a Pydantic class: module:Class."},
+    "grammar": {"type": Path, "metavar": "FILE", "help": "A file with a grammar in GBNF or Lark."},
+    "choice": {"type": str, "multiple": True, "help": "A possible answer."},
     "json_object": {"help": "Any JSON object."},
     "max_tokens": {"help": f"The most tokens in an answer: {DEFAULT_MAX_TOKENS}, or what the context leaves."},
-    "seed": {"help": "Fixes every row's noise. The default is 0."},
-    "stop": {"multiple": True, "help": "Text that ends an answer. Repeat the flag for each."},
+    "seed": {"help": "The random seed, from which each row's own is derived. The default is 0."},
+    "stop": {"help": "Text that ends an answer."},
     "skip_special_tokens": {"help": "Leave special tokens out of the text. It is on by default."},
     "spaces_between_special_tokens": {"help": "Space the special tokens that are kept. It is on by default."},
     "include_stop_str_in_output": {"help": "Keep the stop text at the end of the answer."},
@@ -59,58 +47,47 @@ _SPECIAL: dict[str, dict[str, Any]] = {
         "help": "Close every object. By default, only those that list their properties are closed."
     },
     "replicas": {"metavar": "N|MIN:MAX", "help": "How many copies of the model run; MIN:MAX follows the backlog."},
-    "secrets": {
-        "multiple": True,
-        "metavar": "NAME",
-        "help": "An environment variable, such as HF_TOKEN, that the cluster gets in private. Repeat it for each.",
-    },
-    "chat_template_kwargs": {"metavar": "JSON", "help": 'For the chat template: {"enable_thinking": false}.'},
-    "image_columns": {
-        "multiple": True,
-        "metavar": "NAME",
-        "help": "A column of images: bytes, paths or URLs. They go before the text. Repeat the flag for each.",
-    },
-    "examples": {"metavar": "FILE"},
+    "secrets": {"metavar": "NAME", "help": "An environment variable, such as HF_TOKEN, sent to the cluster privately."},
+    "chat_template_kwargs": {"help": 'For the chat template: {"enable_thinking": false}.'},
+    "image_columns": {"metavar": "NAME", "help": "A column of images: bytes, paths or URLs. They go before the text."},
+    "examples": {"type": str, "metavar": "FILE"},
     "source_column": {"metavar": "NAME"},
-    "chunk_tokens": {"type": _count_or_text, "metavar": "N|auto"},
-    "limit_mm_per_prompt": {"metavar": "JSON"},
-    "mm_processor_kwargs": {"metavar": "JSON"},
+    "chunk_tokens": {"metavar": "N|auto"},
     "allowed_local_media_path": {"metavar": "FOLDER"},
-    "allowed_media_domains": {
-        "multiple": True,
-        "metavar": "HOST",
-        "help": "A host from which an image may be fetched by its URL. Repeat the flag for each.",
-    },
+    "allowed_media_domains": {"metavar": "HOST", "help": "A host from which an image may be fetched by its URL."},
 }
 _NAMES = {"json": "--json-schema", "image_columns": "--image-column"}
 _NO_FLAG = {"structural_tag", "detokenize", "source"}  # A job accepts one value of each, or sets it for each row.
+_NO_FLAG |= {"steps", "replaces", "engine", "sampling_params", "structured_outputs"}  # These structure a job file.
 
 
 class Flag(click.Option):
     def __init__(self, field: str, group: str, section: Section, **attributes: Any) -> None:
         name = _NAMES.get(field, f"--{field.replace('_', '-')}")
-        if attributes.get("type") is bool:
+        if attributes["type"] is bool:
             name = f"{name}/--no-{name[2:]}"
+        elif attributes["type"] is json_object:
+            attributes["metavar"] = "JSON"
         super().__init__([name, field], default=None, **attributes)
         self.field, self.group, self.section = field, group, section
 
-    def get_help_record(self, ctx: click.Context) -> tuple[str, str]:
-        return f"{self.opts[0]} {'' if self.is_flag else self.make_metavar(ctx)}".rstrip(), self.help or ""
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        usage = f"{self.opts[0]} {'' if self.is_flag else self.make_metavar(ctx)}".rstrip()
+        return None if self.hidden else (usage, (self.help or "") + " Repeat the flag for each." * self.multiple)
 
 
 def job_flags() -> list[Flag]:
-    flags: dict[str, Flag] = {}
+    """Make a flag for each setting of a job. Of two settings with one name, the one in the earlier group gets it."""
+    model = dict(_flag_attributes(EngineConfig))["model"]
+    flags = {"model": Flag("model", "Job", (), **model)}
     for group, struct, section in _GROUPS:
-        for field, attributes in _scalar_fields(struct):
-            if field == "model":
-                flags = {field: Flag(field, "Job", (), **attributes), **flags}
-            elif field not in flags:  # The engine's seed would only be the default of the sampling seed.
-                flags[field] = Flag(field, group, section, **attributes)
+        for field, attributes in _flag_attributes(struct):
+            flags.setdefault(field, Flag(field, group, section, **attributes))
     return list(flags.values())
 
 
 def job_arguments(job_file: Path | None, flags: list[Flag], values: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `BatchJob`: those of the job file, with the flags over them."""
+    """Return the arguments of `BatchJob`: those of the job file, overridden by the flags."""
     from .job_file import read_grammar, read_job, read_schema
 
     readers: dict[str, Any] = {"json": read_schema, "grammar": read_grammar}
@@ -118,12 +95,7 @@ def job_arguments(job_file: Path | None, flags: list[Flag], values: Mapping[str,
     given = {flag: values[flag.field] for flag in flags if values[flag.field] not in (None, ())}
     _drop_alternatives(arguments, {flag.field for flag in given})
     for flag, value in given.items():
-        if flag.metavar == "JSON":
-            value = _json_object(flag, value)
         _section(arguments, flag.section)[flag.field] = readers[flag.field](value) if flag.field in readers else value
-    engine = _section(arguments, ("engine",))
-    if isinstance(engine.get("replicas"), str):
-        engine["replicas"] = _replicas(engine["replicas"])
     return arguments
 
 
@@ -145,29 +117,15 @@ def _section(arguments: dict[str, Any], section: Section) -> dict[str, Any]:
     return arguments
 
 
-def _replicas(text: str) -> int | tuple[int, int]:
-    if not (match := re.fullmatch(r"(\d+)(?::(\d+))?", text)):
-        raise InputError(f"replicas must be N or MIN:MAX, got {text!r}")
-    return int(match[1]) if match[2] is None else (int(match[1]), int(match[2]))
-
-
-def _json_object(flag: Flag, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{flag.opts[0]} is not valid JSON: {error}") from None
-
-
-def _scalar_fields(struct: type[msgspec.Struct]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _flag_attributes(struct: type[msgspec.Struct]) -> Iterator[tuple[str, dict[str, Any]]]:
     docs = _docstrings(struct)
     for field in msgspec.structs.fields(struct):
-        kinds = set(typing.get_args(field.type) or [field.type]) - {type(None)}
         attributes: dict[str, Any] = {"help": docs.get(field.name, "").replace("`", "")}
-        if kinds in ({bool}, {int}, {float}, {str}) and typing.get_origin(field.type) is not list:
-            if field.name not in _NO_FLAG:
-                yield field.name, attributes | {"type": kinds.pop()} | _SPECIAL.get(field.name, {})
-        elif field.name in _SPECIAL:
-            yield field.name, attributes | _SPECIAL[field.name]
+        if flag := flag_type(field.type):
+            attributes |= {"type": flag.convert, "multiple": flag.is_list}
+        attributes |= _SPECIAL.get(field.name, {})
+        if "type" in attributes and field.name not in _NO_FLAG:
+            yield field.name, attributes
 
 
 def _docstrings(struct: type) -> dict[str, str]:

@@ -1,9 +1,7 @@
 """`rayform run-batch`, which takes its flags as vLLM's command of that name does."""
 
-import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +9,12 @@ import click
 
 from ...params.config import EngineConfig
 from ...params.errors import InputError, RunError
+from ...params.flags import json_object, json_or_text
+from ...params.harmless import HARMLESS_TYPES
 from ..batch_api.settings import BatchSettings
 from ..files.paths import model_location, scrubbed
-from .flags import job_arguments, job_flags
+from ..files.typed_files import read_text
+from .flags import Flag, job_arguments, job_flags
 from .printable import printable
 
 HELP = """Answer a file of OpenAI batch requests. The same command resumes it.
@@ -31,15 +32,21 @@ _SHORT_FORMS = {
     "-q": "--quantization",
 }
 _LISTS = ("--served-model-name", "--lora-modules", "--allowed-media-domains")
-_WITHOUT_EFFECT = ("max_log_len", "enable_prompt_tokens_details", "enable_force_include_usage")
+_WITHOUT_EFFECT = {"max_log_len": int, "enable_prompt_tokens_details": bool, "enable_force_include_usage": bool}
 
 
 class RunBatchCommand(click.Command):
     def __init__(self, set_verbosity: Callable[[bool], None]) -> None:
         self._set_verbosity = set_verbosity
         self._flags = [flag for flag in job_flags() if flag.field == "model" or flag.section == ("engine",)]
-        settings = {"ignore_unknown_options": True, "allow_extra_args": True}
-        super().__init__("run-batch", settings, params=[*_own_flags(), *self._flags], help=HELP, epilog=EPILOG)
+        own = list(_own_flags())
+        taken = {flag.name for flag in (*own, *self._flags)}
+        # vLLM's flags that rayform lacks. `EngineConfig` refuses the values that would change a result.
+        for name, kind in (HARMLESS_TYPES | _WITHOUT_EFFECT).items():
+            if name not in taken:
+                section = () if name in _WITHOUT_EFFECT else ("engine",)
+                self._flags.append(Flag(name, "", section, type=bool if kind is bool else json_or_text, hidden=True))
+        super().__init__("run-batch", params=[*own, *self._flags], help=HELP, epilog=EPILOG)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         return super().parse_args(ctx, list(_respelled(args)))
@@ -60,15 +67,16 @@ class RunBatchCommand(click.Command):
         arguments = job_arguments(None, self._flags, values)
         if "model" not in arguments:
             raise InputError("--model is required")
-        engine = arguments["engine"] | _other_engine_arguments(ctx.args) | {"seed": values["seed"]}
+        engine = arguments.get("engine", {}) | {"seed": values["seed"]}
         config = EngineConfig.from_arguments(model_location(arguments["model"]), **engine)
+        template = values["chat_template"] and {"chat_template": read_text(values["chat_template"], "chat template")}
         return BatchSettings(
             input_file=values["input_file"],
             output_file=values["output_file"],
             engine=config,
             served_model_names=values["served_model_name"],
             lora_modules=dict(map(_lora_module, values["lora_modules"])),
-            chat_template_kwargs=_template_arguments(values["chat_template"], values["default_chat_template_kwargs"]),
+            chat_template_kwargs=(values["default_chat_template_kwargs"] or {}) | (template or {}),
             output_tmp_dir=values["output_tmp_dir"],
             overwrite=values["overwrite"],
         )
@@ -84,16 +92,15 @@ def _own_flags() -> Iterator[click.Option]:
     yield flag("--overwrite", "Drop the results of an unfinished run.", is_flag=True)
     yield flag("--served-model-name", "What requests may call the model.", multiple=True, metavar="NAME...")
     yield flag("--lora-modules", "Adapters, which a request names as its model.", multiple=True, metavar="NAME=PATH...")
-    template = click.Path(exists=True, dir_okay=False, path_type=Path)
-    yield flag("--chat-template", "A Jinja template, in place of the model's.", type=template, metavar="FILE")
-    yield flag("--default-chat-template-kwargs", 'For every chat: {"enable_thinking": false}.', metavar="JSON")
-    yield flag("--seed", "Fixes the noise of requests that have no seed. The default is 0.", default=0)
+    yield flag("--chat-template", "A Jinja template, in place of the model's.", type=Path, metavar="FILE")
+    yield flag("--default-chat-template-kwargs", "For every chat's template.", type=json_object, metavar="JSON")
+    yield flag("--seed", "The random seed of requests that have none. The default is 0.", default=0)
     yield flag("--response-role", "", type=click.Choice(["assistant"]), hidden=True)
     yield flag("--verbose", "Show what Ray and transformers log, and tracebacks.", is_flag=True)
 
 
 def _respelled(words: list[str]) -> Iterator[str]:
-    """vLLM takes underscores in a flag, and several values after one."""
+    """Rewrite vLLM's spellings for click: short forms, underscores in a flag, and several values after one flag."""
     listing, is_first = None, False
     for word in words:
         if re.match(r"--?[a-zA-Z]", word):
@@ -106,43 +113,11 @@ def _respelled(words: list[str]) -> Iterator[str]:
             is_first = False
 
 
-def _other_engine_arguments(words: list[str]) -> dict[str, Any]:
-    """vLLM's flags that rayform lacks. `EngineConfig` takes those that cannot change a result, and names the rest."""
-    arguments: dict[str, Any] = {}
-    name = None
-    for word in words:
-        if word.startswith("--"):
-            flag, equals, word = word[2:].partition("=")
-            name = flag.removeprefix("no-").replace("-", "_")
-            arguments[name] = not flag.startswith("no-")
-            if not equals:
-                continue
-        if name is None:
-            raise InputError(f"run-batch has no use for {word!r}; --help lists its flags")
-        arguments[name] = word
-        with suppress(ValueError):
-            arguments[name] = json.loads(word)
-        name = None
-    return {name: value for name, value in arguments.items() if name not in _WITHOUT_EFFECT}
-
-
 def _lora_module(text: str) -> tuple[str, str]:
     name, _, path = text.partition("=")
     if text.lstrip().startswith("{"):
-        module = _json_object("--lora-modules", text)
+        module = json_object(text)
         name, path = str(module.get("name", "")), str(module.get("path", ""))
     if not (name and path):
         raise InputError(f"each of --lora-modules must be NAME=PATH, got {text!r}")
     return name, model_location(path)
-
-
-def _template_arguments(template: Path | None, defaults: str | None) -> dict[str, Any]:
-    arguments = _json_object("--default-chat-template-kwargs", defaults or "{}")
-    return arguments | ({"chat_template": template.read_text("utf-8-sig")} if template else {})
-
-
-def _json_object(flag: str, text: str) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise InputError(f"{flag} must be a JSON object, got {text!r:.200}")

@@ -137,4 +137,4 @@ def test_the_flags_and_keys_for_images(rayform, tmp_path):
     assert engine.allowed_local_media_path == str(tmp_path / "scans")
     assert engine.allowed_media_domains == ("a.test", "b.test")
     assert (engine.max_images, engine.mm_processor_kwargs) == (2, {"max_pixels": 9})
-    assert "--mm-processor-kwargs is not valid JSON" in rayform(f"run {JOB} --mm-processor-kwargs x")[2]
+    assert "kwargs': 'x' is not a JSON object" in rayform(f"run {JOB} --mm-processor-kwargs x")[2]

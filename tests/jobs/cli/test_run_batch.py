@@ -24,6 +24,7 @@ def test_flags_are_spelt_as_in_vllm(tmp_path):
         "--input_file=a_b -o c --model m -tp 2 --max_model_len 99 --served-model-name x y_z --swap-space 4 --seed 5 "
         """--enable-lora --lora-modules a=org/a '{"name": "b", "path": "org/b"}' --disable-log-requests """
         "--no-enable-prefix-caching --enable-prompt-tokens-details --kv-cache-dtype=auto "
+        "--async-scheduling --hf-overrides {} --max-log-len 5 -pp 1 "
         f"--chat-template {tmp_path}/t.jinja"
     )
     command = RunBatchCommand(print)
@@ -40,9 +41,10 @@ def test_flags_are_spelt_as_in_vllm(tmp_path):
     ("more", "cause"),
     [
         ("--kv-cache-dtype fp8", "kv_cache_dtype is not supported as 'fp8'"),
-        ("--max-modle-len 9", "did you mean max_model_len"),
-        ("stray", "no use for 'stray'"),
+        ("--max-modle-len 9", "--max-model-len"),
+        ("stray", "stray"),
         ("--lora-modules a=b", "needs --enable-lora"),
+        ("--default-chat-template-kwargs [1]", "is not a JSON object"),
         ("-i missing.jsonl", "cannot read missing.jsonl"),
         ("-o ./in.jsonl", "is the input"),
         ("-o .", "must be a regular file"),
