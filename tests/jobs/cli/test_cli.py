@@ -120,7 +120,8 @@ def test_no_mistake_shows_the_secret_of_a_uri(rayform, flags):
 
 def test_an_error_that_nothing_expects_is_one_line_too(rayform):
     with mock.patch("rayform.jobs.cli.main.job_arguments", side_effect=KeyError("lost")):
-        assert rayform(f"run {JOB}") == (1, "", "error: unexpected KeyError: 'lost'; --verbose shows the traceback\n")
+        message = "error: this is a bug in rayform: KeyError: 'lost'; --verbose shows the traceback\n"
+        assert rayform(f"run {JOB}") == (1, "", message)
 
 
 def test_the_flags_and_keys_for_images(rayform, tmp_path):
