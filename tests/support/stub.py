@@ -69,6 +69,8 @@ class StubEngine:
         return bool(self.requests)
 
     def add(self, request_id, request, seed, constraint):
+        if constraint is not None and request.source is not None:
+            constraint = constraint.with_source(request.source)
         self.requests[request_id] = request, seed, constraint
 
     def abort(self, request_id):
@@ -125,9 +127,10 @@ def _sample(index, text, constraint):
     if constraint is not None and not constraint.validates(text):
         text = _short_answer(constraint)
     error = constraint.error(text) if constraint else None
-    parsed = constraint.parse(text) if constraint and error is None else None
-    tokens = list(text.encode())
-    return CompletionOutput(index, text, tokens, finish_reason="stop", valid=error is None, error=error, parsed=parsed)
+    sample = CompletionOutput(index, text, list(text.encode()), finish_reason="stop", valid=error is None, error=error)
+    if constraint and error is None:
+        sample.parsed, sample.spans = constraint.parse(text), constraint.spans(text)
+    return sample
 
 
 def _short_answer(constraint):
