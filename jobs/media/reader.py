@@ -20,6 +20,7 @@ from PIL import Image
 from ...params import media
 from ...params.config import EngineConfig
 from ...params.errors import InputError
+from ..documents.parsing import is_pdf, render_pages
 from .fetching import fetch
 from .files import AllowedFolders
 from .pictures import encode, from_array
@@ -43,17 +44,18 @@ class MediaReader:
         return type(self), self._arguments
 
     def read(self, value: object) -> list[bytes]:
-        """The files of one image or a list of them. A bad one is an InputError that names the cause."""
+        """Return the files of one image or a list of them, with a PDF as its pages. A bad one is an InputError."""
         images = listed(value)
         media.check_count(len(images), self._max_images)
         files, nbytes = [], 0
         for number, image in enumerate(images, start=1):
             try:
-                files.append(self._read_one(image))
-                media.check_file_size(len(files[-1]))
+                media.check_file_size(len(file := self._read_one(image)))
+                pages = render_pages(file, max_pages=self._max_images) if is_pdf(file) else [file]
             except ValueError as error:
                 raise InputError(f"image {number} of {len(images)}: {error}" if images[1:] else str(error)) from None
-            nbytes += len(files[-1])
+            files += pages
+            nbytes += sum(map(len, pages))
             media.check_request_size(nbytes)
         return files
 

@@ -52,7 +52,7 @@ ROWS = {
     "text": ([asking()], []),
     "null": ([asking()], None),
     "cut off": ([asking()], [next(pairs())[2][:3000]]),
-    "no image": ([asking()], [b"%PDF-1.7"]),
+    "no image": ([asking()], [b"<svg/>"]),
 }
 for name, *files in pairs():
     for form, file in zip(("as it is", "plain"), files, strict=True):

@@ -16,6 +16,7 @@ from rayform.actors.engine.images.decoding import decode
 from rayform.jobs.media import ahead, pictures
 from rayform.jobs.media import reader as reader_module
 from rayform.params import media
+from tests.jobs.documents.support import scanned
 from tests.jobs.media.support import DATA_URL, PNG, reader
 from tests.support.pictures import exif, file_of, noise
 
@@ -45,6 +46,15 @@ def test_every_form_of_a_cell_gives_the_same_bytes(tmp_path):
     ):
         assert read(two) == [PNG, PNG]
     assert read([]) == []
+
+
+def test_a_pdf_stands_for_its_pages(tmp_path):
+    (tmp_path / "scan.pdf").write_bytes(scanned("red", "blue"))
+    first, *pages = reader(tmp_path).read([PNG, "scan.pdf"])
+    assert first == PNG
+    assert [decode(page)[0].getpixel((99, 99)) for page in pages] == [(255, 0, 0), (0, 0, 255)]
+    with pytest.raises(ValueError, match="image 2 of 2: it is damaged"):
+        reader().read([PNG, b"%PDF-1.7"])
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""What the rest of rayform calls to read a document. The parsers are imported and run only in child processes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ...params.errors import InputError
+from . import limits
+from .isolation import isolated
+
+MAX_SIDE_PIXELS = 2400
+
+
+class Document(NamedTuple):
+    text: str
+    pages: list[int] | None = None
+    """For a PDF, the offset in `text` at which each page starts."""
+    layout: bytes | None = None
+    """For a PDF, the box of each character of `text`, as layout.py reads it."""
+
+
+def parse(suffix: str, content: bytes) -> Document:
+    """Read a `pdf`, `docx` or `pptx` file, or `html` in UTF-8. A bad file is an InputError that gives the cause."""
+    if not content:
+        raise InputError("it is empty")
+    return isolated(_parse, suffix, content)
+
+
+def is_pdf(content: bytes) -> bool:
+    return content[:1024].lstrip(b"\xef\xbb\xbf\0 \t\r\n").startswith(b"%PDF-")
+
+
+def render_pages(
+    content: bytes,
+    numbers: Sequence[int] | None = None,
+    max_pages: int = limits.MAX_PAGES,
+    max_side: int = MAX_SIDE_PIXELS,
+) -> list[bytes]:
+    """Return PNG files of a PDF's pages: those with these numbers, from 1, or all. A bad file is an InputError."""
+    return isolated(_render, content, numbers, max_pages, max_side)
+
+
+def _parse(suffix: str, content: bytes) -> Document:
+    if suffix == "pdf":
+        from . import pdf
+
+        return Document(*pdf.read(content))
+    if suffix == "html":
+        from . import markup
+
+        text = markup.markdown(content.decode())
+    else:
+        from . import office
+
+        text = office.word(content) if suffix == "docx" else office.slides(content)
+    if not text:
+        raise InputError("it has no text")
+    return Document(text)
+
+
+def _render(content: bytes, numbers: Sequence[int] | None, max_pages: int, max_side: int) -> list[bytes]:
+    from . import pdf
+
+    return pdf.render(content, numbers, max_pages, max_side)
