@@ -11,7 +11,7 @@ import msgspec
 from . import checks, media
 from .errors import InputError
 from .harmless import HARMLESS_VALUES, without_harmless
-from .reasoning import REASONING_PARSERS
+from .reasoning import NO_PARSER, REASONING_PARSERS
 
 DTYPE_ALIASES = {"half": "float16", "float": "float32"}
 QUANTIZED_ON_LOAD = ("int8", "fp8")
@@ -84,7 +84,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     enable_reasoning: bool | None = None
     """The older switch beside reasoning_parser, which implies it."""
     reasoning_parser: str | None = None
-    """Such as qwen3, gemma4 or openai_gptoss: the model thinks first, and a constraint applies to what follows."""
+    """What tells thinking from the answer, such as qwen3, or none. By default the chat template decides."""
     generation_config: str = "auto"
     """auto takes the defaults of a request without params from the model; vllm takes those of SamplingParams()."""
     tokenizer_revision: str | None = None
@@ -179,9 +179,11 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     def _check_reasoning(self) -> None:
         self.reasoning_parser = self.reasoning_parser or None  # vLLM's default is "".
         if self.reasoning_parser is not None or self.enable_reasoning:
-            checks.one_of("reasoning_parser", self.reasoning_parser, sorted(REASONING_PARSERS))
-        if self.reasoning_parser is not None and self.enable_reasoning is False:
-            raise InputError("enable_reasoning=False contradicts reasoning_parser; leave one of them out")
+            checks.one_of("reasoning_parser", self.reasoning_parser, [*sorted(REASONING_PARSERS), NO_PARSER])
+        if self.enable_reasoning is False:
+            if self.reasoning_parser not in (None, NO_PARSER):
+                raise InputError("enable_reasoning=False contradicts reasoning_parser; leave one of them out")
+            self.reasoning_parser = NO_PARSER
 
     def _check_secrets(self) -> None:
         names = self.secrets if isinstance(self.secrets, tuple | list) else [self.secrets]

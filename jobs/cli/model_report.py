@@ -1,16 +1,12 @@
 """What `rayform check` says of the model."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterator
 
 from ...actors.engine.execution.estimate import Estimate
 from ...actors.engine.models.checkpoint import Checkpoint
-from ...actors.engine.requests.reasoning_parser import unparsed_reasoning
 from ...actors.engine.scheduling.cache_kinds import CacheKind
 from ..runner.settings import Settings
-
-logger = logging.getLogger("rayform")
 
 
 def model_report(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
@@ -28,18 +24,11 @@ def model_report(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
     lengths = sorted({min(context, 1000), context})
     sequences = " and ".join(f"{_size(estimate.sequence_bytes(length))} at {length:,} tokens" for length in lengths)
     yield f"Memory in {estimate.dtype}{each}: weights {_size(estimate.weight_bytes)}; one sequence {sequences}"
-
-    switches = (settings.task.chat_template_kwargs.get(name) for name in ("enable_thinking", "thinking"))
-    if (
-        config.reasoning_parser is None
-        and False not in switches
-        and (parser := unparsed_reasoning(checkpoint.tokenizer))
-    ):
-        logger.warning(
-            "the model's template lets it think, and no reasoning parser is set, so its thoughts would be taken for "
-            "the answer or masked out; set reasoning_parser (--reasoning-parser %s)",
-            parser,
-        )
+    arguments = settings.task.chat_template_kwargs
+    if parser := checkpoint.reasoning_parser(arguments):
+        when = 'after thinking, unless chat_template_kwargs has {"enable_thinking": false}'
+        when = when if checkpoint.thinks(arguments) else "at once"
+        yield f"Reasoning parser: {parser}; a constrained answer comes {when}"
 
 
 def _described(kind: CacheKind) -> str:

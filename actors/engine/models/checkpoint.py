@@ -1,6 +1,8 @@
 """All that is known of a model without its weights."""
 
+import functools
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,9 +10,11 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrained
 
 from ....params.config import QUANTIZED_ON_LOAD, EngineConfig
 from ....params.errors import InputError, first_line
+from ....params.reasoning import NO_PARSER, REASONING_PARSERS
 from ....params.sampling import SamplingParams
 from .hub import optional_file
 from .lora.base_model import split_adapter
+from .thinking import suited_parser, template_thinks
 
 _ADOPTED_TYPES = ("deepseek_v3", "nemotron_h", "paddleocr_vl", "phi3")
 """They come with code that transformers has since taken in, so it is not run even where it is trusted."""
@@ -67,11 +71,24 @@ class Checkpoint:
         self.end_tokens: list[int] = [token for token in ends if token is not None and token < self.vocab_size]
         """The tokenizer's own comes first."""
         self._generation = generation.to_diff_dict() if config.generation_config == "auto" else {}
+        self._suited_parser = functools.lru_cache(8)(functools.partial(suited_parser, self.tokenizer))
 
     def default_params(self) -> SamplingParams:
         """The params of a request that has none."""
         return SamplingParams.from_optional(
             **{field: self._generation[key] for key, field in _GENERATION_DEFAULTS.items() if key in self._generation}
+        )
+
+    def reasoning_parser(self, chat_template_kwargs: Mapping[str, Any]) -> str | None:
+        """Name the parser of a chat with these template arguments: the engine's, or the one that suits the template."""
+        name = self.base.reasoning_parser or self._suited_parser(str(chat_template_kwargs.get("chat_template") or ""))
+        return None if name == NO_PARSER else name
+
+    def thinks(self, chat_template_kwargs: Mapping[str, Any]) -> bool:
+        """Tell whether the model thinks before a constrained answer to a chat with these template arguments."""
+        name, is_asked = self.reasoning_parser(chat_template_kwargs), self.base.reasoning_parser is not None
+        return name is not None and template_thinks(
+            self.tokenizer, REASONING_PARSERS[name], chat_template_kwargs, is_asked=is_asked
         )
 
     def _generation_config(self, revision: str | None) -> Any:

@@ -2,12 +2,14 @@
 
 import functools
 from itertools import chain
+from typing import Any
 
 from ....kernels.noise import mix
 from ....params.config import EngineConfig
 from ....params.errors import InputError
 from ....params.lora import NOT_ENABLED, Adapter
-from ....params.requests import Request
+from ....params.reasoning import thinking_switch
+from ....params.requests import ChatPrompt, Request
 from ....params.sampling import RequestOutputKind, SamplingParams
 from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
@@ -49,8 +51,9 @@ class InputProcessor:
         self._shared_root = PrefixNode() if config.enable_prefix_caching else None
         self.vocabulary = Vocabulary.from_tokenizer(tokenizer, checkpoint.vocab_size)
         self._token_decoder = functools.partial(token_decoder, tokenizer, self.vocabulary)
-        parser = config.reasoning_parser
-        self._reasoning_parser = ReasoningParser(parser, tokenizer, self.vocabulary) if parser else None
+        self._parser_is_asked = config.reasoning_parser is not None
+        self._parser_named = functools.cache(lambda name: ReasoningParser(name, tokenizer, self.vocabulary))
+        self._parser({})  # A parser that does not fit the tokenizer is refused at start-up.
         self.context = checkpoint.max_model_len
         self._adapters: AdapterCache | None = None
 
@@ -77,8 +80,15 @@ class InputProcessor:
             constraint = constraint.with_source(request.source)
         model_ends = self._checkpoint.end_tokens
         ignored = params.ignore_eos and constraint is None
-        parser = self._reasoning_parser
+        arguments = request.prompt.template_arguments if isinstance(request.prompt, ChatPrompt) else {}
+        parser, switch, budget = self._parser(arguments), thinking_switch(arguments), params.thinking_token_budget
+        if budget is not None and parser is None:
+            raise InputError("thinking_token_budget needs an engine with a reasoning_parser")
         phase, separator = parser.read_prompt(prompt) if parser else (Phase.ANSWERING, [])
+        # Where thinking is optional and nobody has asked for it, a constraint applies at once, as it does in vLLM.
+        is_asked = self._parser_is_asked or switch or budget
+        if parser and constraint and phase is Phase.UNDECIDED and not (is_asked or parser.expects_header(prompt)):
+            phase = Phase.ANSWERING
         return EngineRequest(
             id=request_id,
             params=params,
@@ -94,6 +104,7 @@ class InputProcessor:
             phase=phase,
             separator=separator,
             reasoning_parser=parser,
+            thinking_budget=0 if switch is False else budget,  # Some templates have no switch, and always think.
             model_ends=model_ends,
             ends=frozenset([*(params.stop_token_ids or ()), *(() if ignored else model_ends)]),
             bad_words=[spelling for word in params.bad_words or () for spelling in self._spellings(word)],
@@ -102,6 +113,10 @@ class InputProcessor:
             vocabulary=self.vocabulary,
             adapter=adapter,
         )
+
+    def _parser(self, template_arguments: dict[str, Any]) -> ReasoningParser | None:
+        name = self._checkpoint.reasoning_parser(template_arguments)
+        return self._parser_named(name) if name else None
 
     def _load(self, adapter: Adapter) -> LoadedAdapter:
         if self._adapters is None:
@@ -142,8 +157,6 @@ class InputProcessor:
             count = getattr(params, field) or 0
             if (entries := positions * (size if count == -1 else min(count, size))) > MAX_LOGPROBS:
                 raise InputError(f"{field}={count} could give {entries} entries, and the limit is {MAX_LOGPROBS}")
-        if params.thinking_token_budget is not None and self._reasoning_parser is None:
-            raise InputError("thinking_token_budget needs an engine with a reasoning_parser")
         if constraint is not None and constraint.params.score_choices:
             for field in (*_NOT_FOR_SCORING, *(["repetition_penalty"] if params.repetition_penalty != 1 else [])):
                 if getattr(params, field):

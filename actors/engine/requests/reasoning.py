@@ -52,7 +52,9 @@ class ReasoningState:
     def continues_marker(self, token: int, room: int) -> bool:
         if self._structured:
             return token in self.marker_tokens(room)
-        text = self._parser.join([*self._held, token])
+        if token in self._request.model_ends:
+            return False
+        text = self._parser.marker_text([*self._held, token])
         return any(marker.startswith(text) or text.startswith(marker) for marker in self._parser.starts)
 
     def open(self, room: int) -> None:
@@ -63,7 +65,7 @@ class ReasoningState:
         self._thought = bytearray()
         if self._structured and self._structured.must_close:
             self.reserved = len(self._closing) + self._structured.answer_length()
-        budget = self._request.params.thinking_token_budget
+        budget = self._request.thinking_budget
         self.least_room = max(0 if budget is None else room - budget, self.reserved)
 
     def read(self, token: int, room: int) -> list[int] | None:
@@ -71,7 +73,7 @@ class ReasoningState:
         if self.phase is Phase.THINKING:
             return self._think(token, self._parser.pieces[token])
         self._held.append(token)
-        text, starts = self._parser.join(self._held), self._parser.starts
+        text, starts = self._parser.marker_text(self._held), self._parser.starts
         if self._structured:
             unfinished = bool(self.marker_tokens(room - 1))
         else:

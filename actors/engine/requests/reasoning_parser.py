@@ -11,7 +11,7 @@ from typing import Any
 from ....params.errors import InputError
 from ....params.reasoning import REASONING_PARSERS, Markers
 from ...grammar.vocabulary import Vocabulary
-from .control_tokens import TAG, any_of, chat_templates, control_tokens
+from .control_tokens import TAG, any_of, control_tokens
 from .detokenizer import Decode
 
 # Markers are found in bytes, since plain text has many spellings. A token without text stands there as its id,
@@ -33,9 +33,9 @@ class ReasoningParser:
         self.markers = markers = REASONING_PARSERS[name]
         self._vocabulary = vocabulary
         added = {text: token for text, token in tokenizer.get_added_vocab().items() if token < vocabulary.size}
-        if not _can_write(markers, added):
+        if not markers.can_be_written(added):
             raise InputError(
-                f"reasoning_parser={name!r} needs a tokenizer with the tokens {' and '.join(_tags(markers))}"
+                f"reasoning_parser={name!r} needs a tokenizer with the tokens {' and '.join(markers.tags)}"
             )
         every = "".join([*markers.opening, *markers.closing, *markers.answer_header])
         self._tags = {tag: added[tag] for tag in TAG.findall(every) if tag in added}
@@ -53,6 +53,9 @@ class ReasoningParser:
         """The markers that can come while it is undecided, and where each leads."""
         self.starts |= dict.fromkeys(self._spellings(markers.answer_header), Phase.ANSWERING)
         self.after_closing = Phase.UNDECIDED if markers.answer_header else Phase.ANSWERING
+        end = self.join(self._spell(markers.header_end))
+        stems = b"|".join(re.escape(start.removesuffix(end)) for start in self.starts)
+        self._long_header = re.compile(b"(%b)(?:(?!%b).)*" % (stems, re.escape(end)), re.DOTALL) if end else None
 
         after_thought, after_none = _separators(tokenizer, markers)
         self.separator, self._separator_after_none = after_thought.encode(), after_none.encode()
@@ -66,13 +69,23 @@ class ReasoningParser:
 
         Only its last turn counts, since earlier ones may have thinking of their own.
         """
-        turn = self.join(list(takewhile(lambda token: token not in self._turn_boundaries, reversed(prompt)))[::-1])
+        last = list(takewhile(lambda token: token not in self._turn_boundaries, reversed(prompt)))
+        turn = self.marker_text(last[::-1])
         leads = self.starts | dict.fromkeys(self.closings, self.after_closing)
         ends = {start + len(marker): phase for marker, phase in leads.items() if (start := turn.rfind(marker)) >= 0}
         if not ends:
             return Phase.UNDECIDED, []
         phase = ends[max(ends)]
         return phase, self.rest_of(self._separator_after_none, turn[max(ends) :]) if phase is Phase.ANSWERING else []
+
+    def expects_header(self, prompt: list[int]) -> bool:
+        """Tell whether the prompt is a chat in a format whose answers start with a header, and not plain text."""
+        return bool(self.header_tokens) and any(tag in prompt for tag in self._tags.values())
+
+    def marker_text(self, tokens: Iterable[int]) -> bytes:
+        """Join tokens for a comparison with markers. What a header has beyond its channel's name is left out."""
+        text = self.join(tokens)
+        return self._long_header.sub(rb"\1", text) if self._long_header else text
 
     def rest_of(self, separator: bytes, written: bytes) -> list[int]:
         return self.spell_text(separator[len(written) :]) if separator.startswith(written) else []
@@ -97,26 +110,6 @@ class ReasoningParser:
     def _spellings(self, texts: tuple[str, ...]) -> list[bytes]:
         plain = [text.encode() for text in texts if self.markers.plain_text]
         return list(dict.fromkeys([*(self.join(self._spell(text)) for text in texts), *plain]))
-
-
-def unparsed_reasoning(tokenizer: Any) -> str | None:
-    """The name of the parser that suits a model whose chat template thinks, or None if it does not."""
-    templates, added = chat_templates(tokenizer), tokenizer.get_added_vocab()
-    for name, markers in REASONING_PARSERS.items():
-        mentioned = any(text.strip() in templates for text in (*markers.opening, *markers.closing))
-        if mentioned and markers.sign in templates and _can_write(markers, added):
-            return name
-    return None
-
-
-def _tags(markers: Markers) -> list[str]:
-    return list(
-        dict.fromkeys(TAG.findall("".join([markers.opening[0], markers.closing[0], *markers.answer_header[:1]])))
-    )
-
-
-def _can_write(markers: Markers, added: dict[str, int]) -> bool:
-    return markers.plain_text or all(tag in added for tag in _tags(markers))
 
 
 def _separators(tokenizer: Any, markers: Markers) -> tuple[str, str]:

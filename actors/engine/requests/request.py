@@ -33,6 +33,8 @@ class EngineRequest:
     separator: list[int]
     """What the model would write before its answer, if the prompt ends with the closing of its thinking."""
     reasoning_parser: ReasoningParser | None
+    thinking_budget: int | None
+    """The most tokens of thinking."""
     model_ends: list[int]
     """All the model's end tokens, with the tokenizer's own first."""
     ends: frozenset[int]

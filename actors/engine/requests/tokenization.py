@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import re
 from datetime import datetime
 from typing import Any
@@ -14,10 +15,16 @@ from .control_tokens import Escaper, any_of, control_tokens
 from .messages import Content, Message, as_parts, read_message, with_parsed_arguments, without_system_role
 from .placeholders import Files, expand_text, expand_tokens, with_a_part_for_each_page
 
+logger = logging.getLogger("rayform")
+
 CACHED_TEMPLATES = 8
 CACHED_TURNS = 256
 LONGEST_CACHED_TURN = 100_000  # characters
 PROBE = "314159265358"
+NO_TEMPLATE = (
+    "the model has no chat template, so it continues the messages' plain text, joined by blank lines; "
+    "use its instruction-tuned version, or give it a chat_template"
+)
 
 
 class PromptEncoder:
@@ -33,6 +40,8 @@ class PromptEncoder:
         self._escaper_of = functools.lru_cache(CACHED_TEMPLATES)(functools.partial(Escaper, self._backend))
         self._encode_turn = functools.lru_cache(CACHED_TURNS)(self._encode)
         self._needs_parts = functools.lru_cache(CACHED_TEMPLATES)(self._shows_only_parts)
+        self._drops_system = functools.lru_cache(CACHED_TEMPLATES)(self._leaves_out_system)
+        self._warn_once = functools.cache(logger.warning)
         self._turn_starts = self._safe_boundaries()
 
     def encode(
@@ -75,6 +84,7 @@ class PromptEncoder:
         elif files:
             raise InputError("a conversation with images needs a chat template, and the model has none")
         else:
+            self._warn_once(NO_TEMPLATE)
             text = "\n\n".join(_escaped(message, escaper)["content"] for message in messages)
         shown = escaper.unescape(text)
         self._refuse_huge(shown, max_model_len)
@@ -107,6 +117,14 @@ class PromptEncoder:
 
         return not shows(PROBE) and shows(as_parts(PROBE))
 
+    def _leaves_out_system(self, template: str) -> bool:
+        """Probe with a marker, since a template may edit a real system message, as SmolLM3's removes `/no_think`."""
+        messages = [{"role": "system", "content": PROBE}, {"role": "user", "content": "?"}]
+        try:
+            return PROBE not in self._render(messages, {"chat_template": template or None})
+        except ValueError:
+            return False
+
     def _apply_template(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         arguments = {"add_generation_prompt": not arguments.get("continue_final_message")} | arguments
         try:
@@ -126,8 +144,8 @@ class PromptEncoder:
             escaped = [_escaped(message, escaper) for message in form]
             if system_may_move:
                 with contextlib.suppress(ValueError):  # One with no system role refuses it, or leaves it out.
-                    if escaped[0]["content"].strip() in (text := self._render(escaped, arguments)):
-                        return text
+                    if not self._drops_system(str(arguments.get("chat_template") or "")):
+                        return self._render(escaped, arguments)
                 escaped = without_system_role(escaped)
             try:
                 return self._render(escaped, arguments)

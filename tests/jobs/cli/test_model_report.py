@@ -51,14 +51,11 @@ def test_a_type_without_a_family(tmp_path):
     assert "on transformers' layers" in lines[0] and "one sequence 36.0 MiB at 1,000" in lines[2]
 
 
-def test_a_template_that_thinks_needs_a_parser(tmp_path, caplog):
+def test_the_reasoning_parser_and_whether_the_model_thinks(tmp_path):
     folder = save_tiny(tmp_path, extra_tokens=["<think>", "</think>"])
-    report(folder)
+    assert "Reasoning" not in report(folder)[-1]
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    tokenizer.chat_template += "{% if enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+    tokenizer.chat_template += "<think>{% if enable_thinking is false %}</think>{% endif %}"
     tokenizer.save_pretrained(folder)
-    report(folder, engine={"reasoning_parser": "qwen3"})
-    report(folder, chat_template_kwargs={"enable_thinking": False})
-    assert not caplog.messages
-    report(folder)
-    assert "--reasoning-parser qwen3" in caplog.text
+    assert report(folder)[-1].startswith("Reasoning parser: qwen3; a constrained answer comes after thinking")
+    assert report(folder, chat_template_kwargs={"enable_thinking": False})[-1].endswith("comes at once")

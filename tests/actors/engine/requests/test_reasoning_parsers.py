@@ -10,7 +10,7 @@ import torch
 from transformers import AutoTokenizer
 
 from rayform import SamplingParams
-from rayform.actors.engine.requests.reasoning_parser import unparsed_reasoning
+from rayform.actors.engine.models.thinking import suited_parser
 from rayform.actors.engine.requests.sample import Sample
 from rayform.params.reasoning import REASONING_PARSERS
 from rayform.sampling_params import RequestOutputKind
@@ -227,12 +227,25 @@ def test_the_other_messages_of_gpt_oss(engines):
     assert halfway.token_ids[:-2] == encode(engine, f"{analysis}a{following}{FINAL}")
 
 
+@pytest.mark.parametrize("extra", [" json", "<|constrain|>json", " <|constrain|>yaml 1.2"])
+def test_all_before_the_message_tag_is_the_header(engines, extra):
+    engine, header = engines("openai_gptoss"), f"<|channel|>final{extra}<|message|>"
+    thought = f"<|channel|>analysis{extra}<|message|>a<|end|><|start|>assistant"
+    sample = run(engine, TURN, f"{thought}{header}1<|im_end|>")
+    assert (sample.reasoning, sample.text) == ("a", "1")
+    bound = run(engine, TURN + header, "1", structured_outputs={"choice": ["1", "2"]})
+    assert bound.token_ids == encode(engine, "1<|im_end|>")
+    unended = run(engine, TURN, "<|channel|>final yes<|im_end|>")
+    assert (unended.finish_reason, unended.text[-3:]) == ("stop", "yes")
+
+
 @pytest.mark.parametrize(
     ("template", "tagged", "name"),
     [
         ("{{ '<think>' if enable_thinking }}", True, "qwen3"),
         ("{{ '<think>' }}", False, "olmo3"),
         ("[gMASK]<think></think>", True, "glm45"),
+        ("[gMASK]{{ '<think>' if clear_thinking }}", True, "glm47"),
         ("<\uff5cAssistant\uff5c><think>", True, "deepseek_r1"),
         ("{% if not thinking is defined %}<\uff5cAssistant\uff5c></think>{% endif %}", True, "deepseek_v3"),
         ("{{ '<think></think>' if truncate_history_thinking }}", True, "nemotron_v3"),
@@ -248,9 +261,9 @@ def test_the_other_messages_of_gpt_oss(engines):
 def test_the_parser_that_suits_a_template(folders, template, tagged, name):
     tokenizer = AutoTokenizer.from_pretrained(folders["qwen3" if tagged else "olmo3"])
     tokenizer.chat_template = template
-    assert unparsed_reasoning(tokenizer) == name
+    assert suited_parser(tokenizer) == name
 
 
 def test_finding_the_parser_needs_no_torch():
-    code = "import sys, rayform.actors.engine.requests.reasoning_parser; sys.exit('torch' in sys.modules)"
+    code = "import sys, rayform.actors.engine.models.thinking; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -63,12 +63,34 @@ def test_a_text_prompt_keeps_its_control_tokens_and_gets_one_start_token():
     assert encoder.encode(TextPrompt("<s>the"))[1].count(1) == 1
 
 
-def test_a_model_without_a_template_gets_the_plain_contents():
+def test_a_model_without_a_template_gets_the_plain_contents_and_says_so_once(caplog):
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
     messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a<|endoftext|>"}]
-    text, tokens = PromptEncoder(tokenizer).encode(ChatPrompt(messages))
+    encoder = PromptEncoder(tokenizer)
+    encoder.encode(TextPrompt("a"))
+    assert not caplog.messages
+    for _ in range(2):
+        text, tokens = encoder.encode(ChatPrompt(messages))
+    assert ["no chat template" in message for message in caplog.messages] == [True]
     assert text == "Be brief.\n\na<|endoftext|>"
     assert tokens == tokenizer.encode(text, split_special_tokens=True)
+
+
+@pytest.mark.parametrize(
+    ("system", "expected"),
+    [
+        ("[{{ m.content | replace('/no_think', '') | trim }}]", "[Be brief.]Be brief. /no_think"),
+        ("", "Be brief. /no_think\n\nBe brief. /no_think"),
+        ("{{ raise_exception('no system role') }}", "Be brief. /no_think\n\nBe brief. /no_think"),
+    ],
+    ids=["edited", "left out", "refused"],
+)
+@pytest.mark.parametrize("question", ["Be brief. /no_think", "Hi"])
+def test_the_system_message_moves_only_if_the_template_has_no_place_for_it(system, expected, question):
+    template = "{% for m in messages %}{% if m.role == 'system' %}" + system + "{% else %}{{ m.content }}{% endif %}"
+    messages = [{"role": "system", "content": "Be brief. /no_think"}, {"role": "user", "content": question}]
+    prompt = ChatPrompt(messages, {"chat_template": template + "{% endfor %}"}, system_may_move=True)
+    assert PromptEncoder(sentencepiece()).encode(prompt)[0] == expected.removesuffix("Be brief. /no_think") + question
 
 
 def test_template_arguments():
