@@ -3,47 +3,63 @@
 The caller's columns never make the round trip, so their types and objects stay as they are.
 """
 
+import base64
+import io
 import json
+import logging
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
+import numpy as np
+import pandas as pd
 import pyarrow as pa
+from PIL import Image
 
 from ...params.errors import InputError
+from ..media.pictures import encode, from_array
+from ..sources.cells import plain_value, polars_cells, scalar_text, value_text
+from ..sources.json_lines import MAX_STRUCT_FIELDS
 from ..sources.tables import take
+
+logger = logging.getLogger("rayform")
+
+_NO_ARROW_TYPE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
 class Frame(Protocol):
     rows: pa.Table
+    """The table for the task to read. A column that the task does not use is there by name only, as nulls."""
 
     def beside(self, positions: Sequence[int], answers: pa.Table) -> Any:
-        """A new table of the rows at these ascending positions, each with a line of `answers`."""
+        """Return a new table of the rows at these ascending positions, each with a row of `answers`."""
 
 
-def frame_of(table: Any) -> Frame:
-    """pandas and Polars are never imported here: whoever has a frame has done that."""
-    pandas, polars = sys.modules.get("pandas"), sys.modules.get("polars")
-    if isinstance(table, pa.Table | pa.RecordBatch):
-        return _Arrow(table)
-    if pandas and isinstance(table, pandas.DataFrame):
-        return _Pandas(table, pandas)
+def frame_of(table: Any, needed: Collection[str] | None = None) -> Frame:
+    """Wrap a table. `needed` is the names that the task mentions, which may be dotted paths; None stands for all."""
+    polars = sys.modules.get("polars")  # Whoever has a Polars frame has imported it.
+    if isinstance(table, pd.DataFrame):
+        return _Pandas(table, needed)
     if polars and isinstance(table, polars.DataFrame):
-        return _Polars(table, polars)
+        return _Polars(table, needed, polars)
+    if isinstance(table, pa.Table | pa.RecordBatch):
+        return _Arrow(table, needed)
     kind = type(table).__name__
     advice = {"LazyFrame": "; call its collect()", "Series": "; call its to_frame()"}.get(kind, "")
     raise InputError(f"table must be a pandas or Polars DataFrame or an Arrow table, got a {kind}{advice}")
 
 
 class _Arrow:
-    def __init__(self, table: pa.Table | pa.RecordBatch) -> None:
-        _require_unique(table.schema.names)
+    def __init__(self, table: pa.Table | pa.RecordBatch, needed: Collection[str] | None) -> None:
         self._is_batch = isinstance(table, pa.RecordBatch)
-        self.rows = pa.Table.from_batches([table]) if self._is_batch else table
+        self._table = pa.Table.from_batches([table]) if self._is_batch else table
+        columns = list(zip(self._table.column_names, self._table.columns, strict=True))
+        self.rows = _rows(columns, len(table), needed, lambda column: column)
 
     def beside(self, positions: Sequence[int], answers: pa.Table) -> Any:
-        table = self.rows if len(positions) == len(self.rows) else take(self.rows, positions)
+        table = self._table if len(positions) == len(self._table) else take(self._table, positions)
         for field, column in zip(answers.schema, answers.columns, strict=True):
             table = table.append_column(field, column)
         if self._is_batch:
@@ -52,14 +68,14 @@ class _Arrow:
 
 
 class _Pandas:
-    def __init__(self, frame: Any, pandas: Any) -> None:
-        self._frame, self._pandas = frame, pandas
-        _require_unique(map(str, frame.columns))
-        columns = {str(name): column for name, column in frame.items()}
+    def __init__(self, frame: Any, needed: Collection[str] | None) -> None:
+        self._frame = frame
+        columns = [(str(name), column) for name, column in frame.items()]
+        names = {name for name, _ in columns}
         for level, name in enumerate(frame.index.names):
-            if name is not None:  # A template may name it, as it may once the frame is a Parquet file.
-                columns.setdefault(str(name), frame.index.get_level_values(level).to_series())
-        self.rows = _table({name: self._to_arrow(column) for name, column in columns.items()}, len(frame))
+            if name is not None and str(name) not in names:  # A template may name it, as in a Parquet file.
+                columns.append((str(name), frame.index.get_level_values(level)))
+        self.rows = _rows(columns, len(frame), needed, self._cells)
 
     def beside(self, positions: Sequence[int], answers: pa.Table) -> Any:
         frame = self._frame.copy() if len(positions) == len(self._frame) else self._frame.take(positions)
@@ -67,71 +83,129 @@ class _Pandas:
             frame[name] = self._from_arrow(column).set_axis(frame.index)
         return frame
 
-    def _to_arrow(self, column: Any) -> pa.Array | pa.ChunkedArray:
-        try:
-            return pa.array(column, from_pandas=True)
-        except _NO_ARROW_TYPE:
-            return _as_text(None if is_gap else value for value, is_gap in zip(column, column.isna(), strict=True))
+    def _cells(self, column: Any) -> Any:
+        if column.dtype != object:
+            with suppress(*_NO_ARROW_TYPE):
+                # A duration prints as it does in pandas only in nanoseconds.
+                return pa.array(column.astype("m8[ns]") if column.dtype.kind == "m" else column, from_pandas=True)
+        return list(column.array)
 
     def _from_arrow(self, column: pa.ChunkedArray) -> Any:
-        """Arrow's own conversion turns integers with gaps into floats, also inside a struct, and lists into arrays."""
+        """Convert an answer column. Arrow would turn integers with gaps into floats, and lists into arrays."""
         if pa.types.is_nested(column.type):
-            return self._pandas.Series(column.to_pylist(maps_as_pydicts="strict"), dtype=object)
+            return pd.Series(column.to_pylist(maps_as_pydicts="strict"), dtype=object)
         nullable = {pa.int32(): "Int32", pa.int64(): "Int64", pa.bool_(): "boolean"}
         if column.null_count and column.type in nullable:
-            return self._pandas.Series(column.to_pylist(), dtype=nullable[column.type])
+            return pd.Series(column.to_pylist(), dtype=nullable[column.type])
         return column.to_pandas()
 
 
 class _Polars:
-    def __init__(self, frame: Any, polars: Any) -> None:
+    def __init__(self, frame: Any, needed: Collection[str] | None, polars: Any) -> None:
         self._frame, self._polars = frame, polars
-        columns = {
-            column.name: _as_text(column) if column.dtype == polars.Object else column.to_arrow() for column in frame
-        }
-        self.rows = _table(columns, len(frame))
+        self.rows = _rows([(column.name, column) for column in frame], len(frame), needed, polars_cells)
 
     def beside(self, positions: Sequence[int], answers: pa.Table) -> Any:
         frame = self._frame if len(positions) == len(self._frame) else self._frame[list(positions)]
         return frame.hstack(self._polars.from_arrow(answers))
 
 
-_NO_ARROW_TYPE = (pa.ArrowException, ValueError, TypeError, OverflowError)
+def _rows(
+    columns: list[tuple[str, Any]], count: int, needed: Collection[str] | None, cells_of: Callable[[Any], Any]
+) -> pa.Table:
+    """Convert the needed columns. `cells_of` gives a column as Arrow, or else as a list of Python objects."""
+    repeats = Counter(name for name, _ in columns)
+    needed = repeats if needed is None else needed
+    arrays: dict[str, Any] = {}
+    for name, column in columns:
+        paths = [path for path in needed if path.startswith(f"{name}.") and path not in repeats]
+        if name not in needed and not paths:
+            arrays[name] = pa.nulls(count)
+        elif repeats[name] > 1:
+            raise InputError(f"the table has {repeats[name]} columns named {name!r}")
+        elif not isinstance(cells := cells_of(column), list):
+            arrays[name] = cells
+        else:
+            values = _plain_values(name, cells)
+            arrays[name] = _array(values, is_shown=name in needed)
+            for path in paths:  # Each gets a column of its own, since the objects may have no one struct type.
+                members = [_member(value, path.removeprefix(f"{name}.").split(".")) for value in values]
+                if any(member is not None for member in members):
+                    arrays[path] = _array(members, is_shown=True)
+    return pa.table(arrays) if arrays else pa.table({"": pa.nulls(count)}).select([])
 
 
-def _table(columns: dict[str, Any], rows: int) -> pa.Table:
-    return pa.table(columns) if columns else pa.table({"": pa.nulls(rows)}).select([])
+def _plain_values(column: str, cells: Iterable[Any]) -> list[Any]:
+    """Convert a column's objects. One that cannot be converted becomes null, which fails its row."""
+    values, errors = [], []
+    for cell in cells:
+        try:
+            values.append(plain_value(_with_image_files(cell)))
+        except (ValueError, RecursionError) as error:
+            values.append(None)
+            errors.append(error)
+    if errors:
+        logger.warning("%d cells of %r cannot be read, and count as null: %s", len(errors), column, errors[0])
+    return values
 
 
-def _as_text(values: Iterable[Any]) -> pa.Array:
-    """For a column that no one type holds. Every column that a task reads also takes JSON text."""
-    return pa.array([None if value is None else _text(value) for value in values], pa.large_string())
+def _with_image_files(value: Any) -> Any:
+    """Replace each image in memory with the bytes of its file."""
+    if isinstance(value, dict):
+        return {key: _with_image_files(item) for key, item in value.items()}
+    if type(value) in (list, tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
+        return list(map(_with_image_files, value))
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.ndim in (2, 3):
+        value = from_array(value)
+    if isinstance(value, io.BytesIO):
+        return value.getvalue()
+    return encode(value) if isinstance(value, Image.Image) else value
 
 
-def _text(value: Any) -> str | None:
-    """None, which fails the row if it is used, for what has no spelling."""
+def _member(value: Any, path: list[str]) -> Any:
+    for key in path:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def _array(values: list[Any], *, is_shown: bool) -> pa.Array | pa.ChunkedArray:
+    """Give objects an Arrow type, or else write them as text. Every column that a task reads also takes JSON text.
+
+    A common type must not change how a shown cell reads, as by turning 1 into 1.0 or adding another row's keys.
+    """
+    kinds = {type(value) for value in values if value is not None}
+    if not {str, bytes} <= kinds and len({key for value in values for key in _keys(value)}) <= MAX_STRUCT_FIELDS:
+        with suppress(*_NO_ARROW_TYPE):
+            array = pa.array(values)
+            if not is_shown or kinds <= {str, bytes} or list(map(_shown, array)) == list(map(_shown, values)):
+                return array
+    return pa.array(map(_text, values), pa.large_string())
+
+
+def _keys(value: Any) -> Iterable[str]:
+    if isinstance(value, dict | list):
+        yield from value if isinstance(value, dict) else ()
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _keys(item)
+
+
+def _shown(value: Any) -> str | None:
     try:
-        if isinstance(value, bool | list | tuple | dict):
-            value = json.dumps(value, ensure_ascii=False, default=_plain)
-        elif isinstance(value, bytes):
-            value = value.decode()
-        elif _has_no_spelling(value):
-            return None  # The model would read its address.
-        return str(value).encode().decode()  # Half of a surrogate pair is not text.
-    except (ValueError, TypeError, RecursionError):
+        return value_text("", value).encode().decode()  # Half of a surrogate pair is not text.
+    except ValueError:
         return None
 
 
-def _has_no_spelling(value: Any) -> bool:
-    kind: Any = type(value)
-    return kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__
+def _text(value: Any) -> str | None:
+    """Return a value's text, with its images as data URLs. A value that has none becomes null."""
+    if (text := _shown(value)) is None and isinstance(value, bytes | list | dict):
+        with suppress(ValueError, OSError, Image.DecompressionBombError):
+            text = _image_url(value) if isinstance(value, bytes) else json.dumps(value, default=_image_url)
+    return text
 
 
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
-
-
-def _require_unique(names: Iterable[str]) -> None:
-    for name, count in Counter(names).items():
-        if count > 1:
-            raise InputError(f"the table has {count} columns named {name!r}")
+def _image_url(value: Any) -> str:
+    if not isinstance(value, bytes):
+        return scalar_text(value)
+    with Image.open(io.BytesIO(value)) as image:
+        return f"data:{image.get_format_mimetype()};base64,{base64.b64encode(value).decode()}"

@@ -13,6 +13,7 @@ from pyarrow import fs
 from ...params.errors import InputError
 from ..files.json_text import cause_of, unique_keys
 from .base import BATCH_BYTES, BATCH_ROWS, COMPRESSED, REQUEST_BYTES, Format, blaming
+from .cells import OPTIONAL_KEY
 
 logger = logging.getLogger("rayform")
 
@@ -113,6 +114,7 @@ class Shape:
     def __init__(self, depth: int = 0) -> None:
         self._depth = depth
         self._kinds: set[str] = set()
+        self._values = self._objects = 0
         self._children: dict[str | None, Shape] = {}  # None stands for the items of a list.
 
     @property
@@ -120,12 +122,14 @@ class Shape:
         return len(self._children)
 
     def observe(self, value: Any) -> None:
+        self._values += 1
         if value is None:
             return
         kind = type(value).__name__
         if kind == "int" and abs(value) > 2**53:
             kind = "long" if -(2**63) <= value < 2**63 else "huge"
         self._kinds.add(kind)
+        self._objects += kind == "dict"
         if kind in ("dict", "list") and self._depth < MAX_DEPTH and not self._is_crowded():
             for key, item in value.items() if kind == "dict" else ((None, item) for item in value):
                 if key not in self._children:
@@ -141,6 +145,10 @@ class Shape:
     def _fields(self) -> list[tuple[str, "Shape"]]:
         return [(name, shape) for name, shape in self._children.items() if name is not None]
 
+    def _field(self, name: str, shape: "Shape", place: str) -> pa.Field:
+        metadata = {OPTIONAL_KEY: b""} if shape._values < self._objects else None
+        return pa.field(name, shape._type(f"{place}.{name}"), metadata=metadata)
+
     def _is_crowded(self) -> bool:
         return self._depth > 0 and len(self._children) > MAX_STRUCT_FIELDS
 
@@ -152,7 +160,7 @@ class Shape:
             if self._kinds == {"list"}:
                 return pa.list_(self._children.get(None, Shape())._type(f"{place}[]"))
             if self._kinds == {"dict"} and self._children:
-                return pa.struct({name: shape._type(f"{place}.{name}") for name, shape in self._fields()})
+                return pa.struct(self._field(name, shape, place) for name, shape in self._fields())
         logger.warning("no one type holds the values of %r in the input, so they are kept as text", place)
         return pa.string()
 

@@ -1,7 +1,8 @@
 """Parquet files as Arrow tables of one schema."""
 
+import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,6 +15,11 @@ from .base import BATCH_BYTES, BATCH_ROWS, THREADS, Format, blaming
 from .pandas_metadata import RangeIndex, are_ids, lasting_notes, range_index, with_index
 
 FIRST_BATCH_ROWS = 4
+
+# Metadata about the file itself, or with a list of all its columns, which would hide the added ones from its reader.
+_OF_THE_FILE = re.compile(
+    rb"pandas|rayform|content_defined_chunking|(org\.apache|com\.databricks|parquet|avro|iceberg|hoodie|writer)[._].*"
+)
 
 
 class _Footer(NamedTuple):
@@ -40,13 +46,16 @@ class Parquet(Format):
         if are_ids(indexes, counts) or any(index.column in stored for index in indexes if index):
             self._indexes = {path: index for path, index in zip(paths.values(), indexes, strict=True) if index}
         has_many_dictionaries = sum(footer.row_groups for footer in footers) > 1
+        schemas = {
+            name: with_index(schema, self._indexes[path]) if path in self._indexes else schema
+            for (name, path), (rows, _, schema) in zip(paths.items(), footers, strict=True)
+            if rows  # Writers guess the types of a file that has no rows.
+        } or {list(paths)[-1]: footers[-1].schema}
         first_with: dict[pa.Schema, str] = {}
-        for (name, path), (rows, _, schema) in zip(paths.items(), footers, strict=True):
-            if rows:  # Writers guess the types of a file that has no rows.
-                first_with.setdefault(
-                    with_index(schema, self._indexes[path]) if path in self._indexes else schema, name
-                )
-        return counts, _merged(first_with or {schema: name}, has_many_dictionaries)
+        for name, schema in schemas.items():
+            first_with.setdefault(schema, name)
+        fields = _merged(first_with, has_many_dictionaries)
+        return counts, pa.schema(fields, _lasting_metadata(list(schemas.values())))
 
     def tables(self, path: str) -> Iterator[pa.Table]:
         index, position, fitting = self._indexes.get(path), 0, FIRST_BATCH_ROWS
@@ -96,8 +105,8 @@ def _decoded_bytes(batch: pa.RecordBatch) -> int:
     return sum(column.get_total_buffer_size() for column in batch.columns if "dictionary<" not in str(column.type))
 
 
-def _merged(schemas: Mapping[pa.Schema, str], has_many_dictionaries: bool) -> pa.Schema:
-    """`schemas` has the name of a file for each."""
+def _merged(schemas: Mapping[pa.Schema, str], has_many_dictionaries: bool) -> list[pa.Field]:
+    """Return fields that hold the columns of all the schemas, each of which maps to the name of a file with it."""
     fields: dict[str, tuple[pa.Field, str]] = {}
     for schema, name in schemas.items():
         for field in map(_with_wide_indices, schema) if has_many_dictionaries else schema:
@@ -108,11 +117,10 @@ def _merged(schemas: Mapping[pa.Schema, str], has_many_dictionaries: bool) -> pa
                 raise InputError(
                     f"the column {field.name!r} is {known.type} in {known_from}, but {field.type} in {name}"
                 ) from None
-    merged = [
+    return [
         field if all(name in schema.names for schema in schemas) else field.with_nullable(True)
         for name, (field, _) in fields.items()
     ]
-    return pa.schema(merged, _lasting_metadata(next(iter(schemas))))
 
 
 def _with_wide_indices(field: pa.Field) -> pa.Field:
@@ -146,6 +154,12 @@ def _is_text(kind: pa.DataType) -> bool:
     return values in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def _lasting_metadata(schema: pa.Schema) -> dict[bytes, bytes]:
-    """What stays true of the output. Spark's metadata, for one, would hide the added columns from it."""
-    return {key: value for key, value in (schema.metadata or {}).items() if key == b"geo"} | lasting_notes(schema)
+def _lasting_metadata(schemas: Sequence[pa.Schema]) -> dict[bytes, bytes]:
+    """Return the schema metadata that stays true of the output. A key on which the files disagree is dropped."""
+    others = [schema.metadata or {} for schema in schemas[1:]]
+    kept = {
+        key: value
+        for key, value in (schemas[0].metadata or {}).items()
+        if not _OF_THE_FILE.fullmatch(key) and (key == b"geo" or all(each.get(key, value) == value for each in others))
+    }
+    return kept | lasting_notes(schemas[0])

@@ -1,4 +1,4 @@
-"""A task's examples: read from a list or a file, checked against the constraint, and made into earlier turns."""
+"""Reads a task's few-shot examples, checks them against the constraint, and turns them into chat turns."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,7 +13,7 @@ from ...params.spelling import suggestion
 from ...params.structured import StructuredOutputsParams
 from ..files.paths import absolute, is_uri
 from ..files.typed_files import read_json, read_text, read_yaml
-from ..sources.cells import cell_text, value_text
+from ..sources.cells import plain_value, polars_cells, value_text
 from ..sources.source import Source
 from .example_answers import AnswerSpeller
 from .template import Template
@@ -32,7 +32,7 @@ Example = dict[str, str]
 def checked_examples(
     given: Any, prompt: str | None, source_column: str | None, constraint: StructuredOutputsParams | None
 ) -> list[Example]:
-    """One that lacks a cell, or whose answer is not valid, is an InputError. It takes its own result unchanged."""
+    """Read and check the examples in a list, table or file. Passing the result in again returns it unchanged."""
     if prompt is None:
         raise InputError("examples go with prompt; with messages_column, each conversation has its own earlier turns")
     speller, examples, characters = AnswerSpeller(constraint), [], 0
@@ -66,7 +66,7 @@ def _example(
         if column not in cells:
             raise InputError(f"{name} has no {column!r}; {suggestion(column, cells)}")
     try:
-        example = {column: _text(column, cells[column]) for column in columns}
+        example = {column: value_text(column, cells[column]) for column in columns}
         answer = (
             cells[ANSWER].as_py(maps_as_pydicts="strict") if isinstance(cells[ANSWER], pa.Scalar) else cells[ANSWER]
         )
@@ -80,25 +80,39 @@ def _example(
 def _rows(given: Any) -> list[Any]:
     if isinstance(given, str | os.PathLike):
         given = _read(absolute(os.fspath(given)))
-    if hasattr(given, "__arrow_c_stream__"):  # An Arrow table, or a pandas or Polars frame.
-        _require_few(len(given))
-        table = pa.table(given)
-        return [{name: table[name][position] for name in table.column_names} for position in range(len(table))]
+    if hasattr(given, "__arrow_c_stream__"):
+        return _frame_rows(given)
     if not isinstance(given, list | tuple):
         checks.refuse("examples", "a list of rows, or a file of them", given)
     _require_few(len(given))
     return list(given)
 
 
+def _frame_rows(frame: Any) -> list[dict[str, Any]]:
+    """Return the rows of a table or data frame. Python objects stay as they are, since Arrow cannot hold all."""
+    frame = frame if hasattr(frame, "iloc") or hasattr(frame, "iter_columns") else pa.table(frame)
+    _require_few(len(frame))
+    if isinstance(frame, pa.Table):
+        columns = dict(zip(frame.column_names, frame.columns, strict=True))
+    elif hasattr(frame, "iloc"):
+        columns = {name: column.array for name, column in frame.items()}
+    else:
+        columns = {column.name: polars_cells(column) for column in frame.iter_columns()}
+    if ANSWER in columns:
+        columns[ANSWER] = [each if isinstance(each, pa.Scalar) else plain_value(each) for each in columns[ANSWER]]
+    return [{name: column[position] for name, column in columns.items()} for position in range(len(frame))]
+
+
 def _read(location: str) -> Any:
-    """A file that is typed holds a list. Any other is read as an input is."""
+    """Read a YAML or JSON file that holds a list, or any other file as a job's input is read."""
     path, what = Path(location), "file of examples"
     if not is_uri(location) and path.suffix.lower() in (".yaml", ".yml"):
         return read_yaml(path, what, "examples")
     if not is_uri(location) and path.suffix.lower() == ".json" and read_text(path, what).lstrip().startswith("["):
         return read_json(path, what)
     try:
-        source = Source(location, text_columns=[ANSWER])  # A struct would give each answer the keys of all.
+        # As a struct, each answer would have the keys of all.
+        source = Source(location, text_columns=[ANSWER], needed_columns=[ANSWER])
     except ValueError as error:
         raise InputError(f"cannot read the examples: {error}") from None
     _require_few(source.rows)
@@ -113,7 +127,7 @@ def _require_few(count: int) -> None:
 
 
 def _flattened(row: Mapping[str, Any]) -> dict[str, Any]:
-    """With the fields of its structs, by names such as `customer.name`."""
+    """Return a row's cells and the fields of its structs, by names such as `customer.name`."""
     cells: dict[str, Any] = {}
     level = [(str(name), cell) for name, cell in row.items()]
     for _ in range(_DEEPEST_FIELD):
@@ -121,7 +135,3 @@ def _flattened(row: Mapping[str, Any]) -> dict[str, Any]:
         structs = [(name, cell) for name, cell in level if isinstance(cell, Mapping) and name != ANSWER]
         level = [(f"{name}.{field}", member) for name, cell in structs for field, member in cell.items()]
     return cells
-
-
-def _text(column: str, cell: Any) -> str:
-    return cell_text(column, cell) if isinstance(cell, pa.Scalar) else value_text(column, cell)

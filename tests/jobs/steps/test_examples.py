@@ -1,6 +1,7 @@
 import json
 
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pydantic
@@ -73,6 +74,13 @@ def test_every_kind_of_file_gives_the_same_examples(tmp_path, name):
     if name in FILES:
         (tmp_path / name).write_bytes(FILES[name].encode())
     assert task(pd.DataFrame(ROWS) if name == "frame" else tmp_path / name, YES_OR_NO).examples == ROWS
+
+
+def test_a_frame_may_hold_any_objects():
+    columns = {"text": ["Zoë met Bob."] * 2, "unused": [1, "a"], "answer": [Person(name="Zoë"), {"name": "Bob"}]}
+    for frame in (pd.DataFrame(columns), pl.DataFrame([pl.Series(*each, pl.Object) for each in columns.items()])):
+        answers = [json.loads(example["answer"]) for example in task(frame, {"json": Person}).examples]
+        assert [answer["name"] for answer in answers] == ["Zoë", "Bob"]
 
 
 def test_a_job_file_keeps_what_was_typed(tmp_path):
