@@ -88,6 +88,10 @@ engine arguments:
   reasoning_parser: null
   generation_config: auto
 
+# What `**task` took.
+task arguments: [prompt, system, messages_column, sampling_params, params_column, show_schema, chat_template_kwargs,
+  output_prefix]
+
 # Between them, these have every key. Those under `sampling_params` are the arguments of SamplingParams.
 job files:
   - {model: m, input: in, output: out, prompt: "{text}", system: Be brief., params_column: own, show_schema: true,
@@ -95,41 +99,43 @@ job files:
     engine: {replicas: [0, 2]}, sampling_params: {structured_outputs: {choice: [a, b]}}}
   - {model: m, input: in, output: out, messages_column: chat, sampling_params: {guided_decoding: {regex: a+}}}
 
-# Each takes a job file, its own flags, and all of those below.
-commands:
-  run: [--verbose]
-  check: [--verbose]
-  submit: [--verbose, --address, --no-wait]
-
+# A switch has a --no- form, and a bare flag has none.
 flags:
-  text: [--model, --input, --output, --prompt, --system, --messages-column, --params-column, --chat-template-kwargs,
-    --output-prefix, --json-schema, --regex, --grammar, --whitespace-pattern, --replicas, --device, --tokenizer,
-    --revision, --dtype, --load-format, --reasoning-parser, --generation-config]
-  repeated: [--choice, --stop]
-  integer: [--shard-rows, --limit, --n, --top-k, --seed, --max-tokens, --min-tokens, --logprobs, --prompt-logprobs,
-    --truncate-prompt-tokens, --thinking-token-budget, --cpus-per-replica, --tensor-parallel-size, --max-model-len,
-    --max-num-seqs, --max-num-batched-tokens, --kv-cache-memory-bytes]
-  number: [--presence-penalty, --frequency-penalty, --repetition-penalty, --temperature, --top-p, --min-p,
-    --gpu-memory-utilization]
-  # Each has a --no- form.
-  switch: [--overwrite, --show-schema, --json-object, --disable-any-whitespace, --disable-additional-properties,
-    --finish-within-max-tokens, --score-choices, --ignore-eos, --skip-special-tokens, --spaces-between-special-tokens,
-    --include-stop-str-in-output, --trust-remote-code, --enable-prefix-caching, --enable-chunked-prefill,
-    --enforce-eager, --enable-reasoning]
+  - commands: [run, check, submit]
+    text: [--model, --input, --output, --prompt, --system, --messages-column, --params-column, --chat-template-kwargs,
+      --output-prefix, --json-schema, --regex, --grammar, --whitespace-pattern, --replicas, --device, --tokenizer,
+      --revision, --dtype, --load-format, --reasoning-parser, --generation-config]
+    repeated: [--choice, --stop]
+    integer: [--shard-rows, --limit, --n, --top-k, --seed, --max-tokens, --min-tokens, --logprobs, --prompt-logprobs,
+      --truncate-prompt-tokens, --thinking-token-budget, --cpus-per-replica, --tensor-parallel-size, --max-model-len,
+      --max-num-seqs, --max-num-batched-tokens, --kv-cache-memory-bytes]
+    number: [--presence-penalty, --frequency-penalty, --repetition-penalty, --temperature, --top-p, --min-p,
+      --gpu-memory-utilization]
+    switch: [--overwrite, --show-schema, --json-object, --disable-any-whitespace, --disable-additional-properties,
+      --finish-within-max-tokens, --score-choices, --ignore-eos, --skip-special-tokens, --spaces-between-special-tokens,
+      --include-stop-str-in-output, --trust-remote-code, --enable-prefix-caching, --enable-chunked-prefill,
+      --enforce-eager, --enable-reasoning]
+    bare: [--verbose]
+  - commands: [submit]
+    text: [--address]
+    bare: [--no-wait]
 
-# Of a job that scores choices and asks for logprobs. The folder `out` beside this file has a typed `parsed`.
+# The folder `out` beside this file has a typed `parsed`.
 output columns:
-  row_index: int64
-  sample_index: int32
-  generated_text: string
-  reasoning: string
-  parsed: string
-  valid: bool
-  error: string
-  finish_reason: string
-  num_input_tokens: int32
-  num_generated_tokens: int32
-  probabilities: map<string, double ('probabilities')>
-  logprobs: &logprobs "list<element: struct<token_id: int32, token: string, logprob: double, rank: int32,
-    top: list<element: struct<token_id: int32, token: string, logprob: double, rank: int32>>>>"
-  prompt_logprobs: *logprobs
+  - job:
+      sampling_params: {logprobs: 1, prompt_logprobs: 1, structured_outputs: {choice: [a, b], score_choices: true}}
+    columns:
+      row_index: int64
+      sample_index: int32
+      generated_text: string
+      reasoning: string
+      parsed: string
+      valid: bool
+      error: string
+      finish_reason: string
+      num_input_tokens: int32
+      num_generated_tokens: int32
+      probabilities: map<string, double ('probabilities')>
+      logprobs: &logprobs "list<element: struct<token_id: int32, token: string, logprob: double, rank: int32,
+        top: list<element: struct<token_id: int32, token: string, logprob: double, rank: int32>>>>"
+      prompt_logprobs: *logprobs

@@ -1,4 +1,4 @@
-"""The second promise: an output folder of a release opens whole, and resumes.
+"""The second promise, for rayform 0.1: its output folders open whole, and resume.
 
 rayform 0.1 (cd5f25a) wrote 0.1/out from 0.1/job.yaml, on a stub engine that held back the rows of the second and
 the last shard, and was then killed. Never write that folder again: it stands for those that users have.
@@ -14,12 +14,10 @@ import pandas as pd
 import polars as pl
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
-from rayform.jobs.cli.job_file import read_job
-from rayform.jobs.runner import runner
-from rayform.jobs.runner.plan import Plan
-from rayform.jobs.runner.settings import Settings
-from tests.jobs.support import output, shard_files
+from rayform import BatchJob
+from tests.jobs.support import output, run, shard_files
 from tests.support.stub import Stub, prompt_text
 
 ANSWER = {"action": "returned", "late": True, "deposit": 1.5, "due": "2031-04-01", "tools": []}
@@ -30,8 +28,9 @@ def folder(tmp_path):
     return shutil.copytree(Path(__file__).parent / "0.1", tmp_path / "moved")
 
 
-def plan(folder, **changes):
-    return Plan(Settings.from_arguments(read_job(folder / "job.yaml") | changes))
+def job(folder):
+    places = {"input": folder / "loans.jsonl", "output": folder / "out"}
+    return yaml.safe_load((folder / "job.yaml").read_text()) | places
 
 
 def returned(request, seed, sample):
@@ -41,7 +40,7 @@ def returned(request, seed, sample):
 def test_it_resumes_to_every_row_once_under_one_schema(folder, private_ray):
     old = {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in shard_files(folder)}
     schema = pq.read_schema(next(iter(old)))
-    summary = runner.run(plan(folder), use_tqdm=False, engine_factory=Stub(answer=returned))
+    summary = run(folder, Stub(answer=returned), **job(folder))
 
     assert (summary.rows, summary.resumed_rows, summary.valid, summary.failed) == (7, 4, 12, 2)
     assert (folder / "out/_SUCCESS").exists()
@@ -59,11 +58,10 @@ def test_it_resumes_to_every_row_once_under_one_schema(folder, private_ray):
     assert (
         len(pd.read_parquet(folder / "out")) == len(pl.read_parquet(shards)) == len(duckdb.read_parquet(shards)) == 14
     )
-    assert runner.run(plan(folder), use_tqdm=False).resumed_rows == 7
+    assert BatchJob(**job(folder)).run(use_tqdm=False).resumed_rows == 7
 
 
 def test_it_opens_and_is_known_as_its_own_jobs(folder):
     assert output(folder)["row_index"].to_pylist() == [0, 0, 1, 1, 4, 4, 5, 5]
-    assert plan(folder).folder.finished_shards() == {0, 2}
     with pytest.raises(ValueError, match="prompt was"):
-        plan(folder, prompt="{text}")
+        BatchJob(**job(folder) | {"prompt": "{text}"}).run()

@@ -1,0 +1,1 @@
+from tests.jobs.conftest import rayform  # noqa: F401
