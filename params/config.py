@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import msgspec
 
-from . import checks, media
+from . import checks, media, vllm_arguments
 from .errors import InputError
 from .harmless import HARMLESS_VALUES, without_harmless
 from .reasoning import NO_PARSER, REASONING_PARSERS
@@ -22,6 +22,7 @@ CHECKPOINT_METHODS = {
     "fp8": ("fp8",),
     "gptq": ("gptq",),
     "gptq_marlin": ("gptq",),
+    "modelopt": ("modelopt",),
     "moe_wna16": ("awq", "gptq"),
     "mxfp4": ("mxfp4",),
 }
@@ -36,6 +37,8 @@ ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
     "reasoning_parser",
     "mm_processor_kwargs",
     "quantization",
+    "hf_overrides",
+    "chat_template",
 )
 """The other fields only decide where and how fast a model runs. A job keeps its seed with its sampling params."""
 
@@ -64,7 +67,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     load_format: str = "auto"
     """auto, safetensors, or dummy for random weights."""
     max_model_len: int | None = None
-    """The most tokens in a prompt and its answer. By default the model's context."""
+    """The most tokens in a prompt and its answer. By default, and with -1, the model's context or what fits."""
     max_num_seqs: int = 256
     """The most samples in one step of an engine."""
     max_num_batched_tokens: int | None = None
@@ -107,6 +110,18 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
     """The most adapters in one step of an engine. The base does not count."""
     max_lora_rank: int = 16
     """The highest rank that a request's adapter may have."""
+    hf_overrides: dict[str, Any] | None = None
+    """Values that go over config.json's, such as {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}."""
+    chat_template: str | None = None
+    """A Jinja template, or the path of one, in place of the model's own."""
+    download_dir: str | None = None
+    """The folder on each worker in which the weights are cached. By default the Hugging Face cache."""
+    hf_token: bool | str | None = None
+    """A token for the Hugging Face Hub, or True for the stored one. It becomes HF_TOKEN, which `secrets` then names."""
+    language_model_only: bool = False
+    """Load no vision tower, and take no images."""
+    structured_outputs_config: dict[str, Any] | None = None
+    """vLLM's other place for `reasoning_parser`, into which it moves."""
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -134,12 +149,15 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         return (self.limit_mm_per_prompt or {}).get("image", media.DEFAULT_MAX_IMAGES)
 
     def _check_model(self) -> None:
-        for field in ("model", "tokenizer", "revision", "tokenizer_revision"):
+        for field in ("model", "tokenizer", "revision", "tokenizer_revision", "download_dir"):
             value = getattr(self, field)
             if isinstance(value, os.PathLike):
                 setattr(self, field, os.fspath(value))
             elif not (isinstance(value, str) and value) and (value is not None or field == "model"):
                 checks.refuse(field, "a non-empty string", value)
+        vllm_arguments.refuse_gguf(self.model)
+        self.hf_overrides = vllm_arguments.hf_overrides(self.hf_overrides)
+        self.chat_template = vllm_arguments.chat_template(self.chat_template)
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = DTYPE_ALIASES.get(dtype, dtype)
         checks.one_of("dtype", self.dtype, ("auto", "float32", "bfloat16", "float16"))
@@ -167,7 +185,8 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         checks.one_of("device", self.device, ("auto", "cpu", "cuda"))
 
     def _check_sizes(self) -> None:
-        self.max_model_len = checks.optional_integer("max_model_len", self.max_model_len, 2)
+        length = None if str(self.max_model_len) in ("-1", "auto") else self.max_model_len
+        self.max_model_len = checks.optional_integer("max_model_len", length, 2)
         self.max_num_seqs = checks.integer("max_num_seqs", self.max_num_seqs, 1)
         self.max_num_batched_tokens = checks.optional_integer("max_num_batched_tokens", self.max_num_batched_tokens, 1)
         self.kv_cache_memory_bytes = checks.optional_integer("kv_cache_memory_bytes", self.kv_cache_memory_bytes, 1)
@@ -177,7 +196,9 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
             setattr(self, field, checks.flag(field, getattr(self, field)))
 
     def _check_reasoning(self) -> None:
-        self.reasoning_parser = self.reasoning_parser or None  # vLLM's default is "".
+        inner = vllm_arguments.parser_in(self.structured_outputs_config or {})
+        self.structured_outputs_config = None
+        self.reasoning_parser = self.reasoning_parser or inner or None  # vLLM's default is "".
         if self.reasoning_parser is not None or self.enable_reasoning:
             checks.one_of("reasoning_parser", self.reasoning_parser, [*sorted(REASONING_PARSERS), NO_PARSER])
         if self.enable_reasoning is False:
@@ -190,7 +211,9 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         if not all(isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) for name in names):
             # What was given may hold a value, so it is not shown.
             raise InputError("secrets must be names of environment variables, such as HF_TOKEN, without their values")
-        self.secrets = tuple(names)
+        # Configs are logged, recorded and sent, so none keeps the token.
+        token, self.hf_token = self.hf_token, None
+        self.secrets = tuple(dict.fromkeys([*names, *vllm_arguments.export_token(token)]))
 
     def _check_lora(self) -> None:
         self.enable_lora = checks.flag("enable_lora", False if self.enable_lora is None else self.enable_lora)
@@ -199,6 +222,9 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
 
     def _check_media(self) -> None:
         self.limit_mm_per_prompt = media.limits(self.limit_mm_per_prompt) or None
+        self.language_model_only = checks.flag("language_model_only", self.language_model_only)
+        if self.language_model_only:
+            self.limit_mm_per_prompt = {"image": 0}
         self.mm_processor_kwargs = media.processor_options(self.mm_processor_kwargs) or None
         self.allowed_local_media_path = media.folder(self.allowed_local_media_path)
         self.allowed_media_domains = media.domains(self.allowed_media_domains)

@@ -12,7 +12,8 @@ from .harmless import HARMLESS_TYPES
 _Fields: Any = dataclasses.make_dataclass(
     "EngineArgs",
     [
-        *dataclass_fields(EngineConfig),
+        *(field for field in dataclass_fields(EngineConfig) if field[0] != "hf_token"),
+        ("hf_token", bool | str | None, dataclasses.field(default=None, repr=False)),
         *((name, kind, None) for name, kind in HARMLESS_TYPES.items() if name not in EngineConfig.__struct_fields__),
     ],
 )

@@ -21,6 +21,8 @@ def flag_type(annotation: Any) -> FlagType | None:
     containers = {(get_origin(kind), *get_args(kind)[:1]) for kind in kinds}
     if kinds in ({bool}, {int}, {float}, {str}):
         return FlagType(kinds.pop())
+    if kinds == {bool, str}:
+        return FlagType(str)
     if containers & {(list, str), (tuple, str)}:
         return FlagType(str, is_list=True)
     if (dict, str) in containers:

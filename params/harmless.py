@@ -34,9 +34,7 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": ("ray", "mp", "uni"),
-    "download_dir": (None,),
     "enable_expert_parallel": (False, True),
-    "hf_overrides": ({},),
     "kv_cache_dtype": ("auto",),
     "logprobs_mode": ("raw_logprobs",),
     "lora_dtype": ("auto",),
@@ -46,7 +44,7 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "skip_tokenizer_init": (False,),
     "speculative_config": (None,),
     "task": ("auto", "generate"),
-    "tokenizer_mode": ("auto", "hf"),
+    "tokenizer_mode": ("auto", "hf", "mistral"),
 }
 """None is harmless for each. An argument that rayform comes to support moves to `EngineConfig`."""
 

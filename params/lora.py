@@ -18,12 +18,14 @@ MAX_RANK = 1024
 
 _WITHOUT_EFFECT = {
     # They say where it came from, or steer only the training.
-    *("auto_mapping", "base_model_name_or_path", "revision", "peft_version", "inference_mode", "lora_dropout"),
+    *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "lora_dropout"),
     *("eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
     # The tensors show what these have chosen.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("fan_in_fan_out", "modules_to_save", "bias"),
 }
+_PROVENANCE = re.compile(r"unsloth_.*|_.*|.*_version")
+"""The keys that trainers add to record themselves, and that PEFT ignores."""
 _IMPLEMENTED_VALUES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", None),
@@ -79,7 +81,7 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
                 is_known = value in _IMPLEMENTED_VALUES[name]
             else:
                 is_known = name in _WITHOUT_EFFECT or name in cls.__struct_fields__ or not value
-            if not is_known:
+            if not (is_known or _PROVENANCE.fullmatch(name)):
                 raise InputError(f"its option {name}={reprlib.repr(value)} is not implemented")
         own = {name: options[name] for name in cls.__struct_fields__ if options.get(name) is not None}
         try:

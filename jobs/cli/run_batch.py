@@ -38,8 +38,9 @@ _WITHOUT_EFFECT = {"max_log_len": int, "enable_prompt_tokens_details": bool, "en
 class RunBatchCommand(click.Command):
     def __init__(self, set_verbosity: Callable[[bool], None]) -> None:
         self._set_verbosity = set_verbosity
-        self._flags = [flag for flag in job_flags() if flag.field == "model" or flag.section == ("engine",)]
         own = list(_own_flags())
+        of_engine = (flag for flag in job_flags() if flag.field == "model" or flag.section == ("engine",))
+        self._flags = [flag for flag in of_engine if flag.field not in {each.name for each in own}]
         taken = {flag.name for flag in (*own, *self._flags)}
         # vLLM's flags that rayform lacks. `EngineConfig` refuses the values that would change a result.
         for name, kind in (HARMLESS_TYPES | _WITHOUT_EFFECT).items():

@@ -16,8 +16,8 @@ STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 def choose_kernels(config: EngineConfig, loader: Loader, ranks: Ranks) -> Kernels:
     dtype = loader.own_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     if device := gpu.find_gpu(config):
-        if config.dtype == "auto" and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(False):
-            dtype = torch.float16
+        if config.dtype == "auto" and dtype != torch.float16:  # float32 has no tensor cores, and gpt-oss names no type.
+            dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
         return gpu.checked_kernels(device, dtype, loader, ranks)
 
     from ....kernels.cpu.backend import CpuKernels

@@ -29,12 +29,14 @@ class Estimate:
     def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "Estimate":
         loader = Loader(config, checkpoint, TensorParallel(config.tensor_parallel_size))
         dtype = loader.own_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
+        if config.dtype == "auto" and dtype == torch.float32 and config.device == "cuda":
+            dtype = torch.bfloat16
         kernels = Kernels(torch.device("meta"), dtype)
         if outline := loader.outline(kernels):
             caches = outline.caches
         else:
-            layer = LayerCache.of_attention(loader.specs(dtype)[0], kernels, checkpoint.max_model_len)
-            caches = [layer] * checkpoint.text_config.num_hidden_layers
+            layers = loader.guessed_attention()
+            caches = [LayerCache.of_attention(layer, kernels, checkpoint.max_model_len) for layer in layers]
         images = ImageProcessor(config, checkpoint)
         tower = 0 if images.refusal else Tower(config, checkpoint, images).parameter_count
         size = loader.weight_bytes(dtype) + tower * dtype.itemsize

@@ -1,12 +1,13 @@
 """All that is known of a model without its weights."""
 
 import functools
-import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+import transformers
+from transformers import GenerationConfig, PreTrainedConfig
 
 from ....params.config import QUANTIZED_ON_LOAD, EngineConfig
 from ....params.errors import InputError, first_line
@@ -14,12 +15,12 @@ from ....params.reasoning import NO_PARSER, REASONING_PARSERS
 from ....params.sampling import SamplingParams
 from .hub import optional_file
 from .lora.base_model import split_adapter
+from .model_config import read_model_config, read_quantization_config
 from .thinking import suited_parser, template_thinks
+from .tokenizer import load_tokenizer
 
 _ADOPTED_TYPES = ("deepseek_v3", "nemotron_h", "paddleocr_vl", "phi3")
 """They come with code that transformers has since taken in, so it is not run even where it is trusted."""
-_TOKENIZER_FILES = ("tokenizer_config.json", "chat_template.jinja", "special_tokens_map.json", "added_tokens.json")
-_FORMAT_KEYS = ("quantization_config", "compression_config")
 DEFAULT_CONTEXT = 2048
 _GENERATION_DEFAULTS = {
     "presence_penalty": "presence_penalty",
@@ -47,8 +48,8 @@ class Checkpoint:
             if self.runs_own_code:
                 described, _ = PreTrainedConfig.get_config_dict(self.name, revision=config.revision)
                 self.runs_own_code = described.get("model_type") not in _ADOPTED_TYPES
-            options = {"revision": config.revision, "trust_remote_code": self.runs_own_code}
-            self.model_config: Any = AutoConfig.from_pretrained(self.name, **options)
+            self.model_config: Any = read_model_config(config, self.runs_own_code)
+            self.quantization_config: Any = read_quantization_config(config, self.model_config)
             generation = self._generation_config(config.revision)
         except (OSError, ValueError) as error:
             raise InputError(f"cannot load the model {self.name}: {_cause(self.name, error)}") from error
@@ -56,8 +57,6 @@ class Checkpoint:
         self._refuse_misfit()
         if self.adapter and (vocab_size := self.adapter.vocab_size()) and self._has_family():
             self.text_config.vocab_size = vocab_size
-        formats = (getattr(each, key, None) for each in (self.model_config, self.text_config) for key in _FORMAT_KEYS)
-        self.quantization_config: Any = next(filter(None, formats), None)
         if self.quantization_config or config.quantization not in (None, *QUANTIZED_ON_LOAD):
             self._refuse_unknown_format(config.quantization)
         if config.tensor_parallel_size > 1:
@@ -98,17 +97,9 @@ class Checkpoint:
 
     def _load_tokenizer(self, config: EngineConfig) -> Any:
         name = config.tokenizer or self.name
-        revision = config.tokenizer_revision or (config.revision if name == self.name else None)
         try:
-            for file in _TOKENIZER_FILES:  # transformers would take an outage for their absence.
-                optional_file(name, file, revision)
-            # With mistral-common installed, Mistral's models would get its tokenizer, which has no tokenizer.json.
-            options = {"revision": revision, "trust_remote_code": config.trust_remote_code, "mistral_format": False}
-            tokenizer = AutoTokenizer.from_pretrained(name, **options)
-            is_blind = self.text_config is not self.model_config and "image" not in str(tokenizer.chat_template)
-            if is_blind and (template := optional_file(name, "chat_template.json", revision)):  # The processor's.
-                tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
-        except (OSError, ValueError, TypeError) as error:
+            tokenizer = load_tokenizer(config, is_multimodal=self.text_config is not self.model_config)
+        except (OSError, ValueError, TypeError, KeyError) as error:
             raise InputError(f"cannot load the tokenizer of {name}: {_cause(name, error)}") from error
         if not tokenizer.is_fast or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise InputError(f"{name} has no tokenizer.json; name a model that has its tokenizer with `tokenizer`")
@@ -121,7 +112,13 @@ class Checkpoint:
             "an encoder": self.model_config.is_encoder_decoder,
             "bidirectional attention": getattr(config, "use_bidirectional_attention", None) in (True, "all"),
             "an indexer that picks the keys, which is not implemented": config.model_type == "qwen4_text",
+            "only the draft layers for another model": self.model_config.model_type.endswith("_assistant"),
         }
+        if getattr(config, "kv_lora_rank", None) and not self._has_family():
+            sizes = (getattr(config, name, 0) for name in ("qk_nope_head_dim", "qk_rope_head_dim"))
+            reasons["latent attention, whose keys and values differ in size"] = sum(sizes) != getattr(
+                config, "v_head_dim", 0
+            )
         layer_types = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
         if (layer_types or getattr(config, "attention_chunk_size", None)) and not self._has_family():
             reasons[f"layers of type {', '.join(sorted(layer_types)) or 'chunked_attention'}"] = True
@@ -157,20 +154,25 @@ class Checkpoint:
     def _context(self, wanted: int | None) -> int:
         longest: int | None = getattr(self.text_config, "max_position_embeddings", None)
         rope = getattr(self.text_config, "rope_parameters", None) or {}
-        reason = "the model's context"
         if rope.get("rope_type") == "yarn":
             longest = max(longest or 0, int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1)))
-        elif rope.get("rope_type") == "longrope":
-            longest = rope["original_max_position_embeddings"]
-            reason = "the context in which longrope scaling does not depend on the rest of the batch"
         if wanted is not None and longest is not None and wanted > longest:
-            raise InputError(f"max_model_len is {wanted}, but {reason} is {longest} tokens")
+            raise InputError(f"max_model_len is {wanted}, but the model's context is {longest} tokens")
+        if rope.get("rope_type") == "longrope":
+            # transformers picks the scaling by each batch's length, which would spoil cached keys. This is vLLM's rule.
+            longest = rope["original_max_position_embeddings"]
+            if wanted and wanted > longest:
+                rope |= {
+                    key.replace("long_", "short_"): rope[key] for key in ("long_factor", "long_mscale") if key in rope
+                }
         return wanted or longest or DEFAULT_CONTEXT
 
 
 def _cause(name: str, error: Exception) -> str:
     if "trust_remote_code" in str(error):
         return "it comes with its own code, which runs only with trust_remote_code=True"
+    if unknown := re.search(r"model type `(.*?)` but Transformers does not", str(error)):
+        return f"transformers {transformers.__version__} does not know its model_type {unknown[1]}"
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
         return "the folder has no config.json"
     if isinstance(error, OSError) and not Path(name).exists():

@@ -16,15 +16,15 @@ from huggingface_hub.errors import (
 from ....params.errors import StorageError, first_line
 
 
-def optional_file(model: str, name: str, revision: str | None) -> Path | None:
+def optional_file(model: str, name: str, revision: str | None, cache_dir: str | None = None) -> Path | None:
     """None only if the model has no such file. If the Hub cannot tell, that is an OSError, and not an absence."""
     if Path(model).is_dir():
         return path if (path := Path(model, name)).is_file() else None
-    is_known_absent = _is_known_absent(model, name, revision)
+    is_known_absent = _is_known_absent(model, name, revision, cache_dir)
     if is_known_absent and revision and re.fullmatch("[0-9a-f]{40}", revision):
         return None
     try:
-        return Path(hf_hub_download(model, name, revision=revision))
+        return Path(hf_hub_download(model, name, revision=revision, cache_dir=cache_dir))
     except (RepositoryNotFoundError, RevisionNotFoundError):
         raise
     except (LocalEntryNotFoundError, HfHubHTTPError) as error:
@@ -39,17 +39,17 @@ def optional_file(model: str, name: str, revision: str | None) -> Path | None:
         ) from error
 
 
-def _is_known_absent(model: str, name: str, revision: str | None) -> bool:
+def _is_known_absent(model: str, name: str, revision: str | None, cache_dir: str | None) -> bool:
     """The cache notes the files that it asked for in vain, and has the list of a model that was downloaded whole."""
-    if (known := try_to_load_from_cache(model, name, revision=revision)) is not None:
+    if (known := try_to_load_from_cache(model, name, cache_dir, revision)) is not None:
         return not isinstance(known, str)
     try:
-        return all(file.path != name for file in get_cached_repo_tree(model, revision=revision))
+        return all(file.path != name for file in get_cached_repo_tree(model, revision=revision, cache_dir=cache_dir))
     except CachedRepoTreeNotFoundError:
         return False
 
 
-def required_file(model: str, name: str, revision: str | None) -> Path:
-    if (path := optional_file(model, name, revision)) is None:
+def required_file(model: str, name: str, revision: str | None, cache_dir: str | None = None) -> Path:
+    if (path := optional_file(model, name, revision, cache_dir)) is None:
         raise FileNotFoundError(f"it has no file {name}")
     return path

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from ....kernels.reference import Kernels
 from ....kernels.specs import Attention
@@ -22,11 +22,12 @@ from .formats.registry import Quantization
 from .lora.hooks import hook_slots
 from .lora.merging import Merge, MergedWeights
 from .lora.slots import AdapterSlots
+from .lora.tensors import short_name
 from .model import Model
 from .probe import PROBE_LENGTH
 from .source import Source
 from .tensor_parallel import TensorParallel
-from .weights import RandomWeights, StoredWeights, Weights
+from .weights import HEAD, RandomWeights, StoredWeights, Weights
 
 
 class Loader:
@@ -39,6 +40,11 @@ class Loader:
         self.family = family_of(checkpoint.model_config)
         self.quantization = Quantization.of(checkpoint.quantization_config, config.quantization)
         sees = self.family and checkpoint.model_config.model_type in VISION_TYPES
+        if not (sees or checkpoint.runs_own_code or type(checkpoint.model_config) in MODEL_FOR_CAUSAL_LM_MAPPING):
+            raise InputError(
+                f"{config.model} ({checkpoint.model_config.model_type}) is not supported: it is neither a causal "
+                f"language model nor of the vision types {', '.join(VISION_TYPES)}"
+            )
         self._auto_class = cast(Any, AutoModelForImageTextToText if sees else AutoModelForCausalLM)
         self._options = {"attn_implementation": "eager", "trust_remote_code": checkpoint.runs_own_code}
         with self._reading(), torch.device("meta"):
@@ -71,31 +77,57 @@ class Loader:
         """What the model will ask of the kernels. Without a family that is a guess, and the probe sees the rest."""
         if outline := self.outline(Kernels(torch.device("meta"), dtype)):
             return [*outline.specs, *self.quantization.schemes]
-        config = self.text_config
-        heads = config.num_attention_heads
-        kv_heads = getattr(config, "num_key_value_heads", None) or heads
-        size = getattr(config, "head_dim", None) or config.hidden_size // heads
-        window, softcap = getattr(config, "sliding_window", None), getattr(config, "attn_logit_softcapping", None)
-        return [Attention(heads, kv_heads, size, size**-0.5, window, softcap)]
+        return list(dict.fromkeys(self.guessed_attention()))
+
+    def guessed_attention(self) -> list[Attention]:
+        """Return each layer's attention as the config describes it, for a model without a family."""
+        layers = []
+        for index, config in enumerate(self.text_config.per_layer_config):  # Gemma 4's layers differ in their heads.
+            heads = getattr(config, "num_attention_heads", None)
+            if not heads:
+                raise InputError(f"{self._config.model} ({config.model_type}) is not supported: it has no attention")
+            kv_heads = getattr(config, "num_key_value_heads", None) or heads
+            size = getattr(config, "head_dim", None) or config.hidden_size // heads
+            layer_types = getattr(config, "layer_types", None)
+            is_full = layer_types and layer_types[index] == "full_attention"
+            window = None if is_full else getattr(config, "sliding_window", None)
+            softcap = getattr(config, "attn_logit_softcapping", None)
+            layers.append(Attention(heads, kv_heads, size, size**-0.5, window, softcap))
+        return layers
 
     def load(self, kernels: Kernels, max_tokens: int) -> Model:
         max_tokens = max(max_tokens, 2 * PROBE_LENGTH)
         if self.family is None:
             return self._fall_back(kernels, max_tokens)
         with self._reading():
-            weights: Weights
-            if self._config.load_format == "dummy":
-                deviation = getattr(self._checkpoint.text_config, "initializer_range", 0.02)
-                weights = RandomWeights(deviation, kernels.device, self.quantization.format)
-            else:
-                weights = StoredWeights(self._checkpoint.base, embedding_name(self._decoder), self.quantization.format)
-            fixed = {}
-            if adapter := self._checkpoint.adapter:
-                tied = f"{embedding_name(self._decoder)}.weight" if self._is_tied else None
-                weights = MergedWeights(weights, Merge(adapter.read(), self._skeleton, weights), tied)
-                fixed = weights.beside(kernels.dtype)
-            adapters = AdapterSlots.of(self._config, kernels, max_tokens, fixed)
+            weights = self._open_weights(kernels.device)
+            fixed = weights.beside(kernels.dtype) if isinstance(weights, MergedWeights) else {}
+            if adapters := AdapterSlots.of(self._config, kernels, max_tokens, fixed):
+                adapters.base_tensor = self._stored_embedding
             return self._fuse(self.family, weights, kernels, max_tokens, adapters)
+
+    def _open_weights(self, device: torch.device) -> Weights:
+        weights: Weights
+        if self._config.load_format == "dummy":
+            deviation = getattr(self._checkpoint.text_config, "initializer_range", 0.02)
+            weights = RandomWeights(deviation, device, self.quantization.format)
+        else:
+            weights = StoredWeights(self._checkpoint.base, embedding_name(self._decoder), self.quantization.format)
+        if adapter := self._checkpoint.adapter:
+            tied = f"{embedding_name(self._decoder)}.weight" if self._is_tied else None
+            weights = MergedWeights(weights, Merge(adapter.read(), self._skeleton, weights), tied)
+        return weights
+
+    def _stored_embedding(self, name: str) -> torch.Tensor | None:
+        """Read the embedding or the head from the files again, since the model holds them split, packed or rounded."""
+        embedding = f"{embedding_name(self._decoder)}.weight"
+        if name not in (embedding, HEAD):
+            return None
+        with self._reading():
+            weights = self._open_weights(torch.device("cpu"))
+            twins = [name, embedding, HEAD] if self._is_tied else [name]
+            stored_as = next((each for each in twins if each in weights), name)
+            return weights.read(stored_as, tuple(self._skeleton.get_input_embeddings().weight.shape))
 
     @property
     def _decoder(self) -> Any:
@@ -135,6 +167,7 @@ class Loader:
                     checkpoint.base.model,
                     config=checkpoint.model_config,
                     revision=checkpoint.base.revision,
+                    cache_dir=config.download_dir,
                     use_safetensors=True if config.load_format == "safetensors" else None,
                     output_loading_info=True,
                     **options,
@@ -146,6 +179,7 @@ class Loader:
         model, adapters = model.to(kernels.device).eval(), AdapterSlots.of(config, kernels, max_tokens)
         try:
             if adapters:
+                adapters.base_tensor = {short_name(name): each for name, each in model.state_dict().items()}.get
                 hook_slots(model, adapters)
             wrapped = TransformersModel(model, kernels, checkpoint.max_model_len, max_tokens)
         except (ValueError, TypeError, AttributeError, KeyError) as error:
@@ -158,5 +192,8 @@ class Loader:
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except ImportError as error:  # Gemma 3n's vision tower is timm's.
+            cause = first_line(error).partition(". ")[0]
+            raise InputError(f"{self._config.model} needs a package that is missing: {cause}") from error
         except (OSError, ValueError, SafetensorError) as error:
             raise InputError(f"cannot load the weights of {self._config.model}: {first_line(error)}") from error

@@ -143,11 +143,11 @@ def _open_files(config: EngineConfig) -> dict[str, Callable[[], Tensor]]:
     if config.load_format != "safetensors":
         names += ["pytorch_model.bin", "pytorch_model.bin.index.json"]
     for name in names:
-        if path := optional_file(config.model, name, config.revision):
+        if path := optional_file(config.model, name, config.revision, config.download_dir):
             shards = (
                 sorted(set(json.loads(path.read_bytes())["weight_map"].values())) if path.suffix == ".json" else [name]
             )
-            paths = [required_file(config.model, shard, config.revision) for shard in shards]
+            paths = [required_file(config.model, shard, config.revision, config.download_dir) for shard in shards]
             return {key: read for path in paths for key, read in _open_file(str(path)).items()}
     raise InputError(f"it has no {' and no '.join(names[::2])}")
 

@@ -22,7 +22,7 @@ class _Settings(msgspec.Struct):
 class Fp8(Format):
     def __init__(self, described: dict[str, Any]) -> None:
         settings = parse(described, _Settings)
-        require("fmt", settings.fmt, "e4m3")
+        require("fmt", settings.fmt, "e4m3", "float8_e4m3fn")
         require("expert_dtype", settings.expert_dtype, "fp8")
         require("activation_scheme", settings.activation_scheme, "dynamic", "static")
         height, width = settings.weight_block_size or (128, 128)

@@ -12,6 +12,7 @@ from .compressed_tensors import CompressedTensors
 from .format import Format, require
 from .fp8 import Fp8
 from .gptq import Gptq
+from .modelopt import ModelOpt
 from .mxfp4 import Mxfp4
 
 FORMATS: dict[str, type[Format]] = {
@@ -19,6 +20,7 @@ FORMATS: dict[str, type[Format]] = {
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
     "gptq": Gptq,
+    "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
 }
 """By `quant_method`."""

@@ -4,6 +4,9 @@ import threading
 from collections import OrderedDict
 from weakref import WeakValueDictionary
 
+import torch
+from torch import Tensor
+
 from .....params.errors import InputError
 from .....params.lora import Adapter, unusable
 from ...scheduling.adapters import LoadedAdapter
@@ -52,8 +55,23 @@ class AdapterCache:
             if name not in self._shapes:
                 raise InputError(f"it adapts {name}, which this model lacks or {_MERGE_INSTEAD}")
             update.require_shape(name, *self._shapes[name])
-        if tensors.whole:
-            raise InputError(f"it replaces {min(tensors.whole)} (modules_to_save or bias), {_MERGE_INSTEAD}")
+        for name, tensor in sorted(tensors.whole.items()):
+            if not _is_copy(tensor, self._slots.base_tensor(name)):
+                raise InputError(f"it replaces {name} with other values, {_MERGE_INSTEAD}")
         if (rank := max((len(each.a) for each in tensors.updates.values()), default=0)) > self._slots.max_rank:
             raise InputError(f"its rank is {rank}, and max_lora_rank is {self._slots.max_rank}")
         return {name: update.factors(self._slots.kernels.dtype) for name, update in tensors.updates.items()}
+
+
+def _is_copy(saved: Tensor, base: Tensor | None) -> bool:
+    """Tell whether PEFT has only saved the base's tensor again, as it does with embeddings that a trainer resized.
+
+    Resizing to the tokenizer drops rows of padding, and training may have rounded the values to 16 bits.
+    """
+    if base is None or saved.shape[1:] != base.shape[1:] or not saved.ndim:
+        return False
+    kept = base[: len(saved)].cpu()
+    dtypes = (saved.dtype, torch.bfloat16, torch.float16)
+    return torch.equal(saved.to(kept.dtype), kept) or any(
+        torch.equal(kept.to(each).to(saved), saved) for each in dtypes
+    )

@@ -4,7 +4,7 @@ To the kernels a slot is an expert: A is its first matrix, B its second, and the
 groups tokens by expert without asking the host, so a step with adapters can be recorded as a graph.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, cast
 
@@ -86,6 +86,8 @@ class AdapterSlots:
         self._shares = torch.ones(self._chosen.shape, device=kernels.device)
         self._weights: list[Adapted] = []
         self._active: set[int] = set()
+        self.base_tensor: Callable[[str], Tensor | None] = lambda name: None
+        """Finds the model's own tensor by its short name, to compare it with an adapter's copy."""
 
     @staticmethod
     def of(

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from rayform import SamplingParams
 from rayform.actors.engine.execution import advice, gpu, rendezvous
 from rayform.kernels.reference import Kernels
+from tests.actors.engine.models.formats.quantize import describe
 from tests.actors.engine.support import generate, save_tiny, start
 
 
@@ -27,6 +28,24 @@ def test_a_model_that_overflows_in_float16_runs_in_float32(tmp_path, monkeypatch
     assert engine._runner.kernels.dtype == dtype
     assert ("overflows in float16" in caplog.text) == (dtype == torch.float32)
     assert generate(engine, ["yes"], SamplingParams(max_tokens=2))[0].outputs[0].valid
+
+
+@pytest.mark.parametrize(
+    ("named", "has_bfloat16", "asked", "dtype"),
+    [
+        (None, True, "auto", torch.bfloat16),
+        ("float32", False, "auto", torch.float16),
+        ("float16", True, "auto", torch.float16),
+        (None, True, "float32", torch.float32),
+    ],
+)
+def test_on_a_gpu_auto_never_starts_from_float32(tmp_path, monkeypatch, named, has_bfloat16, asked, dtype):
+    model = save_tiny(tmp_path)
+    describe(model, named, "dtype")
+    monkeypatch.setattr(gpu, "find_gpu", lambda config: torch.device("cpu"))
+    monkeypatch.setattr(gpu, "checked_kernels", lambda device, dtype, *_: Kernels(device, dtype))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda emulated: has_bfloat16)
+    assert start(model, dtype=asked)._runner.kernels.dtype == dtype
 
 
 def test_an_image_without_a_compiler_is_told_what_to_install(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from rayform.actors.engine.models.lora.files import AdapterFiles
 from rayform.lora.request import LoRARequest
-from tests.actors.engine.support import reference_model, start
+from tests.actors.engine.support import reference_model, save_tiny, start
 
 from .support import assert_each_is_merged, random_prompt, run, save_adapter
 
@@ -123,6 +123,23 @@ def test_other_ways_to_save_the_same_adapter(engine, tiny_folder, tmp_path):
     weights.unlink()
     torch.save(tensors, tmp_path / "adapter_model.bin")
     assert_each_is_merged(run(engine, [[5, 6]], [saved]), [saved], base)
+
+
+@pytest.mark.parametrize(("model_type", "tied"), [("llama", False), ("llama", True), ("olmo2", False)])
+def test_unchanged_copies_of_the_embeddings_are_no_obstacle(tmp_path, model_type, tied):
+    base = reference_model(folder := save_tiny(tmp_path / "base", model_type, tie_word_embeddings=tied))
+    engine, names = start(folder, enable_lora=True), ["model.embed_tokens.weight", "lm_head.weight"]
+
+    def saved_with(name, change):
+        copies = {f"base_model.model.{each}": change(base.state_dict()[each].clone()) for each in names}
+        return save_adapter(tmp_path / name, MODULES, extra=copies, unsloth_training_method="lora")
+
+    copies = [saved_with("same", lambda copy: copy), saved_with("resized", lambda copy: copy[:330].bfloat16())]
+    assert_each_is_merged(run(engine, [[5, 6]] * 2, copies), copies, base)
+    trained = saved_with("trained", lambda copy: copy.index_fill(0, torch.tensor([329]), 0.5))
+    grown = saved_with("grown", lambda copy: torch.cat([copy, copy[:1]]))
+    for output in run(engine, [[5, 6]] * 2, [trained, grown]):
+        assert "it replaces embed_tokens.weight with other values" in output.outputs[0].error
 
 
 @pytest.mark.parametrize(("arguments", "field"), [(("a", 0, "path"), "lora_int_id"), (("a", 1), "lora_path")])

@@ -3,13 +3,17 @@
 import hashlib
 import http.server
 import json
+import pickle
 import threading
 from pathlib import Path
 
+import msgspec
 import pytest
 from huggingface_hub import constants, snapshot_download
 
+from rayform import EngineArgs
 from rayform.actors.engine.models.checkpoint import Checkpoint
+from rayform.cluster.runtime.secrets import Secrets
 from rayform.params.config import EngineConfig
 from tests.actors.engine.support import complete, save_tiny, small_tokenizer, start
 
@@ -20,6 +24,7 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         name = self.path.rpartition("/")[2]
         file = self.server.folder / name
+        self.server.authorizations.add(self.headers["Authorization"])
         status = 504 if name == self.server.failing else 200 if file.is_file() else 404
         content = file.read_bytes() if status == 200 else b""
         self.send_response(status)
@@ -54,6 +59,7 @@ def hub(tmp_path, monkeypatch):
     (folder / "generation_config.json").write_text('{"eos_token_id": [2, 7]}')
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.folder, server.failing, server.is_mirror = folder, None, False
+        server.authorizations = set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -92,17 +98,19 @@ def test_a_file_that_the_model_lacks_is_no_error(hub, is_mirror):
     assert complete(start("some/model", revision=COMMIT), "yes").valid
 
 
-def test_mistrals_own_tokenizer_is_passed_over(tmp_path, monkeypatch):
-    """transformers is made to believe that mistral-common is installed."""
-    from transformers.models.auto import tokenization_auto
+def test_download_dir_holds_the_weights(hub, tmp_path):
+    assert complete(start("some/model", revision=COMMIT, download_dir=tmp_path / "weights"), "yes").valid
+    assert [file.parts[len(tmp_path.parts)] for file in tmp_path.glob("*/models--*/**/*.safetensors")] == ["weights"]
 
-    small_tokenizer()
-    monkeypatch.setitem(tokenization_auto.TOKENIZER_MAPPING_NAMES, "mistral", "MistralCommonBackend")
-    for module in (tokenization_auto.__name__, "transformers.integrations.mistral.tokenizer"):
-        monkeypatch.setattr(f"{module}.is_mistral_common_available", lambda: True)
-    folder = save_tiny(tmp_path, "mistral")
-    (tmp_path / "tekken.json").write_text(json.dumps({"config": {}, "vocab": []}))
-    assert tokenization_auto._use_mistral_format(folder)
-    assert Checkpoint(EngineConfig(model=folder)).tokenizer.encode("the answer") == small_tokenizer().encode(
-        "the answer"
-    )
+
+def test_hf_token_reaches_the_hub_and_stays_out_of_the_config(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_earlier")
+    arguments = EngineArgs("some/model", revision=COMMIT, hf_token="hf_private")
+    config = EngineConfig.from_arguments(**vars(arguments))
+    Checkpoint(config)
+    assert hub.authorizations == {"Bearer hf_private"}
+    assert Secrets.read(config.secrets).variables == {"HF_TOKEN": "hf_private"}
+    assert "private" not in f"{arguments} {config} {msgspec.to_builtins(config)} {pickle.dumps(config)}"
+    with pytest.raises(ValueError, match="hf_token must be") as refusal:
+        EngineConfig(model="m", hf_token="hf_private token")
+    assert "private" not in str(refusal.value)

@@ -117,6 +117,7 @@ def formats(group):
             partial(fp8, block="whole", suffix="_scale_inv"),
             {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
         ),
+        "modelopt": (partial(fp8, block="whole"), {"quant_algo": "FP8", "kv_cache_scheme": "FP8"}),
         "w4a16": (w4a16, compressed("pack-quantized", **int4, actorder="weight")),
         "w4a16-asymmetric": (partial(w4a16, symmetric=False), compressed("pack-quantized", **int4, symmetric=False)),
         "awq": (awq, plain | {"quant_method": "awq", "zero_point": True, "version": "GEMM"}),

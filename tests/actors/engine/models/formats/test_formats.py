@@ -1,6 +1,8 @@
 """A quantised checkpoint gives the logits that transformers gives for its dense twin, on one rank or several."""
 
+import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +44,23 @@ def test_each_format_on_ranks_that_cut_its_groups(llama, tmp_path, packed, name)
     quantized, twin = write(llama, name, tmp_path)
     assert_like(twin, quantized, (1, 4))
     assert [tuple(matrix.shape) for matrix in packed if not isinstance(matrix, Quantized)] == [(384, 64)] * 5
+
+
+def test_modelopt_that_only_its_own_file_describes(llama, tmp_path):
+    quantized, twin = write(llama, "modelopt", tmp_path)
+    describe(quantized, None)
+    settings = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    (quantized := Path(quantized)).joinpath("hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    unused = {f"model.layers.0.self_attn.k_proj.{name}": torch.tensor(0.1) for name in ("input_scale", "k_scale")}
+    file = quantized / "model.safetensors"
+    save_file({key: each.clone() for key, each in load_file(file).items()} | unused, file)
+    assert_like(twin, str(quantized), (1,), quantization="modelopt")
+
+
+def test_fp8_under_torchs_name(llama, tmp_path):
+    quantized, twin = write(llama, "fp8-blocks", tmp_path)
+    describe(quantized, formats(32)["fp8-blocks"][1] | {"fmt": "float8_e4m3fn"})
+    assert_like(twin, quantized, (1,))
 
 
 @pytest.mark.parametrize(

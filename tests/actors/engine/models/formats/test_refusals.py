@@ -63,6 +63,14 @@ def test_the_refusal_comes_before_any_weights_and_names_the_model(llama, tmp_pat
     describe(folder, GPTQ | {"desc_act": True})
     with pytest.raises(ValueError, match=r"model \(llama\) is not supported: it has gptq weights with desc_act"):
         Checkpoint(EngineConfig(model=folder))
+    describe(folder, None)
+    for text, cause in [
+        ('{"quantization": {"quant_algo": "NVFP4"}}', 'quant_algo set to "NVFP4"'),
+        ("[]", "cannot be read"),
+    ]:
+        (folder / "hf_quant_config.json").write_text(text)
+        with pytest.raises(ValueError, match=cause):
+            Checkpoint(EngineConfig(model=folder))
 
 
 def test_a_model_on_transformers_layers(tmp_path):
