@@ -201,9 +201,14 @@ def test_seeds_differ_by_request_and_follow_from_the_engine_seed():
 
 
 def test_shutdown_ends_runs_and_processes_and_spares_other_deployments(deployment):
+    def all_actors():
+        return {pid for name in ("Driver", "Worker", "Compiler") for pid in live_actors(name)}
+
+    earlier = all_actors()  # Those of the test before may not have ended yet.
     other = deploy()
     texts(other, [constrained(choice=["a"])])
-    actors = {pid for name in ("Driver", "Worker", "Compiler") for pid in live_actors(name)}
+    actors = all_actors() - earlier
+    assert len(actors) == 3
     outputs = other.client.run([ask("quick"), ask("!hang")])
     next(outputs)
     other.shutdown()
@@ -211,7 +216,7 @@ def test_shutdown_ends_runs_and_processes_and_spares_other_deployments(deploymen
     for call in (lambda: next(outputs), other.stats, lambda: texts(other, rows(1))):
         with pytest.raises(RuntimeError, match="shut down"):
             call()
-    wait_for(lambda: sum(not is_running(pid) for pid in actors) == 3)
+    wait_for(lambda: not any(map(is_running, actors)))
     assert texts(deployment, [ask("still here")]) == ["still here"]
 
 

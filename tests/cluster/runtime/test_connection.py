@@ -11,8 +11,12 @@ from pathlib import Path
 
 import pytest
 import ray
+from ray.util.client.worker import Worker
 
-from tests.support.clusters import _free_ports, fixed_cluster, is_running, psutil, wait_for
+from tests.cluster.support import deploy
+from tests.support.clusters import fixed_cluster, is_running, psutil, wait_for
+
+pytestmark = pytest.mark.slow
 
 # Every Python process of the program loads this. It records each attempt to reach another host, and prevents it.
 GUARD = """
@@ -133,11 +137,17 @@ def test_ctrl_c_frees_the_requests_and_a_signal_leaves_nothing_behind(start, end
     wait_for(lambda: not any(is_running(process.pid) for process in processes))
 
 
-def test_it_works_in_a_child_process_and_in_an_event_loop_and_refuses_a_late_fork(start):
-    program = start("""
+def test_it_works_in_a_child_process_and_in_an_event_loop_and_refuses_a_late_fork(start, tmp_path):
+    """The same Ray shows that a worker's threads give way soon when they wait."""
+    program = start(f"""
         import asyncio, multiprocessing
+        def make_openmp_tell(config):
+            os.environ["OMP_DISPLAY_ENV"] = "verbose"
+            os.dup2(os.open({str(tmp_path / "openmp")!r}, os.O_WRONLY | os.O_CREAT), 2)
+            import torch
+            return Stub()(config)
         async def answer():
-            print(texts(deploy(), [ask("in a loop")]))
+            print(texts(deploy(make_openmp_tell), [ask("in a loop")]))
         def fork(target):
             child = multiprocessing.get_context("fork").Process(target=target)
             child.start()
@@ -150,33 +160,27 @@ def test_it_works_in_a_child_process_and_in_an_event_loop_and_refuses_a_late_for
     output, errors = program.communicate()
     assert output == "['in a loop']\n"
     assert errors.endswith("use the 'spawn' start method\n")
+    assert "GOMP_SPINCOUNT = '10000'" in (tmp_path / "openmp").read_text()
 
 
-def test_a_workers_threads_give_way_soon_when_they_wait(start, tmp_path):
-    told = tmp_path / "told"
-    program = start(f"""
-        def make_openmp_tell(config):
-            os.environ["OMP_DISPLAY_ENV"] = "verbose"
-            os.dup2(os.open({str(told)!r}, os.O_WRONLY | os.O_CREAT), 2)
-            import torch
-            return Stub()(config)
-        deploy(make_openmp_tell)
-    """)
-    assert program.communicate() == ("", "")
-    assert "GOMP_SPINCOUNT = '10000'" in told.read_text()
-
-
-def test_a_url_is_no_address_to_join(start):
-    _, errors = start("deploy()", RAY_ADDRESS="ray://127.0.0.1:1").communicate()
-    assert errors.endswith("RAY_ADDRESS must be auto or host:port, got ray://127.0.0.1:1; from afar, submit a job\n")
+def test_a_url_is_no_address_to_join(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "ray://127.0.0.1:1")
+    with pytest.raises(ValueError, match=r"must be auto or host:port, got ray://127.0.0.1:1; from afar, submit a job"):
+        deploy()
 
 
 def test_it_joins_the_cluster_that_ray_address_names_and_leaves_it_as_it_was(start):
-    [port] = _free_ports(1)
-    with fixed_cluster(cpus=2, ray_client_server_port=port) as cluster:
+    with fixed_cluster(cpus=2) as cluster:
         quiet = {name: value for name, value in os.environ.items() if name.startswith("RAY_")}
         program = start("print(deploy().stats().replicas[0].node_id)", **quiet, RAY_ADDRESS=cluster.address)
         assert program.communicate() == (f"{cluster.head_node.node_id}\n", "")
         wait_for(lambda: ray.available_resources().get("CPU") == 2)
-        _, errors = start(f"import ray; ray.init('ray://127.0.0.1:{port}'); deploy()", **quiet).communicate()
-        assert "ValueError: rayform does not run under Ray Client (ray://); run this on a node, or submit" in errors
+
+
+def test_ray_client_is_refused(monkeypatch):
+    """Ray's client gets a worker that has connected, and no server, since Ray's own often dies as it starts."""
+    worker = object.__new__(Worker)
+    worker._has_connected, worker._in_shutdown = True, False
+    monkeypatch.setattr(ray.util.client.ray.get_context(), "client_worker", worker)
+    with pytest.raises(ValueError, match=r"does not run under Ray Client \(ray://\); run this on a node, or submit"):
+        deploy()
