@@ -25,11 +25,9 @@ def pytest_collectstart(collector):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(config, items):
-    slow = quick.slow_tests(items)
-    for item in slow:
-        item.add_marker("slow")
+    quick.mark_slow_tests(items)
     if config.getoption("quick"):
-        config.hook.pytest_deselected(items=slow)
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
     yield
     files = {}
@@ -58,6 +56,24 @@ def private_ray():
     from tests.support.clusters import join_private_cluster
 
     join_private_cluster()
+
+
+@pytest.fixture(scope="module")
+def shared_deployment(private_ray, request):
+    """The smallest SmolLM2, started with the test file's ENGINE_ARGUMENTS if it has any."""
+    from tests.support.manual import start_model
+
+    with start_model(**getattr(request.module, "ENGINE_ARGUMENTS", {})) as deployment:
+        yield deployment
+
+
+@pytest.fixture
+def follow(shared_deployment, tmp_path):
+    """A function that carries out a manual's code blocks in a temporary folder. See tests/support/manual.py."""
+    from tests.support.manual import following
+
+    with following(shared_deployment, tmp_path) as carry_out:
+        yield carry_out
 
 
 @pytest.hookimpl(wrapper=True)

@@ -3,12 +3,14 @@
 import ast
 import json
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import jsonschema
 import pyarrow.parquet as pq
+import pytest
 import yaml
 
 from rayform import SamplingParams
@@ -24,15 +26,26 @@ def run(program, *arguments):
     return result.stdout
 
 
-def test_structured_outputs():
-    lines = dict(line.split(": ", 1) for line in run("vllm/structured_outputs.py").splitlines())
+@pytest.fixture
+def printed_by(follow, capsys):
+    """A function that runs a program in this process, on the shared model, and returns the lines that it prints."""
+
+    def run_here(program):
+        follow([("python", (EXAMPLES / program).read_text(encoding="utf-8"))])
+        return capsys.readouterr().out.splitlines()
+
+    return run_here
+
+
+def test_structured_outputs(printed_by):
+    lines = dict(line.split(": ", 1) for line in printed_by("vllm/structured_outputs.py"))
     assert {name: type(value) for name, value in json.loads(lines["json"]).items()} == {"reasoning": str, "result": int}
     assert lines["choice"] in ("Positive", "Negative")
     assert re.fullmatch(r"'\w+@\w+\.com' True", lines["regex"])
 
 
-def test_sampling():
-    *samples, seeded, repeated, stopped = run("vllm/sampling.py").splitlines()
+def test_sampling(printed_by):
+    *samples, seeded, repeated, stopped = printed_by("vllm/sampling.py")
     assert len({sample.partition(": ")[2] for sample in samples}) == 3
     assert seeded == repeated
     text, _, stop = stopped.removeprefix("stopped: ").rpartition(" by ")
@@ -40,15 +53,15 @@ def test_sampling():
     assert "\n\n" not in ast.literal_eval(text)
 
 
+@pytest.mark.slow
 def test_questions_in_a_subprocess():
     schema = json.loads((EXAMPLES / "questions/schema.json").read_text())
     jsonschema.validate(json.loads(run("questions/questions.py")), schema)
 
 
-def test_receipts(tmp_path):
+def test_receipts(follow, tmp_path):
     run("receipts/draw.py", tmp_path / "scans")
-    places = ["--input", tmp_path / "scans", "--output", tmp_path / "out"]
-    subprocess.run(["rayform", "run", EXAMPLES / "receipts/job.yaml", *places], check=True)
+    follow([("sh", f"rayform run {shlex.quote(str(EXAMPLES / 'receipts/job.yaml'))} --input scans --output out")])
     rows = pq.read_table(tmp_path / "out").to_pylist()
     assert {row["path"]: (row["parsed"]["shop"].title(), row["parsed"]["total"]) for row in rows} == {
         "corner-bakery.png": ("Corner Bakery", 7.5),

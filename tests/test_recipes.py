@@ -1,77 +1,19 @@
 """docs/recipes.md, block by block. All its jobs run on one engine of its smaller model, so that it loads only once."""
 
-import functools
-import itertools
 import json
-import logging
-import os
 import re
-import shlex
 from pathlib import Path
-from unittest import mock
 
 import pandas as pd
 import pytest
 
-import rayform
 from rayform.jobs.cli.main import main
-from rayform.jobs.runner import runner
-from tests.jobs.support import MODEL
-from tests.support.quiet import ROOT
-
-PAGE = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").replace("360M", "135M")
-RECIPES = {
-    section.partition("\n")[0]: re.findall(r"^```(\w+)\n(.*?)^```", section, re.MULTILINE | re.DOTALL)
-    for section in PAGE.split("\n## ")[1:]
-}
-COMPLAINTS = {
-    "billing": ["I was charged twice for the", "Please refund what I paid for the", "The price is wrong for the"],
-    "delivery": ["The parcel never came with my", "When will you ship the", "The driver lost the"],
-    "account": ["I cannot log in to review the", "Reset my password so I can buy the", "My profile hides the"],
-}
-PRODUCTS = "kettle, tent, camera, blender, bike helmet, laptop, toaster, yoga mat, printer, frying pan, phone, racket"
+from tests.support.manual import RECIPES, tickets
 
 
-def tickets():
-    complaints = [(team, start) for team, starts in COMPLAINTS.items() for start in starts]
-    parts = itertools.product(["", "new "], PRODUCTS.split(", "), complaints)
-    rows = [{"text": f"{start} {age}{product}.", "team": team} for age, product, (team, start) in parts]
-    return pd.DataFrame(rows).rename_axis("id").reset_index()
-
-
-@pytest.fixture(scope="module")
-def llm(private_ray):
-    with rayform.LLM(MODEL) as llm:
-        yield llm
-
-
-@pytest.fixture
-def follow(llm, tmp_path, monkeypatch):
-    """Carries out blocks of a recipe, and returns the variables of its Python."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(runner, "run", functools.partial(runner.run, client=llm._deployment.client))
-    monkeypatch.setattr(rayform, "LLM", {MODEL: llm}.get)
-    monkeypatch.setattr(llm, "shutdown", lambda: None)
-    logger, variables = logging.getLogger("rayform"), {}
-    monkeypatch.setattr(logger, "handlers", [])
-    level = logger.level
-    tickets().to_csv("tickets.csv", index=False)
-
-    def carry_out(blocks):
-        for language, text in blocks:
-            if language == "yaml":
-                Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
-            elif language == "py":
-                exec(text, variables)
-            else:
-                for program, *arguments in map(shlex.split, text.replace("\\\n", "").splitlines()):
-                    assert program == "rayform"
-                    main(arguments)
-        return variables
-
-    with mock.patch.dict(os.environ):
-        yield carry_out
-    logger.setLevel(level)
+@pytest.fixture(autouse=True)
+def _tickets(tmp_path):
+    tickets().to_csv(tmp_path / "tickets.csv", index=False)
 
 
 def test_label_a_table(follow, capsys):
