@@ -23,7 +23,7 @@ demo: $(BIN)/rayform
 	$(BIN)/rayform run examples/orders/job.yaml --output out/demo --overwrite
 	$(BIN)/rayform report out/demo --gold-column gold
 
-# No Ray and no kernel compilation: engines run on plain torch. tests/support/quick.py chooses the tests.
+# No Ray and no kernel compilation: engines run on plain torch. It leaves out the tests that are marked slow.
 quick: .venv/ready
 	$(BIN)/pytest --quick --numprocesses 2 --dist loadfile --no-loadscope-reorder --max-worker-restart 0
 

@@ -47,6 +47,7 @@ def test_a_task_that_hangs_is_ended_and_keeps_its_figures(monkeypatch):
         next(figures)
 
 
+@pytest.mark.slow
 def test_it_runs_without_ray_or_a_network(tmp_path):
     pytest.importorskip("triton")
     (tmp_path / "ray.py").write_text("raise ImportError('there is no Ray here')")

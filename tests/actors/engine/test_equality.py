@@ -8,6 +8,8 @@ from rayform import SamplingParams
 
 from .support import GPT2, SMOL, generate, reference_model, start
 
+pytestmark = pytest.mark.slow  # It would take minutes on plain torch.
+
 STORY = (
     "The lighthouse stood on a rock two miles from the harbour, and for forty years one family had kept its lamp "
     "burning. Every evening they climbed the stairs, trimmed the wick, wound the clockwork and wrote the weather in "

@@ -11,6 +11,8 @@ from tests.cluster.support import ask, deploy, in_order, inspect, prompts, rows,
 from tests.support.clusters import add_node, autoscaling_cluster, fixed_cluster, wait_for
 from tests.support.stub import Stub
 
+pytestmark = pytest.mark.slow
+
 
 def live_nodes():
     return [node for node in ray.nodes() if node["Alive"]]

@@ -5,11 +5,14 @@ import sys
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 
 from tests.actors.engine.support import save_tiny
 from tests.jobs.support import numbered, output, shard_files, write_input
 from tests.support.clusters import is_running, psutil, wait_for
 from tests.support.quiet import ROOT
+
+pytestmark = pytest.mark.slow
 
 RAYFORM = [sys.executable, "-m", "rayform", "run"]
 

@@ -8,6 +8,8 @@ import pytest
 
 from tests.jobs.support import MODEL, output, run, write_input
 
+pytestmark = pytest.mark.slow
+
 CAPPED = (
     "import resource; resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30)); "
     "from rayform.jobs.cli.main import main; main()"

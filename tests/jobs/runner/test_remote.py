@@ -32,6 +32,7 @@ def s3(monkeypatch):
     server.stop()
 
 
+@pytest.mark.slow
 def test_a_job_on_s3_resumes_on_a_cluster_whose_cpus_its_replicas_take(s3, tmp_path):
     filesystem, uri = s3
     for name in "ab":

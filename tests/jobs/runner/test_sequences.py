@@ -86,6 +86,7 @@ class Model:
             assert not line["valid"] or min(self.needs[name]) < 99, (name, sample)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(6))
 def test_every_row_is_there_once_and_valid_ones_never_change(seed, tmp_path, monkeypatch, run_here):
     rng = random.Random(seed)

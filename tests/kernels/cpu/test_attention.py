@@ -11,6 +11,8 @@ from rayform.kernels.specs import Attention, Norm, Rotary
 
 from .support import REFERENCE, arena, assert_close
 
+pytestmark = pytest.mark.slow
+
 POSITIONS = 4 * BLOCK_SIZE
 
 

@@ -8,6 +8,8 @@ from rayform.kernels.specs import Activation, Experts, Routing
 
 from .support import REFERENCE, assert_close, needs_onednn, noise
 
+pytestmark = pytest.mark.slow
+
 
 def assert_routes_as_reference(tuned, count, routing):
     x, matrix, bias = noise(tuned, 50, 32), noise(tuned, count, 32) / 4, noise(tuned, count)

@@ -17,6 +17,8 @@ from rayform.kernels.specs import Activation, Norm
 
 from .support import REFERENCE, assert_close, needs_onednn, noise
 
+pytestmark = pytest.mark.slow
+
 ACTIVATIONS = [
     Activation(),
     Activation("gelu_tanh"),

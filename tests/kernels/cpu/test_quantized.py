@@ -16,6 +16,8 @@ from rayform.kernels.specs import Activation, Experts
 
 from .support import REFERENCE, assert_close, noise
 
+pytestmark = pytest.mark.slow
+
 UNPACKED = [("fp8", 200), ("fp8", 128), ("int8", 32), ("int4", 16), ("int4", 128), ("mxfp4", 32)]
 
 
@@ -118,7 +120,6 @@ def test_int8_on_a_cpu_without_instructions_for_it():
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "features", "register"),
     [("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512vnni", "zmm"), ("alderlake", "+avxvnni", "ymm")],

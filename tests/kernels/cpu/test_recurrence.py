@@ -11,6 +11,8 @@ from rayform.kernels.specs import Convolution, DeltaNet, Mamba, Norm, ShortConvo
 
 from .support import REFERENCE, arena
 
+pytestmark = pytest.mark.slow
+
 
 def convolution(taps, channels):
     return Convolution(torch.randn(taps, channels) / 2, torch.randn(channels) / 4)

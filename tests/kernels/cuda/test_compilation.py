@@ -1,5 +1,6 @@
 """The interpreter accepts much that the compiler does not."""
 
+import functools
 import json
 import os
 import re
@@ -14,8 +15,22 @@ pytest.importorskip("triton")
 
 from .compile_only import GPUS
 
+pytestmark = pytest.mark.slow
 
-def compiled(capability, *groups):
+EVERY_KERNEL, LARGEST = ("qwen3", "families", "large_heads"), ("largest_tiles", "large_heads")
+GROUPS = {
+    75: LARGEST,
+    80: (*EVERY_KERNEL, "quantized"),
+    89: (*LARGEST, "quantized"),
+    90: (*EVERY_KERNEL, "quantized"),
+    120: LARGEST,
+}
+
+
+@functools.cache
+def compiled(capability):
+    """Return the facts of each binary in this GPU's groups. One process compiles them all."""
+    groups = GROUPS[capability]
     command = [sys.executable, "-m", "tests.kernels.cuda.compile_only", str(capability), *groups]
     done = subprocess.run(command, env=os.environ | {"TRITON_INTERPRET": "0"}, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -30,7 +45,7 @@ def compiled(capability, *groups):
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_every_kernel_compiles_and_those_of_qwen3_do_not_spill(capability):
-    binaries = compiled(capability, "qwen3", "families", "large_heads")
+    binaries = [binary for binary in compiled(capability) if binary["group"] in EVERY_KERNEL]
 
     modules = [path for path in (ROOT / "kernels/cuda").glob("*.py") if path.name != "quantized.py"]
     source = "".join(path.read_text() for path in modules)
@@ -41,4 +56,13 @@ def test_every_kernel_compiles_and_those_of_qwen3_do_not_spill(capability):
 
 @pytest.mark.parametrize("capability", [75, 89, 120])
 def test_the_largest_tiles_fit_in_the_smaller_gpus(capability):
-    compiled(capability, "largest_tiles", "large_heads")
+    compiled(capability)
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_the_quantised_kernels_compile_for_the_matrix_unit_without_spills(capability):
+    binaries = [binary for binary in compiled(capability) if binary["group"] == "quantized"]
+    assert {binary["name"] for binary in binaries} == {"multiply_quantized", "add_parts", "expand"}
+    for binary in binaries:
+        assert not binary["spilled"], binary
+        assert binary["name"] != "multiply_quantized" or (binary["matrix_unit"] and binary["prefetches"]), binary

@@ -18,7 +18,10 @@ from rayform.kernels.specs import Activation, Attention, Experts, Rotary
 
 from .specs import delta_net, routing
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # The interpreter's numpy, on infinities.
+]
 
 TUNED, REFERENCE = CudaKernels(DEVICE, torch.float32, tuning.Gpu(multiprocessors=2)), Kernels(DEVICE, torch.float32)
 TOKENS, LAYER = 24, Attention(2, 1, 16, 0.25, window=700)

@@ -20,7 +20,10 @@ from rayform.kernels.specs import Activation, Attention, Rotary
 
 from .specs import delta_net, mamba, routing, short_convolution
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # The interpreter's numpy, on infinities.
+]
 
 # No size is a power of two, so that every edge is masked.
 SPECS = [

@@ -1,4 +1,4 @@
-"""The Triton kernels for quantised matrices give what the reference gives, and compile without spills."""
+"""The Triton kernels for quantised matrices give what the reference gives."""
 
 from functools import partial
 
@@ -17,9 +17,11 @@ from rayform.kernels.quantized import Quantized, Scheme
 from rayform.kernels.specs import Activation
 
 from .specs import routing
-from .test_compilation import compiled
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # The interpreter's numpy, on infinities.
+]
 
 AWQ, MXFP4 = Scheme("int4", 128, has_zeros=True), Scheme("mxfp4", 32)
 SCHEMES = [Scheme("int8"), Scheme("fp8"), Scheme("fp8", 128), Scheme("int4", 48), AWQ, MXFP4]
@@ -77,12 +79,3 @@ def test_a_quantised_head_is_capped_and_masked():
 def test_the_self_check_covers_a_models_schemes():
     names = [name for name, _ in check.cases_for(80, 100, [routing(4, 2), Activation(), AWQ])]
     assert names[-2:] == ["quantized_products", "quantized_experts"]
-
-
-@pytest.mark.parametrize("capability", [80, 89, 90])
-def test_they_compile_for_the_matrix_unit_without_spills(capability):
-    binaries = compiled(capability, "quantized")
-    assert {binary["name"] for binary in binaries} == {"multiply_quantized", "add_parts", "expand"}
-    for binary in binaries:
-        assert not binary["spilled"], binary
-        assert binary["name"] != "multiply_quantized" or (binary["matrix_unit"] and binary["prefetches"]), binary

@@ -24,7 +24,10 @@ from rayform.kernels.specs import Attention, Routing
 from rayform.params.config import EngineConfig
 from tests.actors.engine.support import generate, save_tiny, start
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # The interpreter's numpy, on infinities.
+]
 
 NARROW = {"num_attention_heads": 2, "num_key_value_heads": 1}  # The interpreter's time goes by the KV heads.
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}

@@ -258,6 +258,7 @@ def test_a_prompt_may_end_with_an_image(engine):
     assert error_of(engine, TextPrompt("<|image_pad|>", images=[encoded(noise(0))])) is None
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma4_moe"])
 def test_small_steps_prompt_logprobs_and_preemption(name, tmp_path):
     """Gemma's image cannot be split, and is longer than a step and than its rows of logits."""

@@ -5,6 +5,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from rayform.actors.engine.images.tower_attention import TowerAttention
 from rayform.kernels.cpu.backend import CpuKernels
 
+pytestmark = pytest.mark.slow
+
 SOME = torch.arange(300).expand(300, -1) < 250
 
 

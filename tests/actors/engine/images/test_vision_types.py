@@ -8,6 +8,8 @@ from tests.actors.engine.support import generate, start
 
 from .support import GREEDY, assert_as_transformers, chat, noise
 
+pytestmark = pytest.mark.sweep
+
 
 @pytest.mark.parametrize("name", [*VISION_TYPES, "gemma4_moe"])
 def test_greedy_tokens_are_those_of_transformers(name, tmp_path):

@@ -152,6 +152,7 @@ def test_on_transformers_own_layers(tmp_path):
     assert_each_is_merged(outputs, adapters, base)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", [name for name in zoo.ZOO if name != "qwen4"])
 def test_every_family_on_two_ranks(tmp_path, family):
     model = zoo.ZOO[family](tmp_path / "model")

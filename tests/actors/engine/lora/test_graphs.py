@@ -7,6 +7,8 @@ from tests.kernels.cuda.support import use_device
 
 from .support import assert_each_is_merged, greedy, random_prompt, run, two_adapters
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on infinities.
 def test_in_graphs_that_were_recorded_before_the_adapters_came(tmp_path, monkeypatch):

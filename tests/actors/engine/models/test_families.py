@@ -15,6 +15,8 @@ from tests.support.quiet import ROOT
 from .support import PROBES, logits_of_ranks
 from .zoo import ZOO, reference_model
 
+pytestmark = pytest.mark.sweep
+
 TYPES = [name for name in ZOO if name != "qwen4"]
 LENGTH = 12
 GREEDY = SamplingParams(temperature=0, max_tokens=LENGTH, ignore_eos=True, logprobs=-1)

@@ -25,6 +25,8 @@ from tests.actors.engine.support import (
     start,
 )
 
+pytestmark = pytest.mark.sweep
+
 TURN = "<|im_start|>user\nyes<|im_end|>\n<|im_start|>assistant\n"
 COUNT = {"json": {"type": "object", "properties": {"count": {"type": "integer"}}, "required": ["count"]}}
 SCORED = {"choice": ["yes", "no", "the answer is yes"], "score_choices": True}

@@ -46,6 +46,7 @@ def after_history(output, logits):
     return logits
 
 
+@pytest.mark.slow  # It would take minutes on plain torch.
 @pytest.mark.parametrize(
     "fields",
     [

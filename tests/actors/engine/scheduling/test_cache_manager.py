@@ -106,6 +106,7 @@ class Device:
             assert (blocks[block, offset] == expected).all()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_every_token_sees_its_own_prefix_and_every_row_ends(name, seed):

@@ -55,6 +55,7 @@ def test_every_batch_is_launched_ahead_and_none_is_split_for_it(tiny_folder, mon
     assert launches == [(size, turn > 0) for turn, size in enumerate(sizes)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("overlapped", [False, True])
 @pytest.mark.parametrize("seed", range(8))
 def test_any_schedule_gives_the_answers_of_requests_run_alone(tiny_folder, monkeypatch, seed, overlapped):

@@ -12,6 +12,8 @@ import pytest
 from rayform import ConstraintError
 from tests.actors.grammar.support import MANY, allowed, build, dumps, sentencepiece, smollm, vocabulary_of
 
+pytestmark = pytest.mark.sweep
+
 PIECES = [
     *['"', '"', "\\", "\\n", "\n", "\r\n", "\t", "\x01", " ", " ", " ", ",", ".", ":", "/", "(", "}", '",', '"]', "-"],
     *["a", "ab", "abc", "true", "null", "The", "10", "0", "é", "e\u0301", "да", "서울", "नमस्ते"],

@@ -54,6 +54,7 @@ def test_a_bfloat16_embedding_and_head_are_not_widened(tmp_path):
     assert decoder._embedding.nbytes == decoder._head.matrix.nbytes == 384 * 64 * 2
 
 
+@pytest.mark.slow
 def test_on_the_gpu_through_graphs(tmp_path, monkeypatch):
     use_device(monkeypatch)
     monkeypatch.setattr(cuda_graphs, "SIZES", (4,))
