@@ -18,9 +18,8 @@ from rayform import LLM, BatchJob
 from rayform.cluster.deployment import Deployment
 from rayform.jobs.cli.job_file import read_job
 from rayform.jobs.cli.main import main
-from rayform.jobs.runner import runner
-from tests.jobs.support import MODEL, numbered, output, shard_files, write_input
-from tests.releases.test_old_output import plan, returned
+from tests.jobs.support import MODEL, numbered, output, run, shard_files, write_input
+from tests.releases.test_folder_of_0_1 import job, returned
 from tests.support.stub import Stub, prompt_text
 
 
@@ -58,8 +57,8 @@ def released(private_ray, tmp_path_factory):
     before = output(folder)
     (folder / "early.jsonl").write_text((folder / "loans.jsonl").read_text().splitlines()[0].replace("11", "31"))
     params = read_job(folder / "job.yaml")["sampling_params"] | {"max_tokens": 500}
-    job = plan(folder, input=folder / "*.jsonl", append=True, retry=True, sampling_params=params)
-    return folder, before, runner.run(job, use_tqdm=False, engine_factory=Stub(answer=answer))
+    changes = {"input": folder / "*.jsonl", "append": True, "retry": True, "sampling_params": params}
+    return folder, before, run(folder, Stub(answer=answer), **job(folder) | changes)
 
 
 def test_a_folder_of_the_first_release_is_appended_to_and_retried(released):
