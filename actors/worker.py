@@ -109,6 +109,9 @@ class Worker:
     def vocabulary(self) -> bytes:
         return pickle.dumps(self._engine.vocabulary)
 
+    def reset_prefix_cache(self) -> None:
+        self._engine.reset_prefix_cache()
+
     def accept(
         self, data: bytes, grammars: dict[str, "bytes | ray.ObjectRef[bytes]"], attached: dict[int, list[Attachment]]
     ) -> list[str]:

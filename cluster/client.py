@@ -105,6 +105,9 @@ class Client:
         stats: Stats = result(self.call("stats"))
         return stats
 
+    def reset_prefix_cache(self) -> None:
+        result(self.call("reset_prefix_cache"))
+
     @property
     def is_connected(self) -> bool:
         return ray.is_initialized() and ray.get_runtime_context().get_session_name() == self._session

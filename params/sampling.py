@@ -14,6 +14,7 @@ from .pydantic_field import PydanticField
 from .structured import GuidedDecodingParams, StructuredOutputsParams
 
 MAX_SAMPLES = 16384
+MAX_LOGPROB_TOKEN_IDS = 256
 MIN_TEMPERATURE = 0.01
 
 
@@ -85,6 +86,8 @@ class SamplingParams(
     """The older spelling of `structured_outputs`, into which it moves."""
     max_completion_tokens: int | None = None
     """OpenAI's name for `max_tokens`, whose place it takes."""
+    logprob_token_ids: list[int] | None = None
+    """Reports the logprobs of these tokens in place of the likeliest ones. `logprobs` becomes their count."""
 
     def __post_init__(self) -> None:
         self._check_distribution()
@@ -159,6 +162,13 @@ class SamplingParams(
         for field in ("logprobs", "prompt_logprobs"):
             count = getattr(self, field)
             setattr(self, field, 1 if count is True else checks.optional_integer(field, count, -1))
+        if self.logprob_token_ids is not None:
+            self.logprob_token_ids = checks.token_ids("logprob_token_ids", self.logprob_token_ids) or None
+        if wanted := len(self.logprob_token_ids or ()):
+            checks.integer("the length of logprob_token_ids", wanted, 1, MAX_LOGPROB_TOKEN_IDS)
+            if self.logprobs not in (None, wanted):
+                checks.refuse("logprobs", f"the length of logprob_token_ids ({wanted}), or None", self.logprobs)
+            self.logprobs = wanted
         for field in (
             "detokenize",
             "skip_special_tokens",

@@ -104,6 +104,9 @@ class Engine:
             self._gate.pass_through()
             self._inbox.append(self._prepare(request_id, request, seed, constraint))
 
+    def reset_prefix_cache(self) -> None:
+        self._inputs.forget_prefixes()
+
     def abort(self, request_id: int) -> None:
         self._inbox.append(request_id)
 

@@ -79,6 +79,10 @@ class Driver:
     async def stats(self) -> Stats:
         return self._dispatcher.stats()
 
+    async def reset_prefix_cache(self) -> None:
+        resets = (replica.reset_prefix_cache() for replica in self._dispatcher.replicas.ready)
+        await asyncio.gather(*resets, return_exceptions=True)  # A replica that has died has lost its cache anyway.
+
     async def notices(self) -> list[wire.Notice]:
         """Waits for something to log."""
         await self._has_notices.wait()

@@ -95,6 +95,9 @@ class Replica:
     async def vocabulary(self) -> bytes:
         return bytes(await self._workers[0].vocabulary.remote())
 
+    async def reset_prefix_cache(self) -> None:
+        await self._workers[0].reset_prefix_cache.remote()
+
     async def serve(self, receive: Callable[["Replica", wire.Report], None], timeout: float) -> None:
         """Sends work and receives reports, until the first failure of any rank. Silence is a TimeoutError."""
         loops = [self._send(), *(self._listen(worker, receive, timeout) for worker in self._workers)]

@@ -129,11 +129,17 @@ def test_as_a_field_of_a_pydantic_model():
 def test_engine_arguments():
     config = EngineConfig.from_arguments("m", dtype="half", replicas=[0, 2], reasoning_parser="")
     assert (config.dtype, config.replica_range, config.reasoning_parser) == ("float16", (0, 2), None)
+    inner = {"backend": "guidance", "disable_any_whitespace": True, "reasoning_parser": "qwen3"}
+    config = EngineConfig.from_arguments("m", structured_outputs_config=inner, max_model_len=-1, hf_overrides={})
+    assert config == EngineConfig(model="m", reasoning_parser="qwen3")
+    assert EngineConfig(model="m", enable_reasoning=False).reasoning_parser == "none"
     for arguments, message in [
         ({"max_model_length": 5}, "did you mean max_model_len"),
         ({"quantization": "bitsandbytes"}, "quantization must be one of"),
         ({"kv_cache_dtype": "fp8"}, "kv_cache_dtype is not supported"),
         ({"replicas": (3, 2)}, "maximum of replicas"),
+        ({"structured_outputs_config": {"enable_in_reasoning": True}}, "does not support enable_in_reasoning=True"),
+        ({"structured_outputs_config": {"backnd": "auto"}}, "each key of structured_outputs_config must be one of"),
         ({"dtype": "int8"}, "dtype must be one of"),
         ({"enable_reasoning": True}, "reasoning_parser must be one of"),
     ]:

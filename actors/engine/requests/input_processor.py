@@ -62,6 +62,12 @@ class InputProcessor:
         if slots and slots.count:
             self._adapters = AdapterCache(slots)
 
+    def forget_prefixes(self) -> None:
+        """Give later requests empty trees of prefixes. The blocks of the old ones are evicted as room is needed."""
+        self._shared_root = self._shared_root and PrefixNode()
+        if self._adapters:
+            self._adapters.forget_prefixes()
+
     def build(
         self, request_id: int, request: Request, seed: int, constraint: Constraint | None, files: Files = ()
     ) -> EngineRequest:
@@ -148,6 +154,7 @@ class InputProcessor:
             "the prompt": prompt,
             "stop_token_ids": params.stop_token_ids,
             "allowed_token_ids": params.allowed_token_ids,
+            "logprob_token_ids": params.logprob_token_ids,
             "logit_bias": params.logit_bias,
         }.items():
             if tokens and not 0 <= min(tokens) <= max(tokens) < size:

@@ -241,10 +241,16 @@ class Sample(Sequence):
 
     def _record(self, token: int, logprobs: Logprobs | None) -> None:
         if self.logprobs is not None:
-            logprobs = logprobs or {token: Logprob(0.0, 1, self.request.token_decoder(self.last_tokens)(token))}
-            self.logprobs.append(logprobs)
+            self.logprobs.append(logprobs or self._logprobs_of_forced(token))
         self.tokens.append(token)
         self.output.append(token)
+
+    def _logprobs_of_forced(self, token: int) -> Logprobs:
+        decode, asked = self.request.token_decoder(self.last_tokens), self.request.params.logprob_token_ids or ()
+        others = {
+            other: Logprob(-np.inf, self.request.vocabulary.size, decode(other)) for other in asked if other != token
+        }
+        return {token: Logprob(0.0, 1, decode(token)), **others}
 
     def _end(self) -> None:
         """End a complete answer, with an end token if there is room for one."""

@@ -40,6 +40,12 @@ def rank(logprobs: Tensor, tokens: Tensor, counts: Iterable[int]) -> tuple[Tenso
     return own[:, 0], (logprobs >= own).sum(1, dtype=torch.int32), top_values, top_tokens.int()
 
 
+def rank_tokens(logprobs: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the logprobs and the ranks of some tokens in one row."""
+    values = logprobs.index_select(0, tokens)
+    return values, (logprobs >= values[:, None]).sum(1, dtype=torch.int32)
+
+
 def report(
     token: int, count: int, decode: DecodeToken, value: float, place: int, top_values: list[float], top: list[int]
 ) -> dict[int, Logprob]:

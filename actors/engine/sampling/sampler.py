@@ -17,13 +17,14 @@ from ....params.errors import first_line
 from ....params.outputs import Logprob
 from ....params.structured import ConstraintError
 from ..requests.sample import Sample
-from .logprobs import logprobs_of, rank, report
+from .logprobs import logprobs_of, rank, rank_tokens, report
 from .masks import DeviceMasks
 from .processors import LogitsProcessors
 from .readback import Readback
 
 Rows = list[Sample | None]
 """The sample that draws from each row of logits. Other rows are only read."""
+Reported = dict[int, Logprob]
 
 _ALL_TOKENS = np.uint32(0xFFFFFFFF)
 _GREEDY = 0, 0, 0.0, 1.0, 0.0
@@ -83,10 +84,15 @@ class Sampler:
         settings = np.array([sample.sampling_row() if sample else _GREEDY for sample in rows], SAMPLING_ROW)
         draws = Draws({sample: row for row, sample in samples.items()}, self._kernels.draw(logits, settings))
         ranked: tuple[Tensor, ...] = ()
+        asked: dict[int, Reported] = {}
         if logprobs is not None:
             drawn = draws.tokens.index_select(0, self._kernels.upload(np.array(list(reporting)))).clamp(min=0).long()
-            ranked = rank(logprobs, drawn, {sample.request.params.logprobs or 0 for sample in reporting.values()})
-        readback.add(partial(_deliver, draws, reporting), draws.tokens, *ranked)
+            ranked = rank(logprobs, drawn, set(map(_likeliest_count, reporting.values())))
+            for place, (row, sample) in enumerate(reporting.items()):
+                if tokens := sample.request.params.logprob_token_ids:
+                    found = rank_tokens(logprobs[place], self._kernels.upload(np.array(tokens)))
+                    readback.add(partial(_report_asked, asked.setdefault(row, {}), sample), *found)
+        readback.add(partial(_deliver, draws, reporting, asked), draws.tokens, *ranked)
         return draws
 
     def sample_unmasked(self, logits: Tensor, samples: list[Sample]) -> None:
@@ -123,13 +129,28 @@ class Sampler:
             self._kernels.penalize(logits, places, np.stack([np.concatenate(parts) for parts in columns], axis=1))
 
 
-def _deliver(draws: Draws, reporting: dict[int, Sample], tokens: list[int], *ranked: list[Any]) -> None:
+def _likeliest_count(sample: Sample) -> int:
+    params = sample.request.params
+    return 0 if params.logprob_token_ids else params.logprobs or 0
+
+
+def _report_asked(entries: Reported, sample: Sample, values: list[float], ranks: list[int]) -> None:
+    """Fill `entries` with those of the sample's `logprob_token_ids`."""
+    decode = sample.request.token_decoder(sample.last_tokens)
+    for token, value, place in zip(sample.request.params.logprob_token_ids or (), values, ranks, strict=True):
+        entries[token] = Logprob(value, place, decode(token))
+
+
+def _deliver(
+    draws: Draws, reporting: dict[int, Sample], asked: dict[int, Reported], tokens: list[int], *ranked: list[Any]
+) -> None:
     """Each of `ranked` has a row for each of the `reporting` samples."""
     draws.values = tokens
-    reports: dict[int, dict[int, Logprob]] = {}
+    reports: dict[int, Reported] = {}
     for (row, sample), *ranks in zip(reporting.items(), *ranked, strict=True):
         token, request = max(tokens[row], 0), sample.request
-        reports[row] = report(token, request.params.logprobs or 0, request.token_decoder(sample.last_tokens), *ranks)
+        reports[row] = report(token, _likeliest_count(sample), request.token_decoder(sample.last_tokens), *ranks)
+        reports[row] |= asked.get(row, {})
         if tokens[row] >= 0 and math.isnan(reports[row][token].logprob):  # A processor hid the NaN from the draw.
             tokens[row] = NOT_A_NUMBER
     for sample, row in draws.rows.items():

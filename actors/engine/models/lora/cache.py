@@ -47,6 +47,11 @@ class AdapterCache:
                 self._recent.popitem(last=False)
             return loaded
 
+    def forget_prefixes(self) -> None:
+        with self._lock:
+            for loaded in self._alive.values():
+                loaded.root = PrefixNode()
+
     def _factors(self, adapter: Adapter) -> dict[str, Factors]:
         tensors = AdapterTensors.read(adapter)
         for name, update in tensors.updates.items():

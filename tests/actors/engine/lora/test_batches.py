@@ -171,3 +171,15 @@ def test_every_family_on_two_ranks(tmp_path, family):
     expected = torch.stack([reference_logits(saved.merged(base), probe)[-1] for probe in PROBES.tolist()])
     with ThreadPoolExecutor(2) as pool:
         torch.testing.assert_close(list(pool.map(logits_of, shards)), [expected] * 2, atol=2e-4, rtol=0)
+
+
+def test_resetting_the_prefix_cache_covers_each_adapter(tiny_folder, tmp_path):
+    engine, base = start(tiny_folder, enable_lora=True), reference_model(tiny_folder)
+    adapters, cached = [None, save_adapter(tmp_path, linear_modules(base, "q_proj"))], []
+    for is_reset in (False, False, True, False):
+        if is_reset:
+            engine.reset_prefix_cache()
+        outputs = run(engine, [random_prompt(70)] * 2, adapters)
+        assert_each_is_merged(outputs, adapters, base)
+        cached.append([output.num_cached_tokens for output in outputs])
+    assert cached == [[0, 0], [69, 69], [0, 0], [69, 69]]

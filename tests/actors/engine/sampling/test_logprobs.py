@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rayform import SamplingParams
-from tests.actors.engine.support import encode, generate, script
+from tests.actors.engine.support import encode, generate, reference_logits, reference_model, script
 
 TEXT = "a 🦩 by the 湖泊"
 SCORED = {"choice": ["yes", "no"], "score_choices": True}
@@ -29,6 +29,25 @@ def test_the_likeliest_tokens_complete_a_character_too(tiny):
     lake, other = encode(tiny, "湖"), encode(tiny, "湗")
     [output] = generate(tiny, ["a"], SamplingParams(max_tokens=3, logprobs=-1, logits_processors=script(lake)))
     assert output.outputs[0].logprobs[2][other[2]].decoded_token == "湗"
+
+
+def test_the_logprobs_of_tokens_that_are_asked_for(tiny, tiny_folder):
+    asked, prompt, fields = [7, 300, 41], [5, 6, 7], {"max_tokens": 3, "temperature": 0, "ignore_eos": True}
+    params = [SamplingParams(logprobs=2, **fields), SamplingParams(logprob_token_ids=asked, **fields)]
+    params.append(SamplingParams(logprob_token_ids=asked, structured_outputs={"choice": ["yes"]}))
+    plain, sample, forced = (output.outputs[0] for output in generate(tiny, [prompt] * 3, params))
+    expected = reference_logits(reference_model(tiny_folder), prompt + sample.token_ids[:-1])[2:].log_softmax(-1)
+    for token, entries, row in zip(sample.token_ids, sample.logprobs, expected, strict=True):
+        order = row.argsort(descending=True).tolist()
+        assert {each: (entry.logprob, entry.rank) for each, entry in entries.items()} == {
+            each: (pytest.approx(float(row[each]), abs=1e-3), order.index(each) + 1) for each in (token, *asked)
+        }
+    assert [len(entries) for entries in plain.logprobs] == [2] * 3
+    assert {entries[7].logprob for entries in forced.logprobs} == {-torch.inf}
+    [stray] = generate(tiny, [prompt], SamplingParams(logprob_token_ids=[384]))
+    assert "logprob_token_ids has the token id 384" in stray.outputs[0].error
+    with pytest.raises(ValueError, match="logprobs must be the length of logprob_token_ids"):
+        SamplingParams(logprobs=1, logprob_token_ids=asked)
 
 
 def spoil(engine, monkeypatch, columns):
