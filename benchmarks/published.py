@@ -8,7 +8,6 @@ thinking. A template runs on the given tokenizer that knows most of its tags, to
 """
 
 import argparse
-import copy
 import re
 import sys
 from collections import Counter
@@ -27,7 +26,6 @@ from rayform.params.reasoning import REASONING_PARSERS
 from rayform.params.requests import ChatPrompt
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NOW = datetime(2030, 1, 2)
 TAG = re.compile(r"<[|\uff5c/a-z][^<>\s'\"{}]*>|\[/?(?:INST|THINK|gMASK)\]")
 SYSTEM = {"role": "system", "content": "Be brief."}
 USER = {"role": "user", "content": "Is ice cold? Réponds 是/否."}
@@ -51,19 +49,18 @@ def check_config(folder: Path) -> tuple[str, str]:
     return "fused" if estimate.is_fused else "on transformers' layers", weights
 
 
-def check_template(template: str, tokenizers: list) -> tuple[str, str]:
+def check_template(template: str, tokenizers: list[tuple]) -> tuple[str, str]:
     """Return the outcome, and the parser or the first fault."""
     tags = set(TAG.findall(template))
-    tokenizer = max(tokenizers, key=lambda each: len(tags & each.get_added_vocab().keys()))
-    if missing := sorted(tags - tokenizer.get_added_vocab().keys()):
-        (tokenizer := copy.deepcopy(tokenizer)).add_tokens(missing)
+    tokenizer, _ = max(tokenizers, key=lambda entry: len(tags & entry[1]))
+    tokenizer.add_tokens(sorted(tags - tokenizer.get_added_vocab().keys()))
     tokenizer.chat_template = template
     encoder, parser, compared = PromptEncoder(tokenizer), suited_parser(tokenizer), 0
     for arguments in SWITCHES:
         for chat in CHATS:
             if (expected := reference_tokens(tokenizer, chat, arguments)) is None:
                 continue
-            text, tokens = encoder.encode(ChatPrompt(chat, arguments, NOW.isoformat()))
+            text, tokens = encoder.encode(ChatPrompt(chat, arguments, datetime.now().isoformat()))
             compared += 1
             if tokens != expected:
                 return "FAULT", f"other tokens than transformers' for {len(chat)} messages with {arguments}"
@@ -83,7 +80,7 @@ def thinks(tokenizer, parser: str, arguments: dict, *, or_is_off: bool = False) 
 def reference_tokens(tokenizer, chat: list[dict], arguments: dict) -> list[int] | None:
     """Return transformers' tokens for the first form of content that the template shows, if it shows one."""
     parts = [message | {"content": [{"type": "text", "text": message["content"]}]} for message in chat]
-    options = {"add_generation_prompt": True, "strftime_now": NOW.strftime, **arguments}
+    options = {"add_generation_prompt": True, **arguments}
     for messages in (chat, parts):
         try:
             text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
@@ -97,11 +94,12 @@ def reference_tokens(tokenizer, chat: list[dict], arguments: dict) -> list[int] 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--tokenizer", action="append", help=f"A name or a folder. The default is {TOKENIZER}.")
+    parser.add_argument("--tokenizer", action="append", default=[], help=f"A name or a folder, besides {TOKENIZER}.")
     parser.add_argument("--only", default="", help="A regex that the paths must match.")
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
-    tokenizers = [transformers.AutoTokenizer.from_pretrained(name) for name in options.tokenizer or [TOKENIZER]]
+    loaded = map(transformers.AutoTokenizer.from_pretrained, [TOKENIZER, *options.tokenizer])
+    tokenizers = [(tokenizer, set(tokenizer.get_added_vocab())) for tokenizer in loaded]
     counts: Counter[str] = Counter()
     for file in [*sorted(options.folder.glob("models/*/config.json")), *sorted(options.folder.rglob("*.jinja"))]:
         if re.search(options.only, name := str(file.relative_to(options.folder))):

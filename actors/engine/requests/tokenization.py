@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import logging
 import re
 from datetime import datetime
@@ -21,6 +22,7 @@ CACHED_TEMPLATES = 8
 CACHED_TURNS = 256
 LONGEST_CACHED_TURN = 100_000  # characters
 PROBE = "314159265358"
+_CLOCK_CALL = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 NO_TEMPLATE = (
     "the model has no chat template, so it continues the messages' plain text, joined by blank lines; "
     "use its instruction-tuned version, or give it a chat_template"
@@ -73,7 +75,7 @@ class PromptEncoder:
     def _encode_chat(self, prompt: ChatPrompt, max_model_len: int | None, files: Files) -> tuple[str, list[int]]:
         if not prompt.messages:
             raise InputError("the conversation has no messages")
-        arguments = _clock(prompt) | prompt.template_arguments
+        arguments = prompt.template_arguments | self._stopped_clock(prompt)
         escaper = self._escaper(str(arguments.get("chat_template") or ""))
         arguments |= {name: escaper.escape(arguments[name]) for name in ("tools", "documents") if name in arguments}
         messages = [read_message(index, message) for index, message in enumerate(prompt.messages)]
@@ -100,6 +102,13 @@ class PromptEncoder:
         for turn in self._turn_starts.split(text):
             tokens += self._encode_turn(turn) if len(turn) <= LONGEST_CACHED_TURN else self._encode(turn)
         return text, tokens
+
+    def _stopped_clock(self, prompt: ChatPrompt) -> dict[str, str]:
+        """Return the argument that makes the template see the prompt's time, if it reads the time at all."""
+        own, tools = prompt.template_arguments.get("chat_template"), prompt.template_arguments.get("tools")
+        if prompt.now is None or "strftime_now" not in str(own or self._tokenizer.chat_template):
+            return {}
+        return {"chat_template": _dated(str(self._tokenizer.get_chat_template(own, tools)), prompt.now)}
 
     def _render(self, messages: list[Message], arguments: dict[str, Any]) -> str:
         if self._needs_parts(str(arguments.get("chat_template") or "")):
@@ -178,6 +187,8 @@ def _escaped(message: Message, escaper: Escaper) -> Message:
     return dict(escaper.escape(message), content=escaper.escape_special(message["content"]))
 
 
-def _clock(prompt: ChatPrompt) -> dict[str, Any]:
-    """A template's variable hides the global of the same name, which reads the real time."""
-    return {} if prompt.now is None else {"strftime_now": datetime.fromisoformat(prompt.now).strftime}
+@functools.lru_cache(CACHED_TEMPLATES)
+def _dated(template: str, now: str) -> str:
+    """Replace each reading of the clock by its result, since transformers hands no function to a template."""
+    moment = datetime.fromisoformat(now)
+    return _CLOCK_CALL.sub(lambda call: json.dumps(moment.strftime(call[2]), ensure_ascii=False), template)

@@ -93,6 +93,15 @@ def test_the_system_message_moves_only_if_the_template_has_no_place_for_it(syste
     assert PromptEncoder(sentencepiece()).encode(prompt)[0] == expected.removesuffix("Be brief. /no_think") + question
 
 
+def test_a_template_that_reads_the_clock_sees_the_prompts_time():
+    template = """{{ strftime_now("%d %B %Y") if strftime_now is defined }} {{ 'at ' + strftime_now('%H') }}"""
+    tokenizer, messages = sentencepiece(), [{"role": "user", "content": "Hi"}]
+    tokenizer.chat_template = template
+    for arguments in ({}, {"chat_template": template}):
+        prompt = ChatPrompt(messages, arguments, now="2001-02-03T04:05:06+01:00")
+        assert PromptEncoder(tokenizer).encode(prompt)[0] == "03 February 2001 at 04"
+
+
 def test_template_arguments():
     encoder = PromptEncoder(AutoTokenizer.from_pretrained(SMOL))
     messages = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}, {"role": "assistant", "content": "Wel"}]
