@@ -19,7 +19,11 @@ def markdown(html: str) -> str:
         if tag.get_text()[:1].isdigit():  # Otherwise 10² would become 102.
             tag.insert(0, "^")
     for table in soup.find_all("table"):
-        _fill_row_spans(soup, table)
+        if table.find(["table", "h1", "h2", "h3"]):  # It lays out the page, as in most emails.
+            for tag in [table, *_own(table, ["tr", "td", "th"])]:
+                tag.name = "div"
+        else:
+            _fill_row_spans(soup, table)
     converter = MarkdownConverter(
         heading_style=ATX,
         bullets="-",
@@ -33,10 +37,15 @@ def markdown(html: str) -> str:
     return re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)(?<! ) +$", "", converter.convert_soup(soup))).strip()
 
 
+def _own(table: Tag, names: list[str]) -> list[Tag]:
+    """Return a table's elements of these names, without those of the tables inside it."""
+    return [tag for tag in table.find_all(names) if tag.find_parent("table") is table]
+
+
 def _fill_row_spans(soup: BeautifulSoup, table: Tag) -> None:
     """Add empty cells under each cell that spans rows, so that their neighbours stay in their columns."""
     covered_until: dict[int, int] = {}
-    for number, row in enumerate(row for row in table.find_all("tr") if row.find_parent("table") is table):
+    for number, row in enumerate(table.find_all("tr")):
         column = 0
         for cell in row.find_all(["td", "th"], recursive=False):
             while covered_until.get(column, 0) > number:

@@ -43,18 +43,20 @@ def _parse(suffix: str, content: bytes) -> Document:
     if suffix == "pdf":
         from . import pdf
 
-        return Document(*pdf.read(content))
-    if suffix == "html":
+        document = Document(*pdf.read(content))
+    elif suffix == "html":
         from . import markup
 
-        text = markup.markdown(content.decode())
+        document = Document(markup.markdown(content.decode()))
     else:
         from . import office
 
-        text = office.word(content) if suffix == "docx" else office.slides(content)
-    if not text:
+        document = Document(office.markdown(content))
+    if len(document.text) > limits.MAX_TEXT_CHARACTERS:
+        raise InputError(f"its text is longer than the limit of {limits.MAX_TEXT_CHARACTERS:,} characters")
+    if not document.text and not document.pages:  # A scan can still go to a vision model.
         raise InputError("it has no text")
-    return Document(text)
+    return document
 
 
 def _render(content: bytes, numbers: Sequence[int] | None, max_pages: int, max_side: int) -> list[bytes]:

@@ -37,7 +37,7 @@ def test_word_keeps_its_letterhead_headings_lists_and_tables():
     document.add_heading("Invoice", 0)
     document.add_heading("Terms", 2)
     document.add_paragraph("Order A_1*").add_run("2").bold = True
-    for text, style in (("wood", "Bullet"), ("oak", "Bullet 2"), ("pay", "Number"), ("collect", "Number")):
+    for text, style in (("wood", "Bullet"), ("oak", "Bullet"), ("pay", "Number"), ("collect", "Number")):
         document.add_paragraph(text, f"List {style}")
     fill(document.add_table(2, 2))
     assert parse("docx", saved(document)).text.split("\n\n") == [
@@ -45,11 +45,37 @@ def test_word_keeps_its_letterhead_headings_lists_and_tables():
         "# Invoice",
         "## Terms",
         "Order A_1*2",
-        "- wood\n  - oak",
+        "- wood\n- oak",
         "1. pay\n2. collect",
         TABLE,
         "Registered in Wales",
     ]
+
+
+@pytest.mark.parametrize(
+    ("style", "label", "markers"),
+    [
+        ("decimal", "%1.", ["1.", "2.", "3.", "4."]),
+        ("upperRoman", "%1.", ["I.", "II.", "III.", "IV."]),
+        ("lowerLetter", "%1.", ["a.", "b.", "c.", "d."]),
+        ("decimal", "Article 7.%1", [f"Article 7.{number}" for number in "1234"]),
+    ],
+)
+def test_clauses_have_the_numbers_that_word_shows(style, label, markers):
+    document = docx.Document()
+    for _ in markers:
+        document.add_paragraph("Clause", "List Number")
+        document.add_paragraph("Its text")
+    content = edited(
+        saved(document), "word/numbering.xml", lambda xml: xml.replace('"decimal"', f'"{style}"').replace("%1.", label)
+    )
+    assert parse("docx", content).text.split("\n\n")[::2] == [f"{marker} Clause" for marker in markers]
+
+
+def test_tracked_changes_are_read_as_accepted():
+    changes = "<w:del><w:r><w:delText>30</w:delText></w:r></w:del><w:ins><w:r><w:t>60</w:t></w:r></w:ins></w:p>"
+    content = edited(word("Days: "), "word/document.xml", lambda xml: xml.replace("</w:p>", changes))
+    assert parse("docx", content).text == "Days: 60"
 
 
 def test_slides_keep_their_titles_lists_tables_groups_and_notes():
@@ -62,7 +88,7 @@ def test_slides_keep_their_titles_lists_tables_groups_and_notes():
     fill(slide.shapes.add_table(2, 2, 0, 0, 99, 99).table)
     slide.shapes.add_group_shape().shapes.add_textbox(0, 0, 9, 9).text = "In a\vgroup"
     slide.shapes.add_connector(1, 0, 0, 9, 9)
-    blocks = ["# Plan", "- wood\n  - oak", "Notes: Speak up", TABLE, "In a\ngroup"]
+    blocks = ["## Plan", "- wood\n  - oak", "Speak up", TABLE, "In a\ngroup"]
     assert parse("pptx", saved(deck)).text.split("\n\n") == blocks
 
 
@@ -77,6 +103,7 @@ def test_slides_keep_their_titles_lists_tables_groups_and_notes():
         ("<ol start=3><li>a<ul><li>b</ul><li>c</ol>", "3. a\n   - b\n4. c"),
         ("<table><tr><td>Item<td>Price<tr><td>Nuts &amp; &lt;bolts><td>1,480.00</table>", TABLE),
         ("<table><tr><td rowspan=2>a<td>b<tr><td>c</table>", "| a | b |\n| --- | --- |\n|  | c |"),
+        ("<table><tr><td><p>one<p>two<td><table><tr><td>a</table></table>", "one\n\ntwo\n\n| a |\n| --- |"),
         ("10<sup>2</sup> on the 1<sup>st</sup>", "10^2 on the 1st"),
         ("<meta charset=latin1>Zoë", "Zoë"),
         pytest.param("<div>" * 400 + "deep" + "</div>" * 400 + "after", "deep\n\nafter", id="deep"),
@@ -106,7 +133,7 @@ def test_an_archive_that_unpacks_past_the_limit_is_refused(monkeypatch):
     content = word("a" * 2**20)
     assert len(content) < 2**16
     with pytest.raises(InputError, match="unpacks to more than the limit of 1 MiB"):
-        office.word(content)
+        office.markdown(content)
 
 
 def test_a_document_opens_no_other_file_and_reaches_no_host(tmp_path):
