@@ -155,6 +155,7 @@ def test_commands_and_flags(group):
         value_of = functools.partial(parsed_flag, name)
         for kind, value in {"text": __file__, "integer": 1, "number": 0.5}.items():
             assert [flag for flag in flags[kind] if str(value_of(flag, str(value))) != str(value)] == []
+        assert [flag for flag in flags["json"] if value_of(flag, '{"a": 1}') not in ('{"a": 1}', {"a": 1})] == []
         assert [flag for flag in flags["repeated"] if list(value_of(flag, "a", flag, "b")) != ["a", "b"]] == []
         assert [flag for flag in flags["switch"] + flags["bare"] if value_of(flag) is not True] == []
         assert [flag for flag in flags["switch"] if value_of(f"--no-{flag[2:]}") is not False] == []

@@ -102,9 +102,10 @@ job files:
 # A switch has a --no- form, and a bare flag has none.
 flags:
   - commands: [run, check, submit]
-    text: [--model, --input, --output, --prompt, --system, --messages-column, --params-column, --chat-template-kwargs,
+    text: [--model, --input, --output, --prompt, --system, --messages-column, --params-column,
       --output-prefix, --json-schema, --regex, --grammar, --whitespace-pattern, --replicas, --device, --tokenizer,
       --revision, --dtype, --load-format, --reasoning-parser, --generation-config]
+    json: [--chat-template-kwargs]
     repeated: [--choice, --stop]
     integer: [--shard-rows, --limit, --n, --top-k, --seed, --max-tokens, --min-tokens, --logprobs, --prompt-logprobs,
       --truncate-prompt-tokens, --thinking-token-budget, --cpus-per-replica, --tensor-parallel-size, --max-model-len,

@@ -74,15 +74,15 @@ flags:
     number: [--min-valid]
     switch: [--append, --retry, --csv-header, --csv-quotes, --merge-chunks, --calibrate]
   - commands: [run, check, submit, run-batch]
-    text: [--tokenizer-revision, --limit-mm-per-prompt, --mm-processor-kwargs, --allowed-local-media-path,
-      --quantization]
+    text: [--tokenizer-revision, --allowed-local-media-path, --quantization]
+    json: [--limit-mm-per-prompt, --mm-processor-kwargs]
     repeated: [--secrets, --allowed-media-domains]
     integer: [--max-loras, --max-lora-rank]
     switch: [--enable-lora]
   - commands: [run-batch]
-    text: [-i, --input-file, -o, --output-file, --output-tmp-dir, --chat-template, --default-chat-template-kwargs,
-      --model, --replicas, --device, --tokenizer, --revision, --dtype, --load-format, --reasoning-parser,
-      --generation-config]
+    text: [-i, --input-file, -o, --output-file, --output-tmp-dir, --chat-template, --model, --replicas, --device,
+      --tokenizer, --revision, --dtype, --load-format, --reasoning-parser, --generation-config]
+    json: [--default-chat-template-kwargs]
     repeated: [--served-model-name, --lora-modules]
     integer: [--seed, --cpus-per-replica, --tensor-parallel-size, --max-model-len, --max-num-seqs,
       --max-num-batched-tokens, --kv-cache-memory-bytes]
