@@ -7,6 +7,7 @@ import signal
 import pytest
 import ray
 
+from rayform.params.errors import InputError, RunError
 from rayform.sampling_params import RequestOutputKind
 from tests.cluster.support import answers, ask, deploy, prompts, rows, tell_seed, texts
 from tests.support.clusters import is_running, live_actors, wait_for
@@ -94,16 +95,16 @@ def test_a_broken_stream_starts_again_unless_it_is_of_deltas():
 @pytest.mark.parametrize(
     ("on_start", "kind", "message"),
     [
-        (functools.partial(fail, MemoryError("no room\nfor it")), RuntimeError, "MemoryError: no room for it"),
-        (functools.partial(fail, ValueError("dtype is wrong")), ValueError, "dtype is wrong"),
-        (lambda engine: os._exit(1), RuntimeError, "its process or node died"),
+        (functools.partial(fail, MemoryError("no room\nfor it")), RunError, "MemoryError: no room for it"),
+        (functools.partial(fail, ValueError("dtype is wrong")), InputError, "dtype is wrong"),
+        (lambda engine: os._exit(1), RunError, "its process or node died"),
     ],
 )
 def test_a_replica_that_cannot_start_gives_its_cause_in_one_line(on_start, kind, message):
     with pytest.raises(kind) as caught:
         deploy(Stub(on_start=on_start), replicas=2, cpus_per_replica=1)
     assert type(caught.value) is kind
-    assert str(caught.value) == (message if kind is ValueError else f"a replica cannot start: {message}")
+    assert str(caught.value) == (message if kind is InputError else f"a replica cannot start: {message}")
     assert_nothing_is_left()
 
 
