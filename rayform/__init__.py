@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from .inputs import TextPrompt, TokensPrompt
     from .jobs.api.batch import BatchJob
     from .jobs.api.llm import LLM
+    from .jobs.api.reports import report
+    from .jobs.report.report import Report
     from .params.engine_args import EngineArgs
     from .params.errors import InputError, RayformError, RunError, StorageError
     from .params.outputs import CompletionOutput, RequestOutput
@@ -30,6 +32,7 @@ __all__ = [
     "InputError",
     "Quote",
     "RayformError",
+    "Report",
     "RequestOutput",
     "RunError",
     "SamplingParams",
@@ -38,6 +41,7 @@ __all__ = [
     "TextPrompt",
     "TokensPrompt",
     "compile_constraint",
+    "report",
 ]
 
 # Each name loads on first use, so that `import rayform` loads neither Ray nor torch.
@@ -50,6 +54,7 @@ _HOMES = {
     "InputError": ".params.errors",
     "Quote": ".params.quote",
     "RayformError": ".params.errors",
+    "Report": ".jobs.report.report",
     "RunError": ".params.errors",
     "StorageError": ".params.errors",
     "RequestOutput": ".params.outputs",
@@ -58,6 +63,7 @@ _HOMES = {
     "TextPrompt": ".inputs",
     "TokensPrompt": ".inputs",
     "compile_constraint": ".actors.grammar.constraint",
+    "report": ".jobs.api.reports",
 }
 
 

@@ -1,6 +1,6 @@
 """What users call from Python: `LLM`, `BatchJob`, and the same steps over data frames and Ray datasets.
 
-May import: jobs.files, jobs.media, jobs.runner, jobs.sources, jobs.steps, jobs.store, cluster,
+May import: jobs.files, jobs.media, jobs.report, jobs.runner, jobs.sources, jobs.steps, jobs.store, cluster,
 cluster.runtime.connection, actors.engine.models.checkpoint, actors.engine.models.lora.files, params.
 Never imports: torch.
 """

@@ -1,9 +1,7 @@
 """The `rayform` command. It loads Arrow, Ray and transformers only once it needs them, so `--help` is instant."""
 
 import itertools
-import json
 import logging
-import os
 import sys
 import tempfile
 import time
@@ -16,19 +14,14 @@ import click
 from ...params.errors import InputError, RayformError, RunError
 from ..files.paths import scrubbed
 from ..runner.settings import Settings
+from . import results
 from .flags import job_arguments, job_flags
-from .printable import printable
 from .run_batch import RunBatchCommand
+from .verbosity import set_verbosity
 
 logger = logging.getLogger("rayform")
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
-
-QUIET_ENVIRONMENT = {
-    "TRANSFORMERS_VERBOSITY": "error",
-    "HF_HUB_VERBOSITY": "error",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-}
 
 EXAMPLE = """\b
 Example:
@@ -49,7 +42,7 @@ class JobCommand(click.Command):
 
     def invoke(self, ctx: click.Context) -> None:
         values = dict(ctx.params)
-        _set_verbosity(values.pop("verbose"))
+        set_verbosity(values.pop("verbose"))
         of_job = {flag.field: values.pop(flag.field) for flag in self._flags}
         assert self.callback is not None
         self.callback(job_arguments(values.pop("job_file"), self._flags, of_job), **values)
@@ -122,26 +115,6 @@ def check(arguments: dict[str, Any]) -> None:
         click.echo(line)
 
 
-@rayform.command("report")
-@click.argument("output")
-@click.option("--gold-column", metavar="COLUMN", help="A column of the input with the right answers.")
-@click.option("--json", "as_json", is_flag=True, help="Print all the figures, as JSON.")
-@click.option("--verbose", is_flag=True, help="Show tracebacks.")
-def write_report(output: str, gold_column: str | None, as_json: bool, verbose: bool) -> None:
-    """Write _report.html into a job's output, and print the figures. It needs no model."""
-    _set_verbosity(verbose)
-    from ..report import page, terminal
-    from ..report.figures import Figures
-    from ..report.output import Output
-
-    figures = Figures(Output(output), gold_column, use_tqdm=sys.stderr.isatty())
-    for warning in figures.warnings():
-        logger.warning("%s", printable(warning))
-    for line in [json.dumps(figures.as_json(), indent=2)] if as_json else map(printable, terminal.lines(figures)):
-        click.echo(line)  # Before the page is written, since the folder may be one that this user can only read.
-    click.echo(f"Report: {figures.output.write_report(page.render(figures))}", err=as_json)
-
-
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         rayform.main(arguments, prog_name="rayform", standalone_mode=False)
@@ -165,19 +138,6 @@ def _exit(message: str, status: int) -> NoReturn:
     sys.exit(status)
 
 
-class _Terminal(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        from tqdm import tqdm  # It writes around a progress bar.
-
-        tqdm.write("warning: " * (record.levelno >= logging.WARNING) + scrubbed(self.format(record)), sys.stderr)
-
-
-def _set_verbosity(verbose: bool) -> None:
-    logger.handlers = [_Terminal()]
-    logger.setLevel(logging.DEBUG if verbose else logging.INFO)
-    if not verbose:
-        for name, value in QUIET_ENVIRONMENT.items():
-            os.environ.setdefault(name, value)
-
-
-rayform.add_command(RunBatchCommand(_set_verbosity))
+rayform.add_command(RunBatchCommand(set_verbosity))
+rayform.add_command(results.report)
+rayform.add_command(results.export)

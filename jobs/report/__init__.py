@@ -1,4 +1,4 @@
-"""`rayform report`: the figures of an output, gathered in bounded memory, and the page that shows them.
+"""Reports: the figures of an output or of two side by side, gathered in bounded memory, and the page that shows them.
 
 May import: jobs.media, jobs.store, jobs.sources, jobs.steps, jobs.files, actors.engine.images.decoding, params.
 Never imports: ray, torch, transformers.

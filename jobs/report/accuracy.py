@@ -1,14 +1,18 @@
-"""Answers held against a gold column. A row that is not valid is wrong, and one with no gold value is left out."""
+"""Compares answers with a gold column. A row that is not valid is wrong, and one with no gold value is left out."""
 
-import math
 from collections import Counter
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import pyarrow as pa
 
+from ..sources.cells import without_nulls
 from .distributions import MAX_DEPTH, MAX_FIELDS
+from .metrics import Estimate, LabelCounts, LabelMetrics, item_metrics, proportion
 from .tallies import Counts
-from .values import as_answered, decoded, label
+from .values import aligned, decoded, label
+
+MIN_ROWS_FOR_BASELINE = 20
 
 Path = tuple[str, ...]
 
@@ -18,21 +22,21 @@ class Verdict(NamedTuple):
     """The keys that lead to the values. The whole answer has none."""
     gold: Any
     answer: Any
+    is_valid: bool
     is_right: bool
 
 
 class Judge:
-    """It knows how a cell of the gold column corresponds to an answer."""
+    """Matches a cell of the gold column with an answer of the Arrow type `parsed`."""
 
     def __init__(self, column: str, parsed: pa.DataType, *, is_json: bool) -> None:
-        self.column, self._is_json = column, is_json
-        self._is_map = pa.types.is_map(parsed)
+        self.column, self.parsed, self._is_json = column, parsed, is_json
         self.keys = [field.name for field in parsed] if pa.types.is_struct(parsed) else []
-        """Those that the schema gives the answer."""
+        """The keys that the schema gives the answer."""
         self._own_key = column if column in self.keys else self.keys[0] if len(self.keys) == 1 else None
 
     def verdicts(self, cell: Any, answer: Any, is_valid: bool) -> list[Verdict]:
-        """That on the whole answer, and then one for each key of the gold value. A row with no gold value has none."""
+        """Return the verdict on the whole answer, then one for each gold key. A row with no gold value has none."""
         try:
             return self._verdicts(cell, answer, is_valid)
         except RecursionError:
@@ -47,15 +51,15 @@ class Judge:
             gold = {self._own_key: gold}
         if self.keys and not (isinstance(gold, dict) and gold):
             return []
-        if isinstance(gold, dict) and isinstance(answer, dict) and not self._is_map:
+        if isinstance(gold, dict) and isinstance(answer, dict) and not pa.types.is_map(self.parsed):
             answer = {key: answer.get(key) for key in gold}  # Nobody labels a field such as `reasoning`.
         verdicts: list[Verdict] = []
-        _compare((), as_answered(gold, answer) if is_valid else gold, answer, is_valid, verdicts)
+        _compare((), *aligned(gold, answer, self.parsed), is_valid, verdicts)
         return verdicts
 
 
 def _compare(path: Path, gold: Any, answer: Any, is_valid: bool, verdicts: list[Verdict]) -> None:
-    verdicts.append(Verdict(path, gold, answer, is_valid and gold == answer))
+    verdicts.append(Verdict(path, gold, answer, is_valid, is_valid and gold == answer))
     if isinstance(gold, dict) and len(path) < MAX_DEPTH:
         is_object = is_valid and isinstance(answer, dict)
         for key, item in gold.items():
@@ -63,81 +67,146 @@ def _compare(path: Path, gold: Any, answer: Any, is_valid: bool, verdicts: list[
 
 
 class Score:
-    """Of the whole answers, or of one key."""
+    """The metrics of the whole answers, or of one key. Read them only after the last `add`."""
 
     def __init__(self) -> None:
         self.rows = self.right = 0
         self.nearly_right = 0
         """Wrong only in case or spacing."""
-        self.pairs: Counts[tuple[str, str | None]] = Counts()
-        """The labels of the gold value and of the answer, which is None where the row is not valid. No objects."""
+        self.golds = Counts[str]()
+        self.pairs = Counts[tuple[str, str | None]]()
+        """The labels of the gold value and of the answer, which is None where there is none. Objects are left out."""
+        self.independent = 1.0
+        """The share of the rows that intervals count, which is less than 1 if an input row gave several."""
+        self._scalars, self._items = LabelCounts(), LabelCounts()
+        self._arrays = Counts[tuple[int, int, int]]()
+
+    def add(self, verdicts: list[Verdict]) -> None:
+        golds = [label(verdict.gold) for verdict in verdicts]
+        pairs, arrays = [], []
+        for expected, (_, gold, answer, is_valid, is_right) in zip(golds, verdicts, strict=True):
+            self.right += is_right
+            if not is_right and isinstance(gold, str) and isinstance(answer, str):
+                self.nearly_right += gold.casefold().split() == answer.casefold().split()
+            if not isinstance(gold, dict):
+                pairs.append((expected, expected if is_right else label(answer) if is_valid else None))
+            if isinstance(gold, list) or isinstance(answer, list):
+                wanted, given = _items(gold), _items(answer)
+                arrays.append((list((Counter(wanted) & Counter(given)).elements()), wanted, given))
+        self.rows += len(verdicts)
+        self.golds.add(golds)
+        self.pairs.add(pairs)
+        self._scalars.gold.add([gold for gold, _ in pairs])
+        self._scalars.answered.add([answer for _, answer in pairs if answer is not None])
+        self._scalars.right.add([gold for gold, answer in pairs if gold == answer])
+        self._arrays.add([(len(right), len(wanted), len(given)) for right, wanted, given in arrays])
+        for number, counts in enumerate((self._items.right, self._items.gold, self._items.answered)):
+            counts.add([item for array in arrays for item in array[number]])
 
     @property
     def accuracy(self) -> float:
         return self.right / self.rows
 
-    def mistakes(self) -> list[tuple[str, str, int]]:
-        """Those of the valid rows, the commonest first."""
-        pairs = self.pairs.counts.most_common()
-        return [(gold, answer, count) for (gold, answer), count in pairs if answer is not None and answer != gold]
+    @property
+    def commonest_gold(self) -> str:
+        return min(self.golds.counts, key=lambda name: (-self.golds.counts[name], name))
 
-    def gold_counts(self) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for (gold, _), count in self.pairs.counts.items():
-            counts[gold] += count
-        return counts
+    @property
+    def baseline(self) -> float:
+        """The accuracy of always answering the commonest gold value."""
+        return max(self.golds.counts.values()) / self.rows
+
+    @property
+    def fails_baseline(self) -> bool:
+        repeats = self.rows >= max(MIN_ROWS_FOR_BASELINE, 2 * len(self.golds.counts)) and self.golds.is_exact
+        return repeats and self.accuracy <= self.baseline and self.right < self.rows
+
+    @property
+    def is_of_arrays(self) -> bool:
+        return self._arrays.total > 0
 
     @property
     def is_of_labels(self) -> bool:
-        """Whether the gold values repeat, as classes do and names do not."""
-        return self.pairs.is_exact and self.pairs.total == self.rows >= 2 * len(self.gold_counts())
+        """Whether the gold values, or their items, repeat as classes do and names do not."""
+        gold = self._label_counts.gold
+        return bool(self.labels) and gold.total >= 2 * len(gold.counts)
+
+    @property
+    def has_matrix(self) -> bool:
+        return self.is_of_labels and not self.is_of_arrays and self.pairs.is_exact
+
+    @cached_property
+    def labels(self) -> dict[str, LabelMetrics]:
+        """Each label's metrics. The labels of arrays are their items, and objects have none."""
+        return self._label_counts.metrics() if self.pairs.total == self.rows else {}
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """The headline figures that apply, by their names in the JSON."""
+        trials = self.rows * self.independent
+        estimates = {"accuracy": proportion(self.accuracy, trials), "baseline": proportion(self.baseline, trials)}
+        mistakes = {} if self.is_of_arrays else {(gold, answer): count for gold, answer, count in self.mistakes()}
+        if self.labels and (macro_f1 := self._label_counts.macro_f1(mistakes, self.independent)):
+            estimates["macro_f1"] = macro_f1
+        return estimates | (item_metrics(self._arrays.counts, self.independent) if self.is_of_arrays else {})
+
+    def mistakes(self) -> list[tuple[str, str, int]]:
+        """Return the gold value, answer and count of each mistake in a valid row, the commonest first."""
+        pairs = sorted(self.pairs.counts.items(), key=lambda pair: (-pair[1], pair[0][0], pair[0][1] or ""))
+        return [(gold, answer, count) for (gold, answer), count in pairs if answer is not None and answer != gold]
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "macro_f1": None,
+            **{name: estimate.value for name, estimate in self.estimates.items()},
+            "intervals": {name: [estimate.low, estimate.high] for name, estimate in self.estimates.items()},
+            "labels": {name: metrics._asdict() for name, metrics in self.labels.items()},
+        }
+
+    @property
+    def _label_counts(self) -> LabelCounts:
+        return self._items if self.is_of_arrays else self._scalars
+
+
+def _items(value: Any) -> list[str]:
+    return [label(without_nulls(item)) for item in value] if isinstance(value, list) else []
 
 
 class Accuracy:
+    """A `Score` for the whole answers, and one for each key of the gold values."""
+
     def __init__(self, judge: Judge) -> None:
         self.judge = judge
         self.scores: dict[Path, Score] = {(): Score()}
         self.whole = self.scores[()]
 
-    def add(self, cells: list[Any], answers: list[Any], valid: list[bool]) -> list[bool | None]:
-        """Whether each row is right, or None if it has no gold value."""
-        outcomes: list[bool | None] = []
-        pairs: dict[Path, list[tuple[str, str | None]]] = {}
-        for cell, answer, is_valid in zip(cells, answers, valid, strict=True):
-            verdicts = self.judge.verdicts(cell, answer, is_valid)
-            outcomes.append(verdicts[0].is_right if verdicts else None)
-            for path, gold, given, is_right in verdicts:
-                if path not in self.scores and len(self.scores) <= MAX_FIELDS:
-                    self.scores[path] = Score()
-                if (score := self.scores.get(path)) is None:
-                    continue
-                score.rows += 1
-                score.right += is_right
-                if not is_right and isinstance(gold, str) and isinstance(given, str):
-                    score.nearly_right += gold.casefold().split() == given.casefold().split()
-                if not isinstance(gold, dict):
-                    expected = label(gold)
-                    found = expected if is_right else label(given) if is_valid else None
-                    pairs.setdefault(path, []).append((expected, found))
-        for path, new in pairs.items():
-            self.scores[path].pairs.add(new)
-        return outcomes
+    def add(self, cells: list[Any], answers: list[Any], valid: list[bool]) -> list[list[Verdict]]:
+        """Judge and count some rows, and return each one's verdicts."""
+        rows = [self.judge.verdicts(*row) for row in zip(cells, answers, valid, strict=True)]
+        by_path: dict[Path, list[Verdict]] = {}
+        for verdicts in rows:
+            for verdict in verdicts:
+                by_path.setdefault(verdict.path, []).append(verdict)
+        for path, verdicts in by_path.items():
+            if path not in self.scores and len(self.scores) <= MAX_FIELDS:
+                self.scores[path] = Score()
+            if path in self.scores:
+                self.scores[path].add(verdicts)
+        return rows
+
+    @property
+    def main(self) -> Score:
+        """The score behind the headline figures: that of the gold values' only key, or else of the whole answer."""
+        return list(self.scores.values())[-1] if len(self.scores) == 2 and self.judge.keys else self.whole
 
     def by_key(self) -> dict[Path, Score]:
-        """Each key is followed by those inside it."""
+        """Return the keys' scores in the schema's order, each followed by those inside it."""
         keys = [(key,) for key in self.judge.keys]
         order = {path: number for number, path in enumerate(dict.fromkeys([*keys, *self.scores]))}
         paths = sorted(self.scores, key=lambda path: [order[path[: depth + 1]] for depth in range(len(path))])
         return {path: self.scores[path] for path in paths if path}
 
     def unknown_keys(self) -> list[str]:
-        """Those of the gold values that the schema lacks."""
+        """Return the keys of the gold values that the schema lacks."""
         keys = self.judge.keys
         return [path[0] for path in self.scores if keys and len(path) == 1 and path[0] not in keys]
-
-
-def wilson_interval(share: float, trials: int) -> tuple[float, float]:
-    """At 95%."""
-    weight = 1.96**2 / trials
-    centre, radius = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)
-    return max(0.0, (centre - radius) / (1 + weight)), min(1.0, (centre + radius) / (1 + weight))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,14 +14,13 @@ from ..files.paths import scrubbed
 from ..media.parts import split_images
 from ..sources.cells import cell_text
 from ..steps.conversations import read_conversation
-from ..steps.fields import cell_at, field_paths, source_name
-from ..steps.template import Template
+from ..steps.fields import cell_at, field_paths
 from .accuracy import Judge, Path
+from .answers import Answers, Batch
 from .excerpts import Piece, Quote, excerpt
-from .output import Batch, Output
 from .tallies import Place
 from .thumbnails import thumbnails
-from .values import json_values, label
+from .values import aligned, decoded, json_values, label
 
 COLOURS = 6
 SHOWN_CELLS = 8
@@ -43,7 +43,7 @@ class Line(NamedTuple):
     is_literal: bool
     """A null, a number or the like, which must not look like the string of that spelling."""
     colour: int | None
-    """That of a quote."""
+    """Set for a quote."""
 
 
 @dataclass
@@ -61,34 +61,34 @@ class Card:
 
 
 class Cards:
-    def __init__(self, output: Output, judge: Judge | None) -> None:
-        self._output, self._judge, task = output, judge, output.job.task
-        schema = pa.schema([output.schema.field(name) for name in output.input_names] if output.schema else [])
-        self._paths, prompt = field_paths(schema), task.get("prompt") if schema else None
-        self._source = source_name(prompt, task.get("source_column"), schema) if schema else None
+    def __init__(self, answers: Answers, judge: Judge | None) -> None:
+        self._answers, self._judge, task = answers, judge, answers.step.task
+        self._paths, self._source = field_paths(answers.inputs), answers.source
         self._image_columns, self._messages = task.get("image_columns") or [], task.get("messages_column")
-        named = [self._source, *Template(prompt or "", self._paths).columns]
-        self._names = [name for name in dict.fromkeys(named) if name not in (None, self._messages)][:SHOWN_CELLS]
-        self._common_source: str | None = output.job.constraint.get("source")
+        hidden = (self._messages, None if task or not judge else judge.column)
+        self._names = [name for name in answers.cell_names if name not in hidden][:SHOWN_CELLS]
+        self._common_source: str | None = answers.step.constraint.get("source")
         self._colours: dict[str, int] = {}
 
     def at(self, places: Iterable[Place]) -> dict[Place, Card]:
-        columns = [self._source and self._paths[self._source][0], self._messages, self._judge and self._judge.column]
-        columns += [*self._image_columns, *(self._paths[name][0] for name in self._names if name)]
-        rows = self._output.rows_at(places, [name for name in columns if isinstance(name, str)])
-        return {row.first: self._card(row) for row in rows}
+        names = [*self._names, *self._image_columns, self._messages, self._judge.column if self._judge else None]
+        rows = self._answers.rows_at(places, self._answers.columns_of(filter(None, names)))
+        return {row.place(0): self._card(row) for row in rows}
 
     def _card(self, row: Batch) -> Card:
         added = {name: json_values(column)[0] for name, column in row.columns.items() if name != "parsed"}
         [answer], [is_valid] = row.answers, row.valid
         quotes = {span["path"]: self._quote(span) for span in added.get("spans") or ()}
-        copied = {quotes[pointer]: value for pointer, value in _leaves(answer) if pointer in quotes}
+        spelt = dict(_leaves(answer)) | dict(_leaves(decoded(added["generated_text"] or ""))) if quotes else {}
+        copied = {quote: spelt[pointer] for pointer, quote in quotes.items() if pointer in spelt}
         within = range(added["chunk_start"], added["chunk_end"]) if added.get("chunk_end") is not None else None
         title = f"row {added['row_index']:,}"
         if added.get("chunk_index") is not None:
             title += f", chunk {added['chunk_index']:,}"
-        if added["sample_index"] or self._output.job.params.get("n", 1) > 1:
+        if added.get("sample_index") or self._answers.step.params.get("n", 1) > 1:
             title += f", sample {added['sample_index']}"
+        if added.get("answered_by") not in (None, self._answers.step.name):
+            title += f", answered by {added['answered_by']}"
         card = Card(title, list(self._cells(row, copied, within)), added["error"])
         card.chunks = len(added.get("chunks") or ())
         if is_valid or added["generated_text"] is not None:
@@ -99,7 +99,8 @@ class Cards:
                 card.lines.append(Line(_name(pointer), excerpt(text, []), text is not value, colour))
             card.more_lines = sum(1 for _ in leaves)
         # The answer comes first, though one that was sampled need not be the likeliest.
-        ranked = sorted((added.get("probabilities") or {}).items(), key=lambda pair: (pair[0] != answer, -pair[1]))
+        scores = [(choice, float(shares[0])) for choice, _, shares in row.scores() if len(shares)]
+        ranked = sorted(scores, key=lambda pair: (operator.ne(*aligned(pair[0], answer, pa.null())), -pair[1]))
         card.probabilities = [(label(choice), share) for choice, share in ranked[:SHOWN_PROBABILITIES]]
         if self._judge is not None and is_valid:
             [gold] = json_values(row.inputs[self._judge.column])
@@ -116,16 +117,16 @@ class Cards:
         return Quote(span["start"], span["end"], _name(span["path"]), colour)
 
     def _cells(self, row: Batch, copied: dict[Quote, str], within: range | None) -> Iterator[Cell]:
-        cells = {name: column[0] for name, column in row.inputs.items()}
+        cells = {name: row.inputs[name][0] for name in row.inputs.schema.names}
         for name in self._image_columns:
             yield _images(name, cells[name].as_py())
-        for name in filter(None, self._names):
+        for name in self._names:
             try:
                 text = cell_text(name, cell_at(cells, self._paths[name]))
             except ValueError as error:
                 yield Cell(name, [Piece(f"({error})")])
             else:
-                is_source = name == self._source and self._common_source is None
+                is_source = (name == self._source or not self._answers.step.task) and self._common_source is None
                 yield Cell(name, excerpt(text, _standing_in(text, copied), within) if is_source else excerpt(text, []))
         if self._common_source is not None and copied:
             yield Cell("source", excerpt(self._common_source, _standing_in(self._common_source, copied)))
@@ -137,7 +138,7 @@ class Cards:
 
 
 def _standing_in(text: str, copied: dict[Quote, str]) -> list[Quote]:
-    """A row's own params may bring another source, into which its spans then point."""
+    """Return the quotes that are in this text. A row's own params may bring another source for its spans."""
     return [quote for quote, value in copied.items() if text[quote.start : quote.end] == value]
 
 
@@ -147,7 +148,7 @@ def _images(name: str, value: Any) -> Cell:
 
 
 def _conversation(cell: pa.Scalar) -> Iterator[Cell]:
-    """Its last turns. A system message is much the same in every row, and is left out."""
+    """Yield the last turns. A system message is much the same in every row, and is left out."""
     messages, images = split_images(read_conversation(cell, stored=True))
     if held := [image for image in images if image is not None]:
         yield _images("images", held)
@@ -158,7 +159,7 @@ def _conversation(cell: pa.Scalar) -> Iterator[Cell]:
 
 
 def _leaves(answer: Any) -> Iterator[tuple[str, Any]]:
-    """Each with its JSON pointer. An empty array or object is one."""
+    """Yield each leaf with its JSON pointer. An empty array or object is a leaf."""
     unseen = [("", answer)]
     while unseen:
         pointer, value = unseen.pop()

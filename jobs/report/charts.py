@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from .accuracy import Score
-from .confidence import Cut
+from .confidence import Cut, Point
 from .tallies import Spread
-from .wording import compact, number, percent
+from .wording import compact, number, percent, threshold
 
 BINS = 30
 TICKS = 4
@@ -112,7 +112,10 @@ def curve(cuts: list[Cut], marked: list[Cut]) -> Curve:
     steps = max(1, math.ceil((1 - lowest) / step - 1e-9))
     places = {cut: (100 * cut.kept, 100 * (1 - accuracy) / (steps * step)) for cut, accuracy in judged}
     marks = [
-        (*places[cut], f"confidence at least {cut.threshold}: {percent(cut.kept)} kept, {percent(accuracy)} right")
+        (
+            *places[cut],
+            f"confidence at least {threshold(cut.threshold)}: {percent(cut.kept)} kept, {percent(accuracy)} right",
+        )
         for cut, accuracy in judged
         if cut in marked
     ]
@@ -120,9 +123,23 @@ def curve(cuts: list[Cut], marked: list[Cut]) -> Curve:
     return Curve(list(places.values()), marks, ticks)
 
 
+def precision_curve(points: list[Point], marked: list[Point]) -> Curve:
+    """Precision against recall."""
+    places = {point: (100 * point.recall, 100 * (1 - point.precision)) for point in sorted({*points, *marked})[::-1]}
+    marks = [
+        (
+            *places[point],
+            f"{threshold(point.threshold)}: precision {percent(point.precision)}, recall {percent(point.recall)}",
+        )
+        for point in dict.fromkeys(marked)
+    ]
+    line = list(places.values())
+    return Curve([(0, line[0][1]), *line], marks, [Tick(each, f"{100 - each}%") for each in range(0, 101, 25)])
+
+
 def matrix(score: Score) -> Matrix:
-    """Of many labels, it has those that are confused most."""
-    golds = score.gold_counts()
+    """Lay out the confusion matrix. Of many labels, it has those that are confused most."""
+    golds = score.golds.counts
     confused = [label for gold, answer, _ in score.mistakes() for label in (gold, answer) if label in golds]
     ranked = list(dict.fromkeys([*confused, *golds]))[:MATRIX_LABELS]
     shown = sorted(ranked, key=lambda label: (-golds[label], label))

@@ -1,32 +1,114 @@
-"""What a manifest says of the job that wrote an output."""
+"""What a report knows about the job that wrote an output, and about each of its steps."""
 
-from typing import Any
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
 
 from ...params.errors import InputError
 from ...params.structured import KINDS
 from ..store.manifest import FORMAT
 
+ONLY_STEP = "model"
+"""The name of the step of a job with one prompt."""
 
+
+@dataclass
+class Step:
+    """One step's settings. Those of a data frame's steps are unknown, and stay empty."""
+
+    name: str
+    model: str | None = None
+    engine: dict[str, Any] = field(default_factory=dict)
+    lora: str | None = None
+    task: dict[str, Any] = field(default_factory=dict)
+    retries: list[dict[str, Any]] = field(default_factory=list)
+    """The sampling params of each retry."""
+    context: int | None = None
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.task.get("sampling_params") or {}
+
+    @property
+    def constraint(self) -> dict[str, Any]:
+        return self.params.get("structured_outputs") or {}
+
+    @property
+    def is_json(self) -> bool:
+        return any(self.constraint.get(kind) is not None for kind in KINDS if kind.startswith("json"))
+
+    @property
+    def may_be_json(self) -> bool:
+        return self.is_json or not self.task or self.task.get("params_column") is not None
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The largest that any run had."""
+        limits: list[Any] = [params.get("max_tokens") for params in (self.params, *self.retries)]
+        return max(limits) if all(limits) else None
+
+    def settings(self) -> Iterator[tuple[str, Any]]:
+        """Yield what the user set, by the names of the job file."""
+        retries = {f"retry {number}": changed for number, changed in enumerate(self.retries, 1)}
+        named = {"model": self.model, "lora": self.lora} | self.engine | self.task | self.params | self.constraint
+        for name, value in (named | retries).items():
+            if value is not None and name not in ("sampling_params", "structured_outputs"):
+                yield name, value
+
+
+@dataclass
 class Job:
-    def __init__(self, manifest: dict[str, Any]) -> None:
+    steps: dict[str, Step]
+    has_named_steps: bool
+    prefix: str
+    input_rows: int
+    scope: dict[str, int] = field(default_factory=dict)
+    """`limit` and `sample_rows`, if they are set."""
+    files: dict[str, int] = field(default_factory=dict)
+    """The size of each input file."""
+
+    @classmethod
+    def of_manifest(cls, manifest: dict[str, Any]) -> Self:
         if manifest["format"] not in range(1, FORMAT + 1):
             raise InputError(f"it has format {manifest['format']}, and this version of rayform reads up to {FORMAT}")
-        self.manifest = manifest
-        self.model: str = manifest["model"]
-        self.task: dict[str, Any] = manifest["task"]
-        self.params: dict[str, Any] = self.task["sampling_params"]
-        self.constraint: dict[str, Any] = self.params.get("structured_outputs") or {}
-        self.kind = next((kind for kind in KINDS if self.constraint.get(kind) is not None), None)
-        self.is_json = self.kind in ("json", "json_object")
-        self.prefix: str = self.task.get("output_prefix", "")
-        self.params_column: str | None = self.task.get("params_column")
-        self.retries: list[dict[str, Any]] = [retry["sampling_params"] for retry in manifest.get("retries", [])]
-        limits: list[Any] = [params.get("max_tokens") for params in (self.params, *self.retries)]
-        self.max_tokens: int | None = max(limits) if all(limits) else None
-        """The largest that any run had."""
-        self.context: int | None = manifest.get("context") or manifest["engine"].get("max_model_len")
-        self.files = [str(file["name"]) for file in manifest["input"]]
-        self.input_rows: int = sum(file["rows"] for file in manifest["input"])
-        bounds = (manifest.get("limit"), manifest.get("sample_rows"), self.input_rows)
-        self.rows: int = min(bound for bound in bounds if bound is not None)
-        """Those of the input that a finished output has."""
+        retries = [retry["sampling_params"] for retry in manifest.get("retries", [])]
+        context = manifest.get("context") or manifest["engine"].get("max_model_len")
+        step = Step(
+            ONLY_STEP, manifest["model"], manifest["engine"], manifest.get("lora"), manifest["task"], retries, context
+        )
+        return cls(
+            {ONLY_STEP: step},
+            False,
+            step.task.get("output_prefix", ""),
+            sum(file["rows"] for file in manifest["input"]),
+            {name: manifest[name] for name in ("limit", "sample_rows") if manifest.get(name) is not None},
+            {file["name"]: file["bytes"] for file in manifest["input"]},
+        )
+
+    @property
+    def rows(self) -> int:
+        """The rows of the input that a finished output has."""
+        return min([self.input_rows, *self.scope.values()])
+
+    def column_of(self, step: str) -> str:
+        """Return the name of the step in whose columns this step's answers are."""
+        replaced = self.steps[step].task.get("replaces")
+        return step if replaced is None else self.column_of(replaced)
+
+    def settings(self, step: str) -> dict[str, str]:
+        """Return the settings behind a step's answers as text, with those of the steps that replace it."""
+        named = dict(self.steps[step].settings())
+        for other in self.steps.values():
+            if other.name != step and self.column_of(other.name) == step:
+                own = {name: value for name, value in other.settings() if value != named.get(name)}
+                named |= {f"{other.name}: {name}": value for name, value in own.items()}
+        return {name: _as_text(value) for name, value in (named | self.scope).items()}
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    text = json.dumps(value, ensure_ascii=False)
+    is_flat = isinstance(value, list) and not any(isinstance(item, list | dict) for item in value)
+    return text if len(text) <= 100 or is_flat else json.dumps(value, ensure_ascii=False, indent=2)

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from .output import Batch
+from .answers import Batch
 from .tallies import Picks
 
 MAX_CAUSES = 200
@@ -47,7 +47,7 @@ class Outcomes:
                 found[self._key(kind, batch.columns["error"][offset].as_py() or "")].append(offset)
         for key, offsets in found.items():
             self._causes[key].count += len(offsets)
-            self._causes[key].examples.offer(batch.first, batch.ranks, offsets)
+            self._causes[key].examples.offer(batch.place, batch.ranks, offsets)
 
     def causes(self) -> list[Cause]:
         """The commonest first."""

@@ -1,193 +1,176 @@
-"""An output folder as a report reads it: a few columns of every row, and then all that is shown of a few rows."""
+"""The rows that a report reads: an output folder, or a table that `map_table` returned."""
 
 import bisect
 import itertools
 import json
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 
 from ...params.errors import InputError, StorageError
+from ..sources.tables import take
 from ..store.directory import Store
 from ..store.folder import MANIFEST, REPORT, SUCCESS
 from ..store.parts import DamagedPart, Footer, shard_of
-from .job import Job
-from .tallies import Place, shuffled_ranks
-from .values import decoded, json_values
+from .job import ONLY_STEP, Job, Step
+from .tallies import Place
 
 BATCH_ROWS = 4096
 BATCH_BYTES = 8 * 2**20
 
-TALLIED = (
-    *("row_index", "sample_index", "generated_text", "parsed", "valid", "error", "finish_reason"),
-    *("num_input_tokens", "num_generated_tokens", "probabilities", "confidence", "spans", "chunks"),
-    *("chunk_index", "chunk_start", "chunk_end"),
-)
+
+class Output(ABC):
+    name: str
+    job: Job
+    schema: pa.Schema | None
+    """None until the job has written a file."""
+    has_success: bool
+    left_out: dict[str, str]
+    """The output files that cannot be read, each with the reason."""
+
+    @abstractmethod
+    def batches(self, columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
+        """Yield all rows in the order of `row_index`, with the place of each batch's first."""
+
+    @abstractmethod
+    def rows_at(self, places: Iterable[Place], columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
+        """Yield a batch of one row for each place."""
 
 
-@dataclass
-class Batch:
-    """Neighbouring rows of one part."""
-
-    first: Place
-    columns: dict[str, pa.Array]
-    """Those that rayform added, without their prefix."""
-    inputs: dict[str, pa.Array]
-    valid: list[bool]
-    answers: list[Any]
-    """As JSON values. One that is not valid is None."""
-
-    @property
-    def starts_a_row(self) -> NDArray[np.bool_]:
-        """Which are the first that their row of the input gave."""
-        return self.integers("sample_index") + self.integers("chunk_index") < 1
-
-    @property
-    def ranks(self) -> NDArray[np.float64]:
-        within_row = self.integers("chunk_index") * 2**14 + self.integers("sample_index")
-        return shuffled_ranks(self.integers("row_index") + (within_row << 36))
-
-    def integers(self, name: str) -> NDArray[np.int64]:
-        """A null is 0, as is all of a column that the output lacks."""
-        if name not in self.columns:
-            return np.zeros(len(self.valid), np.int64)
-        return np.asarray(self.columns[name].fill_null(0), np.int64)
-
-    def confidences(self) -> NDArray[np.float64]:
-        """NaN where a row has none. Older outputs have only the probabilities."""
-        if "confidence" in self.columns:
-            return np.array(self.columns["confidence"].to_pylist(), np.float64)
-        pairs = zip(self.columns["probabilities"].to_pylist(), self.answers, strict=True)
-        return np.array([dict(scores).get(answer) if scores else None for scores, answer in pairs], np.float64)
-
-
-class Output:
-    """It claims nothing and changes no row, so a job may be running there."""
+class Folder(Output):
+    """A job's output folder. Reading it claims nothing and changes no row, so the job may still be running."""
 
     def __init__(self, location: str) -> None:
-        self._store = Store(location)
-        self.name = self._store.name
-        if self._store.is_file():
+        self.store = Store(location)
+        self.name = self.store.name
+        if self.store.is_file():
             raise InputError(f"{self.name} is a file; give the folder that a job wrote")
-        listing = self._store.listing()
+        listing = self.store.listing()
         if MANIFEST not in listing:
             reason = f"it has no {MANIFEST}" if listing else "it is empty or does not exist"
             raise InputError(f"{self.name} is not the output of a job: {reason}")
         try:
-            self.job = Job(json.loads(self._store.read(MANIFEST)))
+            self.job = Job.of_manifest(json.loads(self.store.read(MANIFEST)))
         except (ValueError, AttributeError, LookupError, TypeError) as error:
             raise InputError(f"cannot read the {MANIFEST} of {self.name}: {error}") from None
-        self.has_success = SUCCESS in listing
-        self.left_out: dict[str, str] = {}
-        """The parts that cannot be read, each with the reason."""
-        numbered = sorted((shard, name) for name in listing if (shard := shard_of(name)) is not None)
-        self._parts = [name for _, name in numbered]
-        self.schema: pa.Schema | None = None
-        """None until the job has written a part."""
-        self.schema = next(filter(None, map(self._sound_schema, self._parts)), None)
+        self.has_success, self.left_out, self.schema = SUCCESS in listing, {}, None
+        self._parts: list[str] = []
+        self.samples = 0
+        """The rows of the output files that can be read."""
+        for _, name in sorted((shard, name) for name in listing if (shard := shard_of(name)) is not None):
+            self._add_part(name)
 
-    @property
-    def input_names(self) -> list[str]:
-        names = self.schema.names if self.schema else []
-        return names[: names.index(self.job.prefix + "row_index")] if names else []
-
-    @property
-    def added_names(self) -> list[str]:
-        """Without their prefix. They follow the input's columns, which may have names such as `confidence`."""
-        names = self.schema.names[len(self.input_names) :] if self.schema else []
-        return [name.removeprefix(self.job.prefix) for name in names]
-
-    @property
-    def parsed_type(self) -> pa.DataType:
-        return self.schema.field(self.job.prefix + "parsed").type if self.schema else pa.null()
-
-    def batches(self, inputs: list[str]) -> Iterator[Batch]:
-        """All rows, with those columns of the input."""
+    def batches(self, columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
         for part in self._parts:
-            if self._sound_schema(part) is not None:
-                with self._open(part) as file:
-                    for position, group in zip(_group_starts(file), range(file.num_row_groups), strict=False):
-                        for rows in self._read(file, group, inputs):
-                            yield self._batch(Place(part, position), rows)
-                            position += len(rows)
+            with self._open(part) as file:
+                for position, group in zip(_group_starts(file), range(file.num_row_groups), strict=False):
+                    for rows in _read(file, group, columns):
+                        yield Place(part, position), rows
+                        position += len(rows)
 
-    def rows_at(self, places: Iterable[Place], inputs: list[str]) -> Iterator[Batch]:
-        """A batch for each. Only the row groups that hold them are read."""
+    def rows_at(self, places: Iterable[Place], columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
         for part, in_part in itertools.groupby(sorted(set(places)), lambda place: place.part):
             with self._open(part) as file:
                 starts, positions = _group_starts(file), [place.position for place in in_part]
                 for group in sorted({bisect.bisect(starts[:-1], position) - 1 for position in positions}):
                     start = starts[group]
-                    for rows in self._read(file, group, inputs):
+                    for rows in _read(file, group, columns):
                         for position in positions:
                             if start <= position < start + len(rows):
-                                yield self._batch(Place(part, position), rows.slice(position - start, 1))
+                                yield Place(part, position), rows.slice(position - start, 1)
                         if (start := start + len(rows)) > positions[-1]:
                             break
 
     def write_report(self, page: str) -> str:
-        """Returns where it is."""
-        self._store.commit(REPORT, page.encode(errors="replace"), lambda: None)
+        """Write the page into the folder, and return its location."""
+        self.store.commit(REPORT, page.encode(), lambda: None)
         return f"{self.name.rstrip('/')}/{REPORT}"
 
-    def _sound_schema(self, part: str) -> pa.Schema | None:
+    def _add_part(self, part: str) -> None:
         try:
-            with self._store.open(part) as file:
-                schema = Footer.read(file).schema
-            if self.job.prefix + "row_index" not in schema.names or schema.names != (self.schema or schema).names:
+            with self.store.open(part) as file:
+                footer = Footer.read(file)
+            names = footer.schema.names
+            if self.job.prefix + "row_index" not in names or names != (self.schema or footer.schema).names:
                 raise DamagedPart("has other columns than the job's")
         except DamagedPart as damage:
             self.left_out[part] = str(damage)
         except FileNotFoundError:
             self.left_out[part] = "went missing"
         else:
-            return schema
-        return None
+            self.schema = self.schema or footer.schema
+            self.samples += footer.samples
+            self._parts.append(part)
 
     @contextmanager
     def _open(self, part: str) -> Iterator[pq.ParquetFile]:
         try:
-            with self._store.open(part) as stream:
-                yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            with self.store.open(part) as stream:
+                yield pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
         except (OSError, pa.ArrowException) as error:
             raise StorageError(f"cannot read {part} in {self.name}: {error}") from None
 
-    def _read(self, file: pq.ParquetFile, group: int, inputs: list[str]) -> Iterator[pa.RecordBatch]:
-        added = [self.job.prefix + name for name in self.added_names if name in TALLIED]
-        columns, metadata = [*dict.fromkeys(inputs), *added], file.metadata.row_group(group)
-        leaves = map(metadata.column, range(metadata.num_columns))
-        size = sum(leaf.total_uncompressed_size for leaf in leaves if leaf.path_in_schema.startswith(tuple(columns)))
-        rows = min(BATCH_ROWS, 1 + BATCH_BYTES * metadata.num_rows // max(1, size))
-        yield from file.iter_batches(rows, row_groups=[group], columns=columns, use_threads=False)
 
-    def _batch(self, first: Place, rows: pa.RecordBatch) -> Batch:
-        columns = {name: rows[self.job.prefix + name] for name in self.added_names if name in TALLIED}
-        inputs = {name: rows[name] for name in self.input_names if name in rows.schema.names}
-        valid = columns["valid"].to_pylist()
-        texts, parsed = columns["generated_text"].to_pylist(), columns["parsed"]
-        answers = [self._answer(text, parsed, line) if valid[line] else None for line, text in enumerate(texts)]
-        return Batch(first, columns, inputs, valid, answers)
-
-    def _answer(self, text: str, parsed: pa.Array, line: int) -> Any:
-        """From its text where it can be, since `parsed` keeps a value of several types as JSON text."""
-        if self.job.is_json or (self.job.params_column and text.lstrip().startswith(("{", "["))):
-            if (value := decoded(text)) is not text:
-                return value
-        elif not self.job.constraint:
-            return text
-        [value] = json_values(parsed.slice(line, 1))  # A stop string may have taken the end off the text.
-        if value is None:
-            return text
-        return decoded(value) if self.job.is_json and isinstance(value, str) else value
+def _read(file: pq.ParquetFile, group: int, columns: list[str]) -> Iterator[pa.RecordBatch]:
+    metadata = file.metadata.row_group(group)
+    leaves = map(metadata.column, range(metadata.num_columns))
+    size = sum(leaf.total_uncompressed_size for leaf in leaves if leaf.path_in_schema.startswith(tuple(columns)))
+    rows = min(BATCH_ROWS, 1 + BATCH_BYTES * metadata.num_rows // max(1, size))
+    yield from file.iter_batches(rows, row_groups=[group], columns=columns, use_threads=False)
 
 
 def _group_starts(file: pq.ParquetFile) -> list[int]:
-    """And the end of the last."""
+    """Return the position at which each row group starts, and the end of the last."""
     sizes = (file.metadata.row_group(group).num_rows for group in range(file.num_row_groups))
     return list(itertools.accumulate(sizes, initial=0))
+
+
+class Table(Output):
+    """Answers in memory. They have no manifest, so the steps follow from the columns' names."""
+
+    def __init__(self, table: pa.Table, prefix: str | None) -> None:
+        self.name, self.has_success, self.left_out = "table", True, {}
+        prefix = _prefix(table.schema) if prefix is None else prefix
+        steps = [
+            name
+            for each in table.schema
+            if pa.types.is_struct(each.type) and each.type.get_field_index("answered_by") >= 0
+            if (name := each.name.removeprefix(prefix).removesuffix("_info")) and prefix + name in table.schema.names
+        ]
+        needed = ("row_index",) if steps else ("row_index", "generated_text", "parsed", "valid", "error")
+        if missing := [prefix + name for name in needed if prefix + name not in table.schema.names]:
+            raise InputError(f"the table has no column {missing[0]!r}; give a table as map_table returned it")
+        keys = [prefix + name for name in ("row_index", "chunk_index", "sample_index")]
+        order = table.select([key for key in keys if key in table.schema.names])
+        self._order = np.lexsort([np.asarray(column.fill_null(0)) for column in order.columns[::-1]])
+        self._table, self.schema = table, table.schema
+        rows = len(order[0].unique())
+        self.job = Job({name: Step(name) for name in steps or [ONLY_STEP]}, bool(steps), prefix, rows)
+
+    def batches(self, columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
+        for start in range(0, len(self._order), BATCH_ROWS):
+            yield self._slice(start, BATCH_ROWS, columns)
+
+    def rows_at(self, places: Iterable[Place], columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
+        return (self._slice(place.position, 1, columns) for place in set(places))
+
+    def _slice(self, start: int, length: int, columns: list[str]) -> tuple[Place, pa.RecordBatch]:
+        positions = self._order[start : start + length]
+        rows = take(self._table.select(columns), np.sort(positions).tolist())
+        if (np.diff(positions) < 0).any():  # The user sorted the table by something else.
+            rows = rows.take(positions.argsort().argsort())
+        return Place("", start), pa.record_batch(
+            [column.combine_chunks() for column in rows.columns], schema=rows.schema
+        )
+
+
+def _prefix(schema: pa.Schema) -> str:
+    prefixes = [name.removesuffix("row_index") for name in schema.names if name.endswith("row_index")]
+    prefixes = [prefix for prefix in prefixes if prefix + "valid" in schema.names]
+    if len(prefixes) > 1:
+        raise InputError(f"the table has several sets of answers; set output_prefix to one of {prefixes}")
+    return prefixes[0] if prefixes else ""

@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -83,11 +83,11 @@ class Picks:
         self._count = count
         self._best: list[tuple[float, Place]] = []
 
-    def offer(self, first: Place, ranks: NDArray[np.float64], among: Iterable[int]) -> None:
-        """`ranks` are those of the rows from `first` on, and `among` are the offsets of the candidates."""
+    def offer(self, place: Callable[[int], Place], ranks: NDArray[np.float64], among: Iterable[int]) -> None:
+        """Offer the rows at the offsets `among` in a batch. `place` says where the row at an offset is."""
         offsets = np.fromiter(among, np.int64)
         lowest = offsets[np.argsort(ranks[offsets], kind="stable")[: self._count]].tolist()
-        new = [(float(ranks[offset]), Place(first.part, first.position + offset)) for offset in lowest]
+        new = [(float(ranks[offset]), place(offset)) for offset in lowest]
         self._best = heapq.nsmallest(self._count, self._best + new)
 
     @property

@@ -3,9 +3,11 @@
 import datetime
 import json
 import math
+import re
 import zlib
 from contextlib import suppress
-from decimal import Decimal, InvalidOperation
+from decimal import Decimal
+from itertools import zip_longest
 from typing import Any
 
 import msgspec
@@ -13,6 +15,10 @@ import numpy as np
 import pyarrow as pa
 
 LABEL_CHARACTERS = 120
+
+_UNTYPED = pa.null()
+_BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d")
 
 
 def json_values(column: pa.Array) -> list[Any]:
@@ -43,48 +49,102 @@ def _json_value(value: Any, kind: pa.DataType) -> Any:
 
 
 def decoded(text: str) -> Any:
-    """The value that a JSON text spells, or else the text."""
+    """Return the value that a JSON text spells, or else the text."""
     try:
         return msgspec.json.decode(text)
     except (ValueError, RecursionError):
         return text
 
 
-def as_answered(gold: Any, answer: Any) -> Any:
-    """The gold value, spelt as `answer` wherever the two mean the same. So `==` then tells whether it is right."""
-    if isinstance(gold, str) and isinstance(answer, list | dict):
-        gold = decoded(gold)
-    if isinstance(gold, dict) and isinstance(answer, dict):
+def aligned(gold: Any, answer: Any, kind: pa.DataType) -> tuple[Any, Any]:
+    """Spell a gold value and an answer of the Arrow type `kind` in one way, so that `==` compares them by value.
+
+    A gold value gets the same spelling whatever the answer is, or one label would count as several.
+    """
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
+    if isinstance(gold, str):
+        text = gold.strip()
+        if text.casefold() in ("", "null") and not (isinstance(answer, str) and answer.strip() == text):
+            gold = None
+        elif isinstance(answer, list | dict) or pa.types.is_nested(kind):
+            gold = value if isinstance(value := decoded(text), list | dict) else gold
+    if is_list and not isinstance(gold, list | None):
+        gold = [gold]
+    if isinstance(gold, dict):
+        if not isinstance(answer, dict):
+            return {key: aligned(item, None, _member(kind, key))[0] for key, item in gold.items()}, answer
         # A struct has every key that any row has, so a null and an absent key are one.
         keys = (key for key in answer | gold if key in answer or gold[key] is not None)
-        return {key: as_answered(gold.get(key), answer.get(key)) for key in keys}
-    if isinstance(gold, list) and isinstance(answer, list):
-        return [*map(as_answered, gold, answer), *gold[len(answer) :]]
-    if _is_same_scalar(gold, answer):
-        return answer
-    return gold
+        members = {key: aligned(gold.get(key), answer.get(key), _member(kind, key)) for key in keys}
+        return {key: pair[0] for key, pair in members.items()}, {key: pair[1] for key, pair in members.items()}
+    if isinstance(gold, list):
+        given, item_kind = answer if isinstance(answer, list) else [], kind.value_type if is_list else _UNTYPED
+        pairs = [aligned(*pair, item_kind) for pair in zip_longest(gold, given)]
+        return [pair[0] for pair in pairs[: len(gold)]], [pair[1] for pair in pairs[: len(given)]] or answer
+    # The cells of a CSV file are text, and so are choices. Text is read as what the other side is.
+    other = gold if isinstance(answer, str | None) else answer
+    if pa.types.is_boolean(kind) or (isinstance(other, bool) and not _is_numeric(kind)):
+        return _boolean(gold), _boolean(answer)
+    if _is_numeric(kind) or isinstance(other, int | float):
+        return _number(gold), _number(answer)
+    is_day = pa.types.is_date(kind)
+    return _text(gold, is_day), _text(answer, is_day)
 
 
-def _is_same_scalar(gold: Any, answer: Any) -> bool:
-    if isinstance(gold, str) == isinstance(answer, str):
-        return bool(gold.strip() == answer.strip() if isinstance(gold, str) else gold == answer)
-    # The cells of a CSV file are text, and so are choices.
-    text, other = (gold.strip(), answer) if isinstance(gold, str) else (answer.strip(), gold)
-    if other is None:
-        return isinstance(gold, str) and text.casefold() in ("", "null")
-    if isinstance(other, bool):
-        return text.casefold() in (str(other).casefold(), str(int(other)))
-    with suppress(InvalidOperation):
-        return isinstance(other, int | float) and Decimal(text) == Decimal(str(other))
-    return False
+def _member(kind: pa.DataType, key: str) -> pa.DataType:
+    if pa.types.is_struct(kind) and (index := kind.get_field_index(key)) >= 0:
+        return kind.field(index).type
+    return kind.item_type if pa.types.is_map(kind) else _UNTYPED
+
+
+def _is_numeric(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def _boolean(value: Any) -> Any:
+    if isinstance(value, str):
+        return _BOOLEANS.get(value.strip().casefold(), value.strip())
+    return bool(value) if value in (0, 1) else value
+
+
+def _number(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    with suppress(ValueError):
+        return int(value)
+    with suppress(ValueError):
+        if math.isfinite(number := float(value)):
+            return number
+    return value.strip()
+
+
+def _text(value: Any, is_day: bool) -> Any:
+    """Strip a text, and give an ISO timestamp one spelling for each instant."""
+    if not isinstance(value, str):
+        return value
+    if _TIMESTAMP.match(value := value.strip()):
+        with suppress(ValueError, OverflowError):
+            moment = datetime.datetime.fromisoformat(value)
+            if is_day or (moment.tzinfo is None and moment.time() == datetime.time()):
+                return moment.date().isoformat()
+            return (moment.astimezone(datetime.UTC) if moment.tzinfo else moment).isoformat()
+    return value
 
 
 def label(value: Any) -> str:
-    """Values that differ get labels that differ, short of a collision of checksums."""
+    """Name a value in a few words. Values that differ get different names, short of a collision of checksums."""
     if not isinstance(value, str):
-        text = json.dumps(int(value) if isinstance(value, float) and value.is_integer() else value, ensure_ascii=False)
+        text = json.dumps(_whole_numbers(value), ensure_ascii=False, sort_keys=True)
     else:
         text = json.dumps(value, ensure_ascii=False) if value == "null" or not value.strip() else value
     if len(text) <= LABEL_CHARACTERS:
         return text
     return f"{text[:LABEL_CHARACTERS]}… #{zlib.crc32(text.encode(errors='replace')):08x}"
+
+
+def _whole_numbers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_whole_numbers, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value

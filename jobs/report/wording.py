@@ -1,4 +1,20 @@
-"""Numbers as people read them."""
+"""Numbers and results as people read them."""
+
+from .metrics import Estimate
+
+METRICS = {
+    "accuracy": "Accuracy",
+    "baseline": "Baseline",
+    "macro_f1": "Macro F1",
+    "precision": "Precision by item",
+    "recall": "Recall by item",
+    "f1": "F1 by item",
+}
+VERDICTS = {
+    "better": "The new run is better, by more than chance.",
+    "worse": "The new run is worse, by more than chance.",
+    "chance": "These rows do not show that either run is better.",
+}
 
 
 def percent(share: float) -> str:
@@ -8,6 +24,23 @@ def percent(share: float) -> str:
     if 0.999 < share < 1:
         return ">99.9%"
     return f"{100 * share:.1f}".removesuffix(".0") + "%"
+
+
+def interval(estimate: Estimate) -> str:
+    return f"{percent(round(estimate.low, 9))} to {percent(round(estimate.high, 9))}"
+
+
+def points(difference: float) -> str:
+    """Spell a difference between two shares in percentage points, with its sign."""
+    return f"{100 * difference:+.1f}".removesuffix(".0") if round(difference, 3) else "0"
+
+
+def p_value(value: float) -> str:
+    return "p < 0.001" if value < 0.001 else f"p = {value:.2g}"
+
+
+def threshold(value: float) -> str:
+    return f"{value:.9f}".rstrip("0").rstrip(".")
 
 
 def number(value: float) -> str:

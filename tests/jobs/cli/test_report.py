@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -24,7 +25,15 @@ def test_it_writes_the_page_and_prints_the_figures(rayform, out):
     status, printed, err = rayform("report out --gold-column even")
     assert (status, err) == (0, "")
     assert printed.splitlines()[:2] == ["4 rows: 3 valid, 1 failed", r"  1 like: a bell: \u0007"]
-    assert printed.splitlines()[-2:] == ["Accuracy: 50% (2 of 4)", "Report: out/_report.html"]
+    assert printed.splitlines()[-7:] == [
+        "Accuracy: 50% (2 of 4), 95% interval 15% to 85%",
+        "Baseline: 50% (always no), 95% interval 15% to 85%",
+        mock.ANY,
+        "       precision  recall      F1     gold",
+        "  no         50%     50%     50%        2",
+        "  yes       100%     50%   66.7%        2",
+        "Report: out/_report.html",
+    ]
     assert "Is 2 an even number?" in (out / "_report.html").read_text(encoding="utf-8")
     assert pq.read_table(out).num_rows == 4
 
@@ -43,6 +52,10 @@ def test_json_is_all_that_it_prints_and_it_loads_no_model(out):
         ("lost", "is empty or does not exist"),
         (".", "it has no _manifest.json"),
         ("out/part-000000.parquet", "is a file; give the folder"),
+        ("out --against lost", "is empty or does not exist"),
+        ("out --step topic", "no step is named 'topic'"),
+        ("out --precision 95", "at most 1, such as 0.95"),
+        ("out --gold-column even --recall 0.9", "score_choices"),
         ("out --gold-column evn", "did you mean 'even'"),
     ],
 )

@@ -5,9 +5,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from rayform.jobs.report import page
-from rayform.jobs.report.figures import Figures
-from rayform.jobs.report.output import Output
+import rayform
 from rayform.jobs.store.manifest import Provenance, Record
 from rayform.jobs.store.parts import part_name
 from tests.jobs.support import plan, write_input
@@ -53,13 +51,13 @@ def write_output(folder, table, answers, **arguments):
         rows = pa.table(table).take(pa.array(positions, pa.int64()))
         for name, kind in job.columns.types.items():
             rows = rows.append_column(prefix + name, pa.array([line.get(name) for line in lines], kind))
-        pq.write_table(rows, out / part_name(shard), row_group_size=max(1, len(rows) // 2))
+        pq.write_table(rows, out / part_name(shard), row_group_size=max(1, len(rows) // 2), write_page_checksum=True)
     (out / "_manifest.json").write_text(json.dumps(Record(job.job, job.layout.files, Provenance.new()).as_manifest()))
     (out / "_SUCCESS").touch()
     return out
 
 
-def report(out, gold_column=None):
+def report(out, gold_column=None, **options):
     """The figures as JSON, and the page."""
-    figures = Figures(Output(str(out)), gold_column)
-    return json.loads(json.dumps(figures.as_json(), allow_nan=False)), page.render(figures)
+    figures = rayform.report(out, gold_column, **options)
+    return json.loads(json.dumps(dict(figures), allow_nan=False)), figures.html

@@ -11,9 +11,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import rayform
 from rayform.jobs.report import output as reading
 from rayform.jobs.report import tallies
-from rayform.jobs.report.figures import Figures
 from tests.jobs.report.support import constrained, not_valid, report, scored, valid, write_output
 from tests.jobs.support import numbered
 from tests.support.quiet import ROOT
@@ -106,6 +106,9 @@ def test_accuracy_by_key_counts_a_row_that_is_not_valid_as_wrong(tmp_path, spell
         ({"type": "boolean"}, True, "TRUE", "FALSE"),
         ({"type": "string"}, "007", "007 ", "7"),
         ({"type": "string", "format": "date"}, "2031-05-04", *map(datetime.datetime, [2031] * 2, [5, 4], [4, 5])),
+        ({"type": "string", "format": "date"}, "2031-05-04", "2031-05-04 00:00:00", "2031-04-05 00:00:00"),
+        ({"type": "string", "format": "date-time"}, "2031-05-04T10:00:00Z", "2031-05-04 12:00+02:00", "2031-05-04"),
+        ({"type": "boolean"}, False, "No", "Yes"),
         ({"type": "array", "items": {"type": "string"}}, ["a", "b"], '["a", "b"]', '["a"]'),
         ({"type": "array", "items": {"type": "integer"}}, [1, 2], [1, 2], [1, 2, 3]),
     ],
@@ -166,6 +169,14 @@ def test_an_unfinished_or_damaged_output_says_so(tmp_path):
     assert report(out, "id")[0]["rows"] == 0
 
 
+def test_a_changed_byte_is_never_counted(tmp_path):
+    out = write_output(tmp_path, numbered(2), [valid("a" * 9)] * 2)
+    part = out / "part-000000.parquet"
+    part.write_bytes(part.read_bytes().replace(b"a" * 9, b"b" + b"a" * 8))
+    with pytest.raises(rayform.StorageError, match=r"part-000000.*checksum"):
+        report(out)
+
+
 def test_an_empty_output(tmp_path):
     figures, _ = report(write_output(tmp_path, {"text": pa.array([], pa.string())}, []))
     assert (figures["rows"], figures["finished"]) == (0, True)
@@ -201,7 +212,7 @@ def test_memory_does_not_grow_with_the_rows(tmp_path, monkeypatch):
         table, params = numbered(rows) | {"name": list(map(str, range(rows)))}, constrained(json=VENUE)
         out = write_output(tmp_path / str(rows), table, answers, sampling_params=params, shard_rows=500)
         tracemalloc.start()
-        Figures(reading.Output(str(out)), "name")
+        rayform.report(out, "name")
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.3 * peaks[0]

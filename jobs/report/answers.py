@@ -1,0 +1,193 @@
+"""One step's answers in an output, in batches that look the same for a job with steps and for one with a prompt."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from ..sources.tables import take
+from ..steps.fields import field_paths, source_name
+from ..steps.template import Template
+from .output import Output
+from .tallies import Place, shuffled_ranks
+from .values import decoded, json_values
+
+_READ = (
+    *("row_index", "sample_index", "generated_text", "parsed", "valid", "error", "finish_reason"),
+    *("num_input_tokens", "num_generated_tokens", "probabilities", "confidence", "spans", "chunks"),
+    *("chunk_index", "chunk_start", "chunk_end", "answered_by"),
+)
+_UNREAD = ("reasoning", "logprobs", "prompt_logprobs")
+
+
+@dataclass
+class Batch:
+    """Rows of one output file in which the step ran."""
+
+    part: str
+    positions: NDArray[np.int64]
+    columns: dict[str, pa.Array]
+    """The step's columns, by the names that they have in a job with one prompt."""
+    inputs: pa.RecordBatch
+    valid: list[bool]
+    answers: list[Any]
+    """As JSON values. An answer that is not valid is None."""
+
+    def place(self, offset: int) -> Place:
+        return Place(self.part, int(self.positions[offset]))
+
+    @property
+    def starts_a_row(self) -> NDArray[np.bool_]:
+        """Which rows are the first that their input row gave."""
+        return self.integers("sample_index") + self.integers("chunk_index") < 1
+
+    @property
+    def ranks(self) -> NDArray[np.float64]:
+        within_row = self.integers("chunk_index") * 2**14 + self.integers("sample_index")
+        return shuffled_ranks(self.integers("row_index") + (within_row << 36))
+
+    def integers(self, name: str) -> NDArray[np.int64]:
+        """Return a column with 0 for each null, or only zeros if the output lacks it."""
+        if name not in self.columns:
+            return np.zeros(len(self.valid), np.int64)
+        return np.asarray(self.columns[name].cast(pa.int64()).fill_null(0))
+
+    def texts(self, name: str) -> pa.Array:
+        """Return a column as text, or only nulls if the output lacks it."""
+        return self.columns.get(name, pa.nulls(len(self.valid))).cast(pa.large_string())
+
+    def scores(self) -> Iterator[tuple[str, NDArray[np.int64], NDArray[np.float64]]]:
+        """Yield each scored choice, the offsets of the rows that scored it, and its probability in those."""
+        column = self.columns.get("probabilities")
+        if column is None or column.null_count == len(column):
+            return
+        if pa.types.is_struct(column.type):  # The dicts of a pandas column.
+            for field, values in zip(column.type, column.flatten(), strict=True):
+                yield field.name, np.flatnonzero(np.asarray(values.is_valid())), np.asarray(values.drop_null())
+            return
+        entries = column.cast(pa.large_list(pa.struct({"key": pa.large_string(), "value": pa.float64()})))
+        offsets = np.arange(len(column)).repeat(np.asarray(entries.value_lengths().fill_null(0)))
+        keys, values = entries.flatten().flatten()
+        keys = keys.dictionary_encode()
+        order = np.argsort(numbers := np.asarray(keys.indices), kind="stable")
+        groups = np.split(order, np.bincount(numbers).cumsum()[:-1])
+        for choice, group in zip(keys.dictionary.to_pylist(), groups, strict=False):
+            yield choice, offsets[group], np.asarray(values)[group]
+
+    def confidences(self) -> NDArray[np.float64]:
+        """Return the probability of each answer, or NaN. Older outputs have no column for it."""
+        if "confidence" in self.columns:
+            return np.array(self.columns["confidence"].to_pylist(), np.float64)
+        confidences = np.full(len(self.valid), np.nan)
+        for choice, offsets, probabilities in self.scores():
+            is_chosen = [self.answers[offset] == choice for offset in offsets]
+            confidences[offsets[is_chosen]] = probabilities[is_chosen]
+        return confidences
+
+
+class Answers:
+    """The answers of a step that replaces another are those that it overwrote in that step's columns."""
+
+    def __init__(self, output: Output, step: str) -> None:
+        self.output, self.job, self.step = output, output.job, output.job.steps[step]
+        schema, prefix = output.schema or pa.schema([]), self.job.prefix
+        owner = self.job.column_of(step)
+        self._only_by = None if owner == step else step
+        self._info: str | None = None
+        if not schema:
+            self._own: dict[str, str] = {}
+        elif self.job.has_named_steps:
+            self._info = f"{prefix}{owner}_info"
+            self._own = {"row_index": f"{prefix}row_index", "parsed": prefix + owner, "info": self._info}
+        else:
+            added = schema.names[schema.names.index(f"{prefix}row_index") :]  # The input may have a `confidence`.
+            self._own = {name: prefix + name for name in _READ if prefix + name in added}
+        others = {*self._own.values(), *(prefix + name for name in _UNREAD if not self.job.has_named_steps)}
+        self.inputs = pa.schema([field for field in schema if field.name not in others])
+        """The columns that the step could read, which include those of other steps."""
+        self.parsed_type = schema.field(self._own["parsed"]).type if "parsed" in self._own else pa.null()
+
+    @property
+    def source(self) -> str | None:
+        """The column or field that is quoted and split."""
+        task = self.step.task
+        return source_name(task.get("prompt"), task.get("source_column"), self.inputs) if self.inputs else None
+
+    @property
+    def cell_names(self) -> list[str]:
+        """The columns and fields that the prompt holds. If the prompt is unknown, they are the columns of text."""
+        if not self.step.task:
+            added = self.job.prefix + "row_index"
+            names = self.output.schema.names if self.output.schema else [added]
+            before = [self.inputs.field(name) for name in names[: names.index(added)] if name in self.inputs.names]
+            return [field.name for field in before if "string" in str(field.type) and not field.type.num_fields]
+        prompt = self.step.task.get("prompt") if self.inputs else None
+        named = [self.source, *Template(prompt or "", field_paths(self.inputs)).columns]
+        return [name for name in dict.fromkeys(named) if name is not None]
+
+    def columns_of(self, names: Iterable[str]) -> list[str]:
+        """Return the columns that hold these columns or fields."""
+        paths = field_paths(self.inputs)
+        return list(dict.fromkeys(paths[name][0] for name in names if name in paths))
+
+    def batches(self, inputs: list[str]) -> Iterator[Batch]:
+        """Yield all rows in which the step ran, with these other columns."""
+        return self._batches(self.output.batches([*dict.fromkeys(inputs), *self._own.values()]))
+
+    def rows_at(self, places: Iterable[Place], inputs: list[str]) -> Iterator[Batch]:
+        """Yield a batch of one row for each place."""
+        return self._batches(self.output.rows_at(places, [*dict.fromkeys(inputs), *self._own.values()]))
+
+    def _batches(self, batches: Iterable[tuple[Place, pa.RecordBatch]]) -> Iterator[Batch]:
+        for first, rows in batches:
+            offsets = np.arange(len(rows))
+            if self._info is not None:
+                info = rows[self._info]
+                ran = (
+                    pc.equal(pc.struct_field(info, "answered_by"), self._only_by) if self._only_by else info.is_valid()
+                )
+                offsets = np.flatnonzero(np.asarray(ran.fill_null(False)))
+                if not len(offsets):
+                    continue
+                if len(offsets) < len(rows):
+                    [rows] = take(pa.table(rows), offsets.tolist()).to_batches()
+            columns = {name: rows[column] for name, column in self._own.items()}
+            if (info := columns.pop("info", None)) is not None:
+                members = zip(info.type, info.flatten(), strict=True)
+                columns |= {field.name: values for field, values in members if field.name in _READ}
+            valid, texts = columns["valid"].to_pylist(), columns["generated_text"].to_pylist()
+            pairs = zip(valid, texts, json_values(columns["parsed"]), strict=True)
+            answers = [self._answer(text, parsed) if is_valid else None for is_valid, text, parsed in pairs]
+            inputs = rows.drop_columns(list(self._own.values()))
+            yield Batch(first.part, first.position + offsets, columns, inputs, valid, answers)
+
+    def _answer(self, text: str | None, parsed: Any) -> Any:
+        is_json = self.step.is_json
+        if text is None:
+            return parsed
+        if (is_json or (self.step.may_be_json and text.lstrip().startswith(("{", "[")))) and (
+            written := decoded(text)
+        ) is not text:
+            return _typed(written, parsed)
+        if parsed is None:
+            return text
+        # A stop string may have taken the end off the text.
+        return decoded(parsed) if is_json and isinstance(parsed, str) else parsed
+
+
+def _typed(written: Any, parsed: Any) -> Any:
+    """Merge an answer's text with its column, since neither is enough.
+
+    The column keeps a value of several types as JSON text, and the text keeps a typed quote as its source spells it.
+    """
+    if isinstance(written, dict) and isinstance(parsed, dict):
+        return {key: _typed(item, parsed.get(key)) for key, item in written.items()}
+    if isinstance(written, list) and isinstance(parsed, list) and len(written) == len(parsed):
+        return list(map(_typed, written, parsed))
+    if isinstance(written, str) and parsed is not None and parsed != written:
+        return written if isinstance(parsed, str) and decoded(parsed) == written else parsed
+    return written
