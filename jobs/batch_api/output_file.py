@@ -12,6 +12,7 @@ from pyarrow import fs
 from ...params.errors import InputError, StorageError
 from ..files.filesystems import locate
 from ..files.paths import absolute, without_secrets
+from ..files.s3 import RetryingS3
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
@@ -53,6 +54,9 @@ class OutputFile:
                 with draft.open("rb") as file:
                     os.fsync(file.fileno())  # Otherwise a power cut could keep the new name and lose the bytes.
                 draft.replace(self._path)
+            elif isinstance(self._filesystem, RetryingS3):
+                with draft.open("rb") as file:
+                    self._filesystem.upload(file, self._path)
             else:
                 fs.copy_files(str(draft), self._path, destination_filesystem=self._filesystem)
         except OSError as error:

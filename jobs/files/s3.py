@@ -1,19 +1,24 @@
-"""pyarrow's S3 file system, made to outlast throttling and passing faults."""
+"""pyarrow's S3 file system, with retries for throttling and transient faults, and uploads in bounded memory."""
 
 import io
 import itertools
 import random
 import re
+import shutil
+import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
-from typing import Any, Self, TypeVar
+from typing import IO, Any, Self, TypeVar
 
 import pyarrow as pa
 from pyarrow import fs
 
 SDK_RETRIES = 10  # Of each request. The waits double from 50 ms, and add up to 26 seconds.
 RETRY_SECONDS = 30
+MAX_COPY_BYTES = 5 * 10**9  # S3 copies no larger object in one request.
+UPLOAD_BYTES = 20 * 2**20  # Two of pyarrow's parts are in flight at a time.
 
 # What AWS's SDK does not retry: another vendor's name for throttling, such as MinIO's SlowDownRead, and any
 # error whose text is longer than the range that was asked for, since it is written to that range's buffer.
@@ -45,7 +50,12 @@ class RetryingS3(fs.S3FileSystem):  # type: ignore[misc]
         _retried(super().create_dir, path, recursive=recursive)
 
     def copy_file(self, src: str, dest: str) -> None:
-        _retried(super().copy_file, src, dest)
+        if (self.get_file_info(src).size or 0) <= MAX_COPY_BYTES:
+            _retried(super().copy_file, src, dest)
+            return
+        with self.open_input_file(src) as source, tempfile.TemporaryFile() as file:
+            shutil.copyfileobj(source, file, UPLOAD_BYTES)
+            self.upload(file, dest)
 
     def move(self, src: str, dest: str) -> None:
         self.copy_file(src, dest)
@@ -72,15 +82,24 @@ class RetryingS3(fs.S3FileSystem):  # type: ignore[misc]
                 compression = pa.Codec.detect(path).name
         return pa.input_stream(self.open_input_file(path), compression, buffer_size)
 
-    def open_output_stream(self, path: str, *arguments: Any, **options: Any) -> pa.NativeFile:
-        """Holds the file in memory until it is closed, so that it can be sent again."""
+    def open_output_stream(self, path: str, compression: None = None) -> pa.NativeFile:
+        """Return a stream into a temporary file, which is uploaded as it is when the stream closes."""
+        return pa.PythonFile(_Spool(lambda file: self.upload(file, path)), "w")
+
+    def upload(self, file: IO[bytes], path: str) -> None:
+        """Send a whole local file. The object appears only when the upload is complete."""
         open_stream = super().open_output_stream
 
-        def send(content: bytes) -> None:
-            with open_stream(path, *arguments, **options) as stream:
-                stream.write(content)
+        def attempt() -> None:
+            file.seek(0)
+            with open_stream(path, compression=None) as stream:
+                while block := file.read(UPLOAD_BYTES):
+                    stream.flush()  # pyarrow would queue any number of parts in memory.
+                    stream.write(block)
 
-        return pa.PythonFile(_Upload(send), "w")
+        # In a thread, since Ctrl-C would close the stream, and closing publishes whatever has been sent.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_retried, attempt).result()
 
 
 class _Download(io.RawIOBase):
@@ -100,15 +119,21 @@ class _Download(io.RawIOBase):
         return bytes(_retried(self._file.read, None if size < 0 else size))  # A read that fails moves nowhere.
 
 
-class _Upload(io.BytesIO):
-    def __init__(self, send: Callable[[bytes], None]) -> None:
-        self._send = send
+class _Spool(io.RawIOBase):
+    def __init__(self, upload: Callable[[IO[bytes]], None]) -> None:
+        self._upload, self._file = upload, tempfile.TemporaryFile()  # noqa: SIM115
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        return self._file.write(data)
 
     def close(self) -> None:
         if not self.closed:
-            content = self.getvalue()
             super().close()
-            _retried(self._send, content)
+            with self._file:
+                self._upload(self._file)
 
 
 def _retried(operation: Callable[..., T], *arguments: Any, **options: Any) -> T:

@@ -1,4 +1,4 @@
-"""The files of one folder, on a disk or in an object store, and how one of them comes to be whole or absent."""
+"""The files of one folder, on a disk or in an object store, with atomic writes."""
 
 import os
 import re
@@ -48,7 +48,7 @@ class Store:
             return bytes(file.read())
 
     def write(self, name: str, content: Content) -> None:
-        """In place, so a reader may see a part of it."""
+        """Write a file in place, so a reader may see it incomplete."""
         with self._filesystem.open_output_stream(self._path_of(name)) as stream:
             if callable(content):
                 content(stream)
@@ -63,7 +63,7 @@ class Store:
                 raise
 
     def commit(self, name: str, content: Content, require_ownership: Callable[[], None]) -> None:
-        """Writes a draft, and then gives it its name.
+        """Write a file atomically: first under a temporary name, as a draft, and then rename it.
 
         Ownership is checked between the two. A job that takes the folder over deletes all drafts, so a writer that
         was paused just after its check has nothing left to rename.

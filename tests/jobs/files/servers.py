@@ -59,13 +59,15 @@ def _serving(handler, **state):
 
 def flaky_proxy(port):
     """Its `fault(method, path)` gives a status, RESET, CUT_SHORT or None. Its `requests` lists what came."""
-    return _serving(_Proxy, target=port, fault=lambda method, path: None, requests=[])
+    return _serving(_Proxy, target=port, fault=lambda method, path: None, requests=[], refuses_copies=False)
 
 
 class _Proxy(_Handler):
     def answer(self):
         body, fault = self.body(), self.server.fault(self.command, self.path)
         self.server.requests.append((self.command, self.path))
+        if self.server.refuses_copies and "x-amz-copy-source" in self.headers:  # As S3 does above 5 GB.
+            fault = 403
         if fault == RESET:
             self.close_connection = True
         elif isinstance(fault, int):

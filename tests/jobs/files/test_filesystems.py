@@ -5,6 +5,8 @@ import itertools
 import json
 import pickle
 import random
+import subprocess
+import sys
 import traceback
 from collections import Counter
 from contextlib import closing
@@ -16,6 +18,7 @@ from moto.server import ThreadedMotoServer
 
 from rayform.jobs.files.filesystems import locate
 from rayform.jobs.sources.source import Source
+from rayform.jobs.store.directory import Store
 from tests.jobs.files.servers import CUT_SHORT, RESET, Gcs, flaky_proxy, once
 
 
@@ -138,6 +141,51 @@ def test_an_upload_in_parts_outlasts_a_fault_at_each_step(s3):
     put(s3, "parts", content)
     assert not faults
     assert locate(s3.uri(""))[0].open_input_stream("bucket/parts").read() == content
+
+
+def test_an_upload_that_loses_a_part_leaves_no_object(s3):
+    s3.fault = lambda method, path: 403 if "partNumber=2" in path else None
+    with pytest.raises(OSError, match="ACCESS_DENIED"):
+        put(s3, "torn/part", bytes(21 * 2**20))
+    assert not Store(s3.uri("torn")).has("part")
+
+
+COMMIT_AND_PRINT_GROWTH = """
+import os, pathlib, re, sys
+from rayform.jobs.store.directory import Store
+
+def peak_mib():
+    return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) // 1024
+
+store, block = Store(sys.argv[1]), os.urandom(2**20)
+store.commit("small", block, lambda: None)
+before = peak_mib()
+store.commit("large", lambda stream: [stream.write(block) for _ in range(int(sys.argv[2]))], lambda: None)
+print(peak_mib() - before)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_an_upload_is_not_held_in_memory(s3, moto_port):
+    uri = s3.uri("streamed").replace(f":{s3.server_port}", f":{moto_port}")
+    growth = subprocess.check_output([sys.executable, "-c", COMMIT_AND_PRINT_GROWTH, uri, "128"])
+    assert int(growth) < 80
+    assert Store(uri).listing()["large"].size == 128 * 2**20
+
+
+def test_a_file_that_s3_cannot_copy_in_one_request_commits(s3, monkeypatch):
+    monkeypatch.setattr("rayform.jobs.files.s3.MAX_COPY_BYTES", 1000)
+    store, content = Store(s3.uri("huge")), random.Random(0).randbytes(1001)
+    s3.refuses_copies = True
+    store.commit("part", content, lambda: None)
+    assert (list(store.listing()), store.read("part")) == (["part"], content)
+
+    def taken_over():
+        store.delete(next(name for name in store.listing() if name != "part"))
+
+    with pytest.raises(OSError, match="cannot write part"):
+        store.commit("part", content[::-1], taken_over)
+    assert store.read("part") == content
 
 
 @pytest.mark.parametrize("name", ["large.jsonl", "large.jsonl.gz"])
