@@ -21,7 +21,6 @@ from ...params import media
 from ...params.config import EngineConfig
 from ...params.errors import InputError
 from ..documents.parsing import is_pdf, render_pages
-from .fetching import fetch
 from .files import AllowedFolders
 from .pictures import encode, from_array
 
@@ -82,6 +81,8 @@ class MediaReader:
         if re.match(r"\s*data:", location, re.IGNORECASE):
             return _read_data_url(location)
         if re.match(r"\s*https?:/", location, re.IGNORECASE):
+            from .fetching import fetch  # aiohttp is slow to import, and most jobs fetch nothing.
+
             return self._recent.get(location, location.strip(), lambda url: fetch(url, self._domains))
         return self._folders.read(location)
 

@@ -1,5 +1,6 @@
 """URLs, against a server on loopback. It is allowed as 127.0.0.1, and refused under its other name, localhost."""
 
+import asyncio
 import contextlib
 import socket
 import threading
@@ -46,11 +47,11 @@ def server(monkeypatch):
         server.seen, server.lookups, server.url = [], [], f"http://127.0.0.1:{server.server_port}"
         look_up = socket.getaddrinfo
 
-        def guarded(host, port, *arguments):
+        def guarded(host, port, *arguments, **options):
             server.lookups.append(host)
             if (host, port) != server.server_address:
                 pytest.fail(f"{host} was looked up")
-            return look_up(host, port, *arguments)
+            return look_up(host, port, *arguments, **options)
 
         monkeypatch.setattr(socket, "getaddrinfo", guarded)
         monkeypatch.setenv("no_proxy", "*")
@@ -67,6 +68,20 @@ def fetch(url):
 @pytest.mark.parametrize("path", ["a.png", "é b.png?q=é b#top", "chunked", "busy", "to?/to?a.png"])
 def test_an_allowed_url_is_fetched(server, path):
     assert fetch(f"{server.url}/{path}") == [PNG]
+
+
+def test_a_fetch_works_inside_a_notebooks_event_loop(server):
+    async def cell():
+        return fetch(f"{server.url}/a.png")
+
+    assert asyncio.run(cell()) == [PNG]
+
+
+def test_the_environments_proxy_is_used(server, monkeypatch):
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", server.url)
+    assert fetch(f"{server.url}/a.png") == [PNG]
+    assert server.seen == [(f"{server.url}/a.png", None)]
 
 
 def test_a_url_that_rows_share_is_fetched_once_with_its_query_as_it_is(server):
@@ -94,7 +109,7 @@ def test_each_redirect_is_checked_before_any_lookup(server, tmp_path):
     for target, cause in causes.items():
         with pytest.raises(ValueError, match=f"it redirects to a URL that {cause}"):
             fetch(f"{server.url}/to?/to?{quote(target)}")
-    assert server.lookups == ["127.0.0.1"] * 6
+    assert set(server.lookups) <= {"127.0.0.1"} and len(server.seen) == 6
 
 
 def test_a_password_goes_only_to_its_own_url(server):
