@@ -17,6 +17,7 @@ from pyarrow import fs
 
 SDK_RETRIES = 10  # Of each request. The waits double from 50 ms, and add up to 26 seconds.
 RETRY_SECONDS = 30
+SILENT_SECONDS = 120  # A store may send nothing while it copies or assembles a large object. The SDK waits only 3.
 MAX_COPY_BYTES = 5 * 10**9  # S3 copies no larger object in one request.
 UPLOAD_BYTES = 20 * 2**20  # Two of pyarrow's parts are in flight at a time.
 
@@ -38,7 +39,8 @@ class RetryingS3(fs.S3FileSystem):  # type: ignore[misc]
     @classmethod
     def like(cls, filesystem: fs.S3FileSystem) -> Self:
         _, (options,) = filesystem.__reduce__()  # The only way to the options that pyarrow has read from a URI.
-        return cls(options | {"allow_delayed_open": True})  # A small file is then one request, not three.
+        # With a delayed open, a small file is one request, not three.
+        return cls(options | {"allow_delayed_open": True, "request_timeout": SILENT_SECONDS})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._options,)
