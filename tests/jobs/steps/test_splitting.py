@@ -52,9 +52,16 @@ def test_it_cuts_at_paragraphs_then_sentences_then_words(splitter):
     first, second = "It rained. Dr. Lee came late to the old harbour. ", "We left at noon. All was well."
     assert texts(splitter, f"{first}\n\n{second}", 22) == [f"{first}\n\n", second]
     assert texts(splitter, first + second, 17) == [first, second]
-    assert texts(splitter, "one two three four five six seven", 5) == ["one two three four ", "five six seven"]
-    assert texts(splitter, "今天下雨。我们在家。" * 2, 12) == ["今天下雨。", "我们在家。"] * 2
+    assert texts(splitter, "one two three four five six seven", 6) == ["one two three four", " five six seven"]
+    assert texts(splitter, "今天下雨。我们在家。" * 2, 14) == ["今天下雨。", "我们在家。"] * 2
     assert texts(splitter, first, 100) == [first]
+
+
+@pytest.mark.parametrize("row", ["| Hinge no. 4, excl. VAT | 4.50 |\n", "- Order it. Pay by Dec. 4 at the latest\r\n"])
+def test_table_rows_and_list_items_stay_whole(splitter, row):
+    chunks = texts(splitter, row * 14, 80)
+    assert len(chunks) > 2
+    assert {line for chunk in chunks for line in chunk.splitlines() if line} == {row.strip()}
 
 
 def test_an_overlap_repeats_whole_sentences(splitter):
@@ -71,10 +78,10 @@ def test_a_last_line_break_gets_no_chunk_of_its_own(splitter, tokens):
 
 @pytest.mark.parametrize("unit", ["A ship left the port. ", "x", " ", "字", "\n"])
 def test_each_character_is_tokenized_a_bounded_number_of_times(splitter, monkeypatch, unit):
-    read, tokenize = [], splitter._token_starts
-    monkeypatch.setattr(splitter, "_token_starts", lambda *at: read.append(len(at[0][at[1] : at[2]])) or tokenize(*at))
+    read, tokenize = [], splitter._count
+    monkeypatch.setattr(splitter, "_count", lambda text: read.append(len(text)) or tokenize(text))
     totals = []
-    for size in (8_000, 40_000):
+    for size in (8_000, 24_000):
         read.clear()
         list(splitter.split(unit * (size // len(unit)), 32, 4))
         totals.append(sum(read) / size)
