@@ -3,16 +3,19 @@
 Output folders record these digests, so the way in which they are taken must not change.
 """
 
+import functools
 import hashlib
 import json
 import os
 import re
+import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Self
 
 import msgspec
+import xxhash
 
 from ....params.config import EngineConfig
 from ....params.errors import InputError
@@ -20,7 +23,7 @@ from ....params.wire import describe
 from .lora.base_model import split_adapter
 
 WHOLE_WEIGHTS_BYTES = 512 * 2**20
-"""Larger weights are sampled: where each tensor starts and ends, and at even steps through each file."""
+"""For `ModelIdentity.weights`, larger weights are sampled: at each tensor's ends, and evenly through each file."""
 SAMPLE_BYTES = 4096
 EVEN_SAMPLES = 256
 MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
@@ -41,6 +44,9 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 
     commit: str | None = None
     weights: str | None = None
+    """The only digest of the weights that older outputs recorded. It can miss an edit inside a large tensor."""
+    all_weights: str | None = None
+    """The digest of every byte of the weights."""
     config: str | None = None
     tokenizer_commit: str | None = None
     tokenizer: str | None = None
@@ -60,7 +66,7 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
         )
 
     def differences(self, new: Self) -> list[str]:
-        """Each in a few words."""
+        """Describe each part in which `new` differs. A digest that older outputs lack is compared only if recorded."""
         phrases = {
             "commit": f"the model's commit was {self.commit} and is now {new.commit}",
             "weights": "the weights differ",
@@ -73,6 +79,8 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
         }
         if self.processor is not None:
             phrases["processor"] = "the image processor differs"
+        if self.all_weights is not None:
+            phrases["all_weights"] = phrases.pop("weights")
         return [phrase for field, phrase in phrases.items() if getattr(self, field) != getattr(new, field)]
 
 
@@ -127,9 +135,11 @@ def _resolve(what: str, name: str, revision: str | None, files: list[str]) -> st
 def _model_digests(folder: Path, config: EngineConfig) -> dict[str, str]:
     weights = [] if config.load_format == "dummy" else _weight_files(folder)
     is_small = sum(file.stat().st_size for file in weights) <= WHOLE_WEIGHTS_BYTES
-    with ThreadPoolExecutor(16) as threads:  # On a network's disk, each sample is a round trip.
+    with ThreadPoolExecutor(16) as threads:  # A network disk is faster with many reads at once.
+        whole = list(threads.map(lambda file: _xxh3(file, _version(file)), weights))
         digests = list(threads.map(_file_digest if is_small else _sampled_digest, weights))
     parts = {"weights": _digest(digests), "config": _digest(_files(folder, [*_CONFIG, *_code(config)]))}
+    parts["all_weights"] = _digest(whole)
     if processor := _files(folder, _PROCESSOR):
         parts["processor"] = _digest(processor)
     return parts
@@ -157,6 +167,19 @@ def _weight_files(folder: Path) -> list[Path]:
             names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else [name]
             return [folder / each for each in names if (folder / each).is_file()]
     return []
+
+
+@functools.lru_cache(4096)
+def _xxh3(path: Path, version: object) -> str:
+    """Hash a whole file. A replica asks before and after it loads, and reads each version of the file only once."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def _version(path: Path) -> object:
+    """Return a value that changes with every write. A very recent file may be written again within one clock tick."""
+    status = path.stat()
+    return (status.st_ino, status.st_size, status.st_ctime_ns) if time.time() - status.st_ctime > 2 else object()
 
 
 def _sampled_digest(path: Path) -> str:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import msgspec
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
@@ -90,21 +91,28 @@ def test_one_small_tensor_replaced_in_a_file_of_the_same_size_and_date(folder, m
     assert before.differences(of(folder)) == ["the weights differ"]
 
 
-def test_sixty_gigabytes_take_a_few_megabytes_of_reading(folder, monkeypatch):
-    each = 60 * 10**6
-    tensors = {f"t{index}": {"data_offsets": [index * each, (index + 1) * each]} for index in range(1000)}
-    header = json.dumps(tensors).encode()
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + 1000 * each)  # It is sparse.
-    lengths, pread = [], os.pread
-    monkeypatch.setattr(os, "pread", lambda file, length, place: lengths.append(length) or pread(file, length, place))
+def test_one_value_edited_inside_a_large_tensor(folder, monkeypatch):
+    monkeypatch.setattr(identity, "WHOLE_WEIGHTS_BYTES", 0)
     before = of(folder)
-    assert 0 < sum(lengths) < 8 * 2**20
     with (folder / "model.safetensors").open("r+b") as file:
-        file.seek(8 + len(header) + 777 * each)
+        file.seek(50_000)
         file.write(b"x")
     assert before.differences(of(folder)) == ["the weights differ"]
+
+
+@pytest.mark.parametrize(
+    ("whole_bytes", "digest"),
+    [
+        (identity.WHOLE_WEIGHTS_BYTES, "3e28ae5d514686ef38f469d4c82de484"),
+        (0, "ff1e0863e9805baa9ae242825c984da9"),
+    ],
+)
+def test_an_identity_from_version_0_2_is_compared_by_the_digest_that_it_has(folder, monkeypatch, whole_bytes, digest):
+    monkeypatch.setattr(identity, "WHOLE_WEIGHTS_BYTES", whole_bytes)
+    recorded = msgspec.structs.replace(of(folder), weights=digest, all_weights=None)
+    assert recorded.differences(of(folder)) == []
+    save_weights(folder / "model.safetensors", changed="layer17")
+    assert recorded.differences(of(folder)) == ["the weights differ"]
 
 
 def test_a_tokenizer_of_its_own_counts_instead_of_the_models(folder, tmp_path):
