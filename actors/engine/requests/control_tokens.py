@@ -1,6 +1,7 @@
 """Which added tokens steer a model, and how a user's text is kept from spelling them."""
 
 import functools
+import itertools
 import json
 import re
 import secrets
@@ -57,6 +58,17 @@ class Escaper:
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
         return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
+
+    def join_split_controls(self, parts: list[dict[str, str]]) -> list[dict[str, str]]:
+        """Join neighbouring text parts that spell a control token together, so that `escape` sees it whole."""
+        joined: list[dict[str, str]] = []
+        for is_text, group in itertools.groupby(parts, lambda part: "text" in part):
+            run = list(group)
+            # A template may trim each part.
+            if is_text and self._any_control.search("".join(part["text"].strip() for part in run)):
+                run = [run[0] | {"text": "".join(part["text"] for part in run)}]
+            joined += run
+        return joined
 
     def escape_special(self, text: str) -> str:
         """Leaves markup such as <think>."""

@@ -181,6 +181,8 @@ class PromptEncoder:
 
 
 def _escaped(message: Message, escaper: Escaper) -> Message:
+    if isinstance(message["content"], list):
+        message = message | {"content": escaper.join_split_controls(message["content"])}
     if message["role"] != "assistant" or not isinstance(message["content"], str):
         return dict(escaper.escape(message))
     # The model's own earlier turns may hold its markup.
