@@ -27,6 +27,9 @@ from .pictures import encode, from_array
 RECENT_BYTES = 32 * 2**20
 RECENT_IMAGES = 256
 
+# How JPEG, PNG, GIF, WebP, BMP, TIFF and PDF files start in base64. A path has a dot, or is shorter.
+_BARE_BASE64 = re.compile(r"\s*([/_]9j[/_]|iVBORw0K|R0lGOD|UklGR|Qk.{6}AAAAA|SUkqA|TU0AK|JVBERi0)[\w+/=\s-]{32,}+")
+
 
 class MediaReader:
     """Threads may share it. It takes a picture or a URL not to change, so it should last one call or one job."""
@@ -80,6 +83,8 @@ class MediaReader:
             raise InputError("the image is empty")
         if re.match(r"\s*data:", location, re.IGNORECASE):
             return _read_data_url(location)
+        if _BARE_BASE64.fullmatch(location):
+            return _read_data_url(f"data:;base64,{location}")
         if re.match(r"\s*https?:/", location, re.IGNORECASE):
             from .fetching import fetch  # aiohttp is slow to import, and most jobs fetch nothing.
 

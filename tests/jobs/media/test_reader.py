@@ -35,6 +35,7 @@ def test_every_form_of_a_cell_gives_the_same_bytes(tmp_path):
         f"data:;base64,{base64.encodebytes(PNG).decode()}",
         f"DATA:image/png;BASE64,{base64.urlsafe_b64encode(PNG).decode().rstrip('=')}",
         f"data:image/png,{quote(PNG)}",
+        base64.encodebytes(PNG).decode(),
     ]
     read = pickle.loads(pickle.dumps(reader(tmp_path))).read
     assert [read(form) for form in forms] == [[PNG]] * len(forms)
@@ -149,3 +150,12 @@ def test_reading_ahead_keeps_the_order_and_is_bounded_by_bytes(nbytes, most_ahea
     seen = [(result, len(taken) - index) for index, result in enumerate(results)]
     assert [result for result, _ in seen] == [str(item) for item in range(100)]
     assert max(distance for _, distance in seen) == most_ahead
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF"])
+def test_base64_needs_no_prefix(tmp_path, kind):
+    Image.new("RGB", (2, 2)).save(file := io.BytesIO(), kind)
+    for encode in (base64.b64encode, base64.urlsafe_b64encode):
+        assert reader(tmp_path).read(encode(file.getvalue()).decode()) == [file.getvalue()]
+    (tmp_path / "R0lGODlh").write_bytes(PNG)
+    assert reader(tmp_path).read("R0lGODlh") == [PNG]
