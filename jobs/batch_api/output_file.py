@@ -4,6 +4,7 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 import pyarrow as pa
@@ -36,6 +37,7 @@ class OutputFile:
             place = hashlib.sha256(absolute(self.name).encode()).hexdigest()[:16]
             self.journal = Path(absolute(tmp_dir or tempfile.gettempdir()), f"rayform-{place}.journal")
             self.journal.parent.mkdir(parents=True, exist_ok=True)
+            _create_private(self.journal)  # SQLite gives its log the same mode.
 
     def is_at(self, location: str) -> bool:
         filesystem, path = locate(location)
@@ -46,6 +48,8 @@ class OutputFile:
 
     def write(self, lines: Iterable[str]) -> None:
         draft = Path(f"{self._path if self._is_local else self.journal}.draft")
+        if not self._is_local:
+            _create_private(draft)
         try:
             with pa.output_stream(str(draft), _CODECS.get(PurePosixPath(self.name).suffix), 2**20) as stream:
                 for line in lines:
@@ -63,3 +67,12 @@ class OutputFile:
             raise StorageError(f"cannot write {self.name}: {error}. The answers are kept for the next run") from None
         finally:
             draft.unlink(missing_ok=True)
+
+
+def _create_private(path: Path) -> None:
+    """Make sure that a file in a shared folder exists, belongs to this user, and can be read by nobody else."""
+    with suppress(FileExistsError):
+        path.touch(0o600, exist_ok=False)
+    if path.is_symlink() or path.stat().st_uid != os.geteuid():
+        raise InputError(f"{path} is a link or belongs to another user; choose another folder with --output-tmp-dir")
+    path.chmod(0o600)

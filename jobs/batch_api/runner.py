@@ -40,6 +40,8 @@ def run_batch(settings: BatchSettings, *, use_tqdm: bool = True, engine_factory:
     output = OutputFile(settings.output_file, settings.output_tmp_dir)
     if output.is_at(settings.input_file):
         raise InputError(f"the output {output.name} is the input; choose another file")
+    if next(read_lines(settings.input_file), None) is None:
+        raise InputError(f"{without_secrets(settings.input_file)} has no requests")
     with open_journal(output.journal) as journal:
         _adopt(journal, settings)
         models = ServedModels(settings, _list_lines(journal, settings.input_file))

@@ -63,6 +63,19 @@ def test_a_file_whose_requests_all_fail_is_written_and_exits_with_1(rayform, tmp
     assert read_results((tmp_path / "out.jsonl").read_text())[0][1].code == "invalid_url"
 
 
+def test_an_empty_batch_file_leaves_the_results_and_the_journal(rayform, tmp_path):
+    write_requests(tmp_path / "in.jsonl", [chat("a") | {"url": "/v1/embeddings"}])
+    command = f"run-batch -i in.jsonl -o out.jsonl --model {MODEL}"
+    rayform(command)
+    (tmp_path / "out.jsonl.journal").write_bytes(b"")
+    for content in (b"", b"\xef\xbb\xbf\r\n \n"):
+        (tmp_path / "in.jsonl").write_bytes(content)
+        status, _, err = rayform(f"{command} --overwrite")
+        assert (status, err) == (2, "error: in.jsonl has no requests\n")
+        assert json.loads((tmp_path / "out.jsonl").read_text())["custom_id"] == "a"
+        assert (tmp_path / "out.jsonl.journal").exists()
+
+
 def test_a_file_on_a_real_model(private_ray, rayform, tmp_path):
     prompt, label = "The capital of France is", "a 🦩 by the 湖"
     requests = [
