@@ -1,5 +1,6 @@
 """Run a language model over many rows, and get answers that fit a schema."""
 
+import logging
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +9,10 @@ from typing import TYPE_CHECKING
 _checkout = Path(__file__).parent.parent
 if (_checkout / "pyproject.toml").exists():
     __path__.append(str(_checkout))
+
+# A logger's filter does not see its children's records, so each logger gets it.
+for _name in ("rayform", "rayform.fallbacks"):
+    logging.getLogger(_name).addFilter(import_module(".jobs.files.printable", __name__).scrub_record)
 
 if TYPE_CHECKING:
     from .actors.grammar.constraint import compile_constraint

@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 import click
 
 from ...params.errors import InputError, RayformError, RunError
-from ..files.paths import scrubbed
 from ..runner.settings import Settings
 from . import results
 from .flags import job_arguments, job_flags
+from .printable import echo
 from .run_batch import RunBatchCommand
 from .verbosity import set_verbosity
 
@@ -75,8 +75,7 @@ def run(arguments: dict[str, Any]) -> None:
     from ..runner import runner
 
     summary = runner.run(plan, use_tqdm=True)
-    for line in [*first_rows(plan), "", str(summary), f"Output: {plan.folder.name}"]:
-        click.echo(line)
+    echo(*first_rows(plan), "", *str(summary).split("\n"), f"Output: {plan.folder.name}")
 
 
 @rayform.command(cls=JobCommand)
@@ -88,7 +87,7 @@ def submit(arguments: dict[str, Any], address: str, no_wait: bool) -> None:
     from ..runner import submit as jobs_api
 
     job = jobs_api.submit(settings, address)
-    click.echo(job.id)
+    echo(job.id)
     logger.info("it goes on without this command; `ray job status`, `logs` and `stop` take that id and --address")
     if no_wait:
         return
@@ -96,7 +95,7 @@ def submit(arguments: dict[str, Any], address: str, no_wait: bool) -> None:
     while not ended:
         time.sleep(jobs_api.POLL_SECONDS)
         ended, log = job.status().is_terminal(), job.logs()
-        click.echo(log[shown:], nl=False, err=True)
+        click.echo(log[shown:], nl=False, err=True)  # The command on the cluster has scrubbed it.
         shown = len(log)
     if job.wait() == "STOPPED":
         raise RunError(f"the job {job.id} was stopped")
@@ -112,14 +111,14 @@ def check(arguments: dict[str, Any]) -> None:
     from .check import report
 
     for line in report(plan):
-        click.echo(line)
+        echo(*line.split("\n"))
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
         rayform.main(arguments, prog_name="rayform", standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
-        click.echo(error.format_message())
+        echo(*error.format_message().split("\n"))
     except click.UsageError as error:
         _exit(error.format_message(), BAD_INPUT)
     except click.Abort:
@@ -134,7 +133,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _exit(message: str, status: int) -> NoReturn:
     logger.debug("the traceback:", exc_info=True)
-    click.echo(f"error: {' '.join(line.strip() for line in scrubbed(message).strip().splitlines())}", err=True)
+    echo(f"error: {' '.join(line.strip() for line in message.strip().splitlines())}", err=True)
     sys.exit(status)
 
 

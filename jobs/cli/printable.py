@@ -1,7 +1,11 @@
-"""Neither a cell nor a model may steer the terminal."""
+"""The one way in which commands print."""
 
-import json
+import click
+
+from ..files.printable import printable as printable
 
 
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else json.dumps(character)[1:-1] for character in text)
+def echo(*lines: str, err: bool = False) -> None:
+    """Print lines without their secrets and control characters."""
+    for line in lines:
+        click.echo(printable(line), err=err)

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from ..files.paths import without_secrets
-from .printable import printable
+from .printable import echo
 from .verbosity import set_verbosity
 
 logger = logging.getLogger("rayform")
@@ -33,10 +33,12 @@ def report(output: str, against: str | None, as_json: bool, verbose: bool, **opt
     folder, old = Folder(output), None if against is None else Folder(against)
     evaluation = Evaluation(folder, against=old, use_tqdm=sys.stderr.isatty(), **options)
     for warning in evaluation.warnings():
-        logger.warning("%s", printable(warning))
-    for line in [json.dumps(evaluation.as_json(), indent=2)] if as_json else map(printable, terminal.lines(evaluation)):
-        click.echo(line)  # Before the page is written, since the folder may be one that this user can only read.
-    click.echo(f"Report: {folder.write_report(page.render(evaluation))}", err=as_json)
+        logger.warning("%s", warning)
+    if as_json:  # Before the page is written, since the folder may be one that this user can only read.
+        click.echo(json.dumps(evaluation.as_json(), indent=2))  # It is data, and JSON escapes control characters.
+    else:
+        echo(*terminal.lines(evaluation))
+    echo(f"Report: {folder.write_report(page.render(evaluation))}", err=as_json)
 
 
 @click.command()
@@ -51,4 +53,4 @@ def export(output: str, file: str, columns: tuple[str, ...], partial: bool, verb
     from ..export.export import export as write
 
     rows = write(output, file, columns, partial=partial, use_tqdm=sys.stderr.isatty())
-    click.echo(f"Wrote {rows:,} row{'s' * (rows != 1)} to {without_secrets(file)}")
+    echo(f"Wrote {rows:,} row{'s' * (rows != 1)} to {without_secrets(file)}")

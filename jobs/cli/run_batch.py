@@ -12,10 +12,10 @@ from ...params.errors import InputError, RunError
 from ...params.flags import json_object, json_or_text
 from ...params.harmless import HARMLESS_TYPES
 from ..batch_api.settings import BatchSettings
-from ..files.paths import model_location, scrubbed
+from ..files.paths import model_location, without_secrets
 from ..files.typed_files import read_text
 from .flags import Flag, job_arguments, job_flags
-from .printable import printable
+from .printable import echo
 
 HELP = """Answer a file of OpenAI batch requests. The same command resumes it.
 
@@ -58,8 +58,7 @@ class RunBatchCommand(click.Command):
         from ..batch_api.runner import run_batch
 
         tally = run_batch(settings)
-        for line in [*tally.lines(), f"Output: {scrubbed(settings.output_file)}"]:
-            click.echo(printable(line))
+        echo(*tally.lines(), f"Output: {without_secrets(settings.output_file)}")
         if tally.failed and tally.failed == tally.requests:
             raise RunError("every request failed")
 

@@ -4,8 +4,6 @@ import logging
 import os
 import sys
 
-from ..files.paths import scrubbed
-
 logger = logging.getLogger("rayform")
 
 QUIET_ENVIRONMENT = {
@@ -19,7 +17,7 @@ class _Terminal(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm  # It writes around a progress bar.
 
-        tqdm.write("warning: " * (record.levelno >= logging.WARNING) + scrubbed(self.format(record)), sys.stderr)
+        tqdm.write("warning: " * (record.levelno >= logging.WARNING) + self.format(record), sys.stderr)
 
 
 def set_verbosity(verbose: bool) -> None:

@@ -26,15 +26,15 @@ def model_location(name: str, base: Path = Path()) -> str:
 
 
 def without_secrets(location: str) -> str:
-    """A path or URI as messages show it: its user and its query may hold keys."""
+    """Return a path or URI without its user and its query, which may hold keys."""
     if not is_uri(location):
         return location
     uri = Uri.parse(location)
-    return f"{uri.scheme}://{uri.place.partition('?')[0] if 'http' in uri.scheme else uri.place}"
+    return f"{uri.scheme}://{re.split('[?#;]', uri.place)[0] if 'http' in uri.scheme else uri.place}"
 
 
 def scrubbed(message: str) -> str:
-    """Any text, without the secrets of the URIs in it."""
+    """Remove the secrets of all URIs in a text."""
 
     def shown(match: re.Match[str]) -> str:
         rest = match["rest"].rstrip(".,:;)")

@@ -2,7 +2,6 @@
 
 import asyncio
 import http.client
-import re
 import urllib.request
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -40,7 +39,7 @@ def fetch(url: str, domains: Collection[str]) -> bytes:
         cause = getattr(error, "strerror", None) or str(error)
     except (aiohttp.ClientError, ValueError) as error:  # Its text may quote the URL.
         cause = f"the exchange with the server failed ({type(error).__name__})"
-    shown = re.split("[#;]", without_secrets(url))[0] if is_uri(url) else url.partition("/")[0]
+    shown = without_secrets(url) if is_uri(url) else url.partition("/")[0]
     raise InputError(f"cannot fetch the image {shortened(shown)}: {cause}")
 
 
