@@ -50,7 +50,7 @@ file_mounts:
   ~/constraints.txt: ./cluster/deploy/constraints.txt
 
 setup_commands:
-  - pip install --constraint ~/constraints.txt ~/wheels/rayform-0.1.0-py3-none-any.whl
+  - pip install --constraint ~/constraints.txt ~/wheels/rayform-0.3.0-py3-none-any.whl
 
 head_start_ray_commands:
   - ray stop
