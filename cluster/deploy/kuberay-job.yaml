@@ -25,7 +25,7 @@ spec:
         spec:
           containers:
             - name: ray-head
-              image: registry.example.com/rayform:0.1.0
+              image: registry.example.com/rayform:0.3.0
               envFrom:
                 - secretRef: {name: rayform-secrets, optional: true}
               resources:
@@ -45,7 +45,7 @@ spec:
           spec:
             containers:
               - name: ray-worker
-                image: registry.example.com/rayform:0.1.0
+                image: registry.example.com/rayform:0.3.0
                 envFrom:
                   - secretRef: {name: rayform-secrets, optional: true}
                 resources:
