@@ -28,7 +28,7 @@ from .attachments import WorkerAttachments
 from .engine.models.identity import ModelIdentity, identify
 
 if TYPE_CHECKING:
-    from .engine.engine import Engine
+    from .engine.engine import AnyEngine
     from .grammar.constraint import Constraint
 
 EngineFactory = Callable[[EngineConfig], Any]
@@ -42,15 +42,15 @@ OBJECTS_PER_COLLECTION = 50_000
 SWITCH_SECONDS = 0.001
 
 
-def real_engine(config: EngineConfig) -> "Engine":
+def real_engine(config: EngineConfig) -> "AnyEngine":
     gc.disable()  # torch and transformers make many objects that last, and collections would keep walking them.
-    from .engine.engine import Engine
+    from .engine.engine import new_engine
 
     gc.freeze()
     gc.enable()
     usual = gc.get_threshold()
     gc.set_threshold(OBJECTS_PER_COLLECTION)  # So does numba, as the engine is built.
-    engine = Engine(config)
+    engine = new_engine(config)
     if config.device == "cuda":  # A GPU has one step queued, so it idles through any longer pause of the engine.
         sys.setswitchinterval(SWITCH_SECONDS)
     else:
@@ -172,7 +172,7 @@ class Worker:
                 from .engine.execution.rendezvous import join_ranks
 
                 join_ranks(self._config, self._rank, rendezvous_port, self._listener)
-            self._engine: Engine = pickle.loads(pickled_factory)(self._config)
+            self._engine: AnyEngine = pickle.loads(pickled_factory)(self._config)
             built.set_result(None)
             if self._rank == 0:
                 self._run_engine_loop()

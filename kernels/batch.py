@@ -49,6 +49,15 @@ class Batch:
     last_visible: Integers | None = None
     """For bidirectional layers, the last position that each token sees, which is in this step. None is its own."""
 
+    @classmethod
+    def of_texts(cls, lengths: Integers, window: int | None = None) -> "Batch":
+        """Lay out whole sequences, each in blocks of its own. A token sees forward as far as `window` sees back."""
+        starts, blocks = np.append(0, lengths.cumsum()), -(-lengths // BLOCK_SIZE)
+        tables = np.full((len(lengths), blocks.max()), NO_BLOCK, np.int32)
+        tables[np.arange(blocks.max()) < blocks[:, None]] = np.arange(blocks.sum())
+        positions, lasts = np.arange(starts[-1]) - np.repeat(starts[:-1], lengths), np.repeat(lengths - 1, lengths)
+        return cls(positions, starts, tables, np.minimum(lasts, positions + window - 1) if window else lasts)
+
     def sequence_of_tokens(self) -> Integers:
         return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
 

@@ -16,7 +16,7 @@ from . import recurrence
 from .batch import BLOCK_SIZE, NO_BLOCK, NO_TOKEN, NOT_A_NUMBER, Batch, Integers, Masks, StateBatch
 from .noise import waiting_times
 from .quantized import Quantized
-from .specs import Activation, Attention, Experts, Function, Norm, Recurrence, Rotary, Routing, Weight
+from .specs import Activation, Attention, Experts, Function, LayerNorm, Norm, Recurrence, Rotary, Routing, Weight
 
 _QUERIES_AT_ONCE = 128
 """It bounds the memory for the scores of a long prompt."""
@@ -24,6 +24,7 @@ _QUERIES_AT_ONCE = 128
 
 _FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
+    "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu2": lambda values: values.relu().square(),
     "sigmoid": torch.sigmoid,
@@ -93,6 +94,10 @@ class Kernels:
     def add_rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor, scale: float = 1) -> None:
         """The scale multiplies the sum."""
         out.copy_((out + _normed(inputs, norm)) * scale)
+
+    def layer_norm(self, inputs: Tensor, norm: LayerNorm, out: Tensor) -> None:
+        """It may work in place."""
+        out.copy_(functional.layer_norm(inputs.float(), norm.scale.shape, norm.scale, norm.bias, norm.epsilon))
 
     def gate(self, values: Tensor, gates: Tensor, function: Function, out: Tensor) -> None:
         """values * function(gates). It takes columns, may work in place, and one gate may serve a whole row."""
@@ -215,6 +220,30 @@ class Kernels:
 
         A row starts with its queries. A sink is one more score for each head, which has no value.
         """
+        self._attend(qkv, layer, cache, plan, out, sinks, None)
+
+    def attend_within(
+        self, qkv: Tensor, layer: Attention, angles: Tensor | None, biases: Tensor | None, plan: Plan, out: Tensor
+    ) -> None:
+        """Run an encoder's attention, which keeps no cache. The plan is of a `Batch.of_texts` with the layer's window.
+
+        Every head has its own keys. `biases` are [heads, distances], and are added to the scores. Their middle column
+        is for the query's own key, and on both sides they reach BLOCK_SIZE further than any token sees.
+        """
+        cache = qkv.new_empty(int(plan.batch.block_tables.max()) + 1, *self.block_shape(layer), dtype=self.dtype)
+        self.store(qkv, layer, Rotary(angles=angles), cache, plan)
+        self._attend(qkv, layer, cache, plan, out, None, biases)
+
+    def _attend(
+        self,
+        qkv: Tensor,
+        layer: Attention,
+        cache: Tensor,
+        plan: Plan,
+        out: Tensor,
+        sinks: Tensor | None,
+        biases: Tensor | None,
+    ) -> None:
         batch = plan.batch
         queries = qkv[:, : layer.heads * layer.head_size].unflatten(1, (layer.kv_heads, -1, layer.head_size))
         positions = batch.positions
@@ -230,6 +259,9 @@ class Kernels:
             for first in range(start, end, _QUERIES_AT_ONCE):
                 tokens = slice(first, min(first + _QUERIES_AT_ONCE, end))
                 scores = torch.einsum("qhgd,khd->hgqk", queries[tokens].float(), keys) * layer.scale
+                if biases is not None:
+                    columns = places - plan.positions[tokens, None] + biases.shape[1] // 2
+                    scores += biases[:, columns.clamp(0, biases.shape[1] - 1)].view_as(scores)
                 if layer.softcap:
                     scores = layer.softcap * torch.tanh(scores / layer.softcap)
                 scores.masked_fill_((places < earliest[tokens, None]) | (places > latest[tokens, None]), -torch.inf)

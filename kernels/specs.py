@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .quantized import Quantized
 
-Function = Literal["silu", "gelu_tanh", "relu2", "sigmoid", "swiglu_oai"]
+Function = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "swiglu_oai"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,6 +45,15 @@ class Norm:
 
 
 @dataclass(slots=True)
+class LayerNorm:
+    """A norm that subtracts each row's mean first, and adds a bias last."""
+
+    scale: Tensor
+    bias: Tensor
+    epsilon: float
+
+
+@dataclass(slots=True)
 class Rotary:
     """What happens to each head between its projection and the cache, in this order."""
 
@@ -75,6 +84,10 @@ class Attention:
     """If set, there is one key and no value: a key's last `latent` values serve as its value."""
     bidirectional: bool = False
     """A token sees forward too, up to its entry in the batch's `last_visible`."""
+    cached: bool = True
+    """False for an encoder, whose texts are whole in one step."""
+    biased: bool = False
+    """In an encoder, each score gets a bias for its head and for the distance from the query to the key."""
 
     @property
     def value_size(self) -> int:

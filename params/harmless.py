@@ -31,6 +31,7 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "swap_space": _ANY,
     "use_tqdm_on_load": _ANY,
     "config_format": ("auto", "hf"),
+    "convert": ("auto", "none", "embed", "classify"),
     "cpu_offload_gb": (0,),
     "data_parallel_size": (1,),
     "distributed_executor_backend": ("ray", "mp", "uni"),
@@ -40,10 +41,10 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "lora_dtype": ("auto",),
     "model_impl": ("auto", "vllm", "transformers"),
     "pipeline_parallel_size": (1,),
-    "runner": ("auto", "generate"),
+    "runner": ("auto", "generate", "pooling"),
     "skip_tokenizer_init": (False,),
     "speculative_config": (None,),
-    "task": ("auto", "generate"),
+    "task": ("auto", "generate", "embed", "embedding", "classify", "score"),
     "tokenizer_mode": ("auto", "hf", "mistral"),
 }
 """None is harmless for each. An argument that rayform comes to support moves to `EngineConfig`."""

@@ -1,6 +1,7 @@
 """What a request returns, and the counters of `LLM.stats()`."""
 
-from typing import Any, Literal, Self
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, Self, TypeVar
 
 import msgspec
 
@@ -77,12 +78,66 @@ class RequestOutput(WithVars, msgspec.Struct, omit_defaults=True):
     num_cached_tokens: int = 0
     metrics: None = None
     """Always None, as in vLLM's offline API by default."""
+    pooled: bytes | None = None
+    """The vector of a pooling request, in float32. Its one sample has no text, and tells whether it failed."""
 
     @classmethod
     def failed(cls, request_id: int, error: str, samples: int = 1) -> Self:
         """The result of a request that could not run."""
         outputs = [CompletionOutput(index, "", [], finish_reason="error", error=error) for index in range(samples)]
         return cls(str(request_id), None, [], outputs, finished=True)
+
+
+@also_dataclass
+class EmbeddingOutput(WithVars, msgspec.Struct):
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+@also_dataclass
+class ClassificationOutput(WithVars, msgspec.Struct):
+    probs: list[float]
+    """In the order of the model's `id2label`."""
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+@also_dataclass
+class ScoringOutput(WithVars, msgspec.Struct):
+    score: float
+
+
+Pooled = TypeVar("Pooled")
+
+
+@dataclass
+class PoolingRequestOutput(Generic[Pooled]):
+    """The result of one prompt of `LLM.embed`, `classify` or `score`."""
+
+    request_id: str
+    outputs: Pooled
+    prompt_token_ids: list[int]
+    num_cached_tokens: int = 0
+    finished: bool = True
+    error: str | None = None
+    """Why the request failed. Its vector is then empty, and its score is NaN."""
+
+
+class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
+    pass
+
+
+class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
+    pass
+
+
+class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
+    pass
 
 
 class TokenCounts(msgspec.Struct):

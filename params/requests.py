@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from .lora import Adapter
+from .pooling import PoolingParams
 from .sampling import SamplingParams
 
 
@@ -17,6 +18,8 @@ class TextPrompt(msgspec.Struct, tag=0, array_like=True):
     """Encoded files, in the order of their placeholders."""
     processor_options: dict[str, Any] = {}
     """The call's and the prompt's mm_processor_kwargs, which go over the engine's."""
+    pair: str | None = None
+    """For a cross-encoder, the text that is scored against this one."""
 
 
 class TokensPrompt(msgspec.Struct, tag=1, array_like=True):
@@ -54,3 +57,5 @@ class Request(msgspec.Struct):
     adapter: Adapter | None = None
     source: str | None = None
     """On a worker, the text that its quotes are copied from. A caller sets that in the params' constraint."""
+    pooling: PoolingParams | None = None
+    """Asks a pooling model for the prompt's vector, in place of generated text. It names its task."""

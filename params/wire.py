@@ -11,6 +11,7 @@ import msgspec
 from .class_schema import ClassSchema, pickle_class
 from .lora import Adapter
 from .outputs import RequestOutput, TokenCounts
+from .pooling import PoolingParams
 from .requests import Prompt, Request
 from .sampling import RequestOutputKind, SamplingParams
 from .structured import ConstraintError, StructuredOutputsParams
@@ -143,21 +144,22 @@ def encode_body(request: Request) -> bytes:
     prompt = msgspec.structs.replace(request.prompt, images=[]) if request.prompt.images else request.prompt
     adapter = request.adapter and msgspec.structs.replace(request.adapter, data=None)
     constraint = request.params and request.params.structured_outputs
-    return msgspec.msgpack.encode((prompt, request.salt, request.stream, adapter, constraint and constraint.source))
+    source = constraint and constraint.source
+    return msgspec.msgpack.encode((prompt, request.salt, request.stream, adapter, source, request.pooling))
 
 
 def decode_body(data: bytes, params: SamplingParams | None, attached: Sequence[bytes] = ()) -> Request:
     """`attached` has the images, then the adapter. If `data` is empty, the body comes before them."""
-    prompt, salt, stream, adapter, source = _body_decoder.decode(data or attached[0])
+    prompt, salt, stream, adapter, source, pooling = _body_decoder.decode(data or attached[0])
     if adapter:
         adapter, attached = msgspec.structs.replace(adapter, data=attached[-1]), attached[:-1]
     if attached:
         prompt.images = list(attached if data else attached[1:])
-    return Request(prompt, params, salt, stream, adapter, source)
+    return Request(prompt, params, salt, stream, adapter, source, pooling)
 
 
 _params_decoder = msgspec.msgpack.Decoder(SamplingParams)
-_body_decoder = msgspec.msgpack.Decoder(tuple[Prompt, int, bool, Adapter | None, str | None])
+_body_decoder = msgspec.msgpack.Decoder(tuple[Prompt, int, bool, Adapter | None, str | None, PoolingParams | None])
 
 # MessagePack has no room for some JSON values, such as integers past 64 bits, so `parsed` travels as JSON text.
 _JSON_TEXT = 1

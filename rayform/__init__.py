@@ -23,7 +23,14 @@ if TYPE_CHECKING:
     from .jobs.report.report import Report
     from .params.engine_args import EngineArgs
     from .params.errors import InputError, RayformError, RunError, StorageError
-    from .params.outputs import CompletionOutput, RequestOutput
+    from .params.outputs import (
+        ClassificationRequestOutput,
+        CompletionOutput,
+        EmbeddingRequestOutput,
+        RequestOutput,
+        ScoringRequestOutput,
+    )
+    from .params.pooling import PoolingParams
     from .params.quote import Quote
     from .params.sampling import SamplingParams
     from .params.structured import ConstraintError, StructuredOutputsParams
@@ -31,16 +38,20 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "BatchJob",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "ConstraintError",
+    "EmbeddingRequestOutput",
     "EngineArgs",
     "InputError",
+    "PoolingParams",
     "Quote",
     "RayformError",
     "Report",
     "RequestOutput",
     "RunError",
     "SamplingParams",
+    "ScoringRequestOutput",
     "StorageError",
     "StructuredOutputsParams",
     "TextPrompt",
@@ -53,10 +64,13 @@ __all__ = [
 _HOMES = {
     "LLM": ".jobs.api.llm",
     "BatchJob": ".jobs.api.batch",
+    "ClassificationRequestOutput": ".params.outputs",
     "CompletionOutput": ".params.outputs",
     "ConstraintError": ".params.structured",
+    "EmbeddingRequestOutput": ".params.outputs",
     "EngineArgs": ".params.engine_args",
     "InputError": ".params.errors",
+    "PoolingParams": ".params.pooling",
     "Quote": ".params.quote",
     "RayformError": ".params.errors",
     "Report": ".jobs.report.report",
@@ -64,6 +78,7 @@ _HOMES = {
     "StorageError": ".params.errors",
     "RequestOutput": ".params.outputs",
     "SamplingParams": ".params.sampling",
+    "ScoringRequestOutput": ".params.outputs",
     "StructuredOutputsParams": ".params.structured",
     "TextPrompt": ".inputs",
     "TokensPrompt": ".inputs",

@@ -11,6 +11,7 @@ import torch
 from ...params.config import EngineConfig
 from ...params.errors import first_line
 from ...params.outputs import RequestOutput, TokenCounts
+from ...params.pooling import wrong_task
 from ...params.requests import Request
 from ..grammar.constraint import Constraint
 from .execution.model_runner import LateTokens, ModelRunner
@@ -20,6 +21,8 @@ from .images.lookahead import Lookahead
 from .images.processor import ImageProcessor
 from .images.tower import Tower
 from .models.checkpoint import Checkpoint
+from .pooling.engine import PoolingEngine
+from .pooling.recipe import read_recipe
 from .requests.input_processor import InputProcessor
 from .requests.sample import Sample
 from .requests.scoring import ScoredSequence
@@ -62,8 +65,9 @@ class Engine:
     """One copy of a model. Build it and step it on one thread; any thread may add and abort requests."""
 
     @torch.inference_mode()
-    def __init__(self, config: EngineConfig) -> None:
-        checkpoint = Checkpoint(config)
+    def __init__(self, config: EngineConfig, checkpoint: Checkpoint | None = None) -> None:
+        checkpoint = checkpoint or Checkpoint(config)
+        self._name = config.model
         self._inputs = InputProcessor(config, checkpoint)
         self._image_processor = ImageProcessor(config, checkpoint)
         mask_bytes = store_bytes(checkpoint.vocab_size, config.max_num_seqs)
@@ -143,6 +147,8 @@ class Engine:
     def _prepare(
         self, request_id: int, request: Request, seed: int, constraint: Constraint | None
     ) -> SequenceGroup | RequestOutput:
+        if request.pooling:
+            return RequestOutput.failed(request_id, wrong_task(self._name, "generate", request.pooling.task))
         try:
             files = self._image_processor.read(request.prompt, partial(self._images.hold, request_id))
             prepared = self._inputs.build(request_id, request, seed, constraint, files)
@@ -272,6 +278,16 @@ class Engine:
             self._remove(group.request.id)
         output = group.output()
         return [output] if output else []
+
+
+AnyEngine = Engine | PoolingEngine
+
+
+def new_engine(config: EngineConfig) -> AnyEngine:
+    """Build the kind of engine that the model needs."""
+    checkpoint = Checkpoint(config)
+    recipe = read_recipe(checkpoint.base)
+    return PoolingEngine(config, checkpoint, recipe) if recipe else Engine(config, checkpoint)
 
 
 def _rows_of_logits(

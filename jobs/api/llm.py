@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import msgspec
 from tqdm.auto import tqdm
 
+from ...actors.engine.pooling.recipe import Recipe, read_recipe
 from ...cluster.deployment import Deployment, with_absolute_paths
 from ...cluster.runtime import connection
 from ...params import checks, media
@@ -19,7 +20,13 @@ from ...params.config import EngineConfig
 from ...params.engine_args import EngineArgs
 from ...params.errors import InputError
 from ...params.instructions import with_label_descriptions
-from ...params.outputs import RequestOutput, Stats
+from ...params.outputs import (
+    ClassificationRequestOutput,
+    EmbeddingRequestOutput,
+    RequestOutput,
+    ScoringRequestOutput,
+    Stats,
+)
 from ...params.requests import Request
 from ...params.sampling import SamplingParams
 from ...params.structured import ConstraintError
@@ -36,6 +43,7 @@ from .llm_arguments import (
     read_prompts,
     refuse_unsupported,
 )
+from .llm_pooling import PoolingCall, PoolingForm, Prompts
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -141,6 +149,67 @@ class LLM:
         given = read_prompts(prompts, True, media.processor_options(mm_processor_kwargs))
         return self._run(given, sampling_params, lora_request, {}, stream=True)
 
+    def embed(
+        self,
+        prompts: Prompts,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingForm = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[EmbeddingRequestOutput]:
+        """Embed each prompt with an embedding model, and return the outputs in the prompts' order.
+
+        A request that fails has an `error` and is logged. It is an InputError only if all fail.
+
+        Args:
+            prompts: One or many, each a text or a list of token ids.
+            truncate_prompt_tokens: Keep so many tokens of a text's start, or with -1 as many as the model takes.
+                Without it, a text that is too long fails.
+            use_tqdm: Whether to show a progress bar, or a function that makes one.
+            pooling_params: One `PoolingParams`, or one for each prompt.
+            lora_request: Must be None.
+            tokenization_kwargs: `add_special_tokens`, `truncate_prompt_tokens`, or `truncation` and `max_length`.
+        """
+        run = functools.partial(self._pool, use_tqdm)
+        call = PoolingCall(run, pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request)
+        return call.embed(prompts)
+
+    def classify(
+        self,
+        prompts: Prompts,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingForm = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        """Return a classifier's probability of each label for each prompt. The arguments are those of `embed`."""
+        run = functools.partial(self._pool, use_tqdm)
+        call = PoolingCall(run, pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request)
+        return call.classify(prompts)
+
+    def score(
+        self,
+        data_1: Prompts,
+        data_2: Prompts,
+        *,
+        truncate_prompt_tokens: int | None = None,
+        use_tqdm: bool | Callable[..., Any] = True,
+        pooling_params: PoolingForm = None,
+        lora_request: None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ScoringRequestOutput]:
+        """Score pairs of texts with a cross-encoder, or by the cosine of an embedding model's vectors.
+
+        `data_1` is one query, or one for each document of `data_2`. The other arguments are those of `embed`.
+        """
+        run = functools.partial(self._pool, use_tqdm)
+        call = PoolingCall(run, pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request)
+        return call.score(data_1, data_2, self._config.model, self._recipe)
+
     def map_dataset(self, dataset: "Dataset", **task: Any) -> "Dataset":
         """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
         from .dataset import map_dataset  # Imports Ray Data, which most scripts never need.
@@ -191,6 +260,13 @@ class LLM:
         from ...actors.engine.models.checkpoint import Checkpoint  # Imports transformers, which takes seconds.
 
         return Checkpoint(self._config)
+
+    @functools.cached_property
+    def _recipe(self) -> Recipe | None:
+        return read_recipe(self._config)
+
+    def _pool(self, use_tqdm: bool | Callable[..., Any], requests: list[Request]) -> list[RequestOutput]:
+        return self._answer(self._deployment.client.run(requests, len(requests)), len(requests), use_tqdm)
 
     def _templated(self, task: dict[str, Any]) -> dict[str, Any]:
         arguments = task.get("chat_template_kwargs") or {}

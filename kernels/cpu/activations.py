@@ -8,8 +8,8 @@ import numpy as np
 from .jit import Array, helper
 from .simd import LOG2_E, Vector, exp2, maximum, splat, where
 
-_FUNCTIONS = ("silu", "gelu_tanh", "relu2", "sigmoid", "swiglu_oai", "softcap")
-_SILU, _GELU_TANH, _RELU2, _SIGMOID, _SWIGLU_OAI, _SOFTCAP = range(len(_FUNCTIONS))
+_FUNCTIONS = ("silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "swiglu_oai", "softcap")
+_SILU, _GELU, _GELU_TANH, _RELU2, _SIGMOID, _SWIGLU_OAI, _SOFTCAP = range(len(_FUNCTIONS))
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 
@@ -33,6 +33,8 @@ def apply_gate(values: Vector, gates: Vector, curve: Array) -> Vector:
 
 @helper
 def activate(values: Vector, curve: Array) -> Vector:
+    if curve[0] == _GELU:
+        return _gelu(values)
     if curve[0] == _RELU2:
         positive = maximum(0.0, values)
         return positive * positive
@@ -40,6 +42,14 @@ def activate(values: Vector, curve: Array) -> Vector:
         return _tanh(values / curve[2]) * curve[2]
     slopes = values * (values * values * (0.044715 * _GELU_SLOPE) + _GELU_SLOPE) if curve[0] == _GELU_TANH else values
     return times_sigmoid(splat(1.0) if curve[0] == _SIGMOID else values, slopes)
+
+
+@helper
+def _gelu(values: Vector) -> Vector:
+    """max(x, 0) - |x| * P(Z > |x|), within 1e-6. The series is a minimax fit of that tail's binary logarithm."""
+    sizes = maximum(values, 0.0 - values)
+    series = ((sizes * -0.00048811722 + 0.00719880539) * sizes - 0.0521468027) * sizes - 0.459595711
+    return maximum(0.0, values) - sizes * exp2((series * sizes - 1.15100058) * sizes - 1.0)
 
 
 @helper

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numba
@@ -20,6 +20,7 @@ from ..specs import (
     DeltaNet,
     Experts,
     Function,
+    LayerNorm,
     Norm,
     Recurrence,
     Rotary,
@@ -27,7 +28,7 @@ from ..specs import (
     ShortConvolution,
     Weight,
 )
-from . import attention, convolution, grouped, integers, linear, rows, sampling, scan
+from . import attention, convolution, encoder_attention, grouped, integers, linear, rows, sampling, scan
 from . import cache as cache_kernels
 from .activations import curve_of
 from .arrays import PAGE_BYTES, Workspace, array_of, pages, rows_of
@@ -98,6 +99,9 @@ class CpuKernels(Kernels):
 
     def add_rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor, scale: float = 1) -> None:
         rows.add_rms_norm(rows_of(inputs), array_of(norm.scale), norm.groups, norm.epsilon, float(scale), rows_of(out))
+
+    def layer_norm(self, inputs: Tensor, norm: LayerNorm, out: Tensor) -> None:
+        rows.layer_norm(rows_of(inputs), array_of(norm.scale), array_of(norm.bias), norm.epsilon, rows_of(out))
 
     def gate(self, values: Tensor, gates: Tensor, function: Function, out: Tensor) -> None:
         rows.gate(rows_of(values), rows_of(gates), out.shape[1], gates.shape[1] == 1, curve_of(function), rows_of(out))
@@ -252,6 +256,22 @@ class CpuKernels(Kernels):
         if arguments is None:
             arguments = plan.arguments[layer] = self._attention_arguments(layer, plan.batch)
         attention.attend(rows_of(qkv), rows_of(cache), _optional(sinks), *arguments, array_of(out))
+
+    def attend_within(
+        self, qkv: Tensor, layer: Attention, angles: Tensor | None, biases: Tensor | None, plan: Plan, out: Tensor
+    ) -> None:
+        if angles is not None:  # The keys follow the queries, so they can turn in place as further queries.
+            self.store(qkv, replace(layer, heads=2 * layer.heads), Rotary(angles=angles), None, plan)
+        batch, size = plan.batch, layer.head_size
+        lengths, tops = np.diff(batch.starts), np.flatnonzero(batch.positions % encoder_attention.RUN == 0)
+        runs = np.column_stack([tops - batch.positions[tops], np.repeat(lengths, lengths)[tops], batch.positions[tops]])
+        groups = -(-int(lengths.max()) // LANES)
+        shapes = (groups, size, LANES), (-(-size // LANES), groups * LANES, LANES), (ROWS, groups * LANES)
+        rules = layer.heads, size, (layer.window or len(qkv) + 1) - 1, float(layer.scale)
+        keys, values, weights = (self._for_each_thread(torch.float32, *shape) for shape in shapes)
+        encoder_attention.attend_within(
+            array_of(qkv), runs, rules, _optional(biases, _NO_SHARES), keys, values, weights, array_of(out)
+        )
 
     def _attention_arguments(self, layer: Attention, batch: Batch) -> _AttentionArguments:
         positions, group = batch.positions, layer.heads // layer.kv_heads

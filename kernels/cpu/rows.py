@@ -25,6 +25,27 @@ def add_rms_norm(inputs: Array, scale: Array, groups: int, epsilon: float, multi
             _add_normalized(at(inputs, row, start), at(scale, start), size, epsilon, multiplier, at(out, row, start))
 
 
+@kernel(parallel=True)
+def layer_norm(inputs: Array, scale: Array, bias: Array, epsilon: float, out: Array) -> None:
+    for row in prange(len(inputs)):
+        _standardize(at(inputs, row), at(scale, 0), at(bias, 0), len(scale), epsilon, at(out, row))
+
+
+@helper
+def _standardize(source: Pointer, scale: Pointer, bias: Pointer, size: int, epsilon: float, target: Pointer) -> None:
+    sums, squares = splat(0.0), splat(0.0)
+    for offset in range(0, size, LANES):
+        sums = sums + load_before(source, offset, size, 0.0)
+    mean = lane_sum(sums) / size
+    for offset in range(0, size, LANES):
+        centered = load_before(source, offset, size, mean) - mean
+        squares = squares + centered * centered
+    factor = 1.0 / np.sqrt(lane_sum(squares) / size + epsilon)
+    for offset in range(0, size, LANES):
+        scaled = (load_before(source, offset, size, 0.0) - mean) * factor * load_before(scale, offset, size, 0.0)
+        store_before(target, offset, size, scaled + load_before(bias, offset, size, 0.0))
+
+
 @helper
 def normalize(source: Pointer, scale: Pointer, size: int, epsilon: float, target: Pointer) -> None:
     factor = 1.0 / np.sqrt(sum_of_squares(source, size) / size + epsilon)

@@ -30,6 +30,7 @@ def attend(
     block_stride: tl.tensor,
     sinks: tl.tensor,
     sink_count: tl.tensor,
+    biases: tl.tensor,
     positions: tl.tensor,
     last_visible: tl.tensor,
     block_tables: tl.tensor,
@@ -43,6 +44,7 @@ def attend(
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     LATENT: tl.constexpr,
+    DISTANCES: tl.constexpr,
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -74,7 +76,7 @@ def attend(
             )
             query_starts = qkv + (tokens * row_stride + heads * HEAD_SIZE)[:, None]
             queries = tl.load(query_starts + ROTARY + columns, mask=columns < SIZE, other=0.0)
-            rotary_queries, firsts = None, None
+            rotary_queries, firsts, own_biases = None, None, None
             if LATENT:
                 rotary_columns = tl.arange(0, ROTARY_COLUMNS)[None, :]
                 rotary_queries = tl.load(query_starts + rotary_columns, mask=rotary_columns < ROTARY, other=0.0)
@@ -85,11 +87,14 @@ def attend(
                 own_positions = tl.load(positions + tokens).to(tl.int32)
                 firsts = own_positions // CHUNK * CHUNK if CHUNK else own_positions - WINDOW + 1
                 start = tl.maximum(start, tl.min(firsts))
+            if biases is not None:
+                own_biases = biases + (heads * DISTANCES + DISTANCES // 2 - tl.load(positions + tokens))
             result, log_mass = _attend_to_span(
                 queries,
                 rotary_queries,
                 firsts,
                 lasts,
+                own_biases,
                 cache + kv_head * HEAD_SIZE,
                 block_stride,
                 block_tables + tl.load(tile + TABLE),
@@ -123,6 +128,7 @@ def _attend_to_span(
     rotary_queries: tl.tensor,
     firsts: tl.tensor,
     lasts: tl.tensor,
+    biases: tl.tensor,
     cache: tl.tensor,
     block_stride: tl.tensor,
     table: tl.tensor,
@@ -168,6 +174,8 @@ def _attend_to_span(
                 values, turning = keys, tl.arange(0, rotary_queries.shape[1])[None, :]
                 rotary_keys = tl.load(key_starts + (offsets + turning), mask=written & (turning < ROTARY), other=0.0)
                 scores = tl.dot(rotary_queries, tl.trans(rotary_keys), scores, input_precision="ieee")
+            if biases is not None:
+                scores += tl.load(biases[:, None] + (first + steps)[None, :], mask=visible, other=0.0) * (1 / SCALE)
             if SOFTCAP > 0:
                 scores = tanh(scores * (SCALE / SOFTCAP)) * (SOFTCAP * LOG2_E)
             else:

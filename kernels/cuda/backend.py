@@ -19,6 +19,7 @@ from ..specs import (
     DeltaNet,
     Experts,
     Function,
+    LayerNorm,
     Mamba,
     Norm,
     Recurrence,
@@ -58,6 +59,12 @@ class CudaKernels(Kernels):
 
     def add_rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor, scale: float = 1) -> None:
         _norm(inputs, norm, out, float(scale))
+
+    def layer_norm(self, inputs: Tensor, norm: LayerNorm, out: Tensor) -> None:
+        size = inputs.shape[1]
+        row_kernels.layer_norm[(len(inputs),)](
+            inputs, norm.scale, norm.bias, out, size, norm.epsilon, padded(size), num_warps=row_warps(padded(size))
+        )
 
     def gate(self, values: Tensor, gates: Tensor, function: Function, out: Tensor) -> None:
         _gate(values, gates, Activation(function), out)
@@ -214,8 +221,15 @@ class CudaKernels(Kernels):
             *(heads_at_once(columns), columns, padded(layer.latent)),
         )
 
-    def attend(
-        self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor, sinks: Tensor | None = None
+    def _attend(
+        self,
+        qkv: Tensor,
+        layer: Attention,
+        cache: Tensor,
+        plan: Plan,
+        out: Tensor,
+        sinks: Tensor | None,
+        biases: Tensor | None,
     ) -> None:
         assert isinstance(plan, CudaPlan)
         heads, size = layer.heads, layer.value_size
@@ -229,9 +243,9 @@ class CudaKernels(Kernels):
             if plan.is_fixed:
                 programs = min(programs, tuning.fixed_programs(self.gpu, len(qkv), layer.kv_heads, slices, wide=wide))
             attention.attend[programs, layer.kv_heads, slices](
-                *(*_strided(qkv), *_strided(cache), *counted_sinks, plan.positions, last_visible),
+                *(*_strided(qkv), *_strided(cache), *counted_sinks, biases, plan.positions, last_visible),
                 *(plan.block_tables, tiles, plan.order, plan.part_starts, parts, masses, out),
-                *(heads, layer.kv_heads, layer.head_size, layer.latent),
+                *(heads, layer.kv_heads, layer.head_size, layer.latent, 0 if biases is None else biases.shape[1]),
                 *(float(layer.scale), float(layer.softcap or 0), layer.window or 0, layer.chunk or 0),
                 *(tile.rows, tile.columns, tile.depth, padded(layer.head_size - size)),
                 num_warps=tile.warps,

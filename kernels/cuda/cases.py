@@ -15,6 +15,7 @@ from ..specs import (
     Convolution,
     DeltaNet,
     Experts,
+    LayerNorm,
     Mamba,
     Norm,
     Recurrence,
@@ -177,6 +178,18 @@ def attention(trial: Trial, layer: Attention, chunks: list[tuple[int, int]] = _C
     kernels.store(queries, layer, Rotary(angles=_angles(trial, len(kept), size // 2)), None, plan)
     kernels.attend(queries, layer, cache, plan, some_out)
     return [out, some_out, qkv, cache]
+
+
+def encoding(trial: Trial, layer: Attention, lengths: tuple[int, ...] = (1, 17, 150, 5)) -> list[Tensor]:
+    """An encoder's norm and attention, which rotates unless it has biases."""
+    kernels, tokens, width = trial.kernels, sum(lengths), layer.heads * layer.head_size
+    normed, out = trial.normal(3, width) + 2, trial.unwritten(tokens, width)
+    kernels.layer_norm(normed, LayerNorm(trial.norm(width).scale, trial.floats(width), 1e-6), normed)
+    biases = trial.floats(layer.heads, 2 * (max(lengths) + BLOCK_SIZE) + 1) if layer.biased else None
+    angles = None if layer.biased else _angles(trial, tokens, layer.head_size // 2)
+    plan = kernels.plan(Batch.of_texts(np.array(lengths), layer.window))
+    kernels.attend_within(trial.normal(tokens, 3 * width), layer, angles, biases, plan, out)
+    return [normed, out]
 
 
 def mixed_batch(rng: np.random.Generator, chunks: list[tuple[int, int]]) -> Batch:

@@ -36,7 +36,7 @@ def cases_for(hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> list[
     per_token = max((spec.per_token for spec in specs if isinstance(spec, Routing)), default=0)
     for spec in specs:
         if isinstance(spec, Attention):
-            found.append(partial(cases.attention, layer=spec))
+            found.append(partial(cases.attention if spec.cached else cases.encoding, layer=spec))
         elif isinstance(spec, Routing):
             found.append(partial(cases.routes, size=hidden_size, routing=spec))
         elif isinstance(spec, Activation):

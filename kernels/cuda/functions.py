@@ -9,6 +9,8 @@ from .jit import jit
 def activated(values: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
     if FUNCTION == "silu":
         values *= tl.sigmoid(values)
+    elif FUNCTION == "gelu":
+        values *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * values)
     elif FUNCTION == "gelu_tanh":
         values *= tl.sigmoid(1.5957691216057308 * values * (1 + 0.044715 * values * values))
     elif FUNCTION == "relu2":

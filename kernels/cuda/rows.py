@@ -39,6 +39,25 @@ def rms_norm(
 
 
 @jit
+def layer_norm(
+    inputs: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    SIZE: tl.constexpr,
+    EPSILON: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    start, columns = tl.program_id(0).to(tl.int64) * SIZE, tl.arange(0, COLUMNS)
+    real = columns < SIZE
+    values = tl.load(inputs + start + columns, mask=real, other=0.0).to(tl.float32)
+    centered = tl.where(real, values - tl.sum(values) / SIZE, 0.0)
+    scales, biases = tl.load(scale + columns, mask=real, other=0.0), tl.load(bias + columns, mask=real, other=0.0)
+    result = centered * tl.rsqrt(tl.sum(centered * centered) / SIZE + EPSILON) * scales + biases
+    tl.store(out + start + columns, result, mask=real)
+
+
+@jit
 def gate(
     values: tl.tensor,
     value_stride: tl.tensor,

@@ -57,6 +57,6 @@ class PlainKernels(Kernels):
     def store_latent(self, queries, keys, layer, rotary, cache, plan):
         super().store_latent(queries, keys, layer, rotary, cache[..., : layer.head_size], plan)
 
-    def attend(self, qkv, layer, cache, plan, out, sinks=None):
+    def _attend(self, qkv, layer, cache, plan, out, sinks, biases):
         with ExactSums():
-            super().attend(qkv, layer, cache[..., : layer.head_size], plan, out, sinks)
+            super()._attend(qkv, layer, cache[..., : layer.head_size], plan, out, sinks, biases)

@@ -5,7 +5,6 @@ import torch
 from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
 from ....params.errors import InputError
-from ..models.loader import Loader
 from . import gpu
 from .ranks import Ranks
 
@@ -13,7 +12,7 @@ STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 """The default of `max_num_batched_tokens`."""
 
 
-def choose_kernels(config: EngineConfig, loader: Loader, ranks: Ranks) -> Kernels:
+def choose_kernels(config: EngineConfig, loader: gpu.Blueprint, ranks: Ranks) -> Kernels:
     dtype = loader.own_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
     if device := gpu.find_gpu(config):
         if config.dtype == "auto" and dtype != torch.float16:  # float32 has no tensor cores, and gpt-oss names no type.

@@ -1,18 +1,28 @@
 """Starting on a GPU: kernels that have proved themselves on it, and the memory that it has to spare."""
 
 from collections.abc import Callable
+from typing import Any, Protocol
 
 import torch
 
 from ....kernels.reference import Kernels
 from ....params.config import EngineConfig
 from ....params.errors import InputError, first_line
-from ..models.loader import Loader
 from .advice import fallbacks, remedy_for_kernels, why_no_gpu
 from .ranks import Ranks
 
 LEAST_UNUSED_BYTES = 2**29
 """For what torch does not count: the driver's own copy of each graph, code that loads late, and fragmentation."""
+
+
+class Blueprint(Protocol):
+    """What a loader knows of its model before it reads any weights."""
+
+    text_config: Any
+    own_dtype: torch.dtype
+
+    def specs(self, dtype: torch.dtype) -> list[Any]:
+        """List what the model will ask of the kernels."""
 
 
 def find_gpu(config: EngineConfig) -> torch.device | None:
@@ -23,7 +33,7 @@ def find_gpu(config: EngineConfig) -> torch.device | None:
     return None
 
 
-def checked_kernels(device: torch.device, dtype: torch.dtype, loader: Loader, ranks: Ranks) -> Kernels:
+def checked_kernels(device: torch.device, dtype: torch.dtype, loader: Blueprint, ranks: Ranks) -> Kernels:
     """The Triton kernels if they match the reference on this device, or else the reference."""
     try:
         kernels, fault = _check_tuned(device, dtype, loader), None
@@ -43,7 +53,7 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, loader: Loader, ra
     return kernels
 
 
-def _check_tuned(device: torch.device, dtype: torch.dtype, loader: Loader) -> Kernels:
+def _check_tuned(device: torch.device, dtype: torch.dtype, loader: Blueprint) -> Kernels:
     from ....kernels.cuda.backend import CudaKernels
     from ....kernels.cuda.check import first_fault
 

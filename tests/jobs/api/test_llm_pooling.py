@@ -1,0 +1,65 @@
+"""`LLM.embed` and `score` through the driver, on a tiny encoder."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from rayform import LLM, EmbeddingRequestOutput, InputError, PoolingParams, SamplingParams, StructuredOutputsParams
+from tests.actors.engine.pooling.support import save_pooler, states_of, text_of
+
+TEXTS = ["a b c", "d", text_of(30)]
+LONG = text_of(400)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("encoder")
+
+
+@pytest.fixture(scope="module")
+def expected(folder):
+    model = save_pooler(folder)
+    return torch.stack([states_of(model, text).mean(0) for text in TEXTS]).numpy()
+
+
+@pytest.fixture(scope="module")
+def llm(private_ray, folder, expected):
+    with LLM(folder, runner="pooling", cpus_per_replica=1) as llm:
+        yield llm
+
+
+def test_embed_gives_vllms_outputs_in_order(llm, expected):
+    outputs = llm.embed(TEXTS, use_tqdm=False)
+    assert isinstance(outputs[0], EmbeddingRequestOutput)
+    assert (outputs[0].prompt_token_ids, outputs[0].outputs.hidden_size) == ([0, 4, 5, 6, 2], 48)
+    np.testing.assert_allclose([output.outputs.embedding for output in outputs], expected, atol=1e-4)
+    assert llm.embed({"prompt_token_ids": [0, 4, 5, 6, 2]})[0].outputs == outputs[0].outputs
+    each = [PoolingParams(dimensions=size) for size in (1, 2, 3)]
+    assert [output.outputs.hidden_size for output in llm.embed(TEXTS, pooling_params=each)] == [1, 2, 3]
+
+
+def test_a_long_text_fails_alone_unless_it_may_be_cut(llm, caplog):
+    short, long = llm.embed(["a", LONG])
+    assert (short.error, long.outputs.embedding) == (None, [])
+    assert "402 tokens" in long.error
+    assert long.error in caplog.text
+    assert len(llm.embed(LONG, truncate_prompt_tokens=-1)[0].prompt_token_ids) == 300
+    assert len(llm.embed(LONG, tokenization_kwargs={"truncate_prompt_tokens": 9})[0].prompt_token_ids) == 9
+
+
+def test_an_embedding_model_scores_by_cosine(llm, expected):
+    unit = expected / np.linalg.norm(expected, axis=1, keepdims=True)
+    *scores, failed = [output.outputs.score for output in llm.score(TEXTS[0], [*TEXTS, LONG])]
+    np.testing.assert_allclose(scores, unit @ unit[0], atol=1e-4)
+    assert math.isnan(failed)
+    with pytest.raises(InputError, match="got 2 for 3"):
+        llm.score(TEXTS[:2], TEXTS)
+
+
+def test_other_tasks_are_refused_in_one_line(llm):
+    choice = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
+    for call in (lambda: llm.generate("a"), lambda: llm.generate("a", choice), lambda: llm.classify("a")):
+        with pytest.raises(InputError, match=r"^\S+ is an embedding model, so it cannot \w+; for that, use .*$"):
+            call()
