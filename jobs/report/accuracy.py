@@ -13,6 +13,7 @@ from .tallies import Counts
 from .values import aligned, decoded, label
 
 MIN_ROWS_FOR_BASELINE = 20
+LOPSIDED = 0.8
 
 Path = tuple[str, ...]
 
@@ -78,6 +79,8 @@ class Score:
         """The labels of the gold value and of the answer, which is None where there is none. Objects are left out."""
         self.independent = 1.0
         """The share of the rows that intervals count, which is less than 1 if an input row gave several."""
+        self.has_choices = False
+        """Whether the constraint lists the possible values."""
         self._scalars, self._items = LabelCounts(), LabelCounts()
         self._arrays = Counts[tuple[int, int, int]]()
 
@@ -118,8 +121,13 @@ class Score:
 
     @property
     def fails_baseline(self) -> bool:
-        repeats = self.rows >= max(MIN_ROWS_FOR_BASELINE, 2 * len(self.golds.counts)) and self.golds.is_exact
-        return repeats and self.accuracy <= self.baseline and self.right < self.rows
+        repeats = self.has_choices or (self.golds.is_exact and self.rows >= 2 * len(self.golds.counts))
+        return repeats and self.rows >= MIN_ROWS_FOR_BASELINE and self.accuracy <= self.baseline and self.accuracy < 1
+
+    @property
+    def is_rightly_lopsided(self) -> bool:
+        """Whether most gold values are equal, and the answers still find the others."""
+        return self.baseline >= LOPSIDED and (self.accuracy > self.baseline or self.accuracy == 1)
 
     @property
     def is_of_arrays(self) -> bool:
@@ -129,7 +137,7 @@ class Score:
     def is_of_labels(self) -> bool:
         """Whether the gold values, or their items, repeat as classes do and names do not."""
         gold = self._label_counts.gold
-        return bool(self.labels) and gold.total >= 2 * len(gold.counts)
+        return bool(self.labels) and (self.has_choices or gold.total >= 2 * len(gold.counts))
 
     @property
     def has_matrix(self) -> bool:
@@ -149,6 +157,10 @@ class Score:
         if self.labels and (macro_f1 := self._label_counts.macro_f1(mistakes, self.independent)):
             estimates["macro_f1"] = macro_f1
         return estimates | (item_metrics(self._arrays.counts, self.independent) if self.is_of_arrays else {})
+
+    def weakest_labels(self) -> list[tuple[str, LabelMetrics]]:
+        """Return the labels by the number of their gold rows that were missed, the most first."""
+        return sorted(self.labels.items(), key=lambda pair: -round(pair[1].support * (1 - pair[1].recall)))
 
     def mistakes(self) -> list[tuple[str, str, int]]:
         """Return the gold value, answer and count of each mistake in a valid row, the commonest first."""

@@ -120,9 +120,10 @@ class LabelCurves:
             self._count(label(verdict.answer), np.array([verdict.is_right]), np.ones(1))
 
     def curves(self) -> dict[str, LabelCurve]:
-        """Return the curve of each label that is some row's gold value, the rarest first."""
+        """Return the curve of each label that is some row's gold value, the commonest first."""
         support = self._golds.counts
-        names = sorted((name for name in self._counts if support[name]), key=lambda name: (support[name], name))
+        names = sorted((name for name in self._counts if support[name]), key=lambda name: (-support[name], name))
+        names = names[::-1] if len(names) == 2 else names  # Of two labels, the rare one is what people look for.
         return {name: curve for name in names if (curve := LabelCurve(self._counts[name], support[name])).points}
 
     def _count(self, name: str, is_own: NDArray[Any], probabilities: NDArray[np.float64]) -> None:

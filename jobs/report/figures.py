@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from ...params.errors import InputError
 from ...params.spelling import require_known
-from ..store.answer_counts import WHOLE, AnswerCounter, AnswerCounts
+from ..store.answer_counts import WHOLE, AnswerCounter, AnswerCounts, FieldCounts
 from .accuracy import Accuracy, Judge
 from .answers import Answers, Batch
 from .comparison import Comparison
@@ -78,7 +78,7 @@ class Figures:
     def warnings(self) -> Iterator[str]:
         """Yield what a reader must know before trusting the answers or the figures."""
         scores = {".".join(path): score for path, score in self.accuracy.scores.items()} if self.accuracy else {}
-        confirmed = {name for name, score in scores.items() if score.accuracy > score.baseline or score.accuracy == 1}
+        confirmed = {name for name, score in scores.items() if score.is_rightly_lopsided}
         yield from self._counts.warnings(frozenset(confirmed))
         if self.accuracy is not None:
             yield from self._gold_warnings(self.accuracy)
@@ -217,7 +217,8 @@ class Figures:
             column, keys = self.accuracy.judge.column, ", ".join(map(repr, self.accuracy.judge.keys[:10]))
             needed = f": it must hold objects with keys among {keys}, or have the name of one" if keys else ""
             raise InputError(f"the gold column {column!r} has no value to compare with an answer{needed}")
-        for score in self.accuracy.scores.values():
+        for path, score in self.accuracy.scores.items():
+            score.has_choices = self._counts.fields.get(".".join(path), FieldCounts()).choices > 0
             score.independent = min(1.0, max(1, self.outcomes.rows) / self.outcomes.samples)
         whole, counts = self.accuracy.whole, self._counts.fields.get(WHOLE)
         if counts and not counts.choices and whole.is_of_labels and len(whole.labels) > 1:

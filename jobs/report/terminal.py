@@ -71,7 +71,7 @@ def _accuracy(accuracy: Accuracy) -> Iterator[str]:
     if main.is_of_labels:
         rows = [
             (name, f"{percent(each.precision):>9} {percent(each.recall):>7} {percent(each.f1):>7} {each.support:>8,}")
-            for name, each in main.labels.items()
+            for name, each in (main.weakest_labels() if len(main.labels) > SHOWN_LABELS else main.labels.items())
         ]
         yield from _table([("", "precision  recall      F1     gold"), *rows], SHOWN_LABELS + 1)
     yield from _table([(".".join(path), percent(score.accuracy)) for path, score in accuracy.by_key().items()])

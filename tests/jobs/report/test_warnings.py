@@ -52,7 +52,8 @@ def test_gold_values_can_confirm_a_rare_label(tmp_path):
 
 def test_among_many_choices_a_smaller_share_is_suspect(tmp_path):
     choices = [f"intent {number}" for number in range(77)]
-    [warning] = warnings(tmp_path, numbered(150), choices[:14] + choices[:1] * 136, choice=choices)
+    table = numbered(150) | {"gold": (choices * 2)[:150]}  # The answers beat the baseline, which excuses nothing.
+    [warning] = warnings(tmp_path, table, choices[:14] + choices[:1] * 136, "gold", choice=choices)
     assert "'intent 0' in 137 of 150" in warning
 
 
