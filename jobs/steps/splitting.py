@@ -1,5 +1,6 @@
 """Splits a long text into chunks of a number of tokens: at paragraphs, then lines, then sentences, then words."""
 
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,6 +9,8 @@ from tokenizers import Tokenizer
 
 _SPARE_TOKENS = 2  # Room for the line breaks after a chunk, which would otherwise make a blank chunk.
 _WINDOW_CHARACTERS_PER_TOKEN = 32
+_SENTENCE_START = re.compile(r"\n|[.!?]\s+|[\u3002\uff01\uff1f]")
+_WORD_START = re.compile(r"\s+")
 
 
 class Stretch(NamedTuple):
@@ -29,23 +32,30 @@ class Splitter:
         """Yield stretches that cover the text. Each has at most `tokens`, and repeats at most `overlap` of the last."""
         spans = self._spans(text, tokens, overlap)
         start, end = next(spans)
-        for next_start, next_end in spans:
-            if next_end <= end:
-                continue
+        for _, next_end in spans:
             if not (text[end:next_end].isspace() and self._count(text[start:next_end]) <= tokens):
                 yield Stretch(start, end, self._count(text[start:end]))
-                start = next_start
+                start = self._overlap_start(text, start, end, next_end, tokens, overlap) if overlap else end
             end = next_end
         yield Stretch(start, end, self._count(text[start:end]))
 
+    def _overlap_start(self, text: str, start: int, cut: int, end: int, tokens: int, overlap: int) -> int:
+        """Return where the chunk after `cut` starts. The library repeats nothing of a line longer than the overlap."""
+        offsets = self._tokenizer.encode(text[start:cut], add_special_tokens=False).offsets[-overlap:]
+        first = start + max(offsets[0][0], 1) if offsets else cut
+        places = [match.end() for match in _SENTENCE_START.finditer(text, first - 1, (first + cut) // 2)]
+        places += [match.end() for match in _WORD_START.finditer(text, first - 1, cut - 1)] or range(first, cut)
+        fitting = (at for at in places if self._count(text[at:cut]) <= overlap and self._count(text[at:end]) <= tokens)
+        return next(fitting, cut)
+
     def _spans(self, text: str, tokens: int, overlap: int) -> Iterator[tuple[int, int]]:
         """Split one window at a time, since the library is not lazy, and is quadratic in a text without breaks."""
-        capacity = max(tokens - _SPARE_TOKENS, 1)
-        splitter = TextSplitter.from_callback(self._count, capacity, min(overlap, capacity - 1), trim=False)
+        capacity = max(tokens - overlap - _SPARE_TOKENS, 1)
+        splitter = TextSplitter.from_callback(self._count, capacity, trim=False)
         start, size = 0, _WINDOW_CHARACTERS_PER_TOKEN * tokens
         while True:
             window, is_last = text[start : start + size], start + size >= len(text)
-            chunks = [(0, window)] if self._count(window) <= tokens else splitter.chunk_indices(window)
+            chunks = [(0, window)] if not start and self._count(window) <= tokens else splitter.chunk_indices(window)
             spans = [(start + offset, start + offset + len(chunk)) for offset, chunk in chunks]
             if is_last:
                 yield from spans

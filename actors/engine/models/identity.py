@@ -173,7 +173,7 @@ def _weight_files(folder: Path) -> list[Path]:
 def _xxh3(path: Path, version: object) -> str:
     """Hash a whole file. A replica asks before and after it loads, and reads each version of the file only once."""
     with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _version(path: Path) -> object:

@@ -65,7 +65,7 @@ def test_table_rows_and_list_items_stay_whole(splitter, row):
 
 
 def test_an_overlap_repeats_whole_sentences(splitter):
-    chunks = texts(splitter, "".join(f"Ship {letter * 3} left port. " for letter in "abcdefgh"), 24, 9)
+    chunks = texts(splitter, "".join(f"Ship {letter * 3} left port. " for letter in "abcdefgh"), 30, 9)
     assert len(chunks) > 2
     for before, after in pairwise(chunks):
         assert after.startswith("Ship") and before.endswith(after[: after.index(".") + 2])
