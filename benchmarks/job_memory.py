@@ -33,7 +33,7 @@ from pathlib import Path
 from tests.jobs.support import run
 run(Path(sys.argv[1]), **json.loads(sys.argv[2]))
 """
-ROLES = {"ShardStage": "stage", "ray::Driver": "driver", "ray::Worker": "engine"}
+ROLES = {"ShardFeeder": "stage", "ray::Driver": "driver", "ray::Worker": "engine"}
 MOST_GROWTH = 1.15
 IMAGES_IN_A_GROUP = 20
 

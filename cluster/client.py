@@ -51,7 +51,7 @@ class Client:
 
         Requests are read lazily, a bounded number and bounded bytes ahead. A bad request yields a failed output, and
         one that failed before it got here is given as that output. An exception means that no request can run.
-        `expected` is how many rows the whole job has.
+        `expected` is how many rows the whole job has. An iterator that has ended is asked again after each output.
         """
         run_id = uuid.uuid4().hex
         unread = enumerate(map(self._adapted, requests) if self._adapter else requests)
@@ -107,6 +107,11 @@ class Client:
 
     def reset_prefix_cache(self) -> None:
         result(self.call("reset_prefix_cache"))
+
+    def backlog(self) -> int:
+        """Return how many requests, of all clients, are waiting or running."""
+        count: int = result(self.call("backlog"))
+        return count
 
     @property
     def is_connected(self) -> bool:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .jobs.api.llm import LLM
     from .jobs.api.reports import report
     from .jobs.report.report import Report
+    from .jobs.steps.task import Task
     from .params.engine_args import EngineArgs
     from .params.errors import InputError, RayformError, RunError, StorageError
     from .params.outputs import (
@@ -54,6 +55,7 @@ __all__ = [
     "ScoringRequestOutput",
     "StorageError",
     "StructuredOutputsParams",
+    "Task",
     "TextPrompt",
     "TokensPrompt",
     "compile_constraint",
@@ -80,6 +82,7 @@ _HOMES = {
     "SamplingParams": ".params.sampling",
     "ScoringRequestOutput": ".params.outputs",
     "StructuredOutputsParams": ".params.structured",
+    "Task": ".jobs.steps.task",
     "TextPrompt": ".inputs",
     "TokensPrompt": ".inputs",
     "compile_constraint": ".actors.grammar.constraint",

@@ -83,6 +83,9 @@ class Driver:
         resets = (replica.reset_prefix_cache() for replica in self._dispatcher.replicas.ready)
         await asyncio.gather(*resets, return_exceptions=True)  # A replica that has died has lost its cache anyway.
 
+    async def backlog(self) -> int:
+        return self._dispatcher.backlog
+
     async def notices(self) -> list[wire.Notice]:
         """Waits for something to log."""
         await self._has_notices.wait()

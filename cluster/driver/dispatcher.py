@@ -93,6 +93,10 @@ class Dispatcher:
         self._rescale()
         return await asyncio.shield(waiter)
 
+    @property
+    def backlog(self) -> int:
+        return len(self._requests)
+
     def stop(self, error: Exception) -> None:
         """Ends all runs, present and future, with this error."""
         self._broken = self._broken or error

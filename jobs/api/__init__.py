@@ -2,6 +2,6 @@
 
 May import: jobs.files, jobs.media, jobs.report, jobs.runner, jobs.sources, jobs.steps, jobs.store, cluster,
 cluster.runtime.connection, actors.engine.models.checkpoint, actors.engine.models.lora.files,
-actors.engine.pooling.recipe, params.
+actors.engine.pooling.recipe, actors.grammar.compiler, params.
 Never imports: torch.
 """

@@ -1,26 +1,24 @@
 """The model as a lazy stage of any Ray Data pipeline."""
 
 import asyncio
-import hashlib
-import json
+import functools
 import logging
-from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Mapping
 
 import numpy as np
 import pyarrow as pa
 import ray.data
 
+from ...actors.grammar.compiler import check_constraint
 from ...cluster.client import Client
-from ...params.config import EngineConfig
-from ...params.requests import ChatPrompt, Request
-from ..media.reader import MediaReader
-from ..runner.stage_actor import StageActor, map_here
+from ..runner.feeder import Feeder, map_with_feeder
 from ..sources.tables import take
-from ..steps.answering import CALIBRATION_ROWS, Answerer
-from ..steps.columns import OutputColumns
-from ..steps.rows import BadRow, RowReader
-from ..steps.task import Task
+from ..steps.binding import bind, choose_defaults
+from ..steps.calibration import CALIBRATION_ROWS
+from ..steps.pipeline import Pipeline
+from ..steps.step import Batch, Context, RowKey
+from ..steps.task_list import TaskList
+from .tables import answer_rows
 
 logger = logging.getLogger("rayform")
 
@@ -29,50 +27,62 @@ IMAGE_ROWS = 32
 """In a batch, for each replica. Ray Data cuts batches by rows, and these may have megabytes each."""
 
 
-def map_dataset(client: Client, config: EngineConfig, dataset: ray.data.Dataset, **task: Any) -> ray.data.Dataset:
-    """The dataset's rows with their answers. Nothing runs until the result is consumed, unless it calibrates."""
-    checked = Task.from_arguments(task, config.seed)
+def map_dataset(dataset: ray.data.Dataset, tasks: TaskList, clients: Mapping[str, Client]) -> ray.data.Dataset:
+    """Return the dataset's rows with their answers. Nothing runs until those are consumed, unless a step calibrates."""
+    contexts = {name: Context(defaults=choose_defaults(task)) for name, task in tasks.tasks.items()}
     known = dataset.schema(fetch_if_missing=False)
     schema = known.base_schema if known is not None and isinstance(known.base_schema, pa.Schema) else None
     if schema is not None:
-        for warning in RowReader(checked, schema).warnings(schema):
+        for warning in _bind(tasks, contexts, schema, schema).warnings:
             logger.warning("%s", warning)
-    columns = OutputColumns(checked, schema, with_row_index=False)
-    if schema is not None:
-        columns.refuse_clashes(schema)
-    rows = min(config.max_num_seqs, IMAGE_ROWS) if checked.image_columns else config.max_num_seqs
-    state = {}
-    if checked.calibrate and (sample := _sample(dataset, checked.sampling_params.seed)) is not None:
-        requests = RowReader(checked, sample.schema, MediaReader(config)).requests(sample)
-        state = Answerer(client, config, checked).settle(_salted_by_prompt(requests))
-    arguments = client, config, checked, columns, state
-    return map_here(
-        dataset, AnswerRows, arguments, calls_at_once=BLOCKS_AT_ONCE, batch_size=rows * config.replica_range[1]
+    else:
+        for name, task in tasks.tasks.items():
+            with tasks.blaming(name):
+                _ = task.constraint and check_constraint(task.constraint)
+    calibrates, engine = any(task.calibrate for task in tasks.tasks.values()), tasks.first.engine
+    if calibrates and (sample := _sample(dataset, tasks.first.sampling_params.seed)) is not None:
+        pipeline = _bind(tasks, contexts, schema, sample.schema)
+        states = pipeline.fit(Batch(sample, [RowKey(None)] * len(sample)), lambda stage: clients[stage.names[0]])
+        contexts = {name: Context(defaults=contexts[name].defaults, state=states[name]) for name in contexts}
+    has_images = any(task.image_columns for task in tasks.tasks.values())
+    return map_with_feeder(
+        dataset,
+        AnswerRows,
+        (dict(clients), tasks, contexts, schema),
+        next(iter(clients.values())).secrets,
+        calls_at_once=BLOCKS_AT_ONCE,
+        batch_size=min(engine.max_num_seqs, IMAGE_ROWS if has_images else engine.max_num_seqs)
+        * engine.replica_range[1],
     )
 
 
-class AnswerRows(StageActor):
+class AnswerRows(Feeder):
     """Async, because Ray Data then overlaps the batches of one large block too, and the engines never drain."""
 
     def __init__(
-        self, client: Client, config: EngineConfig, task: Task, columns: OutputColumns, state: dict[str, Any]
+        self, clients: Mapping[str, Client], tasks: TaskList, contexts: Mapping[str, Context], schema: pa.Schema | None
     ) -> None:
         super().__init__()
-        self._task, self._columns, self._media = task, columns, MediaReader(config)
-        self._answerer = Answerer(client, config, task, state)
+        self._clients = clients
+        self._bind = functools.lru_cache(maxsize=4)(functools.partial(_bind, tasks, contexts, schema))
 
     async def __call__(self, rows: pa.Table) -> AsyncIterator[pa.Table]:
         yield await asyncio.to_thread(self._answer, rows)
 
     def _answer(self, rows: pa.Table) -> pa.Table:
-        self._columns.drop_taken(rows.schema)
-        self._columns.refuse_clashes(rows.schema)
-        requests = RowReader(self._task, rows.schema, self._media).requests(rows)
-        return self._columns.append(rows, self._answerer.answer(_salted_by_prompt(requests)))
+        return answer_rows(self._bind(rows.schema.remove_metadata()), self._clients, rows, [RowKey(None)] * len(rows))
+
+
+def _bind(tasks: TaskList, contexts: Mapping[str, Context], known: pa.Schema | None, schema: pa.Schema) -> Pipeline:
+    """Bind the steps to the dataset's schema if that is `known`, and else to a block's."""
+    if known is None:  # Each block may have other fields in its params, and all must get the same columns.
+        params = {task.params_column for task in tasks.tasks.values()}
+        known = pa.schema(field.with_type(pa.string()) if field.name in params else field for field in schema)
+    return bind(tasks, known, contexts, with_row_index=False)
 
 
 def _sample(dataset: ray.data.Dataset, seed: int | None) -> pa.Table | None:
-    """The rows that draw the lowest lots, in one pass. None if there are no rows."""
+    """Draw a random sample of the rows in one pass. Return None if there are no rows."""
     random, lots, sample = np.random.default_rng((seed or 0) % 2**64), np.empty(0), None
     options = dataset.context.execution_options
     was_ordered, options.preserve_order = options.preserve_order, True
@@ -85,14 +95,3 @@ def _sample(dataset: ray.data.Dataset, seed: int | None) -> pa.Table | None:
     finally:
         options.preserve_order = was_ordered
     return sample
-
-
-def _salted_by_prompt(rows: Iterator[Request | BadRow]) -> Iterator[Request | BadRow]:
-    """A dataset's rows have no position that lasts, so their noise comes from what they ask."""
-    for row in rows:
-        if isinstance(row, Request):
-            assert isinstance(row.prompt, ChatPrompt)
-            conversation = json.dumps(row.prompt.messages, sort_keys=True, default=str)
-            images = b"".join(hashlib.sha256(image).digest() for image in row.prompt.images)
-            row.salt = int.from_bytes(hashlib.sha256(conversation.encode() + images).digest()[:7])
-        yield row

@@ -34,7 +34,10 @@ class Frame(Protocol):
     """The table for the task to read. A column that the task does not use is there by name only, as nulls."""
 
     def beside(self, positions: Sequence[int], answers: pa.Table) -> Any:
-        """Return a new table of the rows at these ascending positions, each with a row of `answers`."""
+        """Return a new table of the rows at these ascending positions, each with a row of `answers`.
+
+        A column of `answers` that the table has already takes that one's place.
+        """
 
 
 def frame_of(table: Any, needed: Collection[str] | None = None) -> Frame:
@@ -59,9 +62,15 @@ class _Arrow:
         self.rows = _rows(columns, len(table), needed, lambda column: column)
 
     def beside(self, positions: Sequence[int], answers: pa.Table) -> Any:
-        table = self._table if len(positions) == len(self._table) else take(self._table, positions)
+        names = self._table.column_names
+        table = self._table.select([place for place, name in enumerate(names) if name not in answers.column_names])
+        table = table if len(positions) == len(table) or not table.num_columns else take(table, positions)
+        fields, columns = list(table.schema), table.columns
         for field, column in zip(answers.schema, answers.columns, strict=True):
-            table = table.append_column(field, column)
+            place = names.index(field.name) if field.name in names else len(fields)
+            fields.insert(place, field)
+            columns.insert(place, column)
+        table = pa.Table.from_arrays(columns, schema=pa.schema(fields, table.schema.metadata))
         if self._is_batch:
             return pa.record_batch([column.combine_chunks() for column in table.columns], schema=table.schema)
         return table
@@ -107,7 +116,7 @@ class _Polars:
 
     def beside(self, positions: Sequence[int], answers: pa.Table) -> Any:
         frame = self._frame if len(positions) == len(self._frame) else self._frame[list(positions)]
-        return frame.hstack(self._polars.from_arrow(answers))
+        return frame.with_columns(self._polars.from_arrow(answers).get_columns())
 
 
 def _rows(
@@ -116,6 +125,8 @@ def _rows(
     """Convert the needed columns. `cells_of` gives a column as Arrow, or else as a list of Python objects."""
     repeats = Counter(name for name, _ in columns)
     needed = repeats if needed is None else needed
+    folded = {name.casefold() for name in needed if name not in repeats}  # SQL ignores letter case.
+    needed = [*needed, *(name for name in repeats if name.casefold() in folded)]
     arrays: dict[str, Any] = {}
     for name, column in columns:
         paths = [path for path in needed if path.startswith(f"{name}.") and path not in repeats]

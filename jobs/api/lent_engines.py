@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from ...params import checks
-from ...params.config import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
+from ...params.config import ENGINE_FIELDS_THAT_CHANGE_ANSWERS, EngineConfig
 from ...params.errors import InputError
 from ..runner.settings import Settings
+from ..steps.task import TaskConfig
 
 if TYPE_CHECKING:
     from ...cluster.client import Client
@@ -17,23 +18,30 @@ if TYPE_CHECKING:
 _READ_BY_THE_JOB = ("seed", "allowed_local_media_path", "allowed_media_domains")
 
 
-def on_engines_of(llm: "LLM", settings: Settings) -> tuple[Settings, "Client"]:
-    """The job with the LLM's engine settings, which its manifest must record. One that contradicts them is refused."""
+def on_engines_of(llm: "LLM", settings: Settings) -> tuple[Settings, dict[str, "Client"]]:
+    """Give the steps that have the LLM's model its engine settings, and return its client for each by name."""
     from .llm import LLM
 
     if not isinstance(llm, LLM):
         checks.refuse("llm", "an LLM", llm)
-    deployment = llm._deployment
-    given: dict[str, Any] = {name: getattr(settings.engine, name) for name in msgspec.to_builtins(settings.engine)}
+    running, tasks = llm._deployment.config, settings.steps.tasks
+    # If no step has the model, the first one's is the contradiction to name.
+    names = [name for name, task in tasks.items() if _resolved("model", task.engine.model) == running.model] or [*tasks]
+    steps = settings.steps.replace({name: _on_engine(tasks[name], running) for name in names})
+    settings = msgspec.structs.replace(settings, steps=llm._with_template(steps, names))
+    return settings, dict.fromkeys(names, llm._deployment.client)
+
+
+def _on_engine(task: TaskConfig, running: EngineConfig) -> TaskConfig:
+    given: dict[str, Any] = {name: getattr(task.engine, name) for name in msgspec.to_builtins(task.engine)}
     named = [name for name in ("model", *ENGINE_FIELDS_THAT_CHANGE_ANSWERS) if name in given]
     for name in named:
-        if _resolved(name, given[name]) != (running := getattr(deployment.config, name)):
-            raise InputError(f"the job's {name} is {given[name]!r}, but the llm's is {running!r}; they must agree")
-    own = {name: given[name] for name in (*named, *_READ_BY_THE_JOB) if name in given}
-    engine = msgspec.structs.replace(deployment.config, **own)
-    arguments = llm._with_set_template(settings.task.chat_template_kwargs)
-    task = msgspec.structs.replace(settings.task, chat_template_kwargs=arguments)
-    return msgspec.structs.replace(settings, engine=engine, task=task), deployment.client
+        if _resolved(name, given[name]) != (value := getattr(running, name)):
+            raise InputError(f"the job's {name} is {given[name]!r}, but the llm's is {value!r}; they must agree")
+    engine = msgspec.structs.replace(
+        running, **{name: given[name] for name in (*named, *_READ_BY_THE_JOB) if name in given}
+    )
+    return msgspec.structs.replace(task.with_defaults({"seed": running.seed}), engine=engine)
 
 
 def _resolved(name: str, value: Any) -> Any:

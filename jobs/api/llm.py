@@ -7,12 +7,13 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import msgspec
 from tqdm.auto import tqdm
 
 from ...actors.engine.pooling.recipe import Recipe, read_recipe
+from ...cluster.client import Client
 from ...cluster.deployment import Deployment, with_absolute_paths
 from ...cluster.runtime import connection
 from ...params import checks, media
@@ -20,6 +21,7 @@ from ...params.config import EngineConfig
 from ...params.engine_args import EngineArgs
 from ...params.errors import InputError
 from ...params.instructions import with_label_descriptions
+from ...params.keywords import EngineArguments, list_keywords
 from ...params.outputs import (
     ClassificationRequestOutput,
     EmbeddingRequestOutput,
@@ -32,6 +34,8 @@ from ...params.sampling import SamplingParams
 from ...params.structured import ConstraintError
 from ...params.wire import BAD_CONSTRAINT
 from ..media.requests import with_images
+from ..steps.task import TaskArguments, TaskConfig
+from ..steps.task_list import Steps, TaskList, read_tasks_for
 from .llm_adapters import AdaptersForm, SharedAdapters, read_lora_requests
 from .llm_arguments import (
     Conversation,
@@ -65,7 +69,17 @@ class LLM:
     or that RAY_ADDRESS names, and otherwise starts a private one. It returns when the minimum of replicas is ready.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **engine_arguments: Any) -> None:
+    @list_keywords(EngineConfig)
+    def __init__(self, model: str | os.PathLike[str], **engine_arguments: Unpack[EngineArguments]) -> None:
+        """Start the model. vLLM's other arguments are accepted where they cannot change a result.
+
+        Args:
+            model: A name on the Hugging Face Hub, or a folder.
+
+        Raises:
+            InputError: An argument is not valid, or the model is not supported.
+            RunError: No replica could start.
+        """
         config = EngineConfig.from_arguments(model, **engine_arguments)
         self._config = config = with_absolute_paths(config)
         self._own_template: object = _UNSEEN
@@ -210,24 +224,46 @@ class LLM:
         call = PoolingCall(run, pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request)
         return call.score(data_1, data_2, self._config.model, self._recipe)
 
-    def map_dataset(self, dataset: "Dataset", **task: Any) -> "Dataset":
-        """A lazy dataset with the input's columns and the answer's. `task` has a `BatchJob`'s task arguments."""
+    @list_keywords(TaskConfig)
+    def map_dataset(
+        self, dataset: "Dataset", *, steps: Steps | None = None, **task: Unpack[TaskArguments]
+    ) -> "Dataset":
+        """Add the model's answers to the rows of a Ray dataset.
+
+        Args:
+            dataset: The rows.
+            steps: Several tasks by name, each a dict or a `Task`. The other arguments are then their defaults.
+
+        Returns:
+            A lazy dataset with the input's columns and the answers'. Consume it before this LLM shuts down.
+
+        Raises:
+            InputError: A task is not valid, or does not fit the dataset's columns.
+        """
         from .dataset import map_dataset  # Imports Ray Data, which most scripts never need.
 
-        config = self._deployment.config
-        client = self._adapters.client_for(task.pop("lora", None), config)
-        return map_dataset(client, config, dataset, **self._templated(task))
+        return map_dataset(dataset, *self._tasks({**task, "steps": steps}))
 
-    def map_table(self, table: TableT, *, use_tqdm: bool = True, **task: Any) -> TableT:
-        """A pandas or Polars frame or an Arrow table with the answer's columns added: the same kind, in order.
+    @list_keywords(TaskConfig)
+    def map_table(
+        self, table: TableT, *, steps: Steps | None = None, use_tqdm: bool = True, **task: Unpack[TaskArguments]
+    ) -> TableT:
+        """Add the model's answers to the rows of a table. A row that fails has its `error`, and is logged.
 
-        `task` has a `BatchJob`'s task arguments. A row that fails has its `error`, and is logged.
+        Args:
+            table: A pandas or Polars DataFrame, or an Arrow table.
+            steps: Several tasks by name, each a dict or a `Task`. The other arguments are then their defaults.
+            use_tqdm: Whether to show progress.
+
+        Returns:
+            A new table of the same kind, with the rows in order and the answers' columns after the input's.
+
+        Raises:
+            InputError: A task is not valid, or does not fit the table's columns.
         """
         from .tables import map_table
 
-        config = self._deployment.config
-        client = self._adapters.client_for(task.pop("lora", None), config)
-        answered: TableT = map_table(client, config, table, self._templated(task), use_tqdm=use_tqdm)
+        answered: TableT = map_table(table, *self._tasks({**task, "steps": steps}), use_tqdm=use_tqdm)
         return answered
 
     def get_tokenizer(self) -> Any:
@@ -268,11 +304,23 @@ class LLM:
     def _pool(self, use_tqdm: bool | Callable[..., Any], requests: list[Request]) -> list[RequestOutput]:
         return self._answer(self._deployment.client.run(requests, len(requests)), len(requests), use_tqdm)
 
-    def _templated(self, task: dict[str, Any]) -> dict[str, Any]:
-        arguments = task.get("chat_template_kwargs") or {}
-        if not isinstance(arguments, dict):  # The task refuses it.
-            return task
-        return task | {"chat_template_kwargs": self._with_set_template(arguments)}
+    def _tasks(self, arguments: Mapping[str, Any]) -> tuple[TaskList, dict[str, Client]]:
+        """Check tasks for this model, and return them with each one's client."""
+        config = self._deployment.config
+        tasks = self._with_template(read_tasks_for(config, arguments))
+        return tasks, {name: self._adapters.client_for(task.lora, config) for name, task in tasks.tasks.items()}
+
+    def _with_template(self, tasks: TaskList, names: Iterable[str] | None = None) -> TaskList:
+        """Give these steps, or all, the chat template that was set on this LLM's tokenizer."""
+        own = {name: tasks.tasks[name] for name in names or tasks.tasks}
+        return tasks.replace(
+            {
+                name: msgspec.structs.replace(
+                    task, chat_template_kwargs=self._with_set_template(task.chat_template_kwargs)
+                )
+                for name, task in own.items()
+            }
+        )
 
     def _with_set_template(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """Workers have their own tokenizers, so a template that was set on this one goes with each request."""

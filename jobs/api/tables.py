@@ -1,28 +1,63 @@
-"""`LLM.map_table`: a task over a table that is in memory."""
+"""`LLM.map_table`: steps over a table that is in memory."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import pyarrow as pa
 from tqdm.auto import tqdm
 
-from ...cluster.client import Client
-from ...params.config import EngineConfig
-from ..steps.answering import answer_table
-from ..steps.task import Task
+from ..sources.sampling import sample_positions
+from ..steps.binding import bind, choose_defaults, needed_columns
+from ..steps.pipeline import Pipeline, Work
+from ..steps.rounds import Engines
+from ..steps.step import Batch, Context, RowKey
+from ..steps.task_list import TaskList
 from ..store.summary import Summary
 from .frames import frame_of
 
 logger = logging.getLogger("rayform")
 
 
-def map_table(client: Client, config: EngineConfig, table: Any, arguments: Mapping[str, Any], *, use_tqdm: bool) -> Any:
-    frame, task = frame_of(table), Task.from_arguments(arguments, config.seed)
-    with tqdm(total=len(frame.rows), desc="Processed rows", dynamic_ncols=True, disable=not use_tqdm) as bar:
-        on_rows: Callable[[int], Any] = bar.update
-        answered = answer_table(client, config, task, frame.rows, on_rows)
-    answers = answered.select(range(frame.rows.num_columns, answered.num_columns))
-    summary = Summary.of_shard(answers, task.output_prefix)
+def map_table(table: Any, tasks: TaskList, clients: Mapping[str, Engines], *, use_tqdm: bool) -> Any:
+    """Return the table with its answers. A row gets the seed that a job gives the row at its position."""
+    frame = frame_of(table, needed_columns(tasks))
+    rows, contexts = frame.rows, {name: Context(defaults=choose_defaults(task)) for name, task in tasks.tasks.items()}
+    pipeline, keys = bind(tasks, rows.schema, contexts), list(map(RowKey, range(len(rows))))
+    for warning in pipeline.warnings:
+        logger.warning("%s", warning)
+    if keys:
+        sample = sample_positions(len(keys), pipeline.sample_rows, tasks.first.sampling_params.seed)
+        pipeline.fit(Batch(rows, keys).take(sample), lambda stage: clients[stage.names[0]])
+    begun: set[int | None] = set()
+    with tqdm(total=len(keys), desc="Processed rows", dynamic_ncols=True, disable=not use_tqdm) as bar:
+
+        def count(key: RowKey) -> None:
+            begun.add(key.row)
+            bar.update(len(begun) - bar.n)
+
+        answered = answer_rows(pipeline, clients, rows, keys, count if use_tqdm else None)
+        bar.update(len(keys) - bar.n)
+    answers = answered.select([*pipeline.changed_columns, *(field.name for field in pipeline.fields)])
+    summary = Summary.of_shard(answers, pipeline.prefix)
     if summary.valid < summary.samples:
         logger.warning("%s", summary)
-    return frame.beside(answers[f"{task.output_prefix}row_index"].to_pylist(), answers)
+    return frame.beside(answers[f"{pipeline.prefix}row_index"].to_pylist(), answers)
+
+
+def answer_rows(
+    pipeline: Pipeline,
+    clients: Mapping[str, Engines],
+    rows: pa.Table,
+    keys: Sequence[RowKey],
+    on_output: Callable[[RowKey], object] | None = None,
+) -> pa.Table:
+    """Take rows through every stage, and return them with their answers. `clients` are by the steps' names."""
+    if not keys:
+        return pa.schema([*rows.schema, *pipeline.fields], rows.schema.metadata).empty_table()
+    for stage in pipeline.stages:
+        engines = clients[stage.names[0]]
+        rows = pa.concat_tables(
+            pipeline.run(stage, [rows], Work.of(keys), engines, expected=len(keys), on_output=on_output)
+        )
+    return rows

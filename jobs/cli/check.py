@@ -1,5 +1,6 @@
 """`rayform check`: what a job would do, found without weights or a cluster."""
 
+import itertools
 import logging
 import math
 import statistics
@@ -14,40 +15,88 @@ from ...actors.grammar.constraint import compile_constraint
 from ...params.sampling import SamplingParams
 from ...params.structured import ConstraintError
 from ..runner.plan import Plan
-from ..steps.rows import with_source
+from ..steps.fields import field_paths
+from ..steps.generate import Generate
+from ..steps.task import TaskConfig
+from ..steps.template import template_names
 from .model_report import model_report
 from .printable import printable
-from .survey import Survey
+from .survey import Survey, shared_start
 
 logger = logging.getLogger("rayform")
 
+MIN_PASSAGE_TOKENS = 32
+"""Sharing a shorter passage between steps saves too little to mention."""
 SHOWN_FAILURES = 20
 SHOWN_PROMPT = 4000  # characters
 
 
 def report(plan: Plan) -> Iterator[str]:
-    """The lines of the report. What is likely to go wrong is logged as a warning."""
-    settings, files = plan.settings, len(plan.source.files)
-    checkpoint = Checkpoint(settings.engine)
-    limited = f", of which {len(plan.positions):,} run" if len(plan.positions) < plan.source.rows else ""
-    appended = f", which follow {plan.rows - plan.source.rows:,} earlier rows" * (plan.rows > plan.source.rows)
-    yield f"Input: {plan.source.rows:,} rows in {files:,} file{'s' * (files != 1)}{limited}{appended}"
-    yield from model_report(settings, checkpoint)
-    survey = Survey(plan, checkpoint)
-    yield from _prompts(plan, checkpoint, survey)
-    params = settings.task.sampling_params
-    if params.structured_outputs is not None and params.structured_outputs.is_json and not plan.columns.is_typed:
-        yield 'parsed: JSON text, since no one Arrow type holds every answer (a struct needs "type": "object")'
+    """Yield the lines of the report. What is likely to go wrong is logged as a warning."""
+    rows, files, tasks = plan.source.rows, len(plan.source.files), plan.tasks
+    checkpoints = {name: Checkpoint(task.engine) for name, task in tasks.tasks.items()}
+    limited = f", of which {len(plan.positions):,} run" if len(plan.positions) < rows else ""
+    appended = f", which follow {plan.layout.rows - rows:,} earlier rows" * (plan.layout.rows > rows)
+    yield f"Input: {rows:,} rows in {files:,} file{'s' * (files != 1)}{limited}{appended}"
+    for stage in plan.pipeline.stages:
+        if tasks.is_named:
+            yield from [
+                "",
+                f"Stage {stage.number + 1}: {', '.join(stage.names)}, on {plan.pipeline.task_of(stage).engine.model}",
+            ]
+        yield from model_report(plan.pipeline.task_of(stage), checkpoints[stage.names[0]])
+        surveys = {name: Survey(plan, name, checkpoints[name]) for name in stage.names}
+        for name, survey in surveys.items():
+            if tasks.is_named:
+                yield from ["", _heading(name, tasks.tasks[name])]
+            yield from _prompts(tasks.tasks[name], checkpoints[name], survey)
+            yield from _answer(plan, name, checkpoints[name], survey)
+        for first, second in itertools.combinations(surveys, 2):
+            if advice := _reordering(plan, {name: surveys[name] for name in (first, second)}):
+                logger.warning("%s", advice)
+                break
+
+
+def _heading(name: str, task: TaskConfig) -> str:
+    replaces = f", which replaces {task.replaces}" * bool(task.replaces)
+    where = f", where {task.where}" * bool(task.where)
+    return f"Step {name}{replaces}{where}" + " (any earlier answer may leave it fewer rows)" * bool(replaces or where)
+
+
+def _answer(plan: Plan, name: str, checkpoint: Checkpoint, survey: Survey) -> Iterator[str]:
+    step, params = plan.pipeline.steps[name], plan.tasks.tasks[name].sampling_params
+    column = plan.tasks.target(name) if plan.tasks.is_named else step.answer_column
+    if isinstance(step, Generate) and step.keeps_json_text:
+        yield f'{column}: JSON text, since no one Arrow type holds every answer (a struct needs "type": "object")'
     else:
-        yield "parsed: " + "\n".join(_type_lines(plan.columns.types["parsed"]))
-    if params.structured_outputs is not None:
-        unenforced = ", ".join(plan.unenforced) + " (checked once an answer is complete)"
-        yield f"Unenforced keywords: {unenforced if plan.unenforced else 'none'}"
+        yield f"{column}: " + "\n".join(_type_lines(pa.schema(step.fields).field(step.answer_column).type))
+    if isinstance(step, Generate) and (constraint := params.structured_outputs) is not None:
+        unenforced = ", ".join(step.unenforced) + " (checked once an answer is complete)"
+        yield f"Unenforced keywords: {unenforced if step.unenforced else 'none'}"
         with suppress(ConstraintError):  # No row of the sample can supply the schema's quotes.
-            _warn_of_small_budget(with_source(params, survey.source) if survey.source else params, checkpoint)
+            constraint = msgspec.structs.replace(constraint, source=survey.source or constraint.source)
+            _warn_of_small_budget(msgspec.structs.replace(params, structured_outputs=constraint), checkpoint)
 
 
-def _prompts(plan: Plan, checkpoint: Checkpoint, survey: Survey) -> Iterator[str]:
+def _reordering(plan: Plan, surveys: dict[str, Survey]) -> str | None:
+    """Say how two steps could compute a passage once, if both read it and their prompts differ before it."""
+    (one, first), (other, second) = surveys.items()
+    names = [template_names(plan.tasks.tasks[name].prompt or "") for name in surveys]
+    shared = [name for name in names[0] if name in names[1] and name in field_paths(plan.schema)]
+    pairs = [(first.prompts[row], second.prompts[row]) for row in first.prompts.keys() & second.prompts.keys()]
+    # What follows the start of all of a step's prompts is its rows' own, and the two steps should share most of that.
+    own = [len(tokens) - len(first.prefix or ()) for tokens, _ in pairs]
+    is_split = all(len(shared_start(*pair)) <= min(len(first.prefix or ()), len(second.prefix or ())) for pair in pairs)
+    if not (shared and len(pairs) > 1 and is_split and statistics.fmean(own) >= MIN_PASSAGE_TOKENS):
+        return None
+    return (
+        f"the steps {one} and {other} both read {{{shared[0]}}}, and each computes it anew since their prompts differ "
+        f"before it. To compute it once, start both prompts with {{{shared[0]}}} and put the questions after it; the "
+        "system message, show_schema, the choices' descriptions and the examples all come before the prompt"
+    )
+
+
+def _prompts(task: TaskConfig, checkpoint: Checkpoint, survey: Survey) -> Iterator[str]:
     if not survey.tokens:
         return
     if survey.first is not None:
@@ -57,12 +106,12 @@ def _prompts(plan: Plan, checkpoint: Checkpoint, survey: Survey) -> Iterator[str
         yield from (f"  | {printable(line.expandtabs())}" for line in shown.splitlines())
     scope = f"{'all' if survey.scale == 1 else 'a sample of'} {len(survey.tokens):,} rows"
     if survey.lengths:
-        prompts = scope if plan.settings.task.chunk_tokens is None else f"the {len(survey.lengths):,} chunks of {scope}"
+        prompts = scope if task.chunk_tokens is None else f"the {len(survey.lengths):,} chunks of {scope}"
         yield f"Prompt tokens in {prompts}: {_spread(survey.lengths)}; the context is {checkpoint.max_model_len:,}"
     if lengths := survey.image_lengths:
         yield f"Image tokens in the {len(lengths):,} rows that have images: {_spread(lengths)}"
     if survey.requests:
-        yield from _estimate(survey, has_prefix_cache=plan.settings.engine.enable_prefix_caching)
+        yield from _estimate(survey, has_prefix_cache=task.engine.enable_prefix_caching)
     if failures := [f"row {position}: {error}" for position, error in sorted(survey.failures.items())]:
         yield "Rows that would fail:" if len(failures) <= SHOWN_FAILURES else "The first rows that would fail:"
         yield from (f"  {printable(failure)}" for failure in failures[:SHOWN_FAILURES])

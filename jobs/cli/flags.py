@@ -1,8 +1,5 @@
 """The command line's flags. Each is made from the field that it sets, and has that field's docstring as its help."""
 
-import ast
-import inspect
-import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,11 +9,12 @@ import msgspec
 
 from ...params.config import EngineConfig
 from ...params.flags import flag_type, json_object
+from ...params.keywords import field_docs
 from ...params.sampling import SamplingParams
 from ...params.structured import KINDS, StructuredOutputsParams
 from ..runner.settings import Settings
 from ..sources.options import ReadOptions
-from ..steps.task import DEFAULT_MAX_TOKENS, Task
+from ..steps.task import DEFAULT_MAX_TOKENS, TaskConfig
 
 Section = tuple[str, ...]
 
@@ -24,7 +22,7 @@ _CONSTRAINT: Section = ("sampling_params", "structured_outputs")
 _GROUPS: list[tuple[str, type[msgspec.Struct], Section]] = [
     ("Job", Settings, ()),
     ("CSV and text", ReadOptions, ()),
-    ("Prompt", Task, ()),
+    ("Prompt", TaskConfig, ()),
     ("Constraint", StructuredOutputsParams, _CONSTRAINT),
     ("Sampling", SamplingParams, ("sampling_params",)),
     ("Engine", EngineConfig, ("engine",)),
@@ -58,7 +56,14 @@ _SPECIAL: dict[str, dict[str, Any]] = {
 }
 _NAMES = {"json": "--json-schema", "image_columns": "--image-column"}
 _NO_FLAG = {"structural_tag", "detokenize", "source"}  # A job accepts one value of each, or sets it for each row.
-_NO_FLAG |= {"steps", "replaces", "engine", "sampling_params", "structured_outputs"}  # These structure a job file.
+_NO_FLAG |= {
+    "steps",
+    "replaces",
+    "unset",
+    "engine",
+    "sampling_params",
+    "structured_outputs",
+}  # These structure a job file.
 
 
 class Flag(click.Option):
@@ -118,7 +123,7 @@ def _section(arguments: dict[str, Any], section: Section) -> dict[str, Any]:
 
 
 def _flag_attributes(struct: type[msgspec.Struct]) -> Iterator[tuple[str, dict[str, Any]]]:
-    docs = _docstrings(struct)
+    docs = field_docs(struct)
     for field in msgspec.structs.fields(struct):
         attributes: dict[str, Any] = {"help": docs.get(field.name, "").replace("`", "")}
         if flag := flag_type(field.type):
@@ -126,14 +131,3 @@ def _flag_attributes(struct: type[msgspec.Struct]) -> Iterator[tuple[str, dict[s
         attributes |= _SPECIAL.get(field.name, {})
         if "type" in attributes and field.name not in _NO_FLAG:
             yield field.name, attributes
-
-
-def _docstrings(struct: type) -> dict[str, str]:
-    """Python keeps no docstring of a field, so they are read from the source."""
-    definition = ast.parse(inspect.getsource(struct)).body[0]
-    assert isinstance(definition, ast.ClassDef)
-    return {
-        ast.unparse(field.target): str(doc.value.value)
-        for field, doc in itertools.pairwise(definition.body)
-        if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr) and isinstance(doc.value, ast.Constant)
-    }

@@ -15,20 +15,27 @@ def read_job(path: Path) -> dict[str, Any]:
     job = read_json(path, "job file") if path.suffix.lower() == ".json" else read_yaml(path, "job file")
     if not isinstance(job, dict):
         raise InputError(f"{path} must hold keys and values, such as `model: NAME`")
+    steps = _section(job, "steps")
+    for task in (job, *(_section(steps, name) for name in steps)):
+        _resolve_paths(task, path.parent)
+    return job
+
+
+def _resolve_paths(job: dict[str, Any], folder: Path) -> None:
+    """Make the paths of a job or one of its steps absolute, and read the schema or grammar that it names."""
     engine, params = _section(job, "engine"), _section(job, "sampling_params")
     for section, key in ((job, "input"), (job, "output"), (job, "examples"), (engine, "allowed_local_media_path")):
         # An empty one allows no folder, as in vLLM.
         if isinstance(section.get(key), str) and (section is job or section[key]):
-            section[key] = absolute(section[key], path.parent)
+            section[key] = absolute(section[key], folder)
     for section, key in ((job, "model"), (job, "lora"), (engine, "tokenizer")):
         if isinstance(section.get(key), str):
-            section[key] = model_location(section[key], path.parent)
+            section[key] = model_location(section[key], folder)
     for constraint in (_section(params, name) for name in CONSTRAINT_FIELDS):
         if isinstance(schema := constraint.get("json"), str) and not schema.lstrip().startswith("{"):
-            constraint["json"] = read_schema(schema, path.parent)
+            constraint["json"] = read_schema(schema, folder)
         if isinstance(grammar := constraint.get("grammar"), str) and ":" not in grammar:  # Every rule has a colon.
-            constraint["grammar"] = read_grammar(Path(absolute(grammar, path.parent)))
-    return job
+            constraint["grammar"] = read_grammar(Path(absolute(grammar, folder)))
 
 
 def read_schema(name: str | Path, folder: Path = Path()) -> Any:

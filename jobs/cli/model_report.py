@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from ...actors.engine.execution.estimate import Estimate
 from ...actors.engine.models.checkpoint import Checkpoint
 from ...actors.engine.scheduling.cache_kinds import CacheKind
-from ..runner.settings import Settings
+from ..steps.task import TaskConfig
 
 
-def model_report(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
-    config, context = settings.engine, checkpoint.max_model_len
+def model_report(task: TaskConfig, checkpoint: Checkpoint) -> Iterator[str]:
+    config, context = task.engine, checkpoint.max_model_len
     estimate = Estimate.of(config, checkpoint)
     path = (
         "rayform's fused layers" if estimate.is_fused else "transformers' layers (slower, one device, no CUDA graphs)"
@@ -24,7 +24,7 @@ def model_report(settings: Settings, checkpoint: Checkpoint) -> Iterator[str]:
     lengths = sorted({min(context, 1000), context})
     sequences = " and ".join(f"{_size(estimate.sequence_bytes(length))} at {length:,} tokens" for length in lengths)
     yield f"Memory in {estimate.dtype}{each}: weights {_size(estimate.weight_bytes)}; one sequence {sequences}"
-    arguments = settings.task.chat_template_kwargs
+    arguments = task.chat_template_kwargs
     if parser := checkpoint.reasoning_parser(arguments):
         when = 'after thinking, unless chat_template_kwargs has {"enable_thinking": false}'
         when = when if checkpoint.thinks(arguments) else "at once"

@@ -5,9 +5,12 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..runner.settings import SUBMITTED_FILE
 from ..runner.submit import CLASS_FILE, receive_secrets
 from ..steps.task import restore_class
+from ..steps.task_list import step_arguments
 from .main import JobCommand, main, rayform, run
 
 PACKAGE = Path(__file__).parents[2]
@@ -15,10 +18,10 @@ PACKAGE = Path(__file__).parents[2]
 
 @rayform.command(cls=JobCommand, hidden=True)
 def submitted(arguments: dict[str, Any]) -> None:
-    """`run`, with the secrets and the Pydantic class that came beside the settings. No job file can name either."""
+    """`run`, with the secrets and the Pydantic classes that came beside the settings. No job file can name either."""
     secrets = receive_secrets(PACKAGE)
-    if (file := PACKAGE / CLASS_FILE).exists():
-        restore_class(arguments, file.read_bytes())
+    for step, pickled_class in msgspec.msgpack.decode((PACKAGE / CLASS_FILE).read_bytes()).items():
+        restore_class(step_arguments(arguments)[step], pickled_class)
     assert run.callback is not None
     with secrets.installed(arguments) as restored:
         run.callback(restored)

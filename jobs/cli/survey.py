@@ -1,11 +1,10 @@
-"""The prompts of a seeded sample of a job's rows, and what they say of the whole job."""
+"""A step's prompts for a seeded sample of a job's rows, and what they say of the whole job."""
 
 import bisect
 import functools
 import itertools
 import math
 import statistics
-from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ...actors.engine.models.checkpoint import Checkpoint
@@ -14,8 +13,7 @@ from ...params.errors import InputError
 from ...params.requests import Request
 from ..runner.plan import Plan
 from ..sources.sampling import sample_positions
-from ..steps.answering import chunk_requests
-from ..steps.rows import BadRow
+from ..steps.step import Batch, RowKey
 
 if TYPE_CHECKING:
     from ...actors.engine.images.processor import ImageProcessor
@@ -31,11 +29,13 @@ READ_FILES = 16
 
 
 class Survey:
-    def __init__(self, plan: Plan, checkpoint: Checkpoint) -> None:
-        self._plan, self._checkpoint = plan, checkpoint
+    def __init__(self, plan: Plan, step: str, checkpoint: Checkpoint) -> None:
+        self._plan, self._step, self._task, self._checkpoint = plan, step, plan.tasks.tasks[step], checkpoint
         self._encoder = PromptEncoder(checkpoint.tokenizer)
         self.first: tuple[int, str] | None = None
         """The sample's first row that has a prompt, and that prompt as the model sees it."""
+        self.prompts: dict[int, list[int]] = {}
+        """The tokens of the first prompt of a few rows."""
         self.source: str | None = None
         """The text that this row quotes."""
         self.failures: dict[int, str] = {}
@@ -49,8 +49,8 @@ class Survey:
         """The tokens that all prompts start with."""
         self.is_uniform = True
         """Whether every row of the job was as likely to be in the sample."""
-        self._has_images = bool(plan.settings.task.image_columns)
-        is_split = plan.settings.task.chunk_tokens is not None
+        self._has_images = bool(self._task.image_columns)
+        is_split = self._task.chunk_tokens is not None
         for count in (LONG_ROWS, IMAGE_ROWS, ROWS)[not is_split :]:
             if unseen := [position for position in self._sample(count) if position not in self.tokens]:
                 self._add_rows(unseen)
@@ -79,7 +79,7 @@ class Survey:
         def file_at(place: int) -> int:
             return bisect.bisect(starts, positions[place]) - 1
 
-        places = sample_positions(len(positions), count, self._plan.settings.task.sampling_params.seed)
+        places = sample_positions(len(positions), count, self._plan.tasks.first.sampling_params.seed)
         skipped = {file_at(place): positions[place] - starts[file_at(place)] for place in places}
         if sum(files[file].bytes * rows / files[file].rows for file, rows in skipped.items()) <= READ_BYTES:
             return [positions[place] for place in places]
@@ -97,22 +97,20 @@ class Survey:
 
     def _add_rows(self, positions: list[int]) -> None:
         self.tokens |= dict.fromkeys(positions, 0)
-        settings = self._plan.settings
-        for place, request in chunk_requests(self._rows(positions), settings.engine, settings.task):
-            try:
-                if isinstance(request, BadRow):
-                    raise InputError(request.error)
-                self._add(positions[place], request)
-            except ValueError as error:
-                self.failures.setdefault(positions[place], str(error))
-
-    def _rows(self, positions: list[int]) -> Iterator[Request | BadRow]:
-        plan = self._plan
-        [tables] = plan.source.read_in_pieces([positions])
-        rows = itertools.chain.from_iterable(map(plan.row_reader().requests, tables))
-        for position, row in zip(positions, rows, strict=True):
-            fault = plan.source.faults.get(position)
-            yield BadRow(fault, plan.settings.task.sampling_params) if fault else row
+        source = self._plan.source
+        [tables], rows = source.read_in_pieces([positions]), iter(positions)
+        for table in tables:
+            batch = Batch(table, list(map(RowKey, itertools.islice(rows, len(table)))))
+            for key, request in self._plan.pipeline.dry_run(self._step, batch):
+                assert key.row is not None
+                try:
+                    if key.row in source.faults:
+                        raise InputError(source.faults[key.row])
+                    if not isinstance(request, Request):
+                        raise InputError(request.outputs[0].error)
+                    self._add(key.row, request)
+                except ValueError as error:
+                    self.failures.setdefault(key.row, str(error))
 
     def _add(self, position: int, request: Request) -> None:
         params, context = request.params, self._checkpoint.max_model_len
@@ -124,6 +122,8 @@ class Survey:
             self.first = position, text or ""
             self.source = params.structured_outputs.source if params.structured_outputs else None
         self.lengths.append(len(tokens))
+        if len(self.prompts) < LONG_ROWS:
+            self.prompts.setdefault(position, tokens)
         if files:
             self.image_lengths.append(sum(image.tokens for pages in files for image in pages))
         if kept := params.truncate_prompt_tokens:
@@ -134,15 +134,15 @@ class Survey:
         self.tokens[position] += len(tokens)
         self.most_generated += params.n * min(params.max_tokens or context, context - len(tokens))
         # Images have the same tokens whatever they show.
-        self.prefix = [] if files else _shared_start(tokens, tokens if self.prefix is None else self.prefix)
+        self.prefix = [] if files else shared_start(tokens, tokens if self.prefix is None else self.prefix)
 
     @functools.cached_property
     def _processor(self) -> "ImageProcessor":
         from ...actors.engine.images.processor import ImageProcessor  # A job of text need not wait for it to load.
 
-        return ImageProcessor(self._plan.settings.engine, self._checkpoint)
+        return ImageProcessor(self._task.engine, self._checkpoint)
 
 
-def _shared_start(one: list[int], other: list[int]) -> list[int]:
+def shared_start(one: list[int], other: list[int]) -> list[int]:
     pairs = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
     return [token for token, _ in pairs]

@@ -14,6 +14,11 @@ def is_uri(location: str) -> bool:
     return re.match(r"[a-zA-Z][\w+.-]*://", location) is not None
 
 
+def is_shared(location: str) -> bool:
+    """Say whether any node of a cluster can reach a location, as it can an object store."""
+    return is_uri(location) and not location.lower().startswith("file:")
+
+
 def absolute(location: str, base: Path = Path()) -> str:
     """Ray's processes do not share this one's working directory."""
     return location if is_uri(location) else os.path.normpath((base / os.path.expanduser(location)).absolute())  # noqa: PTH111

@@ -38,7 +38,7 @@ class JobAdapter:
         return msgspec.structs.replace(engine, enable_lora=True, max_loras=1, max_lora_rank=self.rank)
 
     def attach(self, client: "Client") -> "Client":
-        """One whose requests carry the adapter. A trial shows a misfit before any row of the output is touched."""
+        """Return a client whose requests carry the adapter. A trial request finds a misfit before the job starts."""
         if (adapter := self.files.read()).key != self.key:
             raise InputError(f"the adapter {adapter.name} changed while the job started; run the job again")
         client = client.with_adapter(client.share(adapter))

@@ -1,4 +1,4 @@
-"""A job's output from the start of a run to its `_SUCCESS`. A crash at any step leaves it true to its manifest."""
+"""A job's output from the start of a run to its `_SUCCESS`. A crash at any point leaves it true to its manifest."""
 
 import itertools
 import logging
@@ -6,11 +6,12 @@ from collections.abc import Iterable
 
 from ...params.errors import RunError
 from ..store.audit import Audit
-from ..store.manifest import Provenance, Record, Retry, job_of, retry_params
-from ..store.parts import Stamp, part_name
+from ..store.manifest import Retry
+from ..store.migrations import adopt_parts
+from ..store.parts import Stamp, interim_name, part_name
 from ..store.summary import Summary
+from ..store.writer import PartWriter
 from .plan import Plan
-from .shard_writer import ShardWriter
 
 logger = logging.getLogger("rayform")
 
@@ -20,130 +21,142 @@ class JobOutput:
 
     def __init__(self, plan: Plan) -> None:
         plan.refresh()
-        earlier = plan.earlier_runs()
-        self.plan = plan
-        self.provenance = earlier or Provenance.new()
-        self.missing = list(plan.shards)
-        """The shards that have no sound part."""
+        self._plan, self._folder, self._manifest = plan, plan.folder, plan.manifest
+        self.missing = list(plan.layout.shards)
+        """The shards that have no intact file."""
         self.flawed: dict[int, int] = {}
-        """The parts that this run's retry has yet to go over, each with the number of samples that it runs again."""
-        self.summary = Summary()
-        """Of the sound parts."""
-        self._retry, self._stamps = 0, dict[int, Stamp]()
+        """The shards that this run's retry has yet to go over, each with the number of samples that it runs again."""
+        self.next_stage = dict.fromkeys(self.missing, 0)
+        """For each shard of those two kinds, the number of the first stage that it has not been through."""
+        self.retry = 0
+        """The number of the retry that this run is, or 0."""
+        self.summary = self._latest = Summary()
+        """Of the intact files."""
+        self._stamps: dict[int, Stamp] = {}
         for warning in plan.input.warnings:
             logger.warning("%s", warning)
-        if earlier is None:
-            self.writer = ShardWriter(plan, self.provenance.id, None)
+        if plan.is_new:
+            self.writer = PartWriter(plan.folder, plan.manifest, plan.input, None)
             if plan.settings.retry and not plan.settings.append:
                 logger.warning("the output %s has no rows to retry, so all are run", plan.folder.name)
         else:
+            adopt_parts(plan.manifest, plan.layout, plan.folder.finished_shards(), plan.folder.content)
             audit = self._audit(plan.input.doubtful_shards())
-            self.provenance.is_of_format_1 = False
-            self._retry = self._join_retry(audit) if plan.settings.retry else 0
+            self.retry = self._join_retry(audit) if plan.settings.retry else 0
             self._take_stock(audit)
         self._valid_before = {shard: self._stamps[shard].summary.valid for shard in self.flawed}
         self._retried = sum(self.flawed.values())
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self.missing or self.flawed)
+    def rows_to_run(self, shard: int) -> int:
+        """Count a shard's rows, or in a retry its samples that are not valid."""
+        return self.flawed.get(shard) or len(self._plan.layout.span(shard))
 
     def begin(self) -> None:
-        self._clear_missing()
-        job_input = self.plan.input
-        self.provenance.appended_from, self.provenance.input_versions = (
-            job_input.appended_from,
-            job_input.listing.versions,
-        )
-        self._write_manifest()
+        self._delete_stale_files()
+        job_input, manifest = self._plan.input, self._manifest
+        manifest.input, manifest.appended_from = job_input.layout.files, job_input.appended_from
+        manifest.input_versions = job_input.listing.versions
+        self._folder.write_manifest(manifest)
 
     def check(self) -> None:
-        """Once the work is done. Shards whose parts have come to harm since are missing again."""
-        audit = self._audit(self.plan.input.changed_shards())
+        """Recheck the files once the work is done, and queue the shards of damaged ones again."""
+        audit = self._audit(self._plan.input.changed_shards())
         self._take_stock(audit)
         if gone := [shard for shard in self.missing if shard not in audit.damaged]:
-            logger.warning("%s%s went missing while the job ran", part_name(gone[0]), _and_others(len(gone)))
+            others = f" (and {len(gone) - 1:,} more)" * (len(gone) > 1)
+            logger.warning("%s%s went missing while the job ran", part_name(gone[0]), others)
         if audit.foreign:
             logger.warning("readers of the output will also read %s, which rayform did not write", audit.foreign[0])
-        self._clear_missing()
+        self._delete_stale_files()
 
     def finish(self) -> None:
-        """Writes the summary. A job that falls short is then a RunError."""
-        folder, summary = self.plan.folder, self.summary
-        if self.has_work:
+        """Write the summary, and `_SUCCESS` unless the job falls short, which is a RunError."""
+        folder, summary, layout = self._folder, self.summary, self._plan.layout
+        if self.next_stage:
             raise RunError(
-                f"{part_name(min([*self.missing, *self.flawed]))} in {folder.name} was deleted or damaged each time "
+                f"{part_name(min(self.next_stage))} in {folder.name} was deleted or damaged each time "
                 "that it was written; stop what does that, and run the job again"
             )
-        if self._retry:
-            self.provenance.retries[-1].finished = True
-            self._write_manifest()
-        summary.input_rows, summary.retried = self.plan.layout.input_rows, self._retried
+        if self.retry:
+            for step in self._manifest.steps.values():
+                step.retries[-1].finished = True
+            folder.write_manifest(self._manifest)
+        summary.input_rows, summary.retried = layout.input_rows, self._retried
         summary.mended = sum(self._stamps[shard].summary.valid - valid for shard, valid in self._valid_before.items())
-        if shortfall := _shortfall(summary, self.plan.settings.min_valid):
+        if shortfall := _shortfall(self._latest, self._plan.settings.min_valid):
             folder.mark_unfinished()
-        if len(self.plan.shards) == 1:
+        if len(layout.shards) == 1:
             folder.write_dataset_card()
         folder.write_summary(summary)
         if shortfall:
-            raise RunError(f"{shortfall}, most often with: {next(iter(summary.causes))}")
+            scope = "in the latest append, " * bool(layout.newest_shard)
+            raise RunError(f"{scope}{shortfall}, most often with: {next(iter(self._latest.causes))}")
         folder.mark_finished()
 
     def _audit(self, shards_against_input: Iterable[int]) -> Audit:
         try:
-            audit = Audit(self.plan, self.provenance)
+            audit = Audit(self._folder, self._manifest, self._plan.input)
         except ValueError:
-            self.plan.folder.mark_unfinished()
+            self._folder.mark_unfinished()
             raise
-        try:
-            audit.check_against_input(shards_against_input)
-        finally:
-            if audit.is_incomplete:
-                self.plan.folder.mark_unfinished()
+        if not audit.stamps.keys() >= set(self._plan.input.seen_shards):
+            self._folder.mark_unfinished()
+        audit.check_against_input(shards_against_input)
         for shard, damage in sorted(audit.damaged.items()):
             logger.warning("%s %s, so its rows are run again", part_name(shard), damage)
         return audit
 
     def _take_stock(self, audit: Audit) -> None:
-        self.missing, self.summary, self.writer = audit.missing, audit.summary(), audit.writer(self._retry)
-        self._stamps = audit.stamps
-        unretried = {shard: stamp for shard, stamp in sorted(audit.stamps.items()) if stamp.retry < self._retry}
+        layout, pipeline = self._plan.layout, self._plan.pipeline
+        self.missing, self.writer, self._stamps = audit.missing, audit.writer, audit.stamps
+        self.summary, self._latest = audit.summary(), audit.summary(layout.newest_shard)
+        unretried = {shard: stamp for shard, stamp in sorted(audit.stamps.items()) if stamp.retry < self.retry}
         self.flawed = {shard: count for shard, stamp in unretried.items() if (count := self._retriable(stamp))}
-        for shard in self.missing:
-            self.plan.input.require_files(shard)
-        for first, shards in itertools.groupby(self.missing, lambda at: self.plan.layout.segment_of(at).shards.start):
+        self.next_stage = dict.fromkeys(sorted([*self.missing, *self.flawed]), 0)
+        for stage, shard in itertools.product(pipeline.stages[:-1], self.next_stage):
+            stamp = audit.interim.get(interim_name(shard, stage.number))
+            if stamp and (stamp.retry, stamp.done) == (self.retry, pipeline.done_after(stage)):
+                self.next_stage[shard] = stage.number + 1
+        unread = [shard for shard in self.missing if not self.next_stage[shard]]
+        for shard in unread:
+            self._plan.input.require_files(shard)
+        for first, shards in itertools.groupby(unread, lambda shard: layout.segment_of(shard).shards.start):
             if first:
                 self.writer.require_fit(list(shards))
 
     def _join_retry(self, audit: Audit) -> int:
-        """The number of the retry that this run goes on with or starts, or 0 if it would do what any run does."""
-        retries, params = self.provenance.retries, retry_params(job_of(self.plan.settings))
-        if retries and not retries[-1].finished and retries[-1].sampling_params == params:
+        """Return the number of the retry that this run goes on with or starts, or 0 if it has nothing to retry."""
+        steps, retries = list(self._manifest.steps.values()), self._manifest.first.retries
+        params = [step.retry_params() for step in self._plan.requested.steps.values()]
+        last = [step.retries[-1].sampling_params if retries else step.retry_params() for step in steps]
+        if retries and not retries[-1].finished and last == params:
             return len(retries)
-        stamps, first_params = audit.stamps.values(), retry_params(self.plan.job)
-        if not any(map(self._retriable, stamps)) and (not audit.missing or params == first_params):
+        stamps, is_as_first = audit.stamps.values(), params == [step.retry_params() for step in steps]
+        if not any(map(self._retriable, stamps)) and (not audit.missing or is_as_first):
             return 0
-        is_repeat = params == (retries[-1].sampling_params if retries else first_params)
-        if is_repeat and params.get("temperature") == 0 and any(stamp.summary.cut_off for stamp in stamps):
+        is_greedy = all(each.get("temperature") == 0 for each in params)
+        if last == params and is_greedy and any(stamp.summary.cut_off for stamp in stamps):
             logger.warning("at temperature 0 the same params give the same answers; raise max_tokens, or temperature")
-        for name in self.plan.columns.types.keys() & {"logprobs", "prompt_logprobs"}:
-            if self.plan.settings.task.output_prefix + name not in audit.writer().schema.names:
+        for name in ("logprobs", "prompt_logprobs"):
+            if any(name in new and name not in old.retry_params() for new, old in zip(params, steps, strict=True)):
                 logger.warning("the output keeps its schema, so the retry's %s are not stored", name)
-        retries.append(Retry(sampling_params=params))
-        return len(retries)
+        for step, own in zip(steps, params, strict=True):
+            step.retries = [*step.retries, Retry(sampling_params=own)]
+        return len(retries) + 1
 
     def _retriable(self, stamp: Stamp) -> int:
-        unreadable = len(stamp.unreadable) * self.plan.settings.task.sampling_params.n
+        unreadable = len(stamp.unreadable) * self._plan.tasks.first.sampling_params.n
         return stamp.summary.samples - stamp.summary.valid - unreadable
 
-    def _write_manifest(self) -> None:
-        self.plan.folder.write_manifest(Record(self.plan.job, self.plan.layout.files, self.provenance))
-
-    def _clear_missing(self) -> None:
-        if self.has_work:
-            folder = self.plan.folder
+    def _delete_stale_files(self) -> None:
+        folder, stale = self._folder, list[str]()
+        if self.next_stage:
             folder.mark_changing()
-            folder.delete_parts(folder.finished_shards() - set(self.plan.shards).difference(self.missing))
+            intact = set(self._plan.layout.shards).difference(self.missing)
+            stale += map(part_name, sorted(folder.finished_shards() - intact))
+        in_use = {interim_name(shard, stage - 1) for shard, stage in self.next_stage.items() if stage}
+        for name in [*stale, *(name for name in folder.interim_files() if name not in in_use)]:
+            folder.delete(name)
 
 
 def _shortfall(summary: Summary, min_valid: float | None) -> str | None:
@@ -157,7 +170,3 @@ def _shortfall(summary: Summary, min_valid: float | None) -> str | None:
         f"only {summary.valid:,} of {summary.samples:,} samples are valid, and min_valid is {min_valid:g}. "
         "All rows are written, and retry (--retry) runs the others again. Those fall short"
     )
-
-
-def _and_others(count: int) -> str:
-    return f" (and {count - 1:,} more)" if count > 1 else ""

@@ -1,6 +1,7 @@
 """The secrets of a submitted job, which go beside its package: Ray unpacks that on every node, and lists the rest."""
 
 import contextlib
+import copy
 import os
 import tempfile
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ import msgspec
 from ...cluster.runtime.secrets import Secrets
 from ...params.errors import InputError
 from ..files.paths import without_secrets
+from ..steps.task_list import step_arguments
 from .settings import Settings
 
 KEY_FILE_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
@@ -23,14 +25,15 @@ _MEDIA = "allowed_local_media_path"
 class JobSecrets(msgspec.Struct):
     variables: dict[str, str]
     locations: dict[str, str]
-    """The input, the output and the folder of images, where their URIs may hold keys."""
+    """The input, the output and each step's folder of images, where their URIs may hold keys."""
     key_file: bytes | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
-        variables = Secrets.read(settings.engine.secrets).variables
+        engines = {name: task.engine for name, task in settings.steps.tasks.items()}
+        variables = Secrets.read(name for engine in engines.values() for name in engine.secrets).variables
         locations = {"input": settings.input, "output": settings.output}
-        locations[_MEDIA] = settings.engine.allowed_local_media_path or ""
+        locations |= {f"{_MEDIA} {name}": engine.allowed_local_media_path or "" for name, engine in engines.items()}
         secrets = cls(variables, {name: uri for name, uri in locations.items() if uri != without_secrets(uri)})
         if path := variables.get(KEY_FILE_VARIABLE):
             try:
@@ -61,7 +64,8 @@ class JobSecrets(msgspec.Struct):
 
 
 def _located(arguments: dict[str, Any], locations: dict[str, str]) -> dict[str, Any]:
-    located = arguments | locations
-    if _MEDIA in locations:
-        located["engine"] = arguments["engine"] | {_MEDIA: located.pop(_MEDIA)}
+    located = copy.deepcopy(arguments)
+    for key, location in locations.items():
+        name, _, step = key.partition(" ")
+        (step_arguments(located)[step]["engine"] if step else located)[name] = location
     return located

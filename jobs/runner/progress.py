@@ -19,9 +19,9 @@ SPEED_WINDOW = 120
 
 
 class Progress:
-    def __init__(self, stats: Callable[[], Stats], total: int, resumed: int, *, shown: bool, by_requests: bool) -> None:
-        """`by_requests` if a row is one request. Otherwise rows count only once their shard is written."""
-        self._by_requests = by_requests
+    def __init__(self, stats: Callable[[], Stats], total: int, resumed: int, *, shown: bool, per_row: int) -> None:
+        """`per_row` is the number of a row's requests. If that is not known, 0, rows count once they are written."""
+        self._per_row = per_row
         self._stats, self._total, self._resumed = stats, total, resumed
         self._unsent = self._committed = 0
         before = stats() if shown else Stats()  # The engines may have worked for others.
@@ -43,7 +43,7 @@ class Progress:
 
     def shard_committed(self, rows: int, requests: int) -> None:
         self._committed += rows
-        self._unsent += rows - requests
+        self._unsent += rows - requests // max(self._per_row, 1)
 
     def _show(self) -> None:
         next_line = 0.0
@@ -61,7 +61,7 @@ class Progress:
     def _status(self) -> tuple[int, str]:
         stats = self._stats()
         self._answered |= {(replica.node_id, replica.pid): replica.requests for replica in stats.replicas}
-        answered = sum(self._answered.values()) - self._earlier_requests if self._by_requests else 0
+        answered = (sum(self._answered.values()) - self._earlier_requests) // self._per_row if self._per_row else 0
         rows = min(self._total, self._resumed + max(self._committed, self._unsent + answered))
         now, tokens = time.monotonic(), stats.generated_tokens
         since, rows_before, tokens_before = self._history[0]

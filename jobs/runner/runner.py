@@ -1,142 +1,151 @@
-"""Runs a job's missing shards and its retry on Ray Data, and marks its end."""
+"""Runs a job: takes its missing shards, and those of a retry, through each stage, and marks its end."""
 
 import logging
-import math
-import pickle
 import time
-from collections.abc import Generator, Iterator
-from contextlib import ExitStack, closing
-from itertools import chain
+from collections.abc import Mapping
+from contextlib import closing
 
 import msgspec
 import pyarrow as pa
-import ray.data
-from ray.exceptions import RayError
 
 from ...actors.worker import EngineFactory
 from ...cluster.client import Client
-from ...cluster.deployment import Deployment
-from ...cluster.runtime.connection import cause_of
 from ...params.errors import RunError
 from ..sources.sampling import sample_positions
-from ..steps.answering import CALIBRATION_ROWS, Answerer, Row
+from ..steps.pipeline import Stage
+from ..steps.step import Batch, RowKey
+from ..store.parts import part_name
 from ..store.summary import Summary
 from .job_output import JobOutput
-from .one_model import pinned_engine, record_model, require_model, require_same_local_model
+from .models import Models
 from .plan import Plan
+from .pool import Pool, on_ray_data
 from .progress import Progress
-from .quiet import quiet, without_false_alarm
-from .shard_stage import ShardReport, ShardStage, first_requests
-from .stage_actor import map_here
+from .shards import Assignment
 
 logger = logging.getLogger("rayform")
 
-HOPELESS_REQUESTS = 500
+HOPELESS_ROWS = 500
 """A new job stops once its first shards have sent this many rows to the engines, and all have failed."""
-MAX_OPEN_SHARDS = 128
 MAX_PASSES = 3
-"""Parts that are lost or damaged while the job runs are run again, but not for ever."""
+"""Files that are lost or damaged while the job runs are made again, but not for ever."""
 
 
 def run(
-    plan: Plan, *, use_tqdm: bool, engine_factory: EngineFactory | None = None, client: Client | None = None
+    plan: Plan,
+    *,
+    use_tqdm: bool,
+    client: Client | Mapping[str, Client] | None = None,
+    engine_factory: EngineFactory | None = None,
+    pool: Pool = on_ray_data,
 ) -> Summary:
-    """`client` is that of engines that are up already, and `engine_factory` is for tests."""
-    started, settings = time.monotonic(), plan.settings
-    lacks_parts = settings.overwrite or not plan.folder.finished_shards().issuperset(plan.shards)
-    context = require_model(plan) if lacks_parts and plan.rows and engine_factory is None and client is None else None
-    with plan.folder.owned():
+    """Run the rows that the job's output lacks, and return the summary of the whole output.
+
+    Args:
+        plan: The job.
+        use_tqdm: Whether to show progress.
+        client: That of engines which are up already: one for all steps, or one for some steps by their names.
+        engine_factory: Makes the engines, in place of the real ones.
+        pool: Runs a stage's shards.
+    """
+    started, folder = time.monotonic(), plan.folder
+    lent = client if isinstance(client, Mapping) else dict.fromkeys(plan.tasks.tasks, client) if client else {}
+    models = Models(plan, lent, engine_factory)
+    lacks_files = plan.settings.overwrite or not folder.finished_shards().issuperset(plan.layout.shards)
+    contexts = models.look_up() if lacks_files and plan.layout.rows else {}
+    with folder.owned():
         output = JobOutput(plan)
         resumed_rows = output.summary.rows
-        require_same_local_model(output)
-        output.provenance.context = context or output.provenance.context
-        if not plan.rows or not output.has_work:
+        models.require_same_folders(is_finished=not output.missing)
+        for name, context in contexts.items():
+            plan.manifest.steps[name].context = context
+        if plan.layout.rows and output.next_stage:
+            with models:
+                _Run(plan, output, models, pool, use_tqdm).finish_shards()
+        else:
             output.begin()
             if output.missing:
-                output.writer.write(0, output.writer.stamp(0, []), [plan.schema.empty_table()], [])
+                output.writer.commit(part_name(0), output.writer.stamp(0, [], 0), [], plan.pipeline.fields)
             output.check()
-        else:
-            _announce(output, is_started=client is not None)
-            with ExitStack() as stack:
-                _work(client or stack.enter_context(_deployment(output, engine_factory)).client, output, use_tqdm)
         output.summary.resumed_rows, output.summary.seconds = resumed_rows, time.monotonic() - started
         output.finish()
     return output.summary
 
 
-def _deployment(output: JobOutput, engine_factory: EngineFactory | None) -> Deployment:
-    engine, adapter = pinned_engine(output.plan, output.provenance), output.plan.adapter
-    return Deployment(adapter.with_slot(engine) if adapter else engine, engine_factory)
+class _Run:
+    def __init__(self, plan: Plan, output: JobOutput, models: Models, pool: Pool, use_tqdm: bool) -> None:
+        self._plan, self._output, self._models, self._pool, self._use_tqdm = plan, output, models, pool, use_tqdm
+        self._rows = sum(map(output.rows_to_run, output.next_stage))
+        self._fallbacks: dict[str, None] = {}
 
+    def finish_shards(self) -> None:
+        plan, output, stages = self._plan, self._output, self._plan.pipeline.stages
+        is_trial = plan.layout.rows < plan.layout.input_rows and not output.flawed
+        self._announce()
+        # Earlier answers are deleted only once an engine runs, so a mistake in its settings loses none.
+        self._models.client(stages[min(output.next_stage.values())], self._rows)
+        if plan.is_new:
+            self._fit()
+        output.begin()
+        passes: list[float] = []
+        while output.next_stage and len(passes) < MAX_PASSES:
+            passes.append(sum(map(self._run_stage, stages)))
+            output.check()
+        output.summary.fallbacks = list(self._fallbacks)
+        if is_trial:
+            output.summary.estimated_seconds = passes[0] * plan.layout.input_rows / self._rows
 
-def _announce(output: JobOutput, *, is_started: bool) -> None:
-    plan, seen = output.plan, output.plan.input.seen_shards
-    if unfinished := sum(shard in seen for shard in output.missing):
-        logger.info("resuming: %d of %d shards are finished", len(seen) - unfinished, len(seen))
-    if seen and seen != plan.shards:
-        files = len(plan.layout.segments[-1].files)
-        logger.info("appending %s new file%s", f"{files:,}", "s" * (files != 1))
-    if output.flawed:
-        logger.info("retrying the samples that are not valid: %s", f"{sum(output.flawed.values()):,}")
-    if not is_started:
-        logger.info("starting %s for %s rows", plan.settings.engine.model, f"{_rows_to_run(output):,}")
+    def _announce(self) -> None:
+        layout, seen = self._plan.layout, self._plan.input.seen_shards
+        if unfinished := sum(shard in seen for shard in self._output.missing):
+            logger.info("resuming: %d of %d shards are finished", len(seen) - unfinished, len(seen))
+        if seen and seen != layout.shards:
+            files = len(layout.segments[-1].files)
+            logger.info("appending %s new file%s", f"{files:,}", "s" * (files != 1))
+        if self._output.flawed:
+            logger.info("retrying the samples that are not valid: %s", f"{sum(self._output.flawed.values()):,}")
 
+    def _fit(self) -> None:
+        """Fit the steps to a sample of the whole input, so that a trial gives the answers of the whole job."""
+        plan, source = self._plan, self._plan.source
+        pipeline = plan.bind(None)  # Its models may have been pinned since the plan was made.
+        positions = sample_positions(source.rows, pipeline.sample_rows, plan.tasks.first.sampling_params.seed)
+        [pieces] = source.read_in_pieces([positions])
+        rows = pa.concat_tables(table.select(pipeline.columns) for table in (source.schema.empty_table(), *pieces))
+        readable = [place for place, row in enumerate(positions) if row not in source.faults]
+        sample = Batch(rows, list(map(RowKey, positions))).take(readable)
+        for name, state in pipeline.fit(sample, lambda stage: self._models.client(stage, self._rows)).items():
+            plan.manifest.steps[name].task_state = state
 
-def _work(client: Client, output: JobOutput, use_tqdm: bool) -> None:
-    plan, provenance, rows = output.plan, output.provenance, _rows_to_run(output)
-    is_trial = plan.rows < plan.layout.input_rows and not output.flawed
-    record_model(output, client.model_identity(expected=rows))
-    client = plan.adapter.attach(client) if plan.adapter else client
-    if plan.earlier_runs() is None:
-        answerer = Answerer(client, pinned_engine(plan, provenance), plan.settings.task)
-        provenance.task_state = answerer.settle(_calibration_sample(plan, provenance.started_at))
-    output.begin()  # Earlier answers are deleted only once an engine runs, so a mistake in its settings loses none.
-    seconds: list[float] = []
-    while output.has_work and len(seconds) < MAX_PASSES:
-        seconds.append(_run_shards(client, output, use_tqdm))
-        output.check()
-    output.summary.fallbacks = client.stats().fallbacks
-    if is_trial:
-        output.summary.estimated_seconds = seconds[0] * plan.layout.input_rows / rows
-
-
-def _calibration_sample(plan: Plan, now: str) -> Iterator[Row]:
-    """Of the whole input, so that a trial with `limit` or `sample_rows` gives the answers of the whole job."""
-    source = plan.source
-    positions = sample_positions(source.rows, CALIBRATION_ROWS, plan.settings.task.sampling_params.seed)
-    [tables] = source.read_in_pieces([positions])
-    rows = chain.from_iterable(map(plan.row_reader().requests, tables))
-    yield from first_requests(plan, rows, positions, dict(source.faults), now)
-
-
-def _shards_to_run(output: JobOutput) -> list[int]:
-    return sorted([*output.missing, *output.flawed])
-
-
-def _rows_to_run(output: JobOutput) -> int:
-    """A sample that is retried counts as one."""
-    return output.plan.rows_in(output.missing) + sum(output.flawed.values())
-
-
-def _run_shards(client: Client, output: JobOutput, use_tqdm: bool) -> float:
-    """Returns the seconds that the rows took, without the start of the stage."""
-    plan, settings = output.plan, output.plan.settings
-    summary = msgspec.structs.replace(output.summary, resumed_rows=output.summary.rows)
-    done = 0 if settings.append or settings.retry else summary.rows  # Or the bar would be full from the start.
-    by_requests = settings.task.chunk_tokens is None
-    with quiet("ray.data"), closing(_reports(client, output)) as reports:
-        with without_false_alarm():
+    def _run_stage(self, stage: Stage) -> float:
+        """Run the shards that are at this stage. Return the seconds that their rows took, without any start-up."""
+        plan, output, pipeline = self._plan, self._output, self._plan.pipeline
+        if not (shards := [shard for shard, number in output.next_stage.items() if number == stage.number]):
+            return 0
+        rows, is_last = sum(map(output.rows_to_run, shards)), stage == pipeline.stages[-1]
+        client = self._models.client(stage, rows)
+        if len(pipeline.stages) > 1:
+            logger.info("stage %d of %d: %s", stage.number + 1, len(pipeline.stages), ", ".join(stage.names))
+            plan.folder.write_manifest(plan.manifest)  # It now has this stage's model.
+        assignment = Assignment(plan, output.writer, stage.number, shards, frozenset(output.flawed), output.retry, rows)
+        summary = msgspec.structs.replace(output.summary, resumed_rows=output.summary.rows)
+        # With append or retry, the earlier rows would fill the bar from the start.
+        done = 0 if plan.settings.append or plan.settings.retry else plan.layout.rows - rows
+        per_row = 0 if any(plan.tasks.tasks[name].chunk_tokens for name in stage.names) else len(stage.names)
+        with closing(self._pool(client, pipeline.task_of(stage).engine, assignment)) as reports:
             next(reports)
-        started, requests = time.monotonic(), 0
-        with Progress(client.stats, done + _rows_to_run(output), done, shown=use_tqdm, by_requests=by_requests) as bar:
-            for shard, report in zip(_shards_to_run(output), reports, strict=True):
-                summary.add(report.summary)
-                bar.shard_committed(output.flawed.get(shard, report.summary.rows), report.requests)
-                requests += report.requests
+            started, sent = time.monotonic(), 0
+            with Progress(client.stats, done + rows, done, shown=self._use_tqdm, per_row=per_row) as bar:
+                for report in filter(None, reports):
+                    output.next_stage[report.shard] += not is_last
+                    summary.add(report.summary)
+                    bar.shard_committed(output.rows_to_run(report.shard), report.requests)
+                    sent += min(report.requests, report.summary.rows)
+                    if sent >= HOPELESS_ROWS and summary.rows < plan.layout.rows and plan.settings.min_valid is None:
+                        _stop_if_hopeless(summary)
                 seconds = time.monotonic() - started
-                if requests >= HOPELESS_REQUESTS and summary.rows < plan.rows and settings.min_valid is None:
-                    _stop_if_hopeless(summary)
-    return seconds
+        self._fallbacks |= dict.fromkeys(client.stats().fallbacks)
+        return seconds
 
 
 def _stop_if_hopeless(summary: Summary) -> None:
@@ -145,24 +154,3 @@ def _stop_if_hopeless(summary: Summary) -> None:
             f"the first {summary.rows:,} rows all failed, most often with: {next(iter(summary.causes))}. "
             "To go on regardless, run the job again"
         )
-
-
-def _reports(client: Client, output: JobOutput) -> Generator[ShardReport, None, None]:
-    plan, shards = output.plan, [None, *_shards_to_run(output)]
-    # Enough shards to fill every engine twice, one more whose last rows linger, and one being written.
-    rows_at_once = 2 * plan.settings.engine.max_num_seqs * plan.settings.engine.replica_range[1]
-    rows_per_shard = _rows_to_run(output) / (len(shards) - 1) if output.flawed else plan.settings.shard_rows
-    open_shards = min(math.ceil(rows_at_once / rows_per_shard) + 2, MAX_OPEN_SHARDS)
-    numbers = ray.data.from_items([{"shard": shard} for shard in shards], override_num_blocks=len(shards))
-    arguments = client, plan, output.writer, output.provenance, output.missing, output.flawed
-    dataset = map_here(numbers, ShardStage, arguments, calls_at_once=open_shards, batch_size=None)
-    dataset.context.enable_progress_bars = False
-    dataset.context.execution_options.preserve_order = True  # So an error ends the job only after the shards before it.
-    try:
-        for block in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
-            for outcome in map(pickle.loads, pa.table(block)["outcome"].to_pylist()):
-                if isinstance(outcome, Exception):
-                    raise outcome
-                yield outcome
-    except RayError as error:
-        raise RunError(f"the job's Ray Data stage failed: {cause_of(error)}") from error

@@ -10,13 +10,13 @@ import msgspec
 from ...params import checks
 from ...params.config import EngineConfig
 from ...params.errors import InputError
-from ...params.lora import adapter_path
 from ...params.sampling import SamplingParams
 from ...params.spelling import require_known
 from ...params.structured import StructuredOutputsParams
-from ..files.paths import absolute, model_location, scrubbed
-from ..sources.options import ReadOptions
-from ..steps.task import Task
+from ..files.paths import absolute, scrubbed
+from ..sources.options import ReadArguments, ReadOptions
+from ..steps.task import TaskArguments
+from ..steps.task_list import TaskList, read_tasks
 
 DEFAULT_SHARD_ROWS = 2000
 SUBMITTED_FILE = "job.json"
@@ -29,9 +29,20 @@ _SECTIONS: dict[str, type[msgspec.Struct]] = {
 }
 
 
+class JobArguments(TaskArguments, ReadArguments, total=False):
+    """The optional keyword arguments of `BatchJob`. `Settings`, `TaskConfig` and `ReadOptions` document each."""
+
+    shard_rows: int
+    limit: int | None
+    overwrite: bool
+    sample_rows: int | None
+    append: bool
+    retry: bool
+    min_valid: float | None
+
+
 class Settings(msgspec.Struct, kw_only=True):
-    engine: EngineConfig
-    task: Task
+    steps: TaskList
     reading: ReadOptions
     input: str
     """Parquet, JSON Lines, CSV, text or images: a file, a folder or a glob, here or at a URI such as s3://bucket."""
@@ -50,9 +61,7 @@ class Settings(msgspec.Struct, kw_only=True):
     retry: bool = False
     """Run again the samples that are not valid. Sampling params may differ from the first run's."""
     min_valid: float | None = None
-    """Fail unless this share of the samples is valid, such as 0.95. By default one is enough."""
-    lora: str | None = None
-    """A LoRA adapter for the model: a folder that PEFT saved, or a name on the Hugging Face Hub."""
+    """Fail unless this share of the latest append or first run is valid, such as 0.95. By default one is enough."""
 
     def __post_init__(self) -> None:
         self.input, self.output = _location("input", self.input), _location("output", self.output)
@@ -71,36 +80,26 @@ class Settings(msgspec.Struct, kw_only=True):
             raise InputError(f"append adds every row of each new file, so it cannot go with {name}")
         if self.min_valid is not None:
             self.min_valid = checks.number("min_valid", self.min_valid, 0, 1)
-        if self.lora is not None:
-            self.lora = model_location(adapter_path("lora", self.lora))
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """From the arguments of `BatchJob`, which are the keys of a job file too."""
-        own = [name for name in cls.__struct_fields__ if name not in ("engine", "task", "reading")]
-        _require_top_level(
-            arguments, ["model", "engine", *own, *Task.__struct_fields__, *ReadOptions.__struct_fields__]
-        )
+        """Check the arguments of `BatchJob`, which are the keys of a job file too."""
+        of_tasks = ["model", "engine", "steps", *TaskArguments.__annotations__]
+        _require_top_level(arguments, ["input", "output", *of_tasks, *JobArguments.__annotations__])
         given = {name: value for name, value in arguments.items() if value is not None}
-        for name in ("model", "input", "output"):
+        for name in ("model", "input", "output")["steps" in given :]:
             if name not in given:
                 raise InputError(f"the job has no {name}; set it with --{name} or in the job file")
-        engine = given.get("engine", {})
-        if not isinstance(engine, Mapping) or "model" in engine:
-            checks.refuse("engine", "a dict of the arguments of LLM, without model", engine)
-        config = EngineConfig.from_arguments(given["model"], **engine)
-        config.model = model_location(config.model)
-        config.tokenizer = config.tokenizer and model_location(config.tokenizer)
-        task = Task.from_arguments({name: given.get(name) for name in Task.__struct_fields__}, config.seed)
-        reading = ReadOptions(**{name: given.get(name) for name in ReadOptions.__struct_fields__})
-        return cls(engine=config, task=task, reading=reading, **{name: given[name] for name in own if name in given})
+        steps = read_tasks({name: given.pop(name) for name in of_tasks if name in given})
+        reading = ReadOptions(**{name: given.pop(name) for name in ReadOptions.__struct_fields__ if name in given})
+        return cls(steps=steps, reading=reading, **given)
 
     def as_arguments(self) -> dict[str, Any]:
-        """The way back, as JSON values."""
+        """Return JSON values from which `from_arguments` makes these settings again."""
         fields = msgspec.structs.asdict(self)
-        engine, task = msgspec.to_builtins(fields.pop("engine")), fields.pop("task").as_data()
-        reading = msgspec.to_builtins(fields.pop("reading"))
-        return {"model": engine.pop("model"), "engine": engine, **fields, **reading, **task}
+        steps, reading = fields.pop("steps").as_arguments(), msgspec.to_builtins(fields.pop("reading"))
+        steps.pop("replaces", None)
+        return {**fields, **reading, **steps}
 
 
 def _require_top_level(arguments: Mapping[str, Any], known: list[str]) -> None:

@@ -30,7 +30,7 @@ logger = logging.getLogger("rayform")
 
 POLL_SECONDS = 1
 BAD_INPUT = 2
-CLASS_FILE = "class.pickle"
+CLASS_FILE = "classes.msgpack"
 SECRETS_KEY_FILE = "secrets.key"
 """It holds only the name under which the cluster keeps the job's secrets until the job starts."""
 
@@ -77,7 +77,8 @@ class SubmittedJob:
 
 
 def submit(settings: Settings, address: str) -> SubmittedJob:
-    if settings.task.sampling_params.logits_processors:
+    tasks = settings.steps.tasks
+    if any(task.sampling_params.logits_processors for task in tasks.values()):
         raise InputError("logits_processors cannot be submitted, since a job's settings travel as data")
     address = address if is_uri(address) else f"http://{address}"
     if not address.startswith(("http://", "https://")):
@@ -100,8 +101,8 @@ def submit(settings: Settings, address: str) -> SubmittedJob:
         package = Path(folder, "rayform")
         _copy_package(package)
         (package / SUBMITTED_FILE).write_text(json.dumps(secrets.hide(settings.as_arguments())))
-        if (pickled_class := settings.task.pickled_class()) is not None:
-            (package / CLASS_FILE).write_bytes(pickled_class)
+        classes = {name: pickled for name, task in tasks.items() if (pickled := task.pickled_class())}
+        (package / CLASS_FILE).write_bytes(msgspec.msgpack.encode(classes))
         if secrets:
             (package / SECRETS_KEY_FILE).write_text(key := f"rayform-{uuid.uuid4().hex}")
             ray_internals.deposit(client, key, msgspec.msgpack.encode(secrets))

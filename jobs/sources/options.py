@@ -1,12 +1,23 @@
 """How files of text are read, where they do not say so themselves. It loads no Arrow, since the flags come from it."""
 
 import codecs
+from typing import TypedDict
 
 import msgspec
 
 from ...params import checks
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
+
+
+class ReadArguments(TypedDict, total=False):
+    """The keyword arguments that say how the input is read. `ReadOptions` documents each."""
+
+    input_encoding: str | None
+    csv_delimiter: str | None
+    csv_skip_lines: int | None
+    csv_header: bool | None
+    csv_quotes: bool | None
 
 
 class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -1,65 +1,59 @@
-"""The answers of a row, one for each line of the output, whether or not its text was split."""
+"""The questions that a step puts to the model, and their answers before they become columns."""
 
 import json
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Protocol
 
 import msgspec
+import pyarrow as pa
 
-from ...params.outputs import CompletionOutput, RequestOutput
+from ...params.outputs import CompletionOutput, Logprob
 from ...params.sampling import SamplingParams
-from .splitting import Stretch
+from .step import Rounds, RowKey
+
+
+class Question(msgspec.Struct):
+    """What one request is made of: a row, or one chunk of it. Its images are read only when it is sent."""
+
+    key: RowKey
+    params: SamplingParams
+    cells: dict[str, pa.Scalar] = {}
+    texts: dict[str, str] = {}
+    """The text of each name in the prompt's template, and of the source."""
+    error: str | None = None
+    """Why no request can be made of it."""
 
 
 class Answer(msgspec.Struct):
-    output: RequestOutput
+    """One sample for a row, or for a chunk that gets an output row of its own."""
+
     sample: CompletionOutput
-    input_tokens: int
+    params: SamplingParams
+    input_tokens: int = 0
+    prompt_logprobs: list[tuple[int, dict[int, Logprob] | None]] | None = None
+    """Each token of the prompt with its logprobs, if those were asked for."""
     chunks: list[dict[str, Any]] | None = None
-    """The cell of `chunks`, if it is merged from those."""
+    """The chunks that it is merged from."""
     chunk_index: int = 0
     chunk_start: int | None = None
     chunk_end: int | None = None
 
-
-class Chunk(msgspec.Struct):
-    start: int
-    end: int
-    tokens: int
-    """Those of its own text."""
-    input_tokens: int
-    output: RequestOutput
-
-    @classmethod
-    def of(cls, stretch: Stretch, output: RequestOutput) -> Self:
-        input_tokens = len(output.prompt_token_ids)
-        if output.prompt_logprobs is None:  # As a list, the tokens take ten times the memory of their text.
-            output.prompt_token_ids = []
-        return cls(*stretch, input_tokens, output)
+    @property
+    def json_text(self) -> str:
+        """The text that was validated as JSON, of which a stop string such as `}` may be a part."""
+        sample = self.sample
+        if not isinstance(stop := sample.stop_reason, str):
+            return sample.text
+        bare = sample.text.removesuffix(stop) if self.params.include_stop_str_in_output else sample.text
+        with suppress(ValueError):
+            if json.loads(bare) == sample.parsed:
+                return bare
+        return bare + stop
 
 
-class LongOutput(RequestOutput, kw_only=True):
-    """The output of a row that was split. Its `outputs` are the samples of its answers."""
+class Asker(Protocol):
+    """A way to get answers. Chunking and calibration each wrap another one."""
 
-    answers: list[Answer]
-
-    @classmethod
-    def of(cls, answers: list[Answer]) -> Self:
-        return cls("", None, [], [answer.sample for answer in answers], finished=True, answers=answers)
-
-
-def answers_of(output: RequestOutput) -> list[Answer]:
-    if isinstance(output, LongOutput):
-        return output.answers
-    return [Answer(output, sample, len(output.prompt_token_ids)) for sample in output.outputs]
-
-
-def json_text(params: SamplingParams, sample: CompletionOutput) -> str:
-    """The spelling of `sample.parsed`, of which a stop string such as `}` may be a part."""
-    if not isinstance(stop := sample.stop_reason, str):
-        return sample.text
-    bare = sample.text.removesuffix(stop) if params.include_stop_str_in_output else sample.text
-    with suppress(ValueError):
-        if json.loads(bare) == sample.parsed:
-            return bare
-    return bare + stop
+    def ask(self, questions: Sequence[Question]) -> Rounds[list[list[Answer]]]:
+        """Return each question's answers."""

@@ -40,3 +40,20 @@ def source_name(prompt: str | None, source_column: str | None, schema: pa.Schema
         return source_column
     named = set(Template(prompt or "", paths).columns)
     return named.pop() if len(named) == 1 else None
+
+
+def is_text(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def with_field(table: pa.Table, path: FieldPath, values: pa.Array) -> pa.Table:
+    """Return the table with other values in a column, or in a field of one."""
+    index = table.schema.get_field_index(path[0])
+    if path[1:]:
+        struct = table.column(index).combine_chunks()
+        fields = with_field(
+            pa.Table.from_arrays(struct.flatten(), [each.name for each in struct.type]), path[1:], values
+        )
+        members = [column.combine_chunks() for column in fields.columns]
+        values = pa.StructArray.from_arrays(members, fields=list(struct.type), mask=struct.is_null())
+    return table.set_column(index, table.field(index), values)

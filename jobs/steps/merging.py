@@ -1,31 +1,22 @@
-"""From the outputs of a text's chunks to the answers of its row: merged, or one for each chunk."""
+"""Merges the answers to a text's chunks into the answer of its row."""
 
 import json
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Sequence
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 
 from ...actors.grammar.answers import JsonChecker
-from ...params.outputs import CompletionOutput, RequestOutput, Span
-from ...params.sampling import SamplingParams
+from ...params.outputs import CompletionOutput, Span
 from ...params.structured import StructuredOutputsParams
-from .answers import Answer, Chunk, LongOutput, json_text
-from .labels import averaged, choose_again
+from .answers import Answer
+from .calibration import choose_again
 from .merged_json import ChunkAnswer, merge_json
-from .rows import LongRequest
+from .splitting import Stretch
+from .step import RowKey
 
-
-def each_chunk(chunks: list[Chunk]) -> LongOutput:
-    def answers() -> Iterator[Answer]:
-        for index, chunk in enumerate(chunks):
-            for sample in chunk.output.outputs:
-                if sample.spans:
-                    sample.spans = [Span(at.path, chunk.start + at.start, chunk.start + at.end) for at in sample.spans]
-                yield Answer(chunk.output, sample, chunk.input_tokens, None, index, chunk.start, chunk.end)
-
-    return LongOutput.of(list(answers()))
+Chunks = list[tuple[Stretch, Answer]]
 
 
 class Merger:
@@ -34,47 +25,43 @@ class Merger:
     def __init__(self) -> None:
         self._checker: tuple[StructuredOutputsParams, JsonChecker] | None = None
 
-    def merge(self, row: LongRequest, chunks: list[Chunk]) -> LongOutput:
-        prompts = RequestOutput("", None, [], [], finished=True)
-        if all(chunk.output.prompt_logprobs is not None for chunk in chunks):
-            prompts.prompt_token_ids = [token for chunk in chunks for token in chunk.output.prompt_token_ids]
-            prompts.prompt_logprobs = [step for chunk in chunks for step in chunk.output.prompt_logprobs or ()]
-        input_tokens, answers = sum(chunk.input_tokens for chunk in chunks), []
-        for samples in zip(*(chunk.output.outputs for chunk in chunks), strict=True):
-            pairs = list(zip(chunks, samples, strict=True))
-            cell = [_listed(chunk, sample) for chunk, sample in pairs]
-            answers.append(Answer(prompts, self._sample(row, pairs) if pairs[1:] else samples[0], input_tokens, cell))
-        return LongOutput.of(answers)
+    def merge(self, key: RowKey, text: str, stretches: list[Stretch], answers: list[list[Answer]]) -> list[Answer]:
+        """Return the row's answers, from those of each of the stretches of its text."""
+        by_sample = zip(*answers, strict=True)
+        return [self._merged(key, text, list(zip(stretches, samples, strict=True))) for samples in by_sample]
 
-    def _sample(self, row: LongRequest, pairs: list[tuple[Chunk, CompletionOutput]]) -> CompletionOutput:
-        params, merged = row.params, _concatenated([sample for _, sample in pairs])
-        assert params is not None and params.structured_outputs is not None
-        for index, (chunk, sample) in enumerate(pairs):
-            if not sample.valid:
-                place = f"chunk {index} (characters {chunk.start} to {chunk.end})"
-                merged.text, merged.finish_reason = sample.text, sample.finish_reason
-                merged.valid, merged.error = False, f"{place}: {sample.error}"
+    def _merged(self, key: RowKey, text: str, chunks: Chunks) -> Answer:
+        listed = [_listed(stretch, answer.sample) for stretch, answer in chunks]
+        if len(chunks) == 1:
+            return msgspec.structs.replace(chunks[0][1], chunks=listed)
+        merged = _concatenated([answer for _, answer in chunks])
+        merged.chunks, sample, constraint = listed, merged.sample, merged.params.structured_outputs
+        assert constraint is not None
+        for index, (stretch, answer) in enumerate(chunks):
+            if not answer.sample.valid:
+                place = f"chunk {index} (characters {stretch.start} to {stretch.end})"
+                sample.text, sample.finish_reason = answer.sample.text, answer.sample.finish_reason
+                sample.valid, sample.error = False, f"{place}: {answer.sample.error}"
                 return merged
-        if params.structured_outputs.is_json:
-            self._merge_json(merged, pairs, params, row.text)
-        elif params.structured_outputs.score_choices:
-            scores = [sample.probabilities or {} for _, sample in pairs]
-            choose_again(merged, averaged(scores, [chunk.tokens for chunk, _ in pairs]), params, row.salt)
+        if constraint.is_json:
+            self._merge_json(sample, chunks, constraint, text)
+        elif labels := chunks[0][1].sample.probabilities:
+            scores = [[(answer.sample.probabilities or {})[label] for label in labels] for _, answer in chunks]
+            average = np.average(scores, axis=0, weights=[stretch.tokens for stretch, _ in chunks])
+            choose_again(merged, dict(zip(labels, average.tolist(), strict=True)), key)
         else:
-            merged.text = merged.parsed = pairs[0][1].parsed
+            sample.text = sample.parsed = chunks[0][1].sample.parsed
         return merged
 
     def _merge_json(
-        self, merged: CompletionOutput, pairs: list[tuple[Chunk, CompletionOutput]], params: SamplingParams, source: str
+        self, merged: CompletionOutput, chunks: Chunks, constraint: StructuredOutputsParams, source: str
     ) -> None:
-        assert params.structured_outputs is not None
-        checker = self._checker_of(params.structured_outputs)
+        if (last := self._checker) is None or last[0] is not constraint:
+            last = self._checker = constraint, JsonChecker(constraint)
+        checker = last[1]
         try:
             merged.text, spans = merge_json(
-                [
-                    ChunkAnswer(chunk.start, chunk.end, json_text(params, sample), sample.spans or [])
-                    for chunk, sample in pairs
-                ]
+                [ChunkAnswer(at.start, at.end, answer.json_text, answer.sample.spans or []) for at, answer in chunks]
             )
             error = checker.error(merged.text, _SearchedText(source, spans) if spans else source)
         except (msgspec.MsgspecError, RecursionError) as cause:
@@ -83,11 +70,6 @@ class Merger:
             merged.parsed, merged.spans = json.loads(merged.text), spans if checker.has_quotes else None
         else:
             merged.valid, merged.error = False, f"each chunk's answer is valid, but not the merged one: {error}"
-
-    def _checker_of(self, constraint: StructuredOutputsParams) -> JsonChecker:
-        if (last := self._checker) is None or last[0] is not constraint:
-            last = self._checker = constraint, JsonChecker(constraint)
-        return last[1]
 
 
 class _SearchedText(str):
@@ -104,16 +86,20 @@ class _SearchedText(str):
         return super().find(value, start or self._starts.get(value, 0), end)
 
 
-def _concatenated(samples: list[CompletionOutput]) -> CompletionOutput:
-    """All that the chunks generated, with no answer yet."""
-    tokens = [token for sample in samples for token in sample.token_ids]
-    merged = CompletionOutput(samples[0].index, "", tokens, finish_reason="stop", valid=True)
-    merged.reasoning = "\n\n".join(sample.reasoning for sample in samples if sample.reasoning) or None
-    if all(sample.logprobs is not None for sample in samples):
-        merged.logprobs = list(chain.from_iterable(sample.logprobs or () for sample in samples))
+def _concatenated(answers: Sequence[Answer]) -> Answer:
+    """Return all that the chunks read and generated, with no value yet."""
+    samples = [answer.sample for answer in answers]
+    sample = CompletionOutput(samples[0].index, "", [token for each in samples for token in each.token_ids], valid=True)
+    sample.finish_reason = "length" if any(each.finish_reason == "length" for each in samples) else "stop"
+    sample.reasoning = "\n\n".join(each.reasoning for each in samples if each.reasoning) or None
+    if all(each.logprobs is not None for each in samples):
+        sample.logprobs = [step for each in samples for step in each.logprobs or ()]
+    merged = Answer(sample, answers[0].params, sum(answer.input_tokens for answer in answers))
+    if all(answer.prompt_logprobs is not None for answer in answers):
+        merged.prompt_logprobs = [step for answer in answers for step in answer.prompt_logprobs or ()]
     return merged
 
 
-def _listed(chunk: Chunk, sample: CompletionOutput) -> dict[str, Any]:
+def _listed(stretch: Stretch, sample: CompletionOutput) -> dict[str, Any]:
     text = None if sample.finish_reason == "error" else sample.text
-    return {"start": chunk.start, "end": chunk.end, "generated_text": text, "error": sample.error}
+    return {"start": stretch.start, "end": stretch.end, "generated_text": text, "error": sample.error}

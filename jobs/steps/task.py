@@ -1,23 +1,63 @@
-"""What is asked about each row: the arguments that `BatchJob` and `map_dataset` share."""
+"""A task is what one step asks about each row. Its arguments are the same in jobs, tables and datasets."""
 
-from collections.abc import Mapping
-from typing import Any, Self
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import msgspec
 
 from ...params import checks
 from ...params.class_schema import ClassSchema
+from ...params.config import EngineConfig
 from ...params.errors import InputError
+from ...params.keywords import EngineArguments, list_keywords
+from ...params.lora import adapter_path
 from ...params.sampling import SamplingParams
 from ...params.spelling import require_known
 from ...params.structured import GuidedDecodingParams, StructuredOutputsParams
+from ..files.paths import model_location
 
 DEFAULT_MAX_TOKENS = 1024
 AUTO = "auto"
 CONSTRAINT_FIELDS = {"structured_outputs": StructuredOutputsParams, "guided_decoding": GuidedDecodingParams}
+RANDOM_FIELDS = ("temperature", "top_p", "top_k", "min_p", "n")
+"""Params that set none of these have the default temperature."""
 
 
-class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
+class TaskArguments(TypedDict, total=False):
+    """The keyword arguments of a task. `TaskConfig` documents each."""
+
+    prompt: str | None
+    system: str | None
+    messages_column: str | None
+    image_columns: Sequence[str] | None
+    sampling_params: SamplingParams | Mapping[str, Any] | None
+    params_column: str | None
+    fill_null: Mapping[str, str] | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    show_schema: bool
+    output_prefix: str
+    source_column: str | None
+    chunk_tokens: int | Literal["auto"] | None
+    chunk_overlap: int
+    merge_chunks: bool
+    calibrate: bool
+    examples: Any
+    lora: str | os.PathLike[str] | None
+    where: str | None
+
+
+class StepArguments(TaskArguments, total=False):
+    """The keyword arguments of one of several steps."""
+
+    replaces: str | None
+    model: str | os.PathLike[str]
+    engine: EngineArguments | Mapping[str, Any]
+
+
+class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """A task's arguments, complete and checked."""
+
     prompt: str | None = None
     """The user's message, in which {column} stands for a row's cell."""
     system: str | None = None
@@ -27,9 +67,13 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
     image_columns: tuple[str, ...] | None = None
     """Columns of images, which go before the text. For an input of image files, the default is `path`."""
     sampling_params: SamplingParams
+    """A SamplingParams, or a dict of its fields. A dict is greedy under a constraint, and allows 1,024 tokens."""
     params_column: str | None = None
     """A column of each row's own sampling params, as a struct or JSON text."""
+    fill_null: dict[str, str] = {}
+    """The text that stands in the prompt for a null, by column. A null in any other column fails its row."""
     chat_template_kwargs: dict[str, Any] = {}
+    """Arguments for the chat template, such as {"enable_thinking": false}."""
     show_schema: bool = False
     """Add the constraint to the system message, since a mask tells the model nothing."""
     output_prefix: str = ""
@@ -45,25 +89,38 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
     calibrate: bool = False
     """With score_choices, remove the bias toward some labels that a sample of the input shows."""
     examples: list[dict[str, str]] | None = None
-    """Rows with the prompt's columns and an `answer`, which the model sees as earlier turns."""
+    """Few-shot examples: rows with the prompt's columns and an `answer`, or a file of them."""
+    lora: str | None = None
+    """A LoRA adapter for the model: a folder that PEFT saved, or a name on the Hugging Face Hub."""
+    where: str | None = None
+    """With steps, a DuckDB expression over a row's columns and earlier steps. A step runs where it is true."""
+    replaces: str | None = None
+    """An earlier step, whose answer this one overwrites where it gets a valid one."""
+    engine: EngineConfig
+    """The arguments of `LLM`, other than the model."""
+    unset: frozenset[str] = frozenset()
+    """The settings that were left to a default which `with_defaults` supplies."""
 
     def __post_init__(self) -> None:
-        for field in ("prompt", "system", "messages_column", "params_column", "output_prefix", "source_column"):
-            if not isinstance(getattr(self, field), str | None):
-                checks.refuse(field, "text", getattr(self, field))
+        for field in msgspec.structs.fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool:
+                setattr(self, field.name, checks.flag(field.name, value))
+            elif field.type in (str, str | None) and not isinstance(value, str | None):
+                checks.refuse(field.name, "text", value)
+            elif isinstance(field.default_factory, type) and not isinstance(value, field.default_factory):
+                checks.refuse(field.name, f"a {field.default_factory.__name__}", value)
         if (self.prompt is None) == (self.messages_column is None):
             raise InputError("set exactly one of prompt and messages_column")
         if self.system is not None and self.messages_column is not None:
             raise InputError("system goes with prompt; with messages_column, each conversation has its own")
         if self.image_columns is not None:
             self.image_columns = tuple(checks.strings("image_columns", self.image_columns))
-        if not isinstance(self.chat_template_kwargs, dict):
-            checks.refuse("chat_template_kwargs", "a dict", self.chat_template_kwargs)
-        self.show_schema = checks.flag("show_schema", self.show_schema)
-        if self.show_schema and self.sampling_params.structured_outputs is None and self.params_column is None:
+        if not all(isinstance(text, str) for text in self.fill_null.values()):
+            checks.refuse("fill_null", "a dict from columns to text", self.fill_null)
+        constraint = self.constraint
+        if self.show_schema and constraint is None and self.params_column is None:
             raise InputError("show_schema is set, but there is no schema or other constraint to show")
-        self.calibrate = checks.flag("calibrate", self.calibrate)
-        constraint = self.sampling_params.structured_outputs
         if self.calibrate and not (constraint and constraint.score_choices):
             raise InputError("calibrate needs choice and score_choices, since it corrects the choices' probabilities")
         if constraint and constraint.source is not None and (self.source_column or self.chunk_tokens):
@@ -72,7 +129,6 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     def _check_chunks(self) -> None:
         self.chunk_overlap = checks.integer("chunk_overlap", self.chunk_overlap, 0)
-        self.merge_chunks = checks.flag("merge_chunks", self.merge_chunks)
         if self.chunk_tokens is None:
             if self.chunk_overlap or not self.merge_chunks:
                 raise InputError(f"{'chunk_overlap' if self.chunk_overlap else 'merge_chunks'} needs chunk_tokens")
@@ -91,41 +147,89 @@ class Task(msgspec.Struct, kw_only=True, omit_defaults=True):
             require_mergeable(self.sampling_params)
 
     @classmethod
-    def from_arguments(cls, arguments: Mapping[str, Any], default_seed: int | None) -> Self:
-        """The seed is fixed here, so that a row draws the same noise when it is run again."""
-        require_known("argument", arguments, cls.__struct_fields__)
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
+        """Check the arguments of a task and its model. The seed is fixed here, so that a row run again repeats."""
+        require_known("argument", arguments, StepArguments.__annotations__)
         given = {name: value for name, value in arguments.items() if value is not None}
-        params = given.pop("sampling_params", {})
+        engine_arguments, params = given.pop("engine", {}), given.pop("sampling_params", {})
+        engine = _engine_config(given.pop("model", None), engine_arguments)
         if isinstance(params, SamplingParams):
             params = msgspec.structs.asdict(params)
         elif not isinstance(params, Mapping):
             checks.refuse("sampling_params", "a SamplingParams or a dict", params)
         fields = {"max_tokens": DEFAULT_MAX_TOKENS, **params}
+        unset = {"temperature"} if fields.keys().isdisjoint(RANDOM_FIELDS) else set()
         if fields.get("seed") is None:
-            fields["seed"] = default_seed
+            fields["seed"] = engine.seed
+            unset |= {"seed"} - engine_arguments.keys()
+        if "lora" in given:
+            given["lora"] = model_location(adapter_path("lora", given["lora"]))
         examples = given.pop("examples", None)
-        task = cls(sampling_params=sampling_params_from(fields), **given)
+        task = cls(sampling_params=sampling_params_from(fields), engine=engine, unset=frozenset(unset), **given)
         if examples is not None:
             from .examples import checked_examples  # It loads Arrow, and the flags are made from this module.
 
-            constraint = task.sampling_params.structured_outputs
-            task.examples = checked_examples(examples, task.prompt, task.source_column, constraint) or None
+            task.examples = checked_examples(examples, task.prompt, task.source_column, task.constraint) or None
         task.pickled_class()  # A class that cannot reach the workers is refused before anything starts.
         return task
 
+    @property
+    def constraint(self) -> StructuredOutputsParams | None:
+        return self.sampling_params.structured_outputs
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Return the task with `defaults` for the settings that were left unset."""
+        params = {name: value for name, value in defaults.items() if name in self.unset}
+        if self.constraint is None:
+            params.pop("temperature", None)
+        return msgspec.structs.replace(self, sampling_params=msgspec.structs.replace(self.sampling_params, **params))
+
     def pickled_class(self) -> bytes | None:
-        """The constraint's Pydantic class, which `as_data` leaves out. `restore_class` takes it back."""
-        constraint = self.sampling_params.structured_outputs
-        return constraint.json.pickled_class() if constraint and isinstance(constraint.json, ClassSchema) else None
+        """Return the constraint's Pydantic class, which `as_data` leaves out and `restore_class` puts back."""
+        schema = self.constraint and self.constraint.json
+        return schema.pickled_class() if isinstance(schema, ClassSchema) else None
 
     def as_data(self) -> dict[str, Any]:
-        """What differs from the defaults, as JSON values. A logits processor is only named."""
+        """Return what the task asks as JSON values, without defaults or its model. A logits processor is only named."""
         data: dict[str, Any] = msgspec.to_builtins(self, str_keys=True, enc_hook=_qualified_name)
+        data["sampling_params"] = without_defaults(data["sampling_params"])
         data["sampling_params"]["max_tokens"] = self.sampling_params.max_tokens  # It has two defaults.
-        constraint = self.sampling_params.structured_outputs
-        if constraint is not None and constraint.kind == "json":
-            data["sampling_params"]["structured_outputs"]["json"] = constraint.schema()
-        return data
+        if self.constraint is not None and self.constraint.kind == "json":
+            data["sampling_params"]["structured_outputs"]["json"] = self.constraint.schema()
+        return {name: value for name, value in data.items() if name not in ("engine", "lora", "unset")}
+
+    def as_arguments(self) -> dict[str, Any]:
+        """Return every argument as a JSON value, even at its default, so that none is inherited from another step."""
+        data, engine = self.as_data(), msgspec.to_builtins(msgspec.structs.asdict(self.engine))
+        params = msgspec.to_builtins(msgspec.structs.asdict(SamplingParams())) | data["sampling_params"]
+        del params["output_kind"]
+        params = {name: params[name] for name in params if name not in RANDOM_FIELDS or "temperature" not in self.unset}
+        own = {"model": engine.pop("model"), "engine": engine, "lora": self.lora, "sampling_params": params}
+        return dict.fromkeys(StepArguments.__annotations__) | data | own
+
+
+class Task(dict[str, Any]):
+    """What one step asks about each row. A plain dict with the same keys works too.
+
+    An argument that is left out comes from the step that this one replaces, or else from the job.
+
+    Example:
+        >>> Task(prompt="{text}\\nIs it urgent?", where="topic = 'billing'")
+    """
+
+    @list_keywords(TaskConfig, EngineConfig)
+    def __init__(self, **arguments: Unpack[StepArguments]) -> None:
+        """Describe a step. An unknown argument is an InputError, and the values are checked with the whole job."""
+        require_known("argument", arguments, StepArguments.__annotations__)
+        super().__init__(arguments)
+
+
+def without_defaults(params: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the sampling params that equal their defaults. msgspec keeps a float that is only equal."""
+    defaults = SamplingParams()
+    return {
+        name: each for name, each in params.items() if not isinstance(each, float) or each != getattr(defaults, name)
+    }
 
 
 def require_mergeable(params: SamplingParams) -> None:
@@ -139,13 +243,13 @@ def require_mergeable(params: SamplingParams) -> None:
 
 
 def restore_class(arguments: dict[str, Any], pickled_class: bytes) -> None:
-    """Puts a Pydantic class back into the arguments that `Task.as_data` gave."""
+    """Put a Pydantic class back into a task's arguments, which have only its schema."""
     constraint = arguments["sampling_params"]["structured_outputs"]
     constraint["json"] = ClassSchema(constraint["json"], pickled_class)
 
 
 def sampling_params_from(fields: Mapping[str, Any]) -> SamplingParams:
-    """Like the constructor, but a misspelt field gets the nearest name."""
+    """Make SamplingParams from a dict. The error for a misspelt field suggests the nearest name."""
     require_known("sampling parameter", fields, SamplingParams.__struct_fields__)
     constraints = {}
     for name, kind in CONSTRAINT_FIELDS.items():
@@ -156,6 +260,17 @@ def sampling_params_from(fields: Mapping[str, Any]) -> SamplingParams:
     if not params.detokenize:
         checks.refuse("detokenize", "True, since the output columns hold text", False)
     return params
+
+
+def _engine_config(model: Any, arguments: Any) -> EngineConfig:
+    if model is None:
+        raise InputError("the job has no model; set it with --model or in the job file")
+    if not isinstance(arguments, Mapping) or "model" in arguments:
+        checks.refuse("engine", "a dict of the arguments of LLM, without model", arguments)
+    config = EngineConfig.from_arguments(model, **arguments)
+    config.model = model_location(config.model)
+    config.tokenizer = config.tokenizer and model_location(config.tokenizer)
+    return config
 
 
 def _qualified_name(value: Any) -> str:

@@ -59,6 +59,12 @@ class Template:
         return self._literals[0] + "".join(filled)
 
 
+def template_names(text: str) -> list[str]:
+    """Return the names in a template's single braces, other than those that look like JSON."""
+    names = (match["name"] for match in _BRACES.finditer(text))
+    return [name for name in names if name and not name.isspace() and not _JSON_PUNCTUATION.search(name)]
+
+
 def placeholders(text: str, columns: Collection[str]) -> Iterator[tuple[str, str]]:
     """What would stand for a column in some template language: as it was written, and that column."""
     for written, braced in {match[0]: match["braced"] or "" for match in _PLACEHOLDER.finditer(text)}.items():

@@ -1,7 +1,7 @@
 """A job's output folder: its manifest, parts, summary and `_SUCCESS`. Only the job that owns it can change it."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,8 +12,9 @@ import pyarrow.parquet as pq
 from ...params.errors import InputError
 from .directory import Content, Store
 from .lock import Claim, ownership
-from .manifest import FORMAT, Record
-from .parts import DamagedPart, Footer, part_name, shard_of
+from .manifest import Manifest
+from .migrations import read_manifest
+from .parts import DamagedPart, Footer, interim_of, part_name, shard_of
 from .summary import Summary
 
 MANIFEST = "_manifest.json"
@@ -36,8 +37,11 @@ class OutputFolder:
         self._claim: Claim | None = None
 
     def finished_shards(self) -> set[int]:
-        """Those that have a file, sound or not."""
+        """Return the shards whose file exists, even if it is corrupt."""
         return {shard for shard in map(shard_of, self._store.listing()) if shard is not None}
+
+    def interim_files(self) -> list[str]:
+        return list(filter(interim_of, self._store.listing()))
 
     def parquet_files(self) -> list[str]:
         """What readers of the folder take for its rows."""
@@ -51,8 +55,8 @@ class OutputFolder:
             file, folder = file.resolve(), folder.resolve()
         return file.parent == folder and shard_of(file.name) is not None
 
-    def record(self, *, overwrite: bool) -> Record | None:
-        """Of the runs that a job goes on from, if any. If no job may write here, that is an InputError."""
+    def manifest(self, *, overwrite: bool) -> Manifest | None:
+        """Read the manifest of the runs whose answers a job keeps, if any. A folder it cannot use is an InputError."""
         try:
             if self._store.is_file():
                 raise InputError(f"the output {self.name} is a file, and must be a folder")
@@ -62,8 +66,9 @@ class OutputFolder:
                     raise InputError(
                         f"the output {self.name} holds {foreign[0]}, which rayform did not write; choose another folder"
                     )
-            elif not overwrite and (parts := [info for name, info in listing.items() if shard_of(name) is not None]):
-                return self._record(min(info.mtime_ns or 0 for info in parts) / 1e9)
+            elif not overwrite:
+                files = [info for name, info in listing.items() if shard_of(name) is not None or interim_of(name)]
+                return self._read_manifest(min(info.mtime_ns or 0 for info in files) / 1e9) if files else None
         except OSError as error:
             raise InputError(f"cannot use the output {self.name}: {error}") from None
         return None
@@ -94,7 +99,7 @@ class OutputFolder:
 
     def first_rows(self, count: int, columns: list[str], shard: int = 0) -> pa.Table:
         with self._store.open(part_name(shard)) as stream:
-            file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            file = pq.ParquetFile(stream, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True)
             batch = next(file.iter_batches(count, row_groups=[0], columns=columns, use_threads=False), None)
             return file.schema_arrow.empty_table() if batch is None else pa.Table.from_batches([batch])
 
@@ -103,49 +108,39 @@ class OutputFolder:
         with ownership(self._store) as self._claim:
             yield
 
-    def write_manifest(self, record: Record) -> None:
-        self._commit(MANIFEST, _as_json(record.as_manifest()))
+    def write_manifest(self, manifest: Manifest) -> None:
+        self.commit(MANIFEST, _as_json(manifest.as_json()))
 
     def write_summary(self, summary: Summary) -> None:
-        self._commit(SUMMARY, _as_json(msgspec.to_builtins(summary)))
+        self.commit(SUMMARY, _as_json(msgspec.to_builtins(summary)))
 
     def write_dataset_card(self) -> None:
         """`datasets` takes a folder's commonest kind of file for its rows, and two JSON files outnumber one part."""
         if not self._store.has(DATASET_CARD):
-            self._commit(DATASET_CARD, _PARTS_AS_DATASET)
-
-    def write_part(self, shard: int, content: Content) -> None:
-        self._commit(part_name(shard), content)
-
-    def delete_parts(self, shards: Iterable[int]) -> None:
-        for shard in sorted(shards):
-            self._delete(part_name(shard))
+            self.commit(DATASET_CARD, _PARTS_AS_DATASET)
 
     def mark_finished(self) -> None:
-        self._commit(SUCCESS, b"")
+        self.commit(SUCCESS, b"")
 
     def mark_unfinished(self) -> None:
-        self._delete(SUCCESS)
+        self.delete(SUCCESS)
 
     def mark_changing(self) -> None:
         """Deletes what tells of the rows as they have been."""
         for name in (SUCCESS, SUMMARY, REPORT):
-            self._delete(name)
+            self.delete(name)
 
-    def _record(self, first_part_time: float) -> Record:
+    def _read_manifest(self, first_part_time: float) -> Manifest:
         try:
-            stored = json.loads(self._store.read(MANIFEST))
-            if stored.get("format") in range(1, FORMAT + 1):
-                return Record.of_manifest(stored, first_part_time)
-            change = f"its manifest has format {stored.get('format')}, and this version of rayform reads up to {FORMAT}"
-        except (ValueError, AttributeError, LookupError, TypeError, msgspec.ValidationError):
-            change = f"its {MANIFEST} is damaged"
-        raise self.of_another_job([change])
+            return read_manifest(json.loads(self._store.read(MANIFEST)), first_part_time)
+        except ValueError as error:
+            cause = str(error) if isinstance(error, InputError) else f"its {MANIFEST} is damaged"
+            raise self.of_another_job([cause]) from None
 
-    def _commit(self, name: str, content: Content) -> None:
+    def commit(self, name: str, content: Content) -> None:
         self._store.commit(name, content, self._require_ownership)
 
-    def _delete(self, name: str) -> None:
+    def delete(self, name: str) -> None:
         self._require_ownership()
         self._store.delete(name)
 

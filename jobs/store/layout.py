@@ -4,10 +4,10 @@ import bisect
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..sources.sampling import sample_positions
 from ..sources.source import InputFile
+from .manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -23,17 +23,16 @@ class Segment:
 
 
 class Layout:
-    def __init__(self, job: dict[str, Any], files: list[InputFile], appended_from: Sequence[int] = ()) -> None:
-        """`job` is a manifest, and `appended_from` has the place in `files` of each append's first."""
-        self.files, self._shard_rows = files, int(job["shard_rows"])
+    def __init__(self, manifest: Manifest, files: list[InputFile], appended_from: Sequence[int] = ()) -> None:
+        """`appended_from` has the place in `files` of each append's first."""
+        self.files, self._shard_rows = files, manifest.shard_rows
         self.segments: list[Segment] = []
         first_row = first_shard = 0
         for first, stop in itertools.pairwise([0, *appended_from, len(files)]):
             starts = list(itertools.accumulate((file.rows for file in files[first:stop]), initial=first_row))
-            rows = range(first_row, starts[-1]) if self.segments else _first_rows(job, starts[-1])
-            count = max(
-                -(-len(rows) // self._shard_rows), not self.segments
-            )  # No rows still make a file, with columns.
+            rows = range(first_row, starts[-1]) if self.segments else _first_rows(manifest, starts[-1])
+            # A first run with no rows still makes a file, which has the columns.
+            count = max(-(-len(rows) // self._shard_rows), not self.segments)
             self.segments.append(Segment(files[first:stop], starts, rows, range(first_shard, first_shard + count)))
             first_row, first_shard = starts[-1], first_shard + count
         self.shards = range(first_shard)
@@ -74,7 +73,7 @@ class Layout:
         return [file.name for file in self.files].index(list(names)[-1]) + 1
 
 
-def _first_rows(job: dict[str, Any], rows: int) -> Sequence[int]:
-    if (count := job.get("sample_rows")) is not None:
-        return sample_positions(rows, count, job["task"]["sampling_params"].get("seed"))
-    return range(rows if job["limit"] is None else min(job["limit"], rows))
+def _first_rows(manifest: Manifest, rows: int) -> Sequence[int]:
+    if manifest.sample_rows is not None:
+        return sample_positions(rows, manifest.sample_rows, manifest.first.task["sampling_params"].get("seed"))
+    return range(rows if manifest.limit is None else min(manifest.limit, rows))

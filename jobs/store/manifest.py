@@ -1,12 +1,7 @@
-"""What makes a job this job and no other. A run resumes an output only if its manifest is the same.
-
-Settings at their defaults are left out, so a version of rayform with more options still reads an old manifest.
-Beside the job, the manifest holds the provenance of its output, which a resume takes over.
-"""
+"""`_manifest.json`: what makes a job this job and no other, and what its first run settled for all later ones."""
 
 import copy
 import json
-import time
 import uuid
 from collections.abc import Iterator
 from datetime import datetime
@@ -15,123 +10,150 @@ from typing import Any, Self
 import msgspec
 
 from ...params.config import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
-from ...params.errors import InputError
-from ..runner.settings import Settings
 from ..sources.source import InputFile
+from ..steps.task import TaskConfig
+from ..steps.task_list import ONLY_STEP
 
-FORMAT = 2
+FORMAT = 3
 _FINISH = "finish_within_max_tokens"  # It is a field of the constraint, but allows the same answers.
 
 
 class Retry(msgspec.Struct, kw_only=True):
     sampling_params: dict[str, Any]
-    """As `retry_params` gives them."""
+    """As `StepRecord.retry_params` gives them."""
     finished: bool = False
     """Until then, a retry with the same params goes on with this one."""
 
 
-class Provenance(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """What an output's runs settle for all later ones."""
+class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """One step. Settings at their defaults are left out, so that a release with more options reads an old manifest."""
 
+    model: str
+    engine: dict[str, Any]
+    lora: str | None = None
+    """The adapter's digest."""
+    task: dict[str, Any]
+    defaults: dict[str, Any] = {}
+    """The defaults that the output began with, which hold for all its runs."""
+    model_identity: dict[str, str | None] | None = None
+    """Known once the model has started."""
+    context: int | None = None
+    """The model's, in tokens, if a run has looked it up."""
+    task_state: dict[str, Any] = {}
+    """What `Step.fit` returned, such as the means of a calibration."""
+    retries: list[Retry] = []
+    """An output file's footer has the number of the last that went over it, from 1."""
+
+    @classmethod
+    def of(cls, task: TaskConfig, adapter_key: str | None, defaults: dict[str, Any]) -> Self:
+        settings, data = msgspec.to_builtins(task.engine), task.with_defaults(defaults).as_data()
+        data["sampling_params"].pop("output_kind", None)
+        engine = {name: settings[name] for name in ENGINE_FIELDS_THAT_CHANGE_ANSWERS if name in settings}
+        engine, data = json.loads(json.dumps([engine, data]))
+        return cls(model=task.engine.model, engine=engine, lora=adapter_key, task=data, defaults=defaults)
+
+    def retry_params(self) -> dict[str, Any]:
+        """Return the sampling params that a retry may change: those that shape neither the rows nor their columns."""
+        params = dict(self.task["sampling_params"])
+        params.pop("n", None)
+        if (params.pop("structured_outputs", None) or {}).get(_FINISH):
+            params[_FINISH] = True
+        return params
+
+    def differences(self, new: Self, *, is_retry: bool) -> Iterator[str]:
+        """Yield each way in which `new` is another step, in a few words."""
+        if self.lora and new.lora and self.lora != new.lora:
+            yield "the adapter differs"
+        old, now = (
+            {"model": each.model, "engine": each.engine, "lora": None if self.lora and new.lora else each.lora}
+            | {"task": each._without_retry_params() if is_retry else each.task}
+            for each in (self, new)
+        )
+        yield from _changed_settings(old, now)
+
+    def _without_retry_params(self) -> dict[str, Any]:
+        params = {name: copy.copy(self.task["sampling_params"].get(name)) for name in ("n", "structured_outputs")}
+        (params["structured_outputs"] or {}).pop(_FINISH, None)
+        return self.task | {"sampling_params": params}
+
+
+class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
+    format: int
+    """The format that it was read in. It is always written in the newest."""
+    steps: dict[str, StepRecord]
+    has_named_steps: bool = True
+    limit: int | None
+    sample_rows: int | None = None
+    shard_rows: int
+    reading: dict[str, Any] = {}
+    """The options for reading the input."""
+    input: list[InputFile] = []
+    """In the order of their rows."""
     id: str
-    """It is in the footer of each part."""
+    """A random name for the output, which is also in the footer of each of its files."""
     started_at: str
     """The time that a chat template sees, in ISO format."""
-    model_identity: dict[str, str | None] | None = None
-    """Known once an engine has run."""
-    context: int | None = None
-    """The model's, in tokens, if a run has looked it up. A report holds the prompts against it."""
-    adopted_parts: dict[str, Any] = {}
-    """The stamps that the parts of format 1 lack, by the hash of their footers."""
-    task_state: dict[str, Any] = {}
-    """What all rows share beside the task, such as the means of a calibration."""
     appended_from: list[int] = []
     """For each append, the place of its first file in `input`."""
-    retries: list[Retry] = []
-    """A part's footer has the number of the last that went over it, from 1."""
     input_versions: dict[str, str] = {}
-    """Each file's version when it was last known to have its parts' rows."""
-    is_of_format_1: bool = False
-    """Its parts are yet to be adopted. This is never stored."""
+    """Each input file's version when it was last known to have the rows that the output was made from."""
+    adopted_parts: dict[str, Any] = {}
+    """Footer metadata for the output files that were written without, by the hash of their footers."""
+
+    def __post_init__(self) -> None:
+        datetime.fromisoformat(self.started_at)
+        places = [0, *self.appended_from, max(len(self.input), 1)]
+        if places != sorted(set(places)) or not all(
+            isinstance(step.task["sampling_params"], dict) for step in self.steps.values()
+        ):
+            raise ValueError("it contradicts itself")
 
     @classmethod
-    def new(cls, timestamp: float | None = None) -> Self:
-        started_at = datetime.fromtimestamp(timestamp or time.time()).astimezone()
-        return cls(id=uuid.uuid4().hex, started_at=started_at.isoformat(timespec="seconds"))
+    def new(cls, **fields: Any) -> Self:
+        now = datetime.now().astimezone().isoformat(timespec="seconds")
+        return cls(format=FORMAT, id=uuid.uuid4().hex, started_at=now, **fields)
 
     @classmethod
-    def of_manifest(cls, manifest: dict[str, Any], first_part_time: float) -> Self:
-        if manifest["format"] == 1:
-            return msgspec.structs.replace(cls.new(first_part_time), is_of_format_1=True)
-        provenance = msgspec.convert(manifest, cls)
-        datetime.fromisoformat(provenance.started_at)
-        return provenance
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Read what `as_json` wrote. `migrations.read_manifest` reads any format."""
+        known = (*cls.__struct_fields__, *StepRecord.__struct_fields__)
+        fields = stored | {"reading": {name: value for name, value in stored.items() if name not in known}}
+        if "steps" not in stored:
+            fields |= {"steps": {ONLY_STEP: stored}, "has_named_steps": False}
+        return msgspec.convert(fields, cls)
 
+    def as_json(self) -> dict[str, Any]:
+        """Return the manifest as it is stored. A job with one prompt has the keys of its step at the top."""
+        stored: dict[str, Any] = msgspec.to_builtins(self) | {"format": FORMAT}
+        if not stored.pop("has_named_steps", True):
+            stored = {"format": FORMAT} | stored.pop("steps")[ONLY_STEP] | stored
+        reading = stored.pop("reading", {})
+        return stored | dict(reading)
 
-class Record(msgspec.Struct):
-    """A manifest, in its three parts."""
+    @property
+    def first(self) -> StepRecord:
+        """The first step. Its seed draws the job's samples, and its output_prefix is that of all."""
+        return next(iter(self.steps.values()))
 
-    job: dict[str, Any]
-    files: list[InputFile]
-    """In the order of their rows."""
-    provenance: Provenance
+    @property
+    def prefix(self) -> str:
+        return str(self.first.task.get("output_prefix", ""))
 
-    @classmethod
-    def of_manifest(cls, manifest: dict[str, Any], first_part_time: float) -> Self:
-        job = {key: value for key, value in manifest.items() if key not in ("input", *Provenance.__struct_fields__)}
-        files = msgspec.convert(manifest["input"], list[InputFile])
-        provenance = Provenance.of_manifest(manifest, first_part_time)
-        places = [0, *provenance.appended_from, len(files)]
-        if places != sorted(set(places)) or not isinstance(job["task"]["sampling_params"], dict):
-            raise InputError("it contradicts itself")
-        return cls(job, files, provenance)
-
-    def as_manifest(self) -> dict[str, Any]:
-        return {**self.job, "input": msgspec.to_builtins(self.files), **msgspec.to_builtins(self.provenance)}
-
-
-def job_of(settings: Settings, adapter_key: str | None = None) -> dict[str, Any]:
-    engine = msgspec.to_builtins(settings.engine)
-    manifest = {
-        "format": FORMAT,
-        "model": settings.engine.model,
-        "engine": {name: engine[name] for name in ENGINE_FIELDS_THAT_CHANGE_ANSWERS if name in engine},
-        **({"lora": adapter_key} if adapter_key else {}),
-        "task": settings.task.as_data(),
-        "limit": settings.limit,
-        **({} if settings.sample_rows is None else {"sample_rows": settings.sample_rows}),
-        "shard_rows": settings.shard_rows,
-        **msgspec.to_builtins(settings.reading),
-    }
-    manifest["task"]["sampling_params"].pop("output_kind", None)
-    return dict(json.loads(json.dumps(manifest)))
-
-
-def retry_params(job: dict[str, Any]) -> dict[str, Any]:
-    """The job's sampling params that a retry may change: those that shape neither the rows nor their columns."""
-    params = dict(job["task"]["sampling_params"])
-    params.pop("n", None)
-    if (params.pop("structured_outputs", None) or {}).get(_FINISH):
-        params[_FINISH] = True
-    return params
-
-
-def as_first_run(job: dict[str, Any], first: dict[str, Any]) -> dict[str, Any]:
-    """`job`, with the first run's values of what a retry may change."""
-    job, params, theirs = copy.deepcopy(job), job["task"]["sampling_params"], first["task"]["sampling_params"]
-    ours = {name: copy.deepcopy(params[name]) for name in ("n", "structured_outputs") if name in params}
-    if constraint := ours.get("structured_outputs"):
-        constraint.pop(_FINISH, None)
-        constraint |= {name: value for name, value in theirs.get("structured_outputs", {}).items() if name == _FINISH}
-    job["task"]["sampling_params"] = {
-        name: value for name, value in retry_params(first).items() if name != _FINISH
-    } | ours
-    return job
-
-
-def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Between two jobs, each in a few words."""
-    return list(_changed_settings(old | {"format": None}, new | {"format": None}))
+    def differences(self, new: Self, *, is_retry: bool = False) -> list[str]:
+        """Return each way in which `new` is another job, apart from its input files, in a few words."""
+        old_names, names = (list(each.steps) if each.has_named_steps else None for each in (self, new))
+        if old_names != names:
+            return list(_changed_settings({"steps": old_names}, {"steps": names}))
+        changes = [
+            f"in step {name!r}, " * self.has_named_steps + change
+            for name, step in self.steps.items()
+            for change in step.differences(new.steps[name], is_retry=is_retry)
+        ]
+        old, now = (
+            {"limit": each.limit, "sample_rows": each.sample_rows, "shard_rows": each.shard_rows} | each.reading
+            for each in (self, new)
+        )
+        return [*changes, *_changed_settings(old, now)]
 
 
 def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]:
@@ -140,8 +162,6 @@ def _changed_settings(old: dict[str, Any], new: dict[str, Any]) -> Iterator[str]
         if name == "json":
             if json.dumps(before) != json.dumps(after):  # The order of a schema's keys is that of the answer's.
                 yield "the JSON schema differs"
-        elif name == "lora" and before and after and before != after:
-            yield "the adapter differs"
         elif name in ("choice", "examples") and before and after:
             if json.dumps(before) != json.dumps(after):  # The model sees them in their order.
                 yield f"{name} was {_shown(before)} and is now {_shown(after)}"

@@ -1,18 +1,22 @@
 """A part is the Parquet file of one shard. Its footer says what it was made from, so checking it reads no row."""
 
 import base64
+import bisect
 import hashlib
+import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..sources.tables import Digest
 from .summary import Summary
 
 _PART = re.compile(r"part-([0-9]{6,})\.parquet")
+_INTERIM = re.compile(r"\.part-([0-9]{6,})\.stage-([0-9]+)")
 _STAMP = b"rayform"
 _MAGIC = b"PAR1"
 _TRAILER_BYTES = 8  # The footer's length, and the magic.
@@ -24,6 +28,8 @@ class DamagedPart(Exception):
 
 
 class Stamp(msgspec.Struct, kw_only=True):
+    """rayform's metadata in a file's footer."""
+
     output: str
     """The `id` in the manifest."""
     first_row: int
@@ -34,6 +40,8 @@ class Stamp(msgspec.Struct, kw_only=True):
     """The number of the last retry that went over it."""
     unreadable: list[int] = []
     """The row_index of each row that the input's reader refused. Its cells may be in the wrong columns."""
+    done: list[str] = []
+    """In an interim file, the steps that have run."""
 
 
 class Footer(msgspec.Struct, kw_only=True):
@@ -79,6 +87,30 @@ def shard_of(name: str) -> int | None:
     return int(match[1]) if match and part_name(int(match[1])) == name else None
 
 
+def interim_name(shard: int, stage: int) -> str:
+    """Name the hidden file that holds a shard's rows from the end of one stage until the end of the next."""
+    return f".part-{shard:06}.stage-{stage}"
+
+
+def interim_of(name: str) -> tuple[int, int] | None:
+    """Return the shard and the stage of an interim file."""
+    return (int(match[1]), int(match[2])) if (match := _INTERIM.fullmatch(name)) else None
+
+
+def row_digests(files: Mapping[str, Sequence[int]], rows: Iterable[pa.Table]) -> dict[str, str]:
+    """Hash the rows of each input file. `files` has their row_index, and `rows` their cells, in any pieces."""
+    ends, digests = list(itertools.accumulate(map(len, files.values()))), [Digest() for _ in files]
+    start = 0
+    for table in rows:
+        first, stop = start, start + len(table)
+        while first < stop:
+            file = bisect.bisect_right(ends, first)
+            digests[file].add(table.slice(first - start, ends[file] - first))
+            first = ends[file]
+        start = stop
+    return dict(zip(files, map(str, digests), strict=True))
+
+
 def input_schema(schema: pa.Schema, prefix: str) -> pa.Schema:
     """The columns of a part that came from the input."""
     return pa.schema(list(schema)[: schema.get_field_index(f"{prefix}row_index")], schema.metadata)
@@ -88,7 +120,10 @@ def write(file: pa.NativeFile, tables: Iterable[pa.Table], schema: pa.Schema, st
     """A part with a row group for each table, of which it holds one at a time. They are counted into the stamp."""
     # The writer cannot slice a view type that is inside a struct, so it gets those unsliced and in one batch.
     views = [field for field in schema if pa.types.is_nested(field.type) and "_view" in str(field.type)]
-    with pq.ParquetWriter(file, schema, compression="zstd", write_batch_size=2**30 if views else None) as writer:
+    batch_size = 2**30 if views else None
+    with pq.ParquetWriter(
+        file, schema, compression="zstd", write_batch_size=batch_size, write_page_checksum=True
+    ) as writer:
         for table in tables:
             for field in views if len(table) else ():
                 whole = pa.concat_arrays(table[field.name].chunks)
@@ -98,9 +133,14 @@ def write(file: pa.NativeFile, tables: Iterable[pa.Table], schema: pa.Schema, st
         writer.add_key_value_metadata({_STAMP: msgspec.json.encode(stamp)})
 
 
-def decode(content: bytes) -> pa.Table:
+def row_groups(file: pa.NativeFile, columns: list[str] | None = None) -> Iterator[pa.Table]:
+    """Read a file one row group at a time, and verify its pages' checksums."""
     try:
-        return pq.ParquetFile(pa.BufferReader(content)).read(use_threads=False)
+        reader = pq.ParquetFile(file, page_checksum_verification=True)
+        for number in range(reader.num_row_groups):
+            yield reader.read_row_group(number, columns, use_threads=False)
+        if not reader.num_row_groups:
+            yield reader.read(columns)
     except (OSError, pa.ArrowException) as error:
         raise DamagedPart(f"cannot be read ({error})") from None
 

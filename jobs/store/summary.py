@@ -6,10 +6,7 @@ from typing import Self
 
 import msgspec
 import pyarrow as pa
-
-from ..steps.columns import has_added
-
-COUNTED_COLUMNS = ("sample_index", "valid", "error", "finish_reason", "num_input_tokens", "num_generated_tokens")
+import pyarrow.compute as pc
 
 _COUNTS = ("rows", "samples", "valid", "cut_off", "invalid", "failed", "input_tokens", "generated_tokens")
 _KEPT_CAUSES = 32
@@ -34,6 +31,8 @@ class Summary(msgspec.Struct, kw_only=True):
     """No answer: `finish_reason` is "error"."""
     input_tokens: int = 0
     generated_tokens: int = 0
+    answered_by: dict[str, int] = {}
+    """With steps, how many of the valid answers each one gave."""
     causes: dict[str, int] = {}
     """The commonest errors, commonest first. Of errors that differ only in numbers, the first stands for all."""
     seconds: float = 0.0
@@ -51,31 +50,36 @@ class Summary(msgspec.Struct, kw_only=True):
 
     @classmethod
     def of_shard(cls, table: pa.Table, prefix: str) -> Self:
-        summary = cls(samples=len(table))
-        causes: Counter[str] = Counter()
-        columns = (table[prefix + name].to_pylist() for name in COUNTED_COLUMNS)
-        has_chunks = has_added(table.schema, prefix, "chunk_index")
-        chunks = table[f"{prefix}chunk_index"].to_pylist() if has_chunks else [0] * len(table)
-        for chunk, sample, valid, error, finish_reason, input_tokens, generated_tokens in zip(
-            chunks, *columns, strict=True
-        ):
-            if sample == 0:
-                summary.rows += not chunk
-                summary.input_tokens += input_tokens
-            summary.generated_tokens += generated_tokens
-            if valid:
-                summary.valid += 1
-                continue
-            causes[error] += 1
-            summary.failed += finish_reason == "error"
-            summary.cut_off += finish_reason == "length"
-            summary.invalid += finish_reason == "stop"
-        summary._add_causes(causes)
+        """Count the outcomes in rows of an output."""
+        names = table.column_names[table.column_names.index(f"{prefix}row_index") :]
+        added = {name.removeprefix(prefix): table[name] for name in names}
+        summary, valid = cls(samples=len(table)), added["valid"]
+        if "sample_index" in added:
+            steps, is_first = [added], pc.equal(added["sample_index"], 0)
+            starts_row = pc.and_(is_first, pc.equal(added["chunk_index"], 0)) if "chunk_index" in added else is_first
+        else:
+            infos = (added[f"{name}_info"] for name in list(added)[1 : list(added).index("valid") : 2])
+            steps = [
+                {field.name: cells for field, cells in zip(info.type, info.flatten(), strict=True)} for info in infos
+            ]
+            is_first = starts_row = pa.repeat(True, len(table))
+        summary.rows, summary.valid = _total(starts_row), _total(valid)
+        reasons = pa.nulls(len(table), pa.string())
+        for step in steps:
+            summary.input_tokens += _total(step["num_input_tokens"].filter(is_first))
+            summary.generated_tokens += _total(step["num_generated_tokens"])
+            reasons = pc.coalesce(reasons, pc.if_else(step["valid"], None, step["finish_reason"]))
+            if "answered_by" in step:
+                summary._add_answers(Counter(step["answered_by"].filter(step["valid"]).to_pylist()))
+        counts = Counter(reasons.to_pylist())
+        summary.failed, summary.cut_off, summary.invalid = counts["error"], counts["length"], counts["stop"]
+        summary._add_causes(Counter(added["error"].drop_null().to_pylist()))
         return summary
 
     def add(self, other: "Summary") -> None:
         for name in _COUNTS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
+        self._add_answers(other.answered_by)
         if other.causes:
             self._add_causes(other.causes)
 
@@ -86,6 +90,10 @@ class Summary(msgspec.Struct, kw_only=True):
         resumed = f" ({self.resumed_rows:,} from earlier runs)" if self.resumed_rows else ""
         causes = [f"  {count:,} like: {cause:.200}" for cause, count in list(self.causes.items())[:_SHOWN_CAUSES]]
         lines = [f"{self.rows:,} row{'s' * (self.rows != 1)}{resumed}{samples}: {outcome}", *causes]
+        if self.answered_by:
+            lines.append(
+                "Valid answers: " + ", ".join(f"{count:,} by {name}" for name, count in self.answered_by.items())
+            )
         if self.retried:
             lines.append(f"Retried {self.retried:,} sample{'s' * (self.retried != 1)}, and mended {self.mended:,}")
         if self.estimated_seconds is not None:
@@ -93,12 +101,19 @@ class Summary(msgspec.Struct, kw_only=True):
             lines.append(f"At this pace, the whole input of {self.input_rows:,} rows would take about {duration}")
         return "\n".join([*lines, *(f"slow: {fallback}" for fallback in self.fallbacks)])
 
+    def _add_answers(self, more: dict[str, int]) -> None:
+        self.answered_by = dict(Counter(self.answered_by) + Counter(more))
+
     def _add_causes(self, more: dict[str, int]) -> None:
         examples: dict[str, str] = {}
         counts: Counter[str] = Counter()
         for cause, count in [*self.causes.items(), *more.items()]:
             counts[examples.setdefault(re.sub(r"\d+", "", cause), cause)] += count
         self.causes = dict(counts.most_common(_KEPT_CAUSES))
+
+
+def _total(column: pa.ChunkedArray) -> int:
+    return int(pc.sum(column).as_py() or 0)
 
 
 def _duration(seconds: float) -> str:

@@ -113,7 +113,7 @@ def test_a_misfit_is_found_before_any_row_runs(llm, tmp_path):
     write_input(tmp_path, numbered(1))
     saved = save_adapter(tmp_path / "adapter", {"model.layers.0.mlp.up_proj": (8, 8)})
     with pytest.raises(ValueError, match="it was made for another model"):
-        plan(tmp_path, lora=saved.path).adapter.attach(llm._deployment.client)
+        plan(tmp_path, lora=saved.path).adapters[saved.path].attach(llm._deployment.client)
 
 
 def test_the_flag_and_the_key(tmp_path):

@@ -75,7 +75,7 @@ def test_a_submitted_job_carries_a_class_from_main(tmp_path, monkeypatch):
         submitted.run, "callback", lambda arguments: received.append(Settings.from_arguments(arguments))
     )
     submitted.submitted.callback(json.loads((tmp_path / "uploaded" / SUBMITTED_FILE).read_text()))
-    constraint = on_a_worker(received[0].task.sampling_params)
+    constraint = on_a_worker(received[0].steps.first.sampling_params)
     assert constraint.validates('{"n": 2}') and constraint.error('{"n": 1}').endswith("odd")
 
 

@@ -16,12 +16,13 @@ from rayform import ConstraintError, SamplingParams, StructuredOutputsParams
 from rayform.actors.grammar.compiler import compile_grammar
 from rayform.actors.grammar.constraint import Constraint
 from rayform.cluster.packing import pack
-from rayform.jobs.steps.task import Task, restore_class
+from rayform.jobs.steps.task import restore_class
 from rayform.params import wire
 from rayform.params.class_schema import ClassSchema
 from rayform.params.requests import Request, TextPrompt
 from rayform.sampling_params import GuidedDecodingParams
 from tests.actors.grammar.support import vocabulary_of
+from tests.jobs.steps.support import task_of
 
 
 def refusing(banned):
@@ -51,10 +52,10 @@ def on_a_worker(params):
 
 
 def through_data(params):
-    task = Task.from_arguments({"prompt": "", "sampling_params": params}, 0)
+    task = task_of({"prompt": "", "sampling_params": params})
     arguments = json.loads(json.dumps(task.as_data()))
     restore_class(arguments, task.pickled_class())
-    return Task.from_arguments(arguments, 0).sampling_params
+    return task_of(arguments).sampling_params
 
 
 ROUTES = {
@@ -79,7 +80,7 @@ def test_as_data_it_is_the_plain_schema():
     model = refusing({1})
     with_class, plain = params_of(model), params_of(model.model_json_schema())
     assert with_class == plain and msgspec.json.encode(with_class) == msgspec.json.encode(plain)
-    tasks = [Task.from_arguments({"prompt": "", "sampling_params": params}, 0) for params in (with_class, plain)]
+    tasks = [task_of({"prompt": "", "sampling_params": params}) for params in (with_class, plain)]
     assert json.dumps(tasks[0].as_data()) == json.dumps(tasks[1].as_data())
 
 
@@ -140,7 +141,7 @@ def test_a_class_from_the_users_own_files_needs_no_files_on_the_worker(tmp_path,
 
 def test_a_class_that_cannot_travel_is_refused_in_one_line():
     with pytest.raises(ValueError, match=r"^the class Count cannot be sent .*lock.* pass Count.model_json_schema\(\)$"):
-        Task.from_arguments({"prompt": "", "sampling_params": params_of(refusing([threading.Lock()]))}, 0)
+        task_of({"prompt": "", "sampling_params": params_of(refusing([threading.Lock()]))})
     for pickled, message in [
         (b"2.7\n", "comes from Python 2.7"),
         ("{}.{}\n".format(*sys.version_info).encode() + b"cnot_installed\nModel\n.", "cannot be loaded.*not_installed"),

@@ -13,10 +13,10 @@ import rayform
 from rayform import EngineArgs, SamplingParams
 from rayform.inputs import TextPrompt, TokensPrompt
 from rayform.jobs.api.llm_arguments import read_prompts
-from rayform.jobs.steps.task import Task
 from rayform.outputs import CompletionOutput, Logprob, RequestOutput
 from rayform.params import requests, wire
 from rayform.params.config import EngineConfig
+from tests.jobs.steps.support import task_of
 
 HARMLESS = {
     "disable_log_stats": True,
@@ -90,8 +90,8 @@ def test_engine_args_as_flags():
 
 def test_max_completion_tokens_takes_the_place_of_max_tokens():
     assert SamplingParams(max_completion_tokens=99, min_tokens=20) == SamplingParams(max_tokens=99, min_tokens=20)
-    task = Task.from_arguments({"prompt": "a", "sampling_params": {"max_completion_tokens": 5}}, None)
-    assert task.as_data()["sampling_params"] == {"max_tokens": 5}
+    task = task_of({"prompt": "a", "sampling_params": {"max_completion_tokens": 5}})
+    assert task.as_data()["sampling_params"] == {"max_tokens": 5, "seed": 0}
     with pytest.raises(ValueError, match="max_completion_tokens must be at least 1"):
         SamplingParams(max_completion_tokens=0)
 

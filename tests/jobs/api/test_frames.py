@@ -10,8 +10,8 @@ import pyarrow as pa
 import pytest
 
 from rayform.cluster.deployment import Deployment
-from rayform.jobs.api.tables import map_table
 from rayform.params.config import EngineConfig
+from tests.jobs.steps.support import answer_table
 from tests.jobs.support import MODEL
 from tests.support.stub import Stub
 
@@ -22,8 +22,8 @@ COUNT = {"type": "object", "properties": {"n": {"type": "integer"}}, "required":
 @pytest.fixture(scope="module")
 def answered(private_ray):
     with Deployment(EngineConfig(model=MODEL, cpus_per_replica=1), Stub()) as deployment:
-        yield lambda table, **task: map_table(
-            deployment.client, deployment.config, table, {"prompt": "{text}"} | task, use_tqdm=False
+        yield lambda table, **task: answer_table(
+            deployment.client, table, deployment.config, **{"prompt": "{text}"} | task
         )
 
 

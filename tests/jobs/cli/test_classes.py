@@ -47,7 +47,7 @@ def test_a_named_class_takes_its_validators_to_the_workers(folder, monkeypatch, 
         monkeypatch.chdir(folder)
     flags = job_flags()
     values = {flag.field: None for flag in flags} | {"json": name if is_flag else None}
-    task = Settings.from_arguments(job_arguments(folder / "job.yaml", flags, values)).task
+    task = Settings.from_arguments(job_arguments(folder / "job.yaml", flags, values)).steps.first
     sent = ClassSchema(task.sampling_params.structured_outputs.schema(), task.pickled_class())
     del sys.modules["invoices"], sys.modules["invoice_rules"]  # A worker has neither.
     checker = JsonChecker(StructuredOutputsParams(json=sent))

@@ -132,8 +132,8 @@ def test_the_flags_and_keys_for_images(rayform, tmp_path):
     with mock.patch("rayform.jobs.runner.plan.Plan", side_effect=ValueError) as planned:
         rayform(line)
         rayform(f"{line} --image-column front --image-column back")
-    from_file, from_flags = (call.args[0] for call in planned.call_args_list)
-    assert (from_file.task.image_columns, from_flags.task.image_columns) == (("2031", "no"), ("front", "back"))
+    from_file, from_flags = (call.args[0].steps.first for call in planned.call_args_list)
+    assert (from_file.image_columns, from_flags.image_columns) == (("2031", "no"), ("front", "back"))
     engine = from_file.engine
     assert engine.allowed_local_media_path == str(tmp_path / "scans")
     assert engine.allowed_media_domains == ("a.test", "b.test")

@@ -25,11 +25,15 @@ def test_text_stays_as_it_was_typed(tmp_path):
         "sampling_params:\n  min_p: 1e-3\n  stop: 42\n"
         "  structured_outputs:\n    choice: [yes, No, 1.0, 007, null, 2031-01-02, true]\n",
     )
-    params = job.task.sampling_params
+    params = job.steps.first.sampling_params
     assert params.structured_outputs.choice == ["yes", "No", "1.0", "007", "null", "2031-01-02", "true"]
     assert (params.min_p, params.stop, params.max_tokens) == (0.001, ["42"], 1024)
-    assert (job.engine.replicas, job.engine.revision, job.task.system) == ((1, 4), "0123456", "1.10")
-    assert (job.overwrite, job.task.chat_template_kwargs) == (True, {"enable_thinking": False})
+    assert (job.steps.first.engine.replicas, job.steps.first.engine.revision, job.steps.first.system) == (
+        (1, 4),
+        "0123456",
+        "1.10",
+    )
+    assert (job.overwrite, job.steps.first.chat_template_kwargs) == (True, {"enable_thinking": False})
 
 
 def test_a_schema_in_yaml_means_what_it_would_in_json(tmp_path):
@@ -43,7 +47,7 @@ def test_a_schema_in_yaml_means_what_it_would_in_json(tmp_path):
         prompt: {type: null}
     """
     job = settings(tmp_path, BASE + f"sampling_params:\n  structured_outputs:\n    json:{schema}")
-    assert job.task.sampling_params.structured_outputs.json == {
+    assert job.steps.first.sampling_params.structured_outputs.json == {
         "type": ["object", "null"],
         "required": ["on", "1"],
         "additionalProperties": False,
@@ -71,16 +75,20 @@ def test_a_grammar_is_text_or_a_file(tmp_path):
     (tmp_path / "g.gbnf").write_text('root ::= "é"\n', "utf-8-sig", newline="\r\n")
     for value in ("g.gbnf", '|\n      root ::= "é"\n'):
         job = settings(tmp_path, BASE + f"sampling_params:\n  structured_outputs:\n    grammar: {value}")
-        assert job.task.sampling_params.structured_outputs.grammar == 'root ::= "é"\n'
+        assert job.steps.first.sampling_params.structured_outputs.grammar == 'root ::= "é"\n'
 
 
 def test_flags_override_the_file(tmp_path):
     text = BASE + "system: s\nsampling_params: {top_k: 3, n: 2, structured_outputs: {regex: a}}\n"
     job = settings(tmp_path, text, n=1, choice=("x",), messages_column="m", replicas="0:2")
-    params = job.task.sampling_params
+    params = job.steps.first.sampling_params
     assert (params.top_k, params.n, params.structured_outputs.choice) == (3, 1, ["x"])
-    assert (job.task.prompt, job.task.messages_column, job.engine.replicas) == (None, "m", (0, 2))
-    assert Settings.from_arguments(job.as_arguments()) == job
+    assert (job.steps.first.prompt, job.steps.first.messages_column, job.steps.first.engine.replicas) == (
+        None,
+        "m",
+        (0, 2),
+    )
+    assert Settings.from_arguments(job.as_arguments()).as_arguments() == job.as_arguments()
 
 
 @pytest.mark.parametrize(

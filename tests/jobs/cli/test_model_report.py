@@ -11,7 +11,7 @@ from tests.actors.engine.support import save_tiny, small_tokenizer
 
 def report(folder, **arguments):
     settings = Settings.from_arguments({"model": folder, "input": "in", "output": "out", "prompt": "a", **arguments})
-    return list(model_report(settings, Checkpoint(settings.engine)))
+    return list(model_report(settings.steps.first, Checkpoint(settings.steps.first.engine)))
 
 
 def described(folder, model_type, **changes):

@@ -6,7 +6,7 @@ import pytest
 
 from rayform.jobs.cli.flags import job_arguments, job_flags
 from rayform.jobs.runner.settings import Settings
-from rayform.jobs.store.manifest import differences, job_of
+from rayform.jobs.store.manifest import StepRecord
 
 from .test_model_report import described, report
 
@@ -36,5 +36,5 @@ def test_it_is_a_flag_and_part_of_a_jobs_identity():
     flags = job_flags()
     [flag] = (flag for flag in flags if "--quantization" in flag.opts)
     given = job_arguments(None, [flag], {flag.name: "int8"})
-    plain, rounded = (job_of(Settings.from_arguments(JOB | each)) for each in ({}, given))
-    assert differences(plain, rounded) == ["quantization was not set and is now 'int8'"]
+    plain, rounded = (StepRecord.of(Settings.from_arguments(JOB | each).steps.first, None, {}) for each in ({}, given))
+    assert list(plain.differences(rounded, is_retry=False)) == ["quantization was not set and is now 'int8'"]

@@ -65,7 +65,7 @@ def test_of_a_large_input_only_the_starts_of_some_files_are_read(tmp_path, token
         pq.write_table(pa.table({"text": texts[100 * file : 100 * file + 100]}), tmp_path / f"{file:02}.parquet")
     job = plan(tmp_path, input=tmp_path / "*.parquet", system=SYSTEM)
     monkeypatch.setattr(survey, "READ_BYTES", 16 * min(file.bytes for file in job.source.files) // 2)
-    sample = survey.Survey(job, Checkpoint(job.settings.engine))
+    sample = survey.Survey(job, "model", Checkpoint(job.tasks.first.engine))
     assert not sample.is_uniform
     assert len({position // 100 for position in sample.tokens}) == 16
     assert max(position % 100 for position in sample.tokens) <= 50

@@ -6,7 +6,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import rayform
-from rayform.jobs.store.manifest import Provenance, Record
 from rayform.jobs.store.parts import part_name
 from tests.jobs.support import plan, write_input
 
@@ -36,23 +35,27 @@ def write_output(folder, table, answers, **arguments):
     folder.mkdir(exist_ok=True)
     write_input(folder, table)
     job = plan(folder, **arguments)
-    prefix, constraint = job.settings.task.output_prefix, job.settings.task.sampling_params.structured_outputs
+    prefix, constraint = job.pipeline.prefix, job.tasks.first.constraint
     (out := folder / "out").mkdir()
-    for shard in job.shards:
+    for shard in job.layout.shards:
         positions, lines = [], []
         for row in job.layout.span(shard):
             for index, sample in enumerate(answers[row] if isinstance(answers[row], list) else [answers[row]]):
                 text = sample["generated_text"]
                 line = {"row_index": row, "sample_index": index, "num_input_tokens": 20 + row % 7}
                 if sample["valid"] and constraint is not None:
-                    line["parsed"] = job.columns._parsed.from_text(text) if constraint.is_json else text
+                    line["parsed"] = (
+                        job.pipeline.steps["model"]._columns._parsed.from_text(text) if constraint.is_json else text
+                    )
                 positions.append(row)
                 lines.append(line | {"num_generated_tokens": len(text or "") // 3} | sample)
         rows = pa.table(table).take(pa.array(positions, pa.int64()))
-        for name, kind in job.columns.types.items():
-            rows = rows.append_column(prefix + name, pa.array([line.get(name) for line in lines], kind))
+        for field in job.pipeline.fields:
+            cells = [line.get(field.name.removeprefix(prefix)) for line in lines]
+            rows = rows.append_column(field, pa.array(cells, field.type))
         pq.write_table(rows, out / part_name(shard), row_group_size=max(1, len(rows) // 2), write_page_checksum=True)
-    (out / "_manifest.json").write_text(json.dumps(Record(job.job, job.layout.files, Provenance.new()).as_manifest()))
+    job.manifest.input = job.layout.files
+    (out / "_manifest.json").write_text(json.dumps(job.manifest.as_json()))
     (out / "_SUCCESS").touch()
     return out
 

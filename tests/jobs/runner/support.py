@@ -1,12 +1,10 @@
 """Whole jobs with no Ray: the real runner and stage, on a client that answers in this process."""
 
-from types import SimpleNamespace
-
 import pytest
 
 from rayform.actors.engine.models.identity import ModelIdentity
-from rayform.jobs.runner import runner, stage_actor
-from rayform.jobs.runner.shard_stage import ShardStage
+from rayform.jobs.runner import runner
+from rayform.jobs.runner.shards import ShardRunner
 from rayform.params.outputs import CompletionOutput, RequestOutput, Stats
 from tests.jobs.support import plan
 from tests.support.stub import prompt_text
@@ -42,24 +40,21 @@ class Engines:
         return Stats()
 
 
-@pytest.fixture
-def run_here(tmp_path, monkeypatch):
-    """Runs the job from `in` to `out`. Its `engines` are those of the last run."""
+def in_this_process(client, engine, assignment):
+    """A pool that runs the shards here, one after another."""
+    yield None
+    yield from map(ShardRunner(client, assignment), assignment.shards)
 
-    def reports(client, output):
-        stage = ShardStage(client, output.plan, output.writer, output.provenance, output.missing, output.flawed)
-        for outcome in map(stage._outcome, [None, *runner._shards_to_run(output)]):
-            if isinstance(outcome, Exception):
-                raise outcome
-            yield outcome
+
+@pytest.fixture
+def run_here(tmp_path):
+    """Runs the job from `in` to `out`. Its `engines` are those of the last run."""
 
     def run(max_tokens=4, params=None, engines=None, **arguments):
         run.engines = engines or Engines()
         params = {"max_tokens": max_tokens} | (params or {})
         job = plan(tmp_path, **{"input": tmp_path / "in", "shard_rows": 3, "sampling_params": params} | arguments)
-        return runner.run(job, use_tqdm=False, client=run.engines)
+        return runner.run(job, use_tqdm=False, client=run.engines, pool=in_this_process)
 
     (tmp_path / "in").mkdir()
-    monkeypatch.setattr(runner, "_reports", reports)
-    monkeypatch.setattr(stage_actor, "atexit", SimpleNamespace(register=lambda *_: None))
     return run

@@ -12,10 +12,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from rayform.jobs.runner.job_output import JobOutput
+from rayform.jobs.runner.shards import Assignment, ShardRunner
 from rayform.jobs.steps.parsed_types import Misfit
 from rayform.jobs.steps.stored_types import StoredType, conformed
 from rayform.jobs.store import parts
-from tests.jobs.store.test_folder import SCHEMA, WRITERS, answered, write_all
+from tests.jobs.store.test_folder import SCHEMA, WRITERS, Fixed, write_all
 from tests.jobs.support import numbered, output, plan, shard_files, write_input
 
 
@@ -182,10 +183,8 @@ def test_an_edit_while_the_job_runs_is_refused_at_its_end(tmp_path):
     with job.folder.owned():
         out = JobOutput(job)
         out.begin()
-        for shard in job.shards:
-            [rows] = job.source.read([job.layout.span(shard)])
-            answers = [(job.settings.task.sampling_params, answered("yes"))] * len(rows)
-            out.writer.write(shard, out.writer.stamp(shard, [rows]), [rows], answers)
+        for shard in job.layout.shards:
+            ShardRunner(Fixed(), Assignment(job, out.writer, 0, [shard], frozenset(), 0, 1))(shard)
             if shard == 0:
                 swap_rows(edited)
                 os.utime(edited, (1e9, 1e9))
@@ -207,10 +206,10 @@ def test_format_1_is_read_once_and_its_parts_stay_as_they_are(tmp_path, writer, 
     assert (first.read_bytes(), third.read_bytes()) == kept
     assert pq.read_schema(second).equals(pq.read_schema(first), check_metadata=True)
     manifest = json.loads(contents(tmp_path)["_manifest.json"])
-    assert (manifest["format"], len(manifest["adopted_parts"])) == (2, 2)
+    assert (manifest["format"], len(manifest["adopted_parts"])) == (3, 2)
     assert datetime.datetime.fromisoformat(manifest["started_at"]).timestamp() == 1e9
 
-    monkeypatch.setattr(parts, "decode", lambda _: pytest.fail("it read rows of the output"))
+    monkeypatch.setattr(parts, "row_groups", lambda *_: pytest.fail("it read rows of the output"))
     assert resume(tmp_path, **job) == []
     shutil.copy(first, third)
     assert resume(tmp_path, **job) == [2]
@@ -226,7 +225,7 @@ def test_a_folder_keeps_the_columns_and_types_that_an_earlier_version_gave_it(tm
         table = table.set_column(0, "text", table["text"].cast(pa.dictionary(pa.int8(), pa.string())))
         return table.set_column(table.column_names.index("parsed"), "parsed", pa.array([old] * len(table), parsed))
 
-    params = {"structured_outputs": {"json": SCHEMA}}
+    params = {"temperature": 0, "structured_outputs": {"json": SCHEMA}}
     write_input(tmp_path, numbered(8))
     resume(tmp_path, '{"n": 1}', sampling_params=params)
     as_format_1(tmp_path, as_earlier)

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rayform.jobs.steps import columns
+from rayform.jobs.steps import pipeline
 from tests.jobs.runner.support import Engines
 from tests.jobs.runner.test_audit import as_format_1, contents
 from tests.jobs.store.test_folder import WRITERS
@@ -40,7 +40,7 @@ class CuttingOff(Engines):
 def test_only_samples_that_are_not_valid_run_and_each_time_with_other_noise(
     tmp_path, run_here, monkeypatch, piece_bytes
 ):
-    monkeypatch.setattr(columns, "PIECE_BYTES", piece_bytes)
+    monkeypatch.setattr(pipeline, "PIECE_BYTES", piece_bytes)
     write(tmp_path, "a needs 1 6 6", "b", "c needs 9", "d", "e", "f", None)
     run_here(params={"n": 3})
     first, sound = output(tmp_path).to_pylist(), shard_files(tmp_path)[1].stat().st_mtime_ns

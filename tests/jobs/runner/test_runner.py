@@ -6,7 +6,8 @@ import signal
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
+from datetime import datetime
+from unittest.mock import Mock
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from safetensors.numpy import save_file
 
 from rayform.cluster.deployment import Deployment
 from rayform.jobs.api.dataset import map_dataset
+from rayform.jobs.steps.task_list import read_tasks_for
 from rayform.jobs.store import manifest
 from rayform.params.config import EngineConfig
 from tests.jobs.store.test_folder import awkward_table, write_all
@@ -81,7 +83,7 @@ def test_a_finished_job_leaves_no_stage_behind(tmp_path):
     write_input(tmp_path, {"text": ["long " * 100] * 1000})
     with ThreadPoolExecutor() as threads:
         job = threads.submit(run, tmp_path, Stub(seconds=0.002))
-        stages = wait_for(lambda: live_actors("MapWorker(MapBatches(ShardStage))"))
+        stages = wait_for(lambda: live_actors("MapWorker(MapBatches(ShardFeeder))"))
         assert job.result().valid == 1000
     wait_for(lambda: not any(map(is_running, stages)))
 
@@ -125,7 +127,7 @@ def test_no_row_is_lost_when_a_worker_and_the_stage_die(tmp_path):
     with ThreadPoolExecutor() as threads:
         job = threads.submit(run, tmp_path, stub, shard_rows=4, engine={"max_num_seqs": 2})
         wait_for(lambda: job.done() or shard_files(tmp_path))
-        [stage] = live_actors("MapWorker(MapBatches(ShardStage))")
+        [stage] = live_actors("MapWorker(MapBatches(ShardFeeder))")
         os.kill(stage, signal.SIGKILL)
         assert job.result().valid == 60
     assert (tmp_path / "killed").exists()
@@ -217,7 +219,7 @@ def test_a_resume_keeps_the_model_and_the_date_and_asks_only_for_the_rows_left(t
     write_input(tmp_path, numbered(34))
     job = {"model": model, "shard_rows": 32, "engine": {"replicas": (0, 2), "max_num_seqs": 4, "cpus_per_replica": 1}}
     with monkeypatch.context() as patch:
-        patch.setattr(manifest, "time", SimpleNamespace(time=lambda: 1e9))
+        patch.setattr(manifest, "datetime", Mock(wraps=datetime, now=lambda: datetime.fromtimestamp(1e9)))
         run(tmp_path, Stub(answer=date), **job)
 
     save_file({"w": np.ones(4)}, weights)
@@ -252,7 +254,12 @@ def test_a_resume_runs_the_commit_of_the_first_run(tmp_path):
 def stage(private_ray):
     config = EngineConfig(model=MODEL, max_num_seqs=8)
     with Deployment(config, Stub(answer=noise)) as deployment:
-        yield lambda dataset, **task: map_dataset(deployment.client, config, dataset, **task)
+
+        def mapped(dataset, **task):
+            tasks = read_tasks_for(config, task)
+            return map_dataset(dataset, tasks, dict.fromkeys(tasks.tasks, deployment.client))
+
+        yield mapped
 
 
 def test_two_stages_between_a_filter_and_a_write(stage, tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 from rayform.jobs.runner import spool
 from rayform.jobs.runner.job_output import JobOutput
-from rayform.jobs.runner.shard_stage import ShardStage
+from rayform.jobs.runner.shards import Assignment, ShardRunner
 from rayform.jobs.runner.spool import Spool
 from rayform.jobs.sources import parquet, source
 from tests.jobs.store.test_folder import answered, awkward_table, views, write_all
@@ -40,7 +40,6 @@ class Sizes:
 
 @pytest.mark.parametrize("repeats", [False, True], ids=["distinct", "one image, which the footer counts once"])
 def test_a_shard_of_images_is_never_held(tmp_path, monkeypatch, repeats):
-    monkeypatch.setattr("rayform.jobs.runner.stage_actor.StageActor.__init__", lambda self: None)
     monkeypatch.setattr(parquet, "BATCH_BYTES", 2**19)
     monkeypatch.setattr(source, "PIECE_BYTES", 2**20)
     noise = random.Random(0).randbytes(100_000)
@@ -55,7 +54,7 @@ def test_a_shard_of_images_is_never_held(tmp_path, monkeypatch, repeats):
         out = JobOutput(job)
         out.begin()
         tracemalloc.start()
-        report = ShardStage(client, job, out.writer, out.provenance, [0], {})._outcome(0)
+        report = ShardRunner(client, Assignment(job, out.writer, 0, [0], frozenset(), 0, 600))(0)
         _, in_python = tracemalloc.get_traced_memory()
         tracemalloc.stop()
     assert report.summary.valid == 600
@@ -64,6 +63,6 @@ def test_a_shard_of_images_is_never_held(tmp_path, monkeypatch, repeats):
     assert table["scan"].to_pylist() == scans
     assert table["generated_text"].to_pylist() == [str(len(scan)) for scan in scans]
     assert table["row_index"].to_pylist() == list(range(600))
-    whole = out.writer.stamp(0, job.source.read([range(600)]))
+    whole = out.writer.stamp(0, job.source.read([range(600)]), 0)
     assert job.folder.footer("part-000000.parquet").stamp.digests == whole.digests
     assert write_all(job) == []

@@ -18,6 +18,7 @@ from rayform.jobs.runner.plan import Plan
 from rayform.jobs.runner.settings import Settings
 from tests.actors.engine.support import save_tiny
 from tests.jobs.steps.test_answering import LABELS, QUOTE, SCORED, logbook, probabilities
+from tests.jobs.store.test_folder import added_types
 from tests.jobs.support import numbered, output, shard_files, write_input
 
 ROOT = Path(__file__).parents[3]
@@ -119,7 +120,7 @@ def test_the_manuals_job_for_labels_is_sound(monkeypatch, tmp_path):
     monkeypatch.chdir(ROOT)
     page = Path("docs/labels.md").read_text(encoding="utf-8")
     assert Path("examples/labels/job.yaml").read_text() in page
-    assert "confidence" in plan_of_the_command_in(page, tmp_path).columns.types
+    assert "confidence" in added_types(plan_of_the_command_in(page, tmp_path))
 
 
 def test_the_manuals_job_for_long_texts_is_sound(monkeypatch, tmp_path):
@@ -128,4 +129,4 @@ def test_the_manuals_job_for_long_texts_is_sound(monkeypatch, tmp_path):
     Path("terms.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
     Path("contracts").mkdir()
     Path("contracts/lease.txt").write_text("Ann lets her boat to Bob.")
-    assert {"spans", "chunks"} < plan_of_the_command_in(page, tmp_path / "out").columns.types.keys()
+    assert {"spans", "chunks"} < added_types(plan_of_the_command_in(page, tmp_path / "out")).keys()

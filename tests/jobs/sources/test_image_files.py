@@ -4,6 +4,7 @@ import pytest
 
 from rayform.jobs.sources import source
 from rayform.jobs.sources.source import Source
+from tests.jobs.steps.support import requests_of
 from tests.jobs.store.test_folder import write_all
 from tests.jobs.support import numbered, output, plan, png, shard_files, write_input
 
@@ -20,20 +21,20 @@ def scans(tmp_path):
 
 def test_each_file_is_a_row_and_its_own_image(scans, tmp_path):
     job = plan(tmp_path, input=scans, prompt="What?")
-    [table] = job.source.read([range(job.rows)])
+    [table] = job.source.read([range(job.layout.rows)])
     assert table.to_pydict() == {"path": NAMES, "kind": [None, None, "bill"]}
-    first, _, last = job.row_reader().requests(table)
+    first, _, last = requests_of(table, job.tasks.first, folder=job.source.folder)
     assert first.prompt.images == last.prompt.images == [(scans / "a.PNG").read_bytes()]
-    assert job.job["task"]["image_columns"] == ["path"]
+    assert job.manifest.first.task["image_columns"] == ["path"]
 
 
 @pytest.mark.parametrize(("pattern", "names"), [("**/*.tiff", NAMES[2:]), ("a.PNG", NAMES[:1])])
 @pytest.mark.parametrize("scheme", ["", "file://"])
 def test_a_glob_or_one_file(scans, tmp_path, pattern, names, scheme):
     job = plan(tmp_path, input=f"{scheme}{scans}/{pattern}", prompt="What?")
-    [table] = job.source.read([range(job.rows)])
+    [table] = job.source.read([range(job.layout.rows)])
     assert table["path"].to_pylist() == names
-    assert [len(row.prompt.images) for row in job.row_reader().requests(table)] == [1]
+    assert [len(row.prompt.images) for row in requests_of(table, job.tasks.first, folder=job.source.folder)] == [1]
 
 
 def test_the_folder_of_a_uri_keeps_its_keys_and_options():

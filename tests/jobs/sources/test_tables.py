@@ -10,7 +10,7 @@ import pytest
 
 from rayform.jobs.cli.preview import first_rows
 from rayform.jobs.sources.tables import Digest, row_bytes, take
-from rayform.jobs.steps import columns
+from rayform.jobs.steps import pipeline
 from tests.jobs.store.test_folder import views, write_all
 from tests.jobs.support import output, plan, shard_files, write_input
 
@@ -70,7 +70,7 @@ LARGE = {
 
 @pytest.mark.parametrize("kind", LARGE)
 def test_no_row_group_outgrows_its_limit_wherever_the_bytes_are(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(columns, "PIECE_BYTES", 16_000)
+    monkeypatch.setattr(pipeline, "PIECE_BYTES", 16_000)
     write_input(tmp_path, {"id": range(12), "cell": LARGE[kind]}, row_group_size=12 if kind == "view" else 5)
     job = plan(tmp_path, prompt="{id}", shard_rows=7, sampling_params={"n": 4})
     write_all(job, CELL if kind == "answer" else "yes", finish=True)

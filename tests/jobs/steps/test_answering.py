@@ -11,16 +11,17 @@ import pytest
 from transformers import AutoTokenizer
 
 from rayform.actors.grammar.answers import JsonChecker
+from rayform.jobs.api.tables import answer_rows
 from rayform.jobs.sources.sampling import sample_positions
-from rayform.jobs.steps import answering, chunking
-from rayform.jobs.steps.columns import OutputColumns
-from rayform.jobs.steps.rows import RowReader
-from rayform.jobs.steps.task import Task
-from rayform.params.config import EngineConfig
+from rayform.jobs.steps.binding import bind
+from rayform.jobs.steps.calibration import CALIBRATION_ROWS
+from rayform.jobs.steps.chunking import Chunked
+from rayform.jobs.steps.step import Context, RowKey
+from rayform.jobs.steps.task_list import read_tasks_for
 from rayform.params.outputs import CompletionOutput, RequestOutput
+from tests.jobs.steps.support import CONFIG, answer_table
 from tests.jobs.support import MODEL
 
-CONFIG = EngineConfig(model=MODEL, max_model_len=256)
 QUOTE = {"type": "string", "x-quote": True}
 LABELS = ["low", "mid", "high"]
 SCORED = {"temperature": 0, "structured_outputs": {"choice": LABELS, "score_choices": True}}
@@ -66,19 +67,20 @@ class Scripted:
 @pytest.fixture(scope="module", autouse=True)
 def one_tokenizer():
     """Each task would load it again."""
-    checkpoint = chunking.Checkpoint(CONFIG)
-    tools = chunking.PromptEncoder(checkpoint.tokenizer), chunking.Splitter(checkpoint.tokenizer.backend_tokenizer)
+    loaded, load = {}, Chunked._tokenization.func
+
+    def shared(chunked):
+        return loaded.get(0) or loaded.setdefault(0, load(chunked))
+
     with pytest.MonkeyPatch.context() as patch:
-        for name, loaded in zip(("Checkpoint", "PromptEncoder", "Splitter"), (checkpoint, *tools), strict=True):
-            patch.setattr(chunking, name, lambda _, loaded=loaded: loaded)
+        patch.setattr(Chunked, "_tokenization", property(shared))
         yield
 
 
 def answered(texts, script, schema=None, **arguments):
     defaults = {"prompt": "{text}"} | ({"sampling_params": {"structured_outputs": {"json": schema}}} if schema else {})
     client = script if isinstance(script, Scripted) else Scripted(script)
-    task, table = Task.from_arguments(defaults | arguments, 0), pa.table({"text": pa.array(texts, pa.string())})
-    return answering.answer_table(client, CONFIG, task, table).to_pylist()
+    return answer_table(client, pa.table({"text": pa.array(texts, pa.string())}), **defaults | arguments).to_pylist()
 
 
 def in_chunks(answers, schema, **arguments):
@@ -172,6 +174,7 @@ def test_unmerged_chunks_get_rows_and_spans_into_the_whole_text():
     *lines, bad = rows
     assert [line["chunk_index"] for line in lines] == list(range(len(lines)))
     assert "".join(text[line["chunk_start"] : line["chunk_end"]] for line in lines) == text
+    assert [line["text"] for line in lines] == [text[line["chunk_start"] : line["chunk_end"]] for line in lines]
     assert [text[span["start"] : span["end"]] for line in lines for span in line["spans"]] == re.findall(SHIP, text)
     assert (bad["row_index"], bad["valid"], "chunks" in bad) == (1, False, False)
     free = answered([text], str, chunk_tokens=40, merge_chunks=False)
@@ -212,7 +215,7 @@ def test_scored_chunks_are_averaged_by_their_tokens():
 def test_calibration_matches_its_formula():
     texts = [f"Text {number}" for number in range(700)]
     logs = np.log(list(map(biased, texts)))
-    expected = np.exp(logs - logs[sample_positions(700, answering.CALIBRATION_ROWS, 0)].mean(axis=0))
+    expected = np.exp(logs - logs[sample_positions(700, CALIBRATION_ROWS, 0)].mean(axis=0))
     expected /= expected.sum(axis=1, keepdims=True)
     rows = answered(texts, biased, sampling_params=SCORED, calibrate=True)
     np.testing.assert_allclose(probabilities(rows), expected, rtol=1e-12)
@@ -233,17 +236,16 @@ def test_a_sample_without_a_scored_row_says_why():
 
 
 def test_an_inputs_own_confidence_stays(caplog):
-    task, table = Task.from_arguments({"prompt": "hi", "sampling_params": SCORED}, 0), pa.table({"Confidence": ["own"]})
-    result = answering.answer_table(Scripted(biased), CONFIG, task, table)
+    result = answer_table(Scripted(biased), pa.table({"Confidence": ["own"]}), prompt="hi", sampling_params=SCORED)
     assert [name for name in result.column_names if name.lower() == "confidence"] == ["Confidence"]
     assert "output_prefix keeps both" in caplog.text
 
 
 def test_a_folder_that_was_begun_without_the_new_columns_stays_without_them():
     rows = pa.table({"text": ["a"], "p": ["{}"]})
-    task = Task.from_arguments({"prompt": "{text}", "params_column": "p", "sampling_params": SCORED}, 0)
-    columns = OutputColumns(task, rows.schema, with_row_index=True)
-    assert {"confidence", "spans"} < columns.types.keys()
-    old = pa.schema(field for field in columns.schema(rows.schema) if field.name not in ("confidence", "spans"))
-    results = answering.Answerer(Scripted(biased), CONFIG, task).answer(RowReader(task, rows.schema).requests(rows))
-    assert columns.with_types(list(old)[2:]).append(rows, results).schema == old
+    tasks = read_tasks_for(CONFIG, {"prompt": "{text}", "params_column": "p", "sampling_params": SCORED})
+    new = bind(tasks, rows.schema, {"model": Context()}).fields
+    old = [field for field in new if field.name not in ("confidence", "spans")]
+    assert len(old) == len(new) - 2
+    pipeline = bind(tasks, rows.schema, {"model": Context()}, stored=old)
+    assert list(answer_rows(pipeline, {"model": Scripted(biased)}, rows, [RowKey(0)]).schema)[2:] == old

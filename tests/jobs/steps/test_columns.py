@@ -2,8 +2,8 @@ import pyarrow as pa
 import pytest
 
 from rayform import CompletionOutput, RequestOutput
-from rayform.jobs.steps.columns import OutputColumns
-from rayform.jobs.steps.task import Task
+from tests.jobs.steps.support import answer_table
+from tests.jobs.store.test_folder import Fixed
 
 COUNT = {"json": {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}}
 
@@ -22,11 +22,9 @@ def test_parsed_is_the_value_that_was_validated_with_its_stop_string_or_without(
     constraint, stop, include_stop, text, value
 ):
     params = {"stop": [stop], "include_stop_str_in_output": include_stop, "structured_outputs": constraint}
-    task = Task.from_arguments({"prompt": "{x}", "sampling_params": params}, default_seed=0)
-    rows = pa.table({"x": ["a"]})
     sample = CompletionOutput(0, text, [1], finish_reason="stop", stop_reason=stop, valid=True, parsed=value)
     output = RequestOutput("0", "a", [1], [sample], finished=True)
-    table = OutputColumns(task, rows.schema, with_row_index=False).append(rows, [(task.sampling_params, output)])
+    table = answer_table(Fixed(outputs=[output]), pa.table({"x": ["a"]}), prompt="{x}", sampling_params=params)
     assert table.select(["generated_text", "parsed", "valid"]).to_pylist() == [
         {"generated_text": text, "parsed": value, "valid": True}
     ]

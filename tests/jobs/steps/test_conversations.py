@@ -14,8 +14,7 @@ import pytest
 
 from rayform.jobs.api.llm_arguments import read_conversations
 from rayform.jobs.steps.conversations import read_conversation
-from rayform.jobs.steps.rows import RowReader
-from rayform.jobs.steps.task import Task
+from tests.jobs.steps.support import error_of, requests_of
 
 
 def calls(*arguments):
@@ -70,8 +69,8 @@ def messages_of(chats):
 
 def in_a_job(column):
     table = pa.table({"chat": column})
-    rows = RowReader(Task.from_arguments({"messages_column": "chat"}, 0), table.schema).requests(table)
-    return [getattr(row, "error", None) or row.prompt.messages for row in rows]
+    rows = requests_of(table, {"messages_column": "chat"})
+    return [error_of(row) or row.prompt.messages for row in rows]
 
 
 @pytest.mark.parametrize("reader", READERS)

@@ -9,8 +9,7 @@ import pytest
 
 import rayform
 from rayform.jobs.cli.job_file import read_job
-from rayform.jobs.steps.rows import RowReader
-from rayform.jobs.steps.task import Task
+from tests.jobs.steps.support import requests_of, task_of
 
 
 class Person(pydantic.BaseModel):
@@ -35,12 +34,12 @@ YES_OR_NO = {"choice": ["yes", "no"]}
 
 def task(examples, constraint=None, **arguments):
     arguments = {"prompt": "Q: {text}", "sampling_params": {"structured_outputs": constraint}} | arguments
-    return Task.from_arguments({"examples": examples, **arguments}, 0)
+    return task_of({"examples": examples, **arguments})
 
 
 def messages(task, row=None):
     table = pa.Table.from_pylist([row or {"text": "mine"}])
-    [request] = RowReader(task, table.schema).requests(table)
+    [request] = requests_of(table, task)
     return [(message["role"], message["content"]) for message in request.prompt.messages]
 
 
@@ -136,7 +135,7 @@ def test_the_nulls_that_parquet_adds_to_a_struct_are_no_keys(tmp_path):
 def test_examples_reach_into_structs_and_survive_submission(kind):
     rows = [{"mail": {"body": "Bob is 7", "id": 1}, "answer": {"name": "Bob"}}]
     first = task(kind(rows), {"json": Person}, prompt="{mail.id}: {mail.body}", source_column="mail.body")
-    again = Task.from_arguments(json.loads(json.dumps(first.as_data())), 0)
+    again = task_of(json.loads(json.dumps(first.as_data())))
     expected = [("user", "1: Bob is 7"), ("assistant", '{"name": "Bob"}'), ("user", "2: Hi")]
     assert messages(first, row := {"mail": {"body": "Hi", "id": 2}}) == messages(again, row) == expected
 

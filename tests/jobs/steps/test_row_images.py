@@ -8,6 +8,8 @@ import pytest
 
 from rayform.jobs.media.reader import MediaReader
 from rayform.jobs.sources.cells import MAX_CELL_BYTES
+from rayform.jobs.steps.step import Batch, RowKey
+from tests.jobs.steps.support import error_of, requests_of
 from tests.jobs.support import YES_OR_NO, data_url, plan, png, write_input
 
 RED, BLUE = png("red"), png("blue")
@@ -18,8 +20,8 @@ def requests(folder, columns=None, **arguments):
     if columns is not None:
         write_input(folder, columns)
     job = plan(folder, **{"prompt": "What?"} | arguments)
-    [table] = job.source.read([range(job.rows)])
-    return list(job.row_reader().requests(table))
+    [table] = job.source.read([range(job.layout.rows)])
+    return requests_of(table, job.tasks.first, folder=job.input.listing.folder)
 
 
 def chats(folder, conversations, columns=None, **arguments):
@@ -71,8 +73,8 @@ def test_a_bad_cell_fails_alone_and_names_its_cause(tmp_path):
     cells = [None, "gone.png", "../outside.png", "data:image/png;base64,!", data_url(BLUE)]
     *bad, good = requests(folder, {"scan": cells}, image_columns=["scan"])
     for row, cause in zip(bad, ["is null", "no such file", "not under the input's folder", "base64"], strict=True):
-        assert row.error.startswith("column 'scan'")
-        assert cause in row.error
+        assert error_of(row).startswith("column 'scan'")
+        assert cause in error_of(row)
     assert good.prompt.images == [BLUE]
     allowed = requests(folder, image_columns=["scan"], engine={"allowed_local_media_path": tmp_path})
     assert allowed[2].prompt.images == [RED]
@@ -92,7 +94,7 @@ def test_image_columns_fill_a_conversations_places_or_go_before_its_text(tmp_pat
     assert (plain.prompt.images, plain.prompt.messages[0]["content"]) == ([RED], [IMAGE, TEXT])
     assert (before.prompt.images, before.prompt.messages[0]["content"]) == ([RED, BLUE], [IMAGE, TEXT, IMAGE])
     assert (placed.prompt.images, placed.prompt.messages[0]["content"]) == ([BLUE, RED], [IMAGE, TEXT, IMAGE])
-    assert "places for 2 images, but the image columns hold 1" in short.error
+    assert "places for 2 images, but the image columns hold 1" in error_of(short)
 
 
 def test_an_image_may_be_larger_than_a_text(tmp_path):
@@ -102,7 +104,7 @@ def test_an_image_may_be_larger_than_a_text(tmp_path):
     contents = [[{"type": "image", "url": data_url(large)}], text, [{"image": data_url(RED)}, TEXT | {"text": text}]]
     seen, *refused = chats(tmp_path, [[{"role": "user", "content": content}] for content in contents])
     assert seen.prompt.images == [large]
-    assert ["the limit is 16,777,216" in row.error for row in refused] == [True, True]
+    assert ["the limit is 16,777,216" in error_of(row) for row in refused] == [True, True]
 
 
 def test_paths_are_read_side_by_side(tmp_path, monkeypatch):
@@ -113,5 +115,7 @@ def test_paths_are_read_side_by_side(tmp_path, monkeypatch):
         return location.encode()
 
     monkeypatch.setattr(MediaReader, "_read_location", read)
-    rows = requests(tmp_path, {"scan": ["a", "b"]}, image_columns=["scan"])
+    write_input(tmp_path, {"scan": ["a", "b"]})
+    pipeline = plan(tmp_path, prompt="What?", image_columns=["scan"]).pipeline
+    rows = [row for _, row in pipeline.dry_run("model", Batch(pa.table({"scan": ["a", "b"]}), [RowKey(0), RowKey(1)]))]
     assert [row.prompt.images for row in rows] == [[b"a"], [b"b"]]

@@ -5,15 +5,13 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 
-from rayform.jobs.steps.rows import BadRow, RowReader
-from rayform.jobs.steps.task import Task
+from tests.jobs.steps.support import requests_of
 
 YES_OR_NO = {"structured_outputs": {"choice": ["yes", "no"]}}
 
 
 def requests(columns, **task):
-    table = pa.table(columns)
-    return list(RowReader(Task.from_arguments(task, default_seed=0), table.schema).requests(table))
+    return requests_of(columns, task)
 
 
 @pytest.mark.parametrize(
@@ -38,7 +36,7 @@ def test_a_cell_becomes_text(cell, text):
 @pytest.mark.parametrize("cell", [pa.nulls(1), [float("nan")], [b"\xff"], pa.array([2**62], pa.timestamp("s"))])
 def test_a_cell_without_text_fails_its_row(cell):
     [row] = requests({"x": cell}, prompt="{x}")
-    assert "column 'x'" in row.error
+    assert "column 'x'" in row.outputs[0].error
 
 
 def test_messages_come_as_structs_or_as_json_text():
@@ -47,7 +45,7 @@ def test_messages_come_as_structs_or_as_json_text():
     for column in (rows, [json.dumps(row) for row in rows]):
         first, _, *bad = requests({"m": column}, messages_column="m")
         assert first.prompt.messages == good
-        assert all(isinstance(row, BadRow) and "column 'm'" in row.error for row in bad)
+        assert all("column 'm'" in row.outputs[0].error for row in bad)
 
 
 def test_a_row_overrides_only_what_it_sets():
@@ -58,7 +56,7 @@ def test_a_row_overrides_only_what_it_sets():
         assert (short.params.max_tokens, short.params.top_k, short.params.structured_outputs.kind) == (8, 5, "choice")
         assert (regex.params.max_tokens, regex.params.structured_outputs.kind) == (1024, "regex")
         assert (plain.params.seed, plain.params.top_k) == (0, 5)
-        assert "temperature" in bad.error
+        assert "temperature" in bad.outputs[0].error
 
 
 @pytest.mark.parametrize(
@@ -67,7 +65,7 @@ def test_a_row_overrides_only_what_it_sets():
 )
 def test_bad_params_fail_their_row(text, message):
     [row] = requests({"p": [text]}, prompt="hi", params_column="p")
-    assert message in row.error
+    assert message in row.outputs[0].error
 
 
 def test_show_schema_adds_each_rows_own_schema():

@@ -14,6 +14,7 @@ import pytest
 
 from rayform import BatchJob, CompletionOutput, RequestOutput
 from rayform.jobs.runner.job_output import JobOutput
+from rayform.jobs.runner.shards import Assignment, ShardRunner
 from rayform.jobs.store.summary import Summary
 from rayform.params.outputs import Logprob
 from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, shard_files, write_input
@@ -26,21 +27,38 @@ def answered(text, samples=1, **fields):
     return RequestOutput("0", None, [1, 2], [CompletionOutput(i, text, **fields) for i in range(samples)], True)
 
 
-def write_all(job, text="yes", *, finish=False):
+class Fixed:
+    """Engines that give these outputs in turn, or else always this text."""
+
+    def __init__(self, text="yes", outputs=()):
+        self.text, self.outputs = text, iter(outputs)
+
+    def run(self, requests, expected=None):
+        for position, request in enumerate(requests):
+            output = request
+            if not isinstance(request, RequestOutput):
+                output = next(self.outputs, None) or answered(self.text, request.params.n, parsed=self.text)
+            output.request_id = str(position)
+            yield output
+
+
+def write_all(job, text="yes", *, finish=False, engines=None):
     """Commits every missing shard, as if each row had this answer, and returns their numbers."""
-    params = job.settings.task.sampling_params
     with job.folder.owned():
         out = JobOutput(job)
         out.begin()
         ran = out.missing
-        for shard, pieces in zip(ran, job.input.read(ran), strict=True):
-            rows = pa.concat_tables(pieces)
-            answers = [(params, answered(text, params.n))] * len(rows)
-            out.writer.write(shard, out.writer.stamp(shard, [rows]), [rows], answers)
+        run = ShardRunner(engines or Fixed(text), Assignment(job, out.writer, 0, ran, frozenset(), 0, 1))
+        for shard in ran:
+            run(shard)
         if finish:
             out.check()
             out.finish()
     return ran
+
+
+def added_types(job):
+    return {field.name: field.type for field in job.pipeline.fields}
 
 
 def awkward_table():
@@ -127,7 +145,8 @@ def test_each_outcome_has_its_columns_and_its_count(tmp_path):
         RequestOutput.failed(0, "it has 900 tokens"),
         RequestOutput.failed(0, "it has 901 tokens"),
     ]
-    table = job.columns.append(pa.table(numbered(5)), [(job.settings.task.sampling_params, out) for out in outputs])
+    write_all(job, engines=Fixed(outputs=outputs))
+    table = output(tmp_path)
     assert table["parsed"].to_pylist() == [{"n": 1}, None, None, None, None]
     assert table["valid"].to_pylist() == table["error"].is_null().to_pylist() == [True, False, False, False, False]
     assert table["generated_text"].to_pylist()[1:] == [f'{{"n": {2**63}}}', '{"n', None, None]
@@ -139,13 +158,13 @@ def test_each_outcome_has_its_columns_and_its_count(tmp_path):
 
 def test_probabilities_and_logprobs_are_there_only_when_asked_for(tmp_path):
     write_input(tmp_path, numbered(1))
-    assert list(plan(tmp_path).columns.types)[-1] == "num_generated_tokens"
+    assert list(added_types(plan(tmp_path)))[-1] == "num_generated_tokens"
     job = plan(
         tmp_path, sampling_params={"logprobs": 1, "structured_outputs": {"choice": ["a"], "score_choices": True}}
     )
     step = {7: Logprob(-2.0, 3, "a"), 8: Logprob(-0.5, 1, "b")}
-    result = job.settings.task.sampling_params, answered("a", logprobs=[step], probabilities={"a": 1.0})
-    [row] = job.columns.append(pa.table(numbered(1)), [result]).to_pylist(maps_as_pydicts="strict")
+    write_all(job, engines=Fixed(outputs=[answered("a", logprobs=[step], probabilities={"a": 1.0})]))
+    [row] = output(tmp_path).to_pylist(maps_as_pydicts="strict")
     top = {"token_id": 8, "token": "b", "logprob": -0.5, "rank": 1}
     assert row["logprobs"] == [{"token_id": 7, "token": "a", "logprob": -2.0, "rank": 3, "top": [top]}]
     assert row["probabilities"] == {"a": 1.0}
@@ -154,8 +173,8 @@ def test_probabilities_and_logprobs_are_there_only_when_asked_for(tmp_path):
 def test_parsed_stays_typed_unless_rows_can_change_the_constraint(tmp_path):
     write_input(tmp_path, numbered(1) | {"budget": [{"max_tokens": 4}], "anything": ["{}"]})
     params = {"structured_outputs": {"json": SCHEMA}}
-    assert plan(tmp_path, sampling_params=params, params_column="budget").columns.types["parsed"].num_fields == 1
-    assert plan(tmp_path, sampling_params=params, params_column="anything").columns.types["parsed"] == pa.string()
+    assert added_types(plan(tmp_path, sampling_params=params, params_column="budget"))["parsed"].num_fields == 1
+    assert added_types(plan(tmp_path, sampling_params=params, params_column="anything"))["parsed"] == pa.string()
 
 
 def test_a_prefix_lets_one_output_feed_the_next(tmp_path):
@@ -178,7 +197,7 @@ def test_the_manifest_has_the_promised_format(tmp_path):
     assert list(manifest.pop("input_versions")) == ["in.parquet"]
     assert datetime.datetime.fromisoformat(manifest.pop("started_at")).tzinfo is not None
     assert manifest == {
-        "format": 2,
+        "format": 3,
         "model": MODEL,
         "engine": {"dtype": "float32"},
         "task": {"prompt": "{text}", "sampling_params": YES_OR_NO | {"seed": 5}},
@@ -223,7 +242,7 @@ def test_a_changed_input_is_refused_and_a_moved_one_is_not(tmp_path):
         plan(tmp_path, input=moved)
 
 
-@pytest.mark.parametrize(("content", "message"), [('{"format": 3}', "has format 3"), ("[", "damaged")])
+@pytest.mark.parametrize(("content", "message"), [('{"format": 4}', "has format 4"), ("[", "damaged")])
 def test_a_manifest_that_cannot_be_read_is_refused(tmp_path, content, message):
     write_input(tmp_path, numbered(1))
     write_all(plan(tmp_path))

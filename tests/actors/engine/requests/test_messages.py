@@ -7,10 +7,9 @@ import pyarrow as pa
 import pytest
 
 from rayform.actors.engine.requests.tokenization import PromptEncoder
-from rayform.jobs.steps.rows import RowReader
-from rayform.jobs.steps.task import Task
 from rayform.params.requests import ChatPrompt
 from tests.actors.engine.support import small_tokenizer
+from tests.jobs.steps.support import requests_of
 
 TURNS = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
 EVERY_FIELD = (
@@ -110,6 +109,6 @@ def test_null_fields_and_empty_calls_are_left_out(encode):
 def test_the_model_sees_a_shown_schema_whatever_its_template_does_with_a_system_role(tokenizer, template, start):
     params, table = {"structured_outputs": {"choice": ["yes", "no"]}}, pa.table({"text": ["Is it?"]})
     task = {"prompt": "{text}", "show_schema": True, "chat_template_kwargs": {"chat_template": template}}
-    [request] = RowReader(Task.from_arguments(task | {"sampling_params": params}, 0), table.schema).requests(table)
+    [request] = requests_of(table, task | {"sampling_params": params})
     text, _ = PromptEncoder(tokenizer).encode(request.prompt)
     assert text == start.format("Answer with exactly one of these:\nyes\nno") + "Is it?<|im_end|>"

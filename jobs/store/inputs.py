@@ -1,19 +1,17 @@
-"""A job's input, held against the files that its output has seen."""
+"""A job's input files, compared with those that its output has seen."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import msgspec
 import pyarrow as pa
 
 from ...params.errors import InputError
 from ..sources.source import InputFile, Source
-from ..store.folder import START_OVER
-from ..store.layout import Layout, Segment
-from ..store.manifest import Record
-from ..store.parts import part_name
-from .settings import Settings
+from .folder import START_OVER
+from .layout import Layout, Segment
+from .manifest import Manifest
+from .parts import part_name
 
 
 class JobInput:
@@ -22,47 +20,48 @@ class JobInput:
     An append or a retry opens no file that was not written since the last run, unless it has rows to run.
     """
 
-    def __init__(self, listing: Source, settings: Settings) -> None:
-        self.listing, self._settings = listing, settings
+    def __init__(self, listing: Source, *, append: bool, retry: bool) -> None:
+        self.listing, self._append, self._trusts_versions = listing, append, append or retry
         self._sources: dict[tuple[str, ...], Source] = {}
 
-    def arrange(self, job: dict[str, Any], earlier: Record | None, finished: set[int]) -> list[str]:
-        """Lays out the files for `job`, a manifest. Returns the changes that the run cannot take, in a few words."""
-        settings, present = self._settings, self.listing.versions
+    def arrange(self, manifest: Manifest, finished: set[int]) -> list[str]:
+        """Lay out the files after those that the manifest has. Return the changes that the run cannot take."""
+        present = self.listing.versions
         self.warnings: list[str] = []
         self.appended_from: list[int] = []
         self._doubtful: set[str] = set()
-        if earlier is None:
-            self.layout = Layout(job, self._open(present).files)
+        if not manifest.input:
+            self.layout = Layout(manifest, self._open(present).files)
             self.seen_shards = range(0)
             return []
-        known = earlier.provenance.input_versions if settings.append or settings.retry else {}
+        known = manifest.input_versions if self._trusts_versions else {}
         self._doubtful = {name for name, version in present.items() if known.get(name) != version}
-        self.appended_from = list(earlier.provenance.appended_from)
-        files = self._with_lone_file_renamed(earlier.files)
-        if settings.append:
-            files = self._without_abandoned(Layout(job, files, self.appended_from), finished)
-        self.layout = Layout(job, files, self.appended_from)
+        self.appended_from = list(manifest.appended_from)
+        files = self._with_lone_file_renamed(manifest.input)
+        if self._append:
+            files = self._without_abandoned(Layout(manifest, files, self.appended_from), finished)
+        self.layout = Layout(manifest, files, self.appended_from)
         self.seen_shards = self.layout.shards
         """Those that earlier runs had laid out."""
         changes = list(self._changes())
         seen = {file.name for file in files}
-        if (new := [name for name in present if name not in seen]) and not settings.append:
+        if (new := [name for name in present if name not in seen]) and not self._append:
             changes += [f"the input file {name} is new" for name in new]
         elif new and not changes:
             added = self._open(new).files
             self._warn_of_copies(files, added)
             self.appended_from.append(len(files))
-            self.layout = Layout(job, [*files, *added], self.appended_from)
+            self.layout = Layout(manifest, [*files, *added], self.appended_from)
         return changes
 
     def source(self, segment: Segment) -> Source:
         """Those of its files that are still there."""
         return self._open(file.name for file in segment.files if file.name in self.listing.versions)
 
-    def files_of(self, shard: int) -> dict[str, Sequence[int]]:
-        """As in the layout, without the files that are gone."""
-        return {name: rows for name, rows in self.layout.files_of(shard).items() if name in self.listing.versions}
+    def files_of(self, shard: int, skipped: Collection[str] = ()) -> dict[str, Sequence[int]]:
+        """Return a shard's files with their rows, as the layout does, without those that are gone or `skipped`."""
+        files = self.layout.files_of(shard).items()
+        return {name: rows for name, rows in files if name in self.listing.versions and name not in skipped}
 
     def doubtful_shards(self) -> list[int]:
         """Those with rows of a file that may have been edited since an earlier run."""
@@ -82,14 +81,14 @@ class JobInput:
                 f"Put it back, {undo}or {START_OVER}"
             )
 
-    def read(self, shards: Iterable[int]) -> Iterator[Iterator[pa.Table]]:
-        """The pieces of each of the ascending shards, less the rows of files that are gone. Read each to its end."""
+    def read(self, shards: Iterable[int], skipped: Collection[str] = ()) -> Iterator[Iterator[pa.Table]]:
+        """Yield the pieces of each of the ascending shards, without files that are gone or `skipped`. Read them all."""
         for _, group in itertools.groupby(shards, lambda shard: self.layout.segment_of(shard).shards):
             of_segment = list(group)
             segment = self.layout.segment_of(of_segment[0])
             source = self.source(segment)
             shifts = _shifts(segment, source)
-            spans = [_positions(self.files_of(shard), shifts) for shard in of_segment]
+            spans = [_positions(self.files_of(shard, skipped), shifts) for shard in of_segment]
             yield from source.read_in_pieces(spans)
 
     def faults(self, shard: int) -> dict[int, str]:
@@ -117,7 +116,7 @@ class JobInput:
             return files
         [now] = self._open(self.listing.versions).files
         renamed = msgspec.structs.replace(files[0], name=now.name)
-        return [renamed] if not self._settings.append or (now == renamed and now.tail_sha256) else files
+        return [renamed] if not self._append or (now == renamed and now.tail_sha256) else files
 
     def _without_abandoned(self, layout: Layout, finished: set[int]) -> list[InputFile]:
         """A run that ended before it wrote a row of a file has not seen it, so a broken file may be mended or go."""
@@ -131,12 +130,11 @@ class JobInput:
         return files
 
     def _changes(self) -> Iterator[str]:
-        may_be_gone = self._settings.append or self._settings.retry
         for segment in self.layout.segments:
             is_doubtful = any(file.name in self._doubtful for file in segment.files)
             now = {file.name: file for file in self.source(segment).files} if is_doubtful else {}
             for file in segment.files:
-                if file.name not in self.listing.versions and not may_be_gone:
+                if file.name not in self.listing.versions and not self._trusts_versions:
                     yield f"the input file {file.name} is gone"
                 elif now.get(file.name, file) != file:
                     sizes = [f"{each.rows} rows in {each.bytes} bytes" for each in (file, now[file.name])]

@@ -1,0 +1,64 @@
+"""The Ray Data actors that feed the engines, for jobs and datasets alike."""
+
+import atexit
+import os
+from typing import Any
+
+import cloudpickle
+import ray.data
+
+from ...cluster.runtime.secrets import Secrets
+
+
+class Feeder:
+    def __init__(self) -> None:
+        # Ray's native teardown can deadlock in an actor that lent objects to another, and the process then stays for
+        # ever. By the time Python exits, Ray has already reported this actor's end.
+        atexit.register(os._exit, 0)
+
+
+def map_with_feeder(
+    dataset: ray.data.Dataset,
+    feeder: type[Feeder],
+    arguments: tuple[Any, ...],
+    secrets: Secrets,
+    *,
+    calls_at_once: int,
+    batch_size: int | None,
+    node: str | None = None,
+) -> ray.data.Dataset:
+    """Map a dataset with one actor. It mostly waits for the engines, so it holds no CPU.
+
+    It runs on this node, or on `node` for as long as that lives and then on any other.
+    """
+    if secrets.variables:
+        feeder, arguments = _with_secrets(feeder), (secrets, cloudpickle.dumps(arguments))
+    here = ray.get_runtime_context().get_node_id()
+    pool = ray.data.ActorPoolStrategy(
+        size=1,
+        max_concurrent_calls_per_actor=calls_at_once,
+        max_tasks_in_flight_per_actor=calls_at_once,
+        enable_true_multi_threading=True,
+    )
+    mapped = dataset.map_batches(
+        feeder,
+        fn_constructor_args=arguments,
+        batch_format="pyarrow",
+        batch_size=batch_size,
+        compute=pool,
+        num_cpus=0,
+        label_selector={"ray.io/node-id": node or here},
+        fallback_strategy=None if node is None else [{"label_selector": {}}],
+    )
+    mapped.context.execution_no_progress_timeout_s = -1  # A machine can take hours to come, and a batch to finish.
+    return mapped
+
+
+def _with_secrets(feeder: Any) -> type[Feeder]:
+    """Wrap a feeder to install secrets first. Its arguments come pickled, since unpickling may need the keys."""
+
+    def start(self: Feeder, secrets: Secrets, pickled_arguments: bytes) -> None:
+        secrets.install()
+        feeder.__init__(self, *cloudpickle.loads(pickled_arguments))
+
+    return type(feeder.__name__, (feeder,), {"__init__": start})

@@ -1,0 +1,96 @@
+"""A job's models: started one at a time, and checked against those that the output was begun with."""
+
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Self
+
+import msgspec
+import ray
+
+from ...actors.engine.models.identity import ModelIdentity, identify
+from ...actors.worker import EngineFactory
+from ...cluster.client import Client
+from ...cluster.deployment import Deployment
+from ...params.config import EngineConfig
+from ..steps.pipeline import Stage
+from .plan import Plan
+
+logger = logging.getLogger("rayform")
+
+
+class Models:
+    """Only one of the job's own models is up at any time, so a cluster needs room for just the largest."""
+
+    def __init__(self, plan: Plan, lent: Mapping[str, Client], engine_factory: EngineFactory | None) -> None:
+        """`lent` has the clients of engines that are up already, by the names of the steps that use them."""
+        self._plan, self._lent, self._engine_factory = plan, lent, engine_factory
+        self._deployment: Deployment | None = None
+        self._current: tuple[tuple[EngineConfig, str | None], Client] | None = None
+        self.fallbacks: list[str] = []
+        """Each way in which the engines ran slower than they could."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stop()
+
+    def look_up(self) -> dict[str, int]:
+        """Return each step's context in tokens, where it can be looked up. A misspelt model is refused at once."""
+        names = [name for name in self._plan.tasks.tasks if name not in self._lent]
+        if not names or self._engine_factory is not None or not _runs_here():
+            return {}
+        from ...actors.engine.models.checkpoint import Checkpoint  # It loads transformers.
+
+        return {name: Checkpoint(self._plan.engine_of(name)).max_model_len for name in names}
+
+    def require_same_folders(self, *, is_finished: bool) -> None:
+        """Check local models before any has started, or where none will because the output is finished."""
+        checked: list[EngineConfig] = []
+        for name, step in self._plan.manifest.steps.items():
+            engine = self._plan.engine_of(name)
+            if (
+                step.model_identity
+                and engine not in checked
+                and Path(engine.model).is_dir()
+                and (is_finished or _runs_here())
+            ):
+                checked.append(engine)
+                self._record(name, identify(engine))
+
+    def client(self, stage: Stage, rows: int) -> Client:
+        """Return the client of a stage's model and adapter, and start the model for `rows` rows if it is not up."""
+        name = stage.names[0]
+        task = self._plan.tasks.tasks[name]
+        if self._current is None or self._current[0] != (task.engine, task.lora):
+            self._stop()
+            adapter = self._plan.adapters.get(task.lora or "")
+            if (client := self._lent.get(name)) is None:
+                logger.info("starting %s for %s rows", task.engine.model, f"{rows:,}")
+                engine = self._plan.engine_of(name)
+                self._deployment = Deployment(adapter.with_slot(engine) if adapter else engine, self._engine_factory)
+                client = self._deployment.client
+            self._record(name, client.model_identity(expected=rows))
+            self._current = (task.engine, task.lora), adapter.attach(client) if adapter else client
+        return self._current[1]
+
+    def _stop(self) -> None:
+        deployment, self._deployment, self._current = self._deployment, None, None
+        if deployment is not None:
+            deployment.shutdown()
+
+    def _record(self, name: str, identity: ModelIdentity) -> None:
+        """Record the model of all steps that share it with this one. One that has changed is an InputError."""
+        tasks = self._plan.tasks.tasks
+        for step in (self._plan.manifest.steps[each] for each in tasks if tasks[each].engine == tasks[name].engine):
+            if step.model_identity is None:
+                step.model_identity = msgspec.to_builtins(identity)
+            elif changes := msgspec.convert(step.model_identity, ModelIdentity).differences(identity):
+                raise self._plan.folder.of_another_job([f"{step.model} has changed", *changes])
+
+
+def _runs_here() -> bool:
+    """Say whether the engines run on this machine. On a cluster, only the workers may have the model."""
+    return not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local")

@@ -1,0 +1,142 @@
+"""Takes one shard through one stage: reads its rows, has them answered, and commits the file."""
+
+import threading
+from collections.abc import Iterable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass
+
+import msgspec
+import pyarrow as pa
+
+from ...params.errors import InputError
+from ..steps.pipeline import Work
+from ..steps.rounds import Engines
+from ..steps.step import RowKey
+from ..store.inputs import JobInput
+from ..store.migrations import with_adopted_stamp
+from ..store.parts import DamagedPart, Stamp, interim_name, part_name, row_groups
+from ..store.summary import Summary
+from ..store.writer import PartWriter
+from .plan import Plan
+from .spool import Spool
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One stage's work, as it travels to the actors."""
+
+    plan: Plan
+    writer: PartWriter
+    stage: int
+    shards: list[int]
+    flawed: frozenset[int]
+    """The shards that have a file already, whose rows that are not valid run again."""
+    retry: int
+    rows: int
+    """How many run in the whole stage."""
+
+
+class ShardReport(msgspec.Struct):
+    shard: int
+    summary: Summary = msgspec.field(default_factory=Summary)
+    requests: int = 0
+    """How many went to the engines."""
+
+
+class ShardRunner:
+    """Threads may call it for several shards at once, in about their order. A shard that is done is not run again."""
+
+    def __init__(self, engines: Engines, assignment: Assignment) -> None:
+        self._engines, self._assignment, self._plan = engines, assignment, assignment.plan
+        self._pipeline = self._plan.bind(assignment.writer.stored_fields)
+        self._stage = self._pipeline.stages[assignment.stage]
+        self._is_last = self._stage == self._pipeline.stages[-1]
+        # Ray starts an actor again if it dies, and repeats its calls.
+        present = {*self._plan.folder.parquet_files(), *self._plan.folder.interim_files()}
+        unread = [
+            shard for shard in assignment.shards if not self._origin(shard) and self._target(shard) not in present
+        ]
+        self._reader = ShardReader(self._plan.input, unread)
+        self._turn = threading.Lock()
+
+    def __call__(self, shard: int) -> ShardReport:
+        if (stamp := self._stamp(self._target(shard), shard)) and stamp.retry == self._assignment.retry:
+            return ShardReport(shard, stamp.summary)
+        if origin := self._origin(shard):
+            return self._continue(shard, origin)
+        if shard not in self._reader.shards:
+            return ShardReport(shard)  # Its file is damaged, which the check at the job's end finds.
+        with closing(self._reader.take(shard)) as rows:
+            # The stamp comes first, so that an image file that is edited meanwhile is noticed.
+            stamp, faults = self._assignment.writer.stamp(shard, rows, 0), self._plan.input.faults(shard)
+            stamp.unreadable = sorted(faults)
+            return self._run(shard, stamp, rows, Work.of(map(RowKey, self._plan.layout.span(shard)), faults))
+
+    def _origin(self, shard: int) -> str | None:
+        """Name the file of answers that the stage goes on from, unless it starts from the input."""
+        if self._stage.number:
+            return interim_name(shard, self._stage.number - 1)
+        return part_name(shard) if shard in self._assignment.flawed else None
+
+    def _target(self, shard: int) -> str:
+        return part_name(shard) if self._is_last else interim_name(shard, self._stage.number)
+
+    def _stamp(self, name: str, shard: int) -> Stamp | None:
+        with suppress(DamagedPart, FileNotFoundError):
+            stamp = with_adopted_stamp(self._plan.folder.footer(name), self._plan.manifest).stamp
+            if stamp and (stamp.output, stamp.first_row) == (self._plan.manifest.id, self._plan.layout.span(shard)[0]):
+                return stamp
+        return None
+
+    def _continue(self, shard: int, origin: str) -> ShardReport:
+        """The file has the input's cells too, so the input is not read again, and may be gone."""
+        folder, attempt = self._plan.folder, self._assignment.retry * (shard in self._assignment.flawed)
+        if (stamp := self._stamp(origin, shard)) is None:
+            return ShardReport(shard)  # The check at the job's end sees to it.
+        report = ShardReport(shard)
+        try:
+            with ExitStack() as stack:
+                file = stack.enter_context(folder.open(origin))
+                work = self._pipeline.unfinished(
+                    lambda names: pa.concat_tables(row_groups(file, names)), self._stage, attempt, {*stamp.unreadable}
+                )
+                report = self._run(shard, stamp, stack.enter_context(closing(Spool(row_groups(file)))), work)
+        except DamagedPart as damage:
+            if not self._stage.number:
+                raise InputError(f"{origin} in {folder.name} {damage}; delete it to have its rows run again") from None
+        if self._stage.number:
+            folder.delete(origin)
+        return report
+
+    def _run(self, shard: int, stamp: Stamp, rows: Iterable[pa.Table], work: Work) -> ShardReport:
+        assignment, pipeline, keys = self._assignment, self._pipeline, list[RowKey]()
+        answered = pipeline.run(
+            self._stage, rows, work, self._engines, expected=assignment.rows, on_output=keys.append, turn=self._turn
+        )
+        done = [] if self._is_last else pipeline.done_after(self._stage)
+        stamp = msgspec.structs.replace(stamp, summary=Summary(), retry=assignment.retry, done=done)
+        summary = assignment.writer.commit(self._target(shard), stamp, answered, pipeline.fields_after(self._stage))
+        return ShardReport(shard, summary, len(keys))
+
+
+class ShardReader:
+    """One pass over the input, shared by calls that come nearly in order. A row group cannot be entered midway."""
+
+    def __init__(self, job_input: JobInput, shards: list[int]) -> None:
+        self.shards = set(shards)
+        self._unread = zip(shards, job_input.read(shards), strict=True)
+        self._early: dict[int, Spool] = {}
+        self._error: ValueError | OSError | None = None
+        self._lock = threading.Lock()
+
+    def take(self, shard: int) -> Spool:
+        with self._lock:
+            while shard not in self._early:
+                if self._error is not None:
+                    raise self._error
+                try:
+                    number, rows = next(self._unread)
+                    self._early[number] = Spool(rows)
+                except (ValueError, OSError) as error:
+                    self._error = error
+            return self._early.pop(shard)

@@ -1,0 +1,76 @@
+"""Binds a list of tasks to the types of its rows, and chooses the defaults that depend on the model."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from ...params.config import EngineConfig
+from ...params.errors import RayformError
+from .one_prompt import OnePrompt
+from .pipeline import Pipeline
+from .step import Context
+from .task import TaskConfig
+from .task_list import TaskList
+from .template import template_names
+
+
+def bind(
+    tasks: TaskList,
+    schema: pa.Schema,
+    contexts: Mapping[str, Context],
+    stored: Sequence[pa.Field] | None = None,
+    with_row_index: bool = True,
+) -> Pipeline:
+    """Check the tasks against the input's columns, and return their steps. A mistake is an InputError.
+
+    Args:
+        tasks: What to ask.
+        schema: The input's columns.
+        contexts: Each step's, by its name.
+        stored: The columns that the output already has after the input's, which it keeps.
+        with_row_index: Whether the rows have a position.
+    """
+    if not tasks.is_named:
+        return OnePrompt(tasks, schema, contexts, stored, with_row_index)
+    from .named_steps import NamedSteps  # It loads DuckDB.
+
+    return NamedSteps(tasks, schema, contexts, stored, with_row_index)
+
+
+def needed_columns(tasks: TaskList) -> list[str]:
+    """Return the names that the tasks take from the input, before its columns are known."""
+    names: list[str | None] = []
+    for name, task in tasks.tasks.items():
+        names += [*template_names(task.prompt or ""), *(task.image_columns or ())]
+        names += [task.messages_column, task.params_column, task.source_column]
+        if task.where is not None:
+            from .condition import column_names
+
+            with tasks.blaming(name):
+                names += column_names(task.where)
+    own = {column.casefold() for name in tasks.tasks for column in (name, f"{name}_info")} if tasks.is_named else ()
+    return [name for name in dict.fromkeys(names) if name and name.partition(".")[0].casefold() not in own]
+
+
+def choose_defaults(task: TaskConfig, recorded: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Return a task's defaults: those `recorded` by an output, which keeps them for good, and otherwise today's."""
+    defaults = dict(recorded or {})
+    if "temperature" in task.unset - defaults.keys() and (task.constraint or task.params_column):
+        thinks = _thinks(msgspec.json.encode(task.engine), json.dumps(task.chat_template_kwargs, default=str))
+        defaults["temperature"] = 1.0 if thinks else 0.0  # Greedy thinking tends to repeat itself.
+    return defaults
+
+
+@functools.lru_cache(maxsize=16)
+def _thinks(encoded_engine: bytes, template_arguments: str) -> bool:
+    from ...actors.engine.models.checkpoint import Checkpoint  # It loads transformers.
+
+    engine = msgspec.json.decode(encoded_engine, type=EngineConfig)
+    try:
+        return Checkpoint(engine).thinks(json.loads(template_arguments))
+    except RayformError:  # On a cluster, only the workers may have the model.
+        return engine.reasoning_parser is not None

@@ -1,0 +1,126 @@
+"""The interface of a step, and the batches of rows that it answers."""
+
+import hashlib
+import json
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import pyarrow as pa
+
+from ...params.config import EngineConfig
+from ...params.outputs import RequestOutput
+from ...params.requests import ChatPrompt, Request
+from ..sources.tables import take
+
+POSITION = "position"
+"""The first column of a step's answers: the position in the batch of the row that each one answers."""
+
+T = TypeVar("T")
+
+
+class RowKey(NamedTuple):
+    """Says which request of which row this is. It is the only source of random seeds."""
+
+    row: int | None
+    """The row_index. A dataset's rows have none until `identified` derives a number from their prompt."""
+    chunk: int = 0
+    attempt: int = 0
+    """The number of the job's retry, or 0 in a row's first run."""
+    span: tuple[int, int] | None = None
+    """Set by a retry that runs one chunk again: the chunk's place in the source."""
+    samples: tuple[int, ...] = ()
+    """Set by a retry that keeps some of the row's answers: the samples to run again."""
+
+    @property
+    def salt(self) -> int:
+        """The number that the engine mixes into the seed. Resumed jobs rely on it, so it must never change."""
+        assert self.row is not None
+        if self.samples:
+            return _hashed(f"retry {self.attempt} {self.row} {self.chunk}".encode())
+        salt = _hashed(f"retry {self.attempt} {self.row} 0".encode()) if self.attempt else self.row
+        # The first chunk has the row's salt, so a text that needs no splitting gets the answer that it would without.
+        return _hashed(f"{salt} {self.chunk}".encode()) if self.chunk else salt
+
+    def identified(self, request: Request) -> "RowKey":
+        """Return the key with a number for its row: its own, or else a hash of what the row asks."""
+        if self.row is not None:
+            return self
+        assert isinstance(request.prompt, ChatPrompt)
+        conversation = json.dumps(request.prompt.messages, sort_keys=True, default=str).encode()
+        images = b"".join(hashlib.sha256(image).digest() for image in request.prompt.images)
+        return self._replace(row=_hashed(conversation + images))
+
+
+Round = Iterable[tuple[RowKey, Request | RequestOutput]]
+"""Requests that can run side by side, in the order of their rows. One that could not be made is its failed output."""
+
+Rounds = Generator[Round, list[RequestOutput], T]
+"""Work that needs the model. It yields a round of requests, is sent their outputs in order, and may yield more."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A few rows, with the input's columns and those of earlier steps."""
+
+    rows: pa.Table
+    keys: Sequence[RowKey]
+
+    def among(self, by_row: Mapping[Any, T]) -> dict[int, T]:
+        """Turn a mapping by row_index into one by the positions of this batch's rows."""
+        return {place: by_row[key.row] for place, key in enumerate(self.keys) if key.row in by_row}
+
+    def take(self, positions: Sequence[int]) -> "Batch":
+        """Return the rows at these ascending positions."""
+        if len(positions) == len(self.keys):
+            return self
+        return Batch(take(self.rows, positions), [self.keys[position] for position in positions])
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a step is bound with besides its task and the types of its rows."""
+
+    engine: EngineConfig | None = None
+    """The task's engine, pinned to the commit that the output was begun with."""
+    folder: str | None = None
+    """The input's folder, where the paths in its cells start."""
+    now: str | None = None
+    """The time that a chat template sees, in ISO format. None is the clock's."""
+    defaults: dict[str, Any] = field(default_factory=dict)
+    """The values of the settings that the task left unset."""
+    state: dict[str, Any] = field(default_factory=dict)
+    """What `Step.fit` returned in the output's first run."""
+    answer_type: pa.DataType | None = None
+    """The type that the answer already has in the output."""
+    is_named: bool = False
+    """Whether the step is one of `steps`, so that its answer column also holds free text."""
+
+
+class Step(Protocol):
+    """A task that is bound to the types of its rows. Binding makes every check that needs no model."""
+
+    columns: list[str]
+    """The columns that it reads."""
+    fields: list[pa.Field]
+    """The columns of its answers. They include `valid` and `error`."""
+    answer_column: str
+    """The one of those that holds the typed answer."""
+    batch_rows: int
+    """The most rows that it wants in a batch."""
+    sample_rows: int
+    """How many random rows `fit` needs."""
+    warnings: list[str]
+
+    def fit(self, sample: Batch) -> Rounds[dict[str, Any]]:
+        """Learn what all rows of an output must share, as JSON values. The step is then bound again with those."""
+
+    def run(self, batch: Batch) -> Rounds[pa.Table]:
+        """Answer the rows. The result has POSITION and `fields`, and at least one answer for each row, in order."""
+
+    def fail(self, errors: Sequence[str]) -> pa.Table:
+        """Return what `run` would for rows that fail with these errors."""
+
+
+def _hashed(data: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(data).digest()[:7])

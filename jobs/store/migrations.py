@@ -1,0 +1,90 @@
+"""Everything about older folder formats. An older folder resumes as it began, and no other module knows how it differs.
+
+| format | release | what it lacks |
+|---|---|---|
+| 1 | 0.1 | the manifest's `id` and `started_at`, and rayform's metadata in the footers of the output files |
+| 2 | 0.2 | each step's `defaults` |
+"""
+
+import copy
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from ...params.errors import InputError
+from ..sources.tables import take
+from ..steps.stored_types import conformed
+from ..steps.task import without_defaults
+from . import parts
+from .layout import Layout
+from .manifest import FORMAT, Manifest
+from .summary import Summary
+
+_DEFAULTS_BEFORE_FORMAT_3 = {"temperature": 1.0, "seed": 0, "chunk_rows_repeat_the_text": True}
+
+
+def read_manifest(stored: dict[str, Any], first_part_time: float | None = None) -> Manifest:
+    """Read a manifest of any format. One that is damaged, or from a later release, is an InputError.
+
+    Args:
+        stored: The JSON value of `_manifest.json`.
+        first_part_time: When the oldest output file was written, which stands in for a missing `started_at`.
+    """
+    try:
+        if (number := stored["format"]) not in range(1, FORMAT + 1):
+            raise InputError(f"its manifest has format {number}, and this version of rayform reads up to {FORMAT}")
+        if number < 2:
+            started_at = datetime.fromtimestamp(first_part_time or 0).astimezone().isoformat(timespec="seconds")
+            stored = stored | {"id": uuid.uuid4().hex, "started_at": started_at}
+        if number < 3:
+            stored = copy.deepcopy(stored) | {"defaults": dict(_DEFAULTS_BEFORE_FORMAT_3)}
+            for run in (stored["task"], *stored.get("retries", ())):
+                run["sampling_params"] = without_defaults(run["sampling_params"])
+        return Manifest.from_json(stored)
+    except InputError:
+        raise
+    except (ValueError, AttributeError, LookupError, TypeError, msgspec.ValidationError):
+        raise InputError("its _manifest.json is damaged") from None
+
+
+def adopt_parts(manifest: Manifest, layout: Layout, shards: set[int], read: Callable[[str], bytes]) -> None:
+    """Record in the manifest what the footers of format 1 lack. The files are read once, and stay as they are."""
+    for shard in sorted(shards.intersection(layout.shards)) if manifest.format < 2 else ():
+        content = read(parts.part_name(shard))
+        try:
+            footer = parts.Footer.read(pa.BufferReader(content))
+        except parts.DamagedPart:
+            continue
+        if footer.stamp is None and f"{manifest.prefix}row_index" in footer.schema.names:
+            stamp = _stamp_from_rows(manifest, content, footer.schema, layout, shard)
+            if stamp.first_row >= 0 or footer.sha256 not in manifest.adopted_parts:  # A copy has the same hash.
+                manifest.adopted_parts[footer.sha256] = msgspec.to_builtins(stamp)
+
+
+def with_adopted_stamp(footer: parts.Footer, manifest: Manifest) -> parts.Footer:
+    if adopted := manifest.adopted_parts.get(footer.sha256):
+        footer.stamp = msgspec.convert(adopted, parts.Stamp)
+    return footer
+
+
+def _stamp_from_rows(manifest: Manifest, content: bytes, schema: pa.Schema, layout: Layout, shard: int) -> parts.Stamp:
+    """A file without its shard's rows gets a stamp that says so, and the audit then has those rows run again."""
+    prefix, task, span = manifest.prefix, manifest.first.task, layout.span(shard)
+    stamp = parts.Stamp(output=manifest.id, first_row=-1, digests=[])
+    try:
+        table = pa.concat_tables(parts.row_groups(pa.BufferReader(content)))
+    except parts.DamagedPart:
+        return stamp
+    rows, samples = (table[prefix + name].to_pylist() for name in ("row_index", "sample_index"))
+    counts = Counter(rows) if "params_column" in task else dict.fromkeys(span, task["sampling_params"].get("n", 1))
+    if list(zip(rows, samples, strict=True)) == [(row, sample) for row in span for sample in range(counts[row] or 1)]:
+        cells = conformed(table, parts.input_schema(schema, prefix))
+        first_samples = take(cells, [line for line, sample in enumerate(samples) if sample == 0])
+        stamp.first_row, stamp.summary = next(iter(span), 0), Summary.of_shard(table, prefix)
+        stamp.digests = list(parts.row_digests(layout.files_of(shard), [first_samples]).values())
+    return stamp

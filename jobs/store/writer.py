@@ -1,0 +1,78 @@
+"""Writes the rows of a shard, with their answers, as one file of the output."""
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+import pyarrow as pa
+
+from ...params.errors import InputError
+from ..steps.stored_types import conformed, require_castable
+from . import parts
+from .folder import START_OVER, OutputFolder
+from .inputs import JobInput
+from .manifest import Manifest
+from .summary import Summary
+
+_SHOWN_FILES = 3
+
+
+class PartWriter:
+    """All files of an output have one schema: `stored`, that of the files it has, or else that of the first run."""
+
+    def __init__(self, folder: OutputFolder, manifest: Manifest, job_input: JobInput, stored: pa.Schema | None) -> None:
+        self._folder, self._manifest, self._input = folder, manifest, job_input
+        self.opaque = {file.name for file in job_input.layout.files if not file.tail_sha256}
+        """The input files that are known by their bytes, and not by their rows."""
+        if stored is None:
+            self.input_schema = job_input.source(job_input.layout.segments[0]).schema
+        else:
+            self.input_schema = parts.input_schema(stored, manifest.prefix)
+        self.stored_fields = None if stored is None else list(stored)[len(self.input_schema) :]
+        """The columns that the folder has after the input's."""
+
+    def require_fit(self, shards: list[int]) -> None:
+        """Check that the rows of an append fit the folder's types. They are read only if their own types differ."""
+        job_input = self._input
+        source = job_input.source(job_input.layout.segment_of(shards[0]))
+        if source.schema == self.input_schema:
+            return
+        try:
+            require_castable(source.schema, self.input_schema)
+            for table in itertools.chain.from_iterable(job_input.read(shards)):
+                conformed(table, self.input_schema)
+        except ValueError as error:
+            names = [file.name for file in source.files]
+            shown = ", ".join(names[:_SHOWN_FILES]) + (
+                f" and {len(names) - _SHOWN_FILES} more" * (len(names) > _SHOWN_FILES)
+            )
+            raise InputError(
+                f"cannot append {shown} to {self._folder.name}, which keeps one schema: {error}. "
+                "Give the input the columns of the earlier files, or choose another folder"
+            ) from None
+
+    def stamp(self, shard: int, rows: Iterable[pa.Table], retry: int) -> parts.Stamp:
+        """Make the footer metadata of a shard from all its rows, in any pieces."""
+        first_row = next(iter(self._input.layout.span(shard)), 0)
+        digests = list(self.digests(shard, rows).values())
+        return parts.Stamp(output=self._manifest.id, first_row=first_row, digests=digests, retry=retry)
+
+    def digests(self, shard: int, rows: Iterable[pa.Table], unread: Collection[str] = ()) -> dict[str, str]:
+        """Hash what a shard has of each input file that is still there. `rows` lacks those of the `unread` files."""
+        stored = (self._conformed(table, self.input_schema) for table in rows)
+        opaque = [name for name in self._input.files_of(shard) if name in self.opaque]
+        whole = dict(zip(opaque, self._input.listing.file_digests(opaque), strict=True))
+        return parts.row_digests(self._input.files_of(shard, unread), stored) | whole
+
+    def commit(self, name: str, stamp: parts.Stamp, rows: Iterable[pa.Table], added: Sequence[pa.Field]) -> Summary:
+        """Write a file, one piece of `rows` at a time. It appears whole, so a reader sees the old one or the new."""
+        schema, prefix = pa.schema([*self.input_schema, *added], self.input_schema.metadata), self._manifest.prefix
+        tables = (self._conformed(table, schema) for table in rows)
+        self._folder.commit(name, lambda file: parts.write(file, tables, schema, stamp, prefix))
+        return stamp.summary
+
+    def _conformed(self, rows: pa.Table, schema: pa.Schema) -> pa.Table:
+        try:
+            return conformed(rows, schema)
+        except ValueError as error:
+            folder = self._folder.name
+            raise InputError(f"the output {folder} cannot keep its schema, since {error}; {START_OVER}") from None
