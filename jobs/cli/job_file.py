@@ -6,13 +6,22 @@ from typing import Any
 from ...params.errors import InputError
 from ..files.paths import absolute, model_location
 from ..files.typed_files import read_json, read_text, read_yaml
-from ..steps.task import CONSTRAINT_FIELDS
+from ..runner.settings import JobArguments
+from ..steps.task import CONSTRAINT_FIELDS, StepArguments
 from .classes import CLASS_NAME, load_class
 
 
+class _Job(JobArguments, StepArguments):
+    """The keys of a job file. Their annotations give YAML's plain values their types."""
+
+    input: str
+    output: str
+    steps: dict[str, StepArguments]
+
+
 def read_job(path: Path) -> dict[str, Any]:
-    """`BatchJob`'s arguments. Paths in the file are relative to it."""
-    job = read_json(path, "job file") if path.suffix.lower() == ".json" else read_yaml(path, "job file")
+    """Read the arguments of `BatchJob`. Paths in the file are relative to it."""
+    job = read_json(path, "job file") if path.suffix.lower() == ".json" else read_yaml(path, "job file", _Job)
     if not isinstance(job, dict):
         raise InputError(f"{path} must hold keys and values, such as `model: NAME`")
     steps = _section(job, "steps")

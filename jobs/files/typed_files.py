@@ -1,10 +1,11 @@
 """Reads the files that people type, as text, YAML or JSON. A mistake is an InputError that names its line."""
 
-import io
 import json
 import re
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from ...params.errors import InputError
 from .json_text import cause_of, unique_keys
@@ -25,17 +26,20 @@ def read_text(path: Path, what: str) -> str:
     if len(content) > MAX_FILE_BYTES:
         raise InputError(f"the {what} {path} is larger than the limit of {MAX_FILE_BYTES // 2**20} MiB")
     try:
-        return io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content)).read()
+        text: str = webencodings.decode(content, "utf-8", errors="strict")[0]  # A byte order mark wins.
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"the {what} {path} is not UTF-8 text at line {line}; save it as UTF-8") from None
+    if "\0" in text[:2]:
+        raise InputError(f"the {what} {path} is not UTF-8 text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_yaml(path: Path, what: str, key: str = "") -> Any:
-    """`key` is that of a job file, for whose value the file stands."""
+def read_yaml(path: Path, what: str, annotation: Any) -> Any:
+    """Read a YAML file whose content has the type `annotation`."""
     text = read_text(path, what)
     try:
-        return parse_yaml(text, key)
+        return parse_yaml(text, annotation)
     except ValueError as error:
         raise InputError(f"{path}, {error}") from None
 
@@ -54,7 +58,7 @@ def read_json(path: Path, what: str) -> Any:
 
 
 def _repeated_key(text: str) -> str | None:
-    """Says where the first one is, which `json.loads` does not tell its hook."""
+    """Find the line of the first repeated key, which `json.loads` does not tell its hook."""
     open_objects: list[set[str]] = []
     for token in _JSON_TOKEN.finditer(text):
         if token[0] == "{":

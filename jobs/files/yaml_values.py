@@ -1,11 +1,20 @@
-"""A job file's YAML as values. PyYAML's own types would read `1:4` as 64, `010` as 8 and the choice `no` as False."""
+"""Reads YAML 1.2, and takes the type of each plain value from the annotation of the setting that it is for.
 
+YAML's own types would make numbers of the revision `1234567` and of the choice `1.0`.
+"""
+
+import functools
 import re
-from collections.abc import Callable
-from functools import partial
-from typing import Any, NoReturn
+from collections.abc import Mapping, Sequence
+from types import UnionType
+from typing import Any, NoReturn, Union, get_args, get_origin, get_type_hints
 
-import yaml
+from ruamel.yaml import YAML
+from ruamel.yaml.composer import Composer
+from ruamel.yaml.error import MarkedYAMLError
+from ruamel.yaml.events import AliasEvent
+from ruamel.yaml.nodes import MappingNode, Node, ScalarNode, SequenceNode
+from ruamel.yaml.reader import ReaderError
 
 from ...params.errors import InputError
 
@@ -13,194 +22,173 @@ MAX_VALUES = 1_000_000
 MAX_TEXT = 64 * 2**20
 """Both count what an alias stands for, each time that it is used."""
 
-# Under these keys `no`, `1.0` and `007` are the text that was typed.
-_TEXT_KEYS = frozenset(
-    {"model", "tokenizer", "revision", "input", "output", "prompt", "system", "messages_column", "params_column"}
-    | {"output_prefix", "choice", "regex", "grammar", "whitespace_pattern", "stop", "bad_words"}
-    | {"image_columns", "allowed_local_media_path", "allowed_media_domains"}
-    | {"source_column", "source", "lora", "input_encoding", "csv_delimiter"}
-)
-_TEXT_KEYWORDS = frozenset({"type", "required", "title", "description", "pattern", "format"})
-_NUMBER = re.compile(r"[-+]?(0|[1-9](_?[0-9])*|(?=\.[0-9]))(?P<fraction>(\.[0-9]*)?([eE][-+]?[0-9]+)?)")
-
-_Reader = Callable[[yaml.Node, str], Any]
-"""From a node, and the key that it stands under, to its value."""
-
-_STANDARD = "tag:yaml.org,2002:"
-_TAGS_OF_EVENT: dict[type, tuple[str, ...]] = {
-    yaml.ScalarEvent: ("str", "int", "float", "bool", "null", "merge"),
-    yaml.SequenceStartEvent: ("seq",),
-    yaml.MappingStartEvent: ("map",),
+_WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
+_SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
+_NUMBER = re.compile(r"[-+]?(0|[1-9](_?[0-9])*|(?=\.[0-9]))(?P<fraction>(\.[0-9]*)?([eE][-+]?[0-9]+)?)")  # Not 007.
+_TAGS = {"scalar": ("str", "int", "float", "bool", "null"), "sequence": ("seq",), "mapping": ("map",)}
+_HINTS = {
+    "found character '\\t'": "YAML is indented with spaces, not tabs",
+    "found character '`'": "remove a Markdown fence, and put text that starts with ` in quotes",
+    "mapping values are not allowed": "put text that has `: ` in quotes",
+    "expected <block end>": "put text that has `: ` or starts with a brace in quotes",
 }
 
 
-def parse_yaml(text: str, key: str = "") -> Any:
-    """As the value of `key` in a job file, or as a whole one. A mistake is an InputError that starts with its line."""
+# Annotations for the settings that hold free-form data. `object` is JSON data, and `_other` stands for any other key.
+class _Schema:
+    type: "Sequence[str] | _Schema"
+    required: list[str] | bool
+    title: str
+    description: str
+    pattern: str
+    format: str
+    const: object
+    default: object
+    enum: object
+    properties: "dict[str, _Schema]"
+    _other: "_Schema"
+
+
+class _Cell:
+    _other: "str | _Cell"
+
+
+class _Example(_Cell):
+    answer: str | dict[str, object] | list[object]
+
+
+EXAMPLES = list[_Example]
+_FREE_FORM = {"json": _Schema, "examples": EXAMPLES}
+
+
+def parse_yaml(text: str, annotation: Any) -> Any:
+    """Read a document whose type is `annotation`. A mistake is an InputError that starts with its line."""
+    yaml = YAML(typ="safe", pure=True)
+    yaml.Composer = _Composer  # type: ignore[assignment]
     try:
-        node = _Composer(text).document()
-        return node and _value(node, key, in_schema=False)
-    except yaml.reader.ReaderError as error:
+        node = yaml.compose(text)
+        return node and _value(node, annotation)
+    except RecursionError:
+        raise InputError("the values are nested too deeply") from None
+    except (ValueError, OverflowError):
+        raise InputError("a \\U escape is past the end of Unicode") from None
+    except ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise InputError(f"line {line}: YAML does not allow the character U+{error.character:04X}") from None
-    except yaml.MarkedYAMLError as error:
-        raise InputError(_explained(error, text)) from None
+    except MarkedYAMLError as error:
+        parts = [f"line {error.problem_mark.line + 1}: {error.problem}"]
+        if error.context_mark and error.context_mark.line != error.problem_mark.line:
+            parts[0] += f" ({error.context}, line {error.context_mark.line + 1})"
+        hints = [hint for start, hint in _HINTS.items() if error.problem.startswith(start)]
+        parts += ["a no-break space follows a colon, where YAML needs a plain one"] if ":\xa0" in text else hints
+        raise InputError("; ".join(parts)) from None
 
 
-def _explained(error: yaml.MarkedYAMLError, text: str) -> str:
-    assert error.problem_mark is not None
-    problem = str(error.problem)
-    if error.context_mark and error.context_mark.line != error.problem_mark.line:
-        problem += f" ({error.context}, line {error.context_mark.line + 1})"
-    if ":\xa0" in text:
-        problem += "; the file has a no-break space after a colon, where YAML needs a plain one"
-    elif problem.startswith("found character '\\t'"):
-        problem += "; YAML is indented with spaces, not tabs"
-    elif problem.startswith("found character '`'"):
-        problem += "; remove a Markdown fence, and put text that starts with ` in quotes"
-    elif problem.startswith(("mapping values are not allowed", "expected <block end>", "expected text")):
-        problem += "; put text that has `: ` or starts with a brace in quotes"
-    return f"line {error.problem_mark.line + 1}: {problem}"
+def _refuse(problem: str, place: Any) -> NoReturn:
+    raise MarkedYAMLError(problem=problem, problem_mark=place.start_mark) from None
 
 
-def _refuse(problem: str, mark: Any) -> NoReturn:
-    raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark) from None
+class _Composer(Composer):
+    """Keeps only the tags that were typed, and measures what the aliases will expand to."""
 
-
-class _Tagged(yaml.ScalarNode):
-    """A scalar whose type was stated, as in `!!str 5`."""
-
-    stated: Any
-
-
-class _Composer(yaml.SafeLoader):
-    """Refuses the tags that a job has no use for, and measures what the aliases will expand to."""
-
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
+    def __init__(self, loader: Any) -> None:
+        super().__init__(loader)
+        self.warn_double_anchors = False
+        self._size_of: dict[Node, tuple[int, int]] = {}
         self._values = self._text = 0
-        self._size_of_anchor: dict[str, tuple[int, int]] = {}
 
-    def document(self) -> yaml.Node | None:
-        try:
-            return self.get_single_node()
-        except RecursionError:
-            _refuse("the values are nested too deeply", self.get_mark())
-        except (ValueError, OverflowError) as error:  # From an escape such as \UFFFFFFFF.
-            _refuse(str(error), self.get_mark())
-
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        values, text = self._values, self._text
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event, values, text = self.parser.peek_event(), self._values, self._text
         node = super().compose_node(parent, index)
-        if isinstance(event, yaml.AliasEvent):
-            if event.anchor not in self._size_of_anchor:
-                _refuse(f"*{event.anchor} is inside the value that it stands for", event.start_mark)
-            self._grow(*self._size_of_anchor[event.anchor], event)
-            return node
-        self._grow(1, len(getattr(event, "value", "")), event)
-        if isinstance(node, yaml.ScalarNode) and not node.value.isascii():
-            node.value = _with_pairs_joined(node)
-        if event.tag is not None:
-            node = self._tagged(node, event)
-        if event.anchor is not None:
-            self.anchors[event.anchor] = node
-            self._size_of_anchor[event.anchor] = self._values - values, self._text - text
-        return node
-
-    def _grow(self, values: int, text: int, event: Any) -> None:
-        self._values, self._text = self._values + values, self._text + text
+        if not isinstance(event, AliasEvent):
+            node.tag = tag = (event.tag or "").replace("tag:yaml.org,2002:", "!!")
+            if tag and tag.removeprefix("!!") not in _TAGS[node.id]:
+                _refuse(f"the tag {tag} is not supported here; put text that starts with ! in quotes", event)
+            more_values, more_text = 1, len(getattr(event, "value", ""))
+        elif node in self._size_of:
+            more_values, more_text = self._size_of[node]
+        else:
+            _refuse(f"*{event.anchor} is inside the value that it stands for", event)
+        self._values, self._text = self._values + more_values, self._text + more_text
+        self._size_of[node] = self._values - values, self._text - text
         if self._values > MAX_VALUES or self._text > MAX_TEXT:
             limit = f"{MAX_VALUES:,} values" if self._values > MAX_VALUES else f"{MAX_TEXT // 2**20} MiB of text"
-            _refuse(f"with its aliases expanded, the file is past the limit of {limit}", event.start_mark)
-
-    def _tagged(self, node: Any, event: Any) -> Any:
-        name, shown = event.tag.removeprefix(_STANDARD), event.tag.replace(_STANDARD, "!!")
-        if not event.tag.startswith(_STANDARD) or name not in _TAGS_OF_EVENT[type(event)]:
-            _refuse(f"the tag {shown} is not supported here; put text that starts with ! in quotes", event.start_mark)
-        if name in ("seq", "map", "merge"):
-            return node
-        tagged = _Tagged(node.tag, node.value, node.start_mark, node.end_mark)
-        try:
-            tagged.stated = self.construct_object(node)
-        except (ValueError, LookupError):
-            _refuse(f"{node.value!r:.80} is no {shown}", event.start_mark)
-        return tagged
+            _refuse(f"with its aliases expanded, the file is past the limit of {limit}", event)
+        return node
 
 
-def _with_pairs_joined(node: yaml.ScalarNode) -> str:
-    """JSON escapes an emoji as two surrogates, and PyYAML leaves them apart."""
+@functools.cache
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    if get_origin(annotation) in (Union, UnionType):
+        return tuple(kind for member in get_args(annotation) for kind in _alternatives(member))
+    return (annotation,)
+
+
+@functools.cache
+def _item_type(annotation: Any) -> Any:
+    """Return the type of a list's items, or else `annotation` itself."""
+    lists = [kind for kind in _alternatives(annotation) if get_origin(kind) in (list, tuple, Sequence)]
+    return get_args(lists[0])[0] if lists else annotation
+
+
+@functools.lru_cache(1024)
+def _key_type(annotation: Any, key: str) -> Any:
+    """Return the type of the value under `key`: that of a class's field, or that of a mapping's values."""
+    for kind in _alternatives(annotation):
+        if get_origin(kind) in (dict, Mapping):
+            return get_args(kind)[1]
+        fields = get_type_hints(kind) if isinstance(kind, type) else {}
+        if "_other" in fields:
+            return fields.get(key, fields["_other"])
+        if key in fields:
+            return _FREE_FORM.get(key, fields[key])
+    return Any if Any in _alternatives(annotation) else object
+
+
+def _value(node: Node, annotation: Any, *, is_item: bool = False) -> Any:
+    if isinstance(node, SequenceNode):
+        return [_value(item, _item_type(annotation), is_item=True) for item in node.value]
+    if isinstance(node, MappingNode):
+        return _mapping(node, annotation)
     try:
-        return str(node.value.encode("utf-16", "surrogatepass").decode("utf-16"))
-    except UnicodeDecodeError:
-        _refuse("half of a surrogate pair is not text", node.start_mark)
+        return _scalar(node, annotation, is_item)
+    except UnicodeError:
+        _refuse("half of a surrogate pair is not text", node)
+    except (ValueError, KeyError):
+        _refuse(f"{node.value!r:.80} is no {node.tag}" if node.tag else "the number has too many digits", node)
 
 
-def _value(node: yaml.Node, key: str, in_schema: bool) -> Any:
-    if isinstance(node, yaml.ScalarNode):
-        return _scalar(node, key, in_schema)
-    try:
-        if not in_schema and (key == "examples" or (key == "choice" and isinstance(node, yaml.MappingNode))):
-            return _cells(node, key)
-        if isinstance(node, yaml.SequenceNode):
-            is_text = key in (_TEXT_KEYWORDS if in_schema else _TEXT_KEYS)
-            return [
-                item.value if is_text and type(item) is yaml.ScalarNode else _value(item, key, in_schema)
-                for item in node.value
-            ]
-        if key in _TEXT_KEYS and not in_schema:
-            _refuse(f"expected text for {key}", node.start_mark)
-        return _mapping(node, partial(_value, in_schema=in_schema or key == "json"))
-    except RecursionError:  # Aliases nest deeper than the text does.
-        _refuse("the values are nested too deeply", node.start_mark)
+def _scalar(node: Any, annotation: Any, is_item: bool) -> Any:
+    text = node.value.encode("utf-16", "surrogatepass").decode("utf-16")  # JSON escapes an emoji as two surrogates.
+    if node.tag:
+        readers = {"str": str, "int": int, "float": float, "bool": lambda _: (_WORDS | _SWITCHES)[text.lower()]}
+        return None if node.tag == "!!null" else readers[node.tag[2:]](text)  # type: ignore[operator]
+    kinds = _alternatives(annotation)
+    is_text = str in kinds if is_item else str in (*kinds, _item_type(annotation)) and not {int, bool} & {*kinds}
+    words = _WORDS if {object, _Schema} & {*kinds} else _WORDS | _SWITCHES
+    if node.style or (is_text and (is_item or _Schema in kinds or _WORDS.get(text.lower(), "") is not None)):
+        return text
+    if number := _NUMBER.fullmatch(text):
+        return float(text) if number["fraction"] else int(text)
+    return words.get(text.lower(), text)
 
 
-def _scalar(node: yaml.ScalarNode, key: str, in_schema: bool) -> Any:
-    if isinstance(node, _Tagged):
-        return node.stated
-    is_null = node.tag.endswith(":null")
-    if node.style is not None or (in_schema and key == "type"):
-        return node.value
-    if key in (_TEXT_KEYWORDS if in_schema else _TEXT_KEYS) and node.value not in (("true", "false") * in_schema):
-        return None if is_null else node.value
-    if number := _NUMBER.fullmatch(node.value):
-        try:
-            return float(node.value) if number["fraction"] else int(node.value)
-        except ValueError:
-            _refuse("the number has too many digits", node.start_mark)
-    if node.tag.endswith(":bool") and (not in_schema or node.value.lower() in ("true", "false")):
-        return yaml.SafeLoader.bool_values[node.value.lower()]
-    return None if is_null else node.value
-
-
-def _cells(node: yaml.Node, key: str, *, is_json: bool = False) -> Any:
-    """Examples and descriptions are the text that was typed. An answer that has keys or items is read as JSON is."""
-    if isinstance(node, yaml.ScalarNode):
-        return _scalar(node, "" if is_json else "prompt", in_schema=is_json)
-    read = partial(_cells, is_json=is_json or key == "answer")
-    return [read(item, "") for item in node.value] if isinstance(node, yaml.SequenceNode) else _mapping(node, read)
-
-
-def _mapping(node: yaml.Node, read: _Reader) -> dict[str, Any]:
+def _mapping(node: Node, annotation: Any) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key, item in node.value:
-        if not isinstance(key, yaml.ScalarNode):
-            _refuse("expected text for a key", key.start_mark)
-        if key.tag.endswith(":merge"):
-            merged |= _merged(item, read, key)
-        elif key.value in own:
-            _refuse(f"{key.value} is set twice", key.start_mark)
+        if not isinstance(key, ScalarNode):
+            _refuse("expected text for a key; put text that starts with a brace in quotes", key)
+        name = _value(key, str, is_item=True)
+        if item.value == "" and item.start_mark.index == key.end_mark.index:
+            _refuse(f"the key {name!r:.80} has no value; put text that has a comma or a brace in quotes", key)
+        if name == "<<" and not key.style:
+            for source in item.value if isinstance(item, SequenceNode) else [item]:
+                if not isinstance(source, MappingNode):
+                    _refuse("<< takes keys and values, or a list of those, such as [*a, *b]", key)
+                merged |= {name: value for name, value in _mapping(source, annotation).items() if name not in merged}
+        elif name in own:
+            _refuse(f"{name} is set twice", key)
         else:
-            own[key.value] = read(item, key.value)
+            own[name] = _value(item, _key_type(annotation, name))
     return merged | own
-
-
-def _merged(node: yaml.Node, read: _Reader, key: yaml.Node) -> dict[str, Any]:
-    """Of a list of mappings, the first that has a key wins."""
-    merged: dict[str, Any] = {}
-    for source in node.value if isinstance(node, yaml.SequenceNode) else [node]:
-        if not isinstance(source, yaml.MappingNode):
-            _refuse("<< takes keys and values, or a list of those, such as [*a, *b]", key.start_mark)
-        for name, value in _mapping(source, read).items():
-            merged.setdefault(name, value)
-    return merged

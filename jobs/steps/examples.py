@@ -13,6 +13,7 @@ from ...params.spelling import suggestion
 from ...params.structured import StructuredOutputsParams
 from ..files.paths import absolute, is_uri
 from ..files.typed_files import read_json, read_text, read_yaml
+from ..files.yaml_values import EXAMPLES
 from ..sources.cells import plain_value, polars_cells, value_text
 from ..sources.source import Source
 from .example_answers import AnswerSpeller
@@ -107,7 +108,7 @@ def _read(location: str) -> Any:
     """Read a YAML or JSON file that holds a list, or any other file as a job's input is read."""
     path, what = Path(location), "file of examples"
     if not is_uri(location) and path.suffix.lower() in (".yaml", ".yml"):
-        return read_yaml(path, what, "examples")
+        return read_yaml(path, what, EXAMPLES)
     if not is_uri(location) and path.suffix.lower() == ".json" and read_text(path, what).lstrip().startswith("["):
         return read_json(path, what)
     try:

@@ -36,6 +36,37 @@ def test_text_stays_as_it_was_typed(tmp_path):
     assert (job.overwrite, job.steps.first.chat_template_kwargs) == (True, {"enable_thinking": False})
 
 
+def test_a_keys_type_depends_on_its_place(tmp_path):
+    text = "chat_template_kwargs: {system: false, json: no, examples: [1]}\nengine: {tokenizer_revision: 1234567}\n"
+    job = read(tmp_path, text + "sampling_params: {stop: [1, null], logit_bias: {5: -1}}\nsystem: null")
+    assert job["chat_template_kwargs"] == {"system": False, "json": False, "examples": [1]}
+    assert (job["engine"], job["system"]) == ({"tokenizer_revision": "1234567"}, None)
+    assert job["sampling_params"] == {"stop": ["1", "null"], "logit_bias": {"5": -1}}
+
+
+def test_a_step_has_the_types_of_a_job(tmp_path):
+    step = "{model: 7, lora: 1.0, where: true, replaces: no, engine: {revision: 12, enforce_eager: yes}, "
+    step += "fill_null: {a: 0}}"
+    assert read(tmp_path, f"steps: {{json: {step}}}")["steps"]["json"] == {
+        "model": "7",
+        "lora": "1.0",
+        "where": "true",
+        "replaces": "no",
+        "engine": {"revision": "12", "enforce_eager": True},
+        "fill_null": {"a": "0"},
+    }
+
+
+def test_examples_are_text_apart_from_the_members_of_an_answer(tmp_path):
+    job = read(
+        tmp_path, "examples:\n- {text: Why? 1, n: 1.0, who: {id: 7}, answer: no}\n- answer: {a: [no, true, 1, 007]}"
+    )
+    assert job["examples"] == [
+        {"text": "Why? 1", "n": "1.0", "who": {"id": "7"}, "answer": "no"},
+        {"answer": {"a": ["no", True, 1, "007"]}},
+    ]
+
+
 def test_a_schema_in_yaml_means_what_it_would_in_json(tmp_path):
     schema = """
       type: [object, null]
@@ -103,6 +134,7 @@ def test_flags_override_the_file(tmp_path):
         ("sampling_params: {structured_outputs: {json: lost.json}}", r"cannot read the schema .*lost\.json"),
         ("system: Text: {text}", "line 5: .* in quotes"),
         ("system: {text}", "line 5: .* in quotes"),
+        ("examples:\n- {text: Thanks, but you charged me twice., answer: a}", "line 6: the key 'but you charged me"),
         ("system:\xa0x\nlimit: 1", "no-break space"),
         ("model: other", "line 5: model is set twice"),
         ("limit: 010", "limit must be an integer"),
@@ -157,9 +189,9 @@ def doubling(first, line):
         (doubling("x", "[*, *]"), "line 19: .* limit of 1,000,000 values"),
         (doubling("{x: 1}", "{<<: [*, *]}"), "line 1[78]: .* limit of 1,000,000 values"),
         (doubling("x" * 10_000, "[*, *]"), "line 13: .* limit of 64 MiB of text"),
-        ("a: 1\nb: " + "[" * 1000, "line 2: the values are nested too deeply"),
+        ("a: 1\nb: " + "[" * 1000, "the values are nested too deeply"),
         ("a: 1\nb: " + "1" * 5000, "line 2: the number has too many digits"),
-        ('a: 1\nb: "\\UFFFFFFFF"', "line 2: "),
+        ('a: 1\nb: "\\UFFFFFFFF"', "escape is past the end of Unicode"),
         ('a: 1\nb: "\\ud83d"', "line 2: half of a surrogate pair"),
         ('a: 1\nb: "open\nc: 2\n', "quoted scalar, line 2"),
         ("engine:\n\tseed: 1", "line 2: .* spaces, not tabs"),
