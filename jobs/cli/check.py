@@ -20,7 +20,6 @@ from ..steps.generate import Generate
 from ..steps.task import TaskConfig
 from ..steps.template import template_names
 from .model_report import model_report
-from .printable import printable
 from .survey import Survey, shared_start
 
 logger = logging.getLogger("rayform")
@@ -103,7 +102,7 @@ def _prompts(task: TaskConfig, checkpoint: Checkpoint, survey: Survey) -> Iterat
         position, text = survey.first
         shown = text if len(text) <= SHOWN_PROMPT else f"{text[:SHOWN_PROMPT]}..."
         yield f"Row {position}, as the model sees it:"
-        yield from (f"  | {printable(line.expandtabs())}" for line in shown.splitlines())
+        yield from (f"  | {line.expandtabs()}" for line in shown.splitlines())
     scope = f"{'all' if survey.scale == 1 else 'a sample of'} {len(survey.tokens):,} rows"
     if survey.lengths:
         prompts = scope if task.chunk_tokens is None else f"the {len(survey.lengths):,} chunks of {scope}"
@@ -114,7 +113,7 @@ def _prompts(task: TaskConfig, checkpoint: Checkpoint, survey: Survey) -> Iterat
         yield from _estimate(survey, has_prefix_cache=task.engine.enable_prefix_caching)
     if failures := [f"row {position}: {error}" for position, error in sorted(survey.failures.items())]:
         yield "Rows that would fail:" if len(failures) <= SHOWN_FAILURES else "The first rows that would fail:"
-        yield from (f"  {printable(failure)}" for failure in failures[:SHOWN_FAILURES])
+        yield from (f"  {failure}" for failure in failures[:SHOWN_FAILURES])
         logger.warning("%s of %s would fail, such as %s", f"{len(failures):,}", scope, failures[0])
 
 

@@ -6,11 +6,11 @@ from contextlib import suppress
 
 import pyarrow as pa
 
+from ..files.printable import printable
 from ..runner.plan import Plan
 from ..sources.cells import cell_text
 from ..steps.fields import FieldPath, cell_at, field_paths
 from ..steps.template import template_names
-from .printable import printable
 
 SHOWN_ROWS = 3
 
@@ -42,5 +42,5 @@ def first_rows(plan: Plan) -> Iterator[str]:
 
 
 def _line(name: str, text: str, width: int) -> str:
-    line = printable(f"  {name}: {text[:width]}")
+    line = printable(f"  {name}: {text[: width + 10_000]}")  # A URL that is cut first may keep its password.
     return line if len(line) <= width else f"{line[: width - 3]}..."

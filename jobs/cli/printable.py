@@ -2,7 +2,7 @@
 
 import click
 
-from ..files.printable import printable as printable
+from ..files.printable import printable
 
 
 def echo(*lines: str, err: bool = False) -> None:

@@ -22,7 +22,7 @@ def test_the_log_is_scrubbed_for_any_handler(caplog, name):
     assert caplog.text.endswith(f"OSError: https://host.test/scan.png {SHOWN}\n")
 
 
-@pytest.mark.parametrize("url", [SIGNED])
+@pytest.mark.parametrize("url", [SIGNED, SIGNED.replace(":hush", ":" + "hush" * 100)])
 def test_a_cell_is_scrubbed_before_the_preview_cuts_it(url):
     assert preview._line("image", url, 60) == "  image: https://host.test/scan.png"
 
