@@ -12,6 +12,11 @@ _WINDOW_CHARACTERS_PER_TOKEN = 32
 _SENTENCE_START = re.compile(r"\n|[.!?]\s+|[\u3002\uff01\uff1f]")
 _WORD_START = re.compile(r"\s+")
 
+# The library cuts at any line break before it cuts at a sentence. So it sees two rare spaces in the place of the
+# line breaks that only wrap prose, as in the text of a PDF.
+_WRAP = re.compile(r'(?<=[^\n]{39}[\w,;])\r?\n(?=[^\W\d]|["(\u201c])')
+_HIDDEN, _SHOWN = str.maketrans("\r\n", "\u2000\u2001"), str.maketrans("\u2000\u2001", "\r\n")
+
 
 class Stretch(NamedTuple):
     start: int
@@ -51,11 +56,15 @@ class Splitter:
     def _spans(self, text: str, tokens: int, overlap: int) -> Iterator[tuple[int, int]]:
         """Split one window at a time, since the library is not lazy, and is quadratic in a text without breaks."""
         capacity = max(tokens - overlap - _SPARE_TOKENS, 1)
-        splitter = TextSplitter.from_callback(self._count, capacity, trim=False)
+        hides_wraps = re.search(r"[.!?]\s", text) and not re.search("[\u2000\u2001]", text)
+        count = (lambda chunk: self._count(chunk.translate(_SHOWN))) if hides_wraps else self._count
+        splitter = TextSplitter.from_callback(count, capacity, trim=False)
         start, size = 0, _WINDOW_CHARACTERS_PER_TOKEN * tokens
         while True:
             window, is_last = text[start : start + size], start + size >= len(text)
-            chunks = [(0, window)] if not start and self._count(window) <= tokens else splitter.chunk_indices(window)
+            if hides_wraps:
+                window = _WRAP.sub(lambda wrap: wrap[0].translate(_HIDDEN), window)
+            chunks = [(0, window)] if not start and count(window) <= tokens else splitter.chunk_indices(window)
             spans = [(start + offset, start + offset + len(chunk)) for offset, chunk in chunks]
             if is_last:
                 yield from spans

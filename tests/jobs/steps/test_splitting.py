@@ -1,4 +1,5 @@
 import random
+import textwrap
 from itertools import pairwise
 
 import pytest
@@ -62,6 +63,14 @@ def test_table_rows_and_list_items_stay_whole(splitter, row):
     chunks = texts(splitter, row * 14, 80)
     assert len(chunks) > 2
     assert {line for chunk in chunks for line in chunk.splitlines() if line} == {row.strip()}
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_wrapped_prose_is_cut_at_sentences(splitter, newline):
+    text = newline.join(textwrap.wrap("The ship left the old harbour at noon, with all hands on deck. " * 20, 70))
+    chunks = texts(splitter, text, 50)
+    assert "".join(chunks) == text
+    assert {chunk.rstrip()[-5:] for chunk in chunks} == {"deck."}
 
 
 def test_an_overlap_repeats_whole_sentences(splitter):
