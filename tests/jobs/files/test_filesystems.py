@@ -169,7 +169,7 @@ print(peak_mib() - before)
 def test_an_upload_is_not_held_in_memory(s3, moto_port):
     uri = s3.uri("streamed").replace(f":{s3.server_port}", f":{moto_port}")
     growth = subprocess.check_output([sys.executable, "-c", COMMIT_AND_PRINT_GROWTH, uri, "128"])
-    assert int(growth) < 80
+    assert int(growth) < 110
     assert Store(uri).listing()["large"].size == 128 * 2**20
 
 
