@@ -22,6 +22,7 @@ from ..params.requests import Request
 from .driver.actor import SHUT_DOWN
 from .driver.policy import Policy, max_running
 from .packing import pack
+from .runtime import ray_internals
 from .runtime.secrets import Secrets
 
 SUBMISSION_SIZE = 512
@@ -35,7 +36,7 @@ class Client:
         self.secrets = secrets
         """For the processes that read and write beside the engines."""
         self._driver = driver
-        self._session = ray.get_runtime_context().get_session_name()
+        self._session = ray_internals.session_name()
         # Twice what the replicas hold, so that the driver always has their next batch.
         self._window = max(4 * max_running(config) * config.replica_range[1], 2 * SUBMISSION_SIZE)
         self._window_bytes = min(policy.replica_attached_bytes * (config.replica_range[1] + 1), MAX_WINDOW_BYTES)
@@ -115,7 +116,7 @@ class Client:
 
     @property
     def is_connected(self) -> bool:
-        return ray.is_initialized() and ray.get_runtime_context().get_session_name() == self._session
+        return ray.is_initialized() and ray_internals.session_name() == self._session
 
     def call(self, method: str, *arguments: Any) -> "ray.ObjectRef[Any]":
         self._check_connected()

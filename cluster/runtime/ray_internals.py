@@ -89,6 +89,11 @@ def is_ray_client() -> bool:
     return bool(_find("ray.util.client.ray.is_connected")())
 
 
+def session_name() -> str:
+    """Return what tells this cluster from an earlier one. Only newer releases of Ray have a public call for it."""
+    return str(_find("ray._private.worker.global_worker").node.session_name)
+
+
 def actor_id(actor: Any) -> str:
     return str(actor._actor_id.hex())
 
