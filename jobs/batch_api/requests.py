@@ -41,11 +41,11 @@ _WITHOUT_EFFECT = (
 _ONLY_VALUE = {"best_of": 1, "use_beam_search": False, "modalities": ["text"], "suffix": "", "verbosity": "medium"}
 _COMMON = (
     *(*_SAMPLING, *_GUIDED, *_WITHOUT_EFFECT, *_ONLY_VALUE),
-    *("model", "logprobs", "echo", "add_special_tokens", "response_format", "structured_outputs"),
+    *("model", "logprobs", "echo", "add_special_tokens", "response_format", "structured_outputs", "return_token_ids"),
 )
 _CHAT_FIELDS = frozenset(
     [*_COMMON, *_FOR_THE_TEMPLATE, "messages", "top_logprobs", "tool_choice", "chat_template_kwargs"]
-) | {"mm_processor_kwargs"}
+) | {"mm_processor_kwargs", "include_reasoning"}
 _COMPLETION_FIELDS = frozenset([*_COMMON, "prompt"])
 
 
@@ -58,6 +58,8 @@ class Reply(NamedTuple):
     echoes: bool = False
     only_echoes: bool = False
     """It has max_tokens 0, to score its prompt."""
+    has_token_ids: bool = False
+    has_reasoning: bool = True
 
 
 class BodyReader:
@@ -80,6 +82,10 @@ class BodyReader:
             fields.setdefault("max_tokens", None)
         else:
             prompts, reply = _completion_prompts(body), _completion_reply(body)
+        reply = reply._replace(
+            has_token_ids=checks.flag("return_token_ids", body.get("return_token_ids", False)),
+            has_reasoning=checks.flag("include_reasoning", body.get("include_reasoning", True)),
+        )
         fields |= {"logprobs": reply.logprobs, "structured_outputs": _constraint(body, reply.tool)}
         if reply.echoes:
             fields["prompt_logprobs"] = reply.logprobs
@@ -102,7 +108,9 @@ class BodyReader:
             checks.refuse("messages", "a non-empty list of objects", messages)
         for name in ("echo", "add_special_tokens"):
             checks.one_of(f"{name} in a chat", body.get(name, False), (False,))
-        arguments = self._settings.chat_template_kwargs | _object(body, "chat_template_kwargs")
+        # Most templates know no effort, and have only this switch.
+        switch = {"enable_thinking": body["reasoning_effort"] != "none"} if "reasoning_effort" in body else {}
+        arguments = self._settings.chat_template_kwargs | switch | _object(body, "chat_template_kwargs")
         arguments |= {name: body[name] for name in _FOR_THE_TEMPLATE if body.get(name) not in (None, [])}
         # Few templates know OpenAI's newer name for the system.
         messages = [each | {"role": "system"} if each.get("role") == "developer" else each for each in messages]

@@ -52,6 +52,7 @@ class Responder:
         choices = [
             {"index": index, "finish_reason": sample.finish_reason, "stop_reason": sample.stop_reason}
             | (self._chat(f"{line.key}-{index}", reply, sample) if line.is_chat else self._plain(reply, output, sample))
+            | (_token_ids(line, reply, output, sample) if reply.has_token_ids else {})
             for index, (output, sample) in enumerate(samples)
         ]
         prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
@@ -69,18 +70,20 @@ class Responder:
                 "prompt_tokens_details": {"cached_tokens": sum(output.num_cached_tokens for output in outputs)},
             },
         }
+        if reply.has_token_ids and line.is_chat:
+            body["prompt_token_ids"] = outputs[0].prompt_token_ids
         is_cut_off = not reply.only_echoes and any(sample.finish_reason == "length" for _, sample in samples)
         return Result(_text(line, 200, body, None), None, is_cut_off, prompt_tokens, completion_tokens)
 
     def _chat(self, call_id: str, reply: Reply, sample: CompletionOutput) -> dict[str, Any]:
         message: dict[str, Any] = {"role": "assistant", "content": sample.text, "refusal": None}
-        if sample.reasoning is not None:
+        if sample.reasoning is not None and reply.has_reasoning:
             message["reasoning"] = sample.reasoning
         if reply.tool is not None:
             function = {"name": reply.tool, "arguments": sample.text}
             call = {"id": f"call_{call_id}", "type": "function", "function": function}
             message |= {"content": None, "tool_calls": [call]}
-        if reply.logprobs is None:
+        if reply.logprobs is None or _hides_thinking(reply, sample):
             return {"message": message, "logprobs": None}
         content = [
             self._token(token, step)
@@ -117,6 +120,17 @@ class Responder:
     @cached_property
     def _token_bytes(self) -> list[bytes]:
         return Vocabulary.from_tokenizer(self._tokenizer, self._vocab_size).token_bytes
+
+
+def _hides_thinking(reply: Reply, sample: CompletionOutput) -> bool:
+    """Tell whether the sample's tokens must be left out, since they would spell the thinking."""
+    return sample.reasoning is not None and not reply.has_reasoning
+
+
+def _token_ids(line: Line, reply: Reply, output: RequestOutput, sample: CompletionOutput) -> dict[str, Any]:
+    """Return a choice's fields for `return_token_ids`. As in vLLM, a chat has its prompt's beside the choices."""
+    own = {"token_ids": None if _hides_thinking(reply, sample) else sample.token_ids}
+    return own if line.is_chat else own | {"prompt_token_ids": output.prompt_token_ids}
 
 
 def _top(step: Step, count: int) -> list[int]:

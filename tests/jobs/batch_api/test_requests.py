@@ -1,10 +1,13 @@
 """What the engines are asked, for a request's body."""
 
+import json
+
 import pytest
 
-from rayform import SamplingParams
+from rayform import CompletionOutput, RequestOutput, SamplingParams
 from rayform.jobs.batch_api.lines import Line
 from rayform.jobs.batch_api.requests import BodyReader
+from rayform.jobs.batch_api.responses import Responder
 from rayform.jobs.batch_api.settings import BatchSettings
 from rayform.params.config import EngineConfig
 from tests.jobs.batch_api.support import chat, completion, schema_format
@@ -65,7 +68,32 @@ def test_a_chat_has_its_images_and_the_arguments_of_its_template():
         {"role": "user", "content": [{"type": "image"}]},
     ]
     assert request.prompt.images == [png("red")]
-    assert request.prompt.template_arguments == {"a": 1, "b": 2, "reasoning_effort": "low"}
+    assert request.prompt.template_arguments == {"a": 1, "b": 2, "reasoning_effort": "low", "enable_thinking": True}
+
+
+def test_no_reasoning_effort_turns_thinking_off():
+    assert read(chat("a", reasoning_effort="none"))[0].prompt.template_arguments["enable_thinking"] is False
+    [request] = read(chat("a", reasoning_effort="none", chat_template_kwargs={"enable_thinking": True}))
+    assert request.prompt.template_arguments["enable_thinking"] is True
+
+
+def test_token_ids_and_reasoning_are_returned_as_asked():
+    def body_for(request):
+        line = Line(1, "", "a", 0, "chat" in request["url"], request["body"])
+        settings = BatchSettings(input_file="", output_file="", engine=EngineConfig(model="m"))
+        _, reply = BodyReader(settings, SamplingParams(), "2031-01-02T00:00:00").read(line)
+        sample = CompletionOutput(0, "yes", [7, 8], finish_reason="stop", valid=True, reasoning="hm")
+        result = Responder(None, 9).result(line, "m", reply, [RequestOutput("0", "?", [5], [sample], finished=True)])
+        return json.loads(result.text)["response"]["body"]
+
+    assert "token_ids" not in json.dumps(body_for(chat("a")))
+    body = body_for(chat("a", return_token_ids=True))
+    [choice] = body["choices"]
+    assert (body["prompt_token_ids"], choice["token_ids"], choice["message"]["reasoning"]) == ([5], [7, 8], "hm")
+    [choice] = body_for(completion("a", return_token_ids=True))["choices"]
+    assert (choice["prompt_token_ids"], choice["token_ids"]) == ([5], [7, 8])
+    [choice] = body_for(chat("a", return_token_ids=True, logprobs=True, include_reasoning=False))["choices"]
+    assert (choice["token_ids"], choice["logprobs"], "reasoning" in choice["message"]) == (None, None, False)
 
 
 @pytest.mark.parametrize(
