@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import reprlib
+from collections.abc import Mapping
 from typing import Any, Self
 
 import msgspec
@@ -139,6 +140,12 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         if unsupported := without_harmless(others):
             raise InputError("; ".join(_unsupported(name, value) for name, value in unsupported.items()))
         return cls(model=model, **arguments)  # type: ignore[arg-type]
+
+    def resuming(self, recorded: Mapping[str, Any]) -> Self:
+        """Return the config that goes on with an output. One that began with no parser does not get the template's."""
+        if self.reasoning_parser is None and recorded.get("reasoning_parser") == NO_PARSER:
+            return msgspec.structs.replace(self, reasoning_parser=NO_PARSER)
+        return self
 
     @property
     def replica_range(self) -> tuple[int, int]:

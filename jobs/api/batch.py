@@ -11,7 +11,7 @@ from ..sources.options import ReadOptions
 from ..steps.task import TaskConfig
 from ..steps.task_list import Steps
 from ..store.summary import Summary
-from .lent_engines import on_engines_of
+from .lent_engines import on_engines_of, require_same_parsers
 
 if TYPE_CHECKING:
     from ..runner.submit import SubmittedJob
@@ -68,6 +68,8 @@ class BatchJob:
         """
         settings, clients = (self._settings, None) if llm is None else on_engines_of(llm, self._settings)
         plan = Plan(settings)
+        if llm is not None:
+            require_same_parsers(llm, [plan.tasks.tasks[name] for name in clients or ()])
         from ..runner.runner import run  # Ray takes seconds to load, and a mistake need not wait for that.
 
         return run(plan, use_tqdm=use_tqdm, client=clients)

@@ -1,5 +1,6 @@
 """A job on the engines of an `LLM` that is up already."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,17 @@ def on_engines_of(llm: "LLM", settings: Settings) -> tuple[Settings, dict[str, "
     steps = settings.steps.replace({name: _on_engine(tasks[name], running) for name in names})
     settings = msgspec.structs.replace(settings, steps=llm._with_template(steps, names))
     return settings, dict.fromkeys(names, llm._deployment.client)
+
+
+def require_same_parsers(llm: "LLM", tasks: Iterable[TaskConfig]) -> None:
+    """Refuse to resume an output that began with no reasoning parser on engines that have chosen one."""
+    for task in tasks:
+        is_changed = task.engine.reasoning_parser != llm._deployment.config.reasoning_parser
+        if is_changed and (parser := llm._checkpoint.reasoning_parser(task.chat_template_kwargs)):
+            raise InputError(
+                f"the output was begun with no reasoning parser, and the llm has chosen {parser}; "
+                "start the llm with reasoning_parser='none'"
+            )
 
 
 def _on_engine(task: TaskConfig, running: EngineConfig) -> TaskConfig:

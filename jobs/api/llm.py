@@ -277,6 +277,20 @@ class LLM:
         """The params of a request that has none."""
         return self._checkpoint.default_params()
 
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        """Make later requests compute their whole prompts again, as a fair timing needs.
+
+        Args:
+            reset_running_requests: Must be false. Running requests keep their cache, and need not be waited for.
+            reset_connector: Has no effect, since there is no external cache.
+
+        Returns:
+            True, since it always succeeds.
+        """
+        checks.one_of("reset_running_requests", reset_running_requests, (False,))
+        self._deployment.client.reset_prefix_cache()
+        return True
+
     def stats(self) -> Stats:
         """What has been done so far. It may be called while requests run."""
         return self._deployment.stats()

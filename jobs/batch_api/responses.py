@@ -57,7 +57,7 @@ class Responder:
         ]
         prompt_tokens = sum(len(output.prompt_token_ids) for output in outputs)
         completion_tokens = sum(len(sample.token_ids) for _, sample in samples)
-        body = {
+        body: dict[str, Any] = {
             "id": f"{'chatcmpl' if line.is_chat else 'cmpl'}-{line.key}",
             "object": "chat.completion" if line.is_chat else "text_completion",
             "created": int(time.time()),

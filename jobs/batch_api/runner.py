@@ -16,6 +16,7 @@ from ...params.errors import InputError, RunError
 from ...params.lora import Adapter
 from ..files.paths import without_secrets
 from ..media.ahead import read_ahead
+from ..store.migrations import read_journal_settings
 from .calls import Call, finished_calls
 from .journal import Journal, Tally, open_journal
 from .lines import Failure, read_lines
@@ -57,12 +58,13 @@ def run_batch(settings: BatchSettings, *, use_tqdm: bool = True, engine_factory:
 
 
 def _adopt(journal: Journal, settings: BatchSettings) -> None:
-    identity = settings.identity()
     if settings.overwrite or not journal.has_answers():
         journal.clear()
-        journal.set_fact("settings", identity)
+        journal.set_fact("settings", settings.identity())
         journal.set_fact("started_at", datetime.now().astimezone().isoformat(timespec="seconds"))
-    earlier = journal.fact("settings")
+    earlier = read_journal_settings(journal.fact("settings"))
+    settings.engine = settings.engine.resuming(earlier)
+    identity = settings.identity()
     _refuse_mixing(
         journal, [f"{name} was {earlier.get(name)!r:.80}" for name in identity if earlier.get(name) != identity[name]]
     )

@@ -40,6 +40,8 @@ def _resolve_paths(job: dict[str, Any], folder: Path) -> None:
     for section, key in ((job, "model"), (job, "lora"), (engine, "tokenizer")):
         if isinstance(section.get(key), str):
             section[key] = model_location(section[key], folder)
+    if isinstance(template := engine.get("chat_template"), str) and "{" not in template:
+        engine["chat_template"] = absolute(template, folder)
     for constraint in (_section(params, name) for name in CONSTRAINT_FIELDS):
         if isinstance(schema := constraint.get("json"), str) and not schema.lstrip().startswith("{"):
             constraint["json"] = read_schema(schema, folder)

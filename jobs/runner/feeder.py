@@ -1,6 +1,7 @@
 """The Ray Data actors that feed the engines, for jobs and datasets alike."""
 
 import atexit
+import inspect
 import os
 from typing import Any
 
@@ -34,11 +35,12 @@ def map_with_feeder(
     if secrets.variables:
         feeder, arguments = _with_secrets(feeder), (secrets, cloudpickle.dumps(arguments))
     here = ray.get_runtime_context().get_node_id()
+    # Older releases of Ray take the number of concurrent calls among the actor's options, and newer ones warn of that.
+    is_of_pool = "max_concurrent_calls_per_actor" in inspect.signature(ray.data.ActorPoolStrategy).parameters
+    of_pool: dict[str, Any] = {"max_concurrent_calls_per_actor": calls_at_once} if is_of_pool else {}
+    of_actor: dict[str, Any] = {} if is_of_pool else {"max_concurrency": calls_at_once}
     pool = ray.data.ActorPoolStrategy(
-        size=1,
-        max_concurrent_calls_per_actor=calls_at_once,
-        max_tasks_in_flight_per_actor=calls_at_once,
-        enable_true_multi_threading=True,
+        size=1, max_tasks_in_flight_per_actor=calls_at_once, enable_true_multi_threading=True, **of_pool
     )
     mapped = dataset.map_batches(
         feeder,
@@ -49,6 +51,7 @@ def map_with_feeder(
         num_cpus=0,
         label_selector={"ray.io/node-id": node or here},
         fallback_strategy=None if node is None else [{"label_selector": {}}],
+        **of_actor,
     )
     mapped.context.execution_no_progress_timeout_s = -1  # A machine can take hours to come, and a batch to finish.
     return mapped

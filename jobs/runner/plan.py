@@ -68,6 +68,10 @@ class Plan:
             raise MissingInput(f"found no file with rows at {without_secrets(settings.input)}")
         recorded = {} if earlier is None else earlier.steps
         tasks = {name: self._with_images(task, recorded.get(name)) for name, task in settings.steps.tasks.items()}
+        for name in tasks.keys() & recorded.keys():
+            tasks[name] = msgspec.structs.replace(
+                tasks[name], engine=tasks[name].engine.resuming(recorded[name].engine)
+            )
         self.tasks = settings.steps.replace(tasks)
         self.requested = Manifest.new(
             steps={name: self._record(task, recorded.get(name)) for name, task in tasks.items()},

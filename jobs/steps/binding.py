@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from ...params.config import EngineConfig
 from ...params.errors import RayformError
+from ...params.reasoning import NO_PARSER
 from .one_prompt import OnePrompt
 from .pipeline import Pipeline
 from .step import Context
@@ -73,4 +74,4 @@ def _thinks(encoded_engine: bytes, template_arguments: str) -> bool:
     try:
         return Checkpoint(engine).thinks(json.loads(template_arguments))
     except RayformError:  # On a cluster, only the workers may have the model.
-        return engine.reasoning_parser is not None
+        return engine.reasoning_parser not in (None, NO_PARSER)

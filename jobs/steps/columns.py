@@ -95,7 +95,7 @@ class AnswerColumns:
             "chunk_index": answer.chunk_index,
             "chunk_start": answer.chunk_start,
             "chunk_end": answer.chunk_end,
-            "logprobs": _logprobs(logprobs, params.logprobs),
+            "logprobs": _logprobs(logprobs, -1 if params.logprob_token_ids else params.logprobs),
             "prompt_logprobs": _logprobs(answer.prompt_logprobs, params.prompt_logprobs),
         }
 

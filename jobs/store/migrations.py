@@ -3,7 +3,7 @@
 | format | release | what it lacks |
 |---|---|---|
 | 1 | 0.1 | the manifest's `id` and `started_at`, and rayform's metadata in the footers of the output files |
-| 2 | 0.2 | each step's `defaults` |
+| 2 | 0.2 | each step's `defaults`, and a `reasoning_parser` that says that there is none |
 """
 
 import copy
@@ -17,6 +17,7 @@ import msgspec
 import pyarrow as pa
 
 from ...params.errors import InputError
+from ...params.reasoning import NO_PARSER
 from ..sources.tables import take
 from ..steps.stored_types import conformed
 from ..steps.task import without_defaults
@@ -43,6 +44,7 @@ def read_manifest(stored: dict[str, Any], first_part_time: float | None = None) 
             stored = stored | {"id": uuid.uuid4().hex, "started_at": started_at}
         if number < 3:
             stored = copy.deepcopy(stored) | {"defaults": dict(_DEFAULTS_BEFORE_FORMAT_3)}
+            stored["engine"].setdefault("reasoning_parser", NO_PARSER)
             for run in (stored["task"], *stored.get("retries", ())):
                 run["sampling_params"] = without_defaults(run["sampling_params"])
         return Manifest.from_json(stored)
@@ -50,6 +52,13 @@ def read_manifest(stored: dict[str, Any], first_part_time: float | None = None) 
         raise
     except (ValueError, AttributeError, LookupError, TypeError, msgspec.ValidationError):
         raise InputError("its _manifest.json is damaged") from None
+
+
+def read_journal_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Read the settings in a journal of `run-batch`. Those of 0.2, which lack `hf_overrides`, chose no parser."""
+    return (
+        stored if "hf_overrides" in stored else stored | {"reasoning_parser": stored["reasoning_parser"] or NO_PARSER}
+    )
 
 
 def adopt_parts(manifest: Manifest, layout: Layout, shards: set[int], read: Callable[[str], bytes]) -> None:

@@ -39,6 +39,6 @@ def _from_tekken(file: Path) -> Any:
     """Convert Mistral's vocabulary. mistral-common writes the chat template of the file's version."""
     from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer  # It loads mistral-common.
 
-    tokenizer = convert_tekken_tokenizer(str(file))
+    tokenizer: Any = convert_tekken_tokenizer(str(file))
     tokenizer.add_bos_token = True  # Every text that Mistral's models have seen starts with it.
     return tokenizer

@@ -67,6 +67,9 @@ class PoolingEngine:
             samples = request.params.n if request.params else 1
             self._inbox.append(RequestOutput.failed(request_id, first_line(error), samples))
 
+    def reset_prefix_cache(self) -> None:
+        """Do nothing, since an encoder caches no prefixes."""
+
     def abort(self, request_id: int) -> None:
         self._inbox.append(request_id)
 

@@ -32,6 +32,13 @@ def text_of(outputs):
     return [output.outputs[0].text for output in outputs]
 
 
+def test_resetting_the_prefix_cache(llm):
+    llm.generate(PROMPT, GREEDY)
+    assert llm.generate(PROMPT, GREEDY)[0].num_cached_tokens > 0
+    assert llm.reset_prefix_cache() is True
+    assert llm.generate(PROMPT, GREEDY)[0].num_cached_tokens == 0
+
+
 def test_all_forms_of_a_prompt_give_the_same_answer(llm):
     tokens = llm.get_tokenizer().encode(PROMPT)
     forms = [PROMPT, tokens, np.array(tokens), {"prompt": PROMPT}, {"prompt_token_ids": tokens}]
