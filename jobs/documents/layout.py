@@ -1,7 +1,7 @@
 """Where each character of a PDF's text stands on its page."""
 
 import bisect
-import re
+import itertools
 import struct
 from collections.abc import Sequence
 
@@ -10,15 +10,16 @@ CHARACTER = struct.Struct("<4H")
 """A layout has one of these for each character of the text: left, top, right and bottom, in 1/SCALE of the page."""
 NO_BOX = bytes(CHARACTER.size)
 """The entry of white space."""
+LINE_BREAK = CHARACTER.pack(SCALE, SCALE, 0, 0)
 
 
-def locate(text: str, pages: Sequence[int], layout: bytes, start: int, end: int) -> tuple[int, list[list[float]]]:
-    """Return the page on which `text[start:end]` starts, from 1, and a box for each of its lines on that page."""
+def locate(pages: Sequence[int], layout: bytes, start: int, end: int) -> tuple[int, list[list[float]]]:
+    """Return the page on which a span of the text starts, from 1, and a box for each of its lines on that page."""
     page = bisect.bisect_right(pages, start)
-    boxes = []
-    for line in re.compile(r".+").finditer(text, start, min([end, *pages[page : page + 1]])):
-        entries = CHARACTER.iter_unpack(layout[line.start() * CHARACTER.size : line.end() * CHARACTER.size])
-        if drawn := [box for box in entries if any(box)]:
-            left, top, right, bottom = zip(*drawn, strict=True)
+    end, boxes = min([end, *pages[page : page + 1]]), []
+    entries = filter(any, CHARACTER.iter_unpack(layout[start * CHARACTER.size : end * CHARACTER.size]))
+    for is_break, line in itertools.groupby(entries, CHARACTER.unpack(LINE_BREAK).__eq__):
+        if not is_break:
+            left, top, right, bottom = zip(*line, strict=True)
             boxes.append([round(edge / SCALE, 5) for edge in (min(left), min(top), max(right), max(bottom))])
     return page, boxes

@@ -15,7 +15,7 @@ from pypdfium2 import raw
 from ...params import media
 from ...params.errors import InputError
 from . import limits
-from .layout import CHARACTER, NO_BOX, SCALE
+from .layout import CHARACTER, LINE_BREAK, NO_BOX, SCALE
 
 DPI = 150
 MARGIN = 0.75  # In points, around each glyph, for the pixels that smooth its edges.
@@ -94,7 +94,7 @@ def _characters(page: pdfium.PdfPage) -> Iterator[tuple[str, bytes]]:
         character = chr(code) if code < 0x110000 else "\ufffd"
         if character.isspace():
             if character != "\r":
-                yield character, NO_BOX
+                yield character, LINE_BREAK if character == "\n" else NO_BOX
             continue
         ends_line = code in (2, 0xFFFE) and raw.FPDFText_IsHyphen(handle, index)  # PDFium joins the two lines.
         if not ends_line and unicodedata.category(character) in ("Cc", "Cs"):
@@ -104,7 +104,7 @@ def _characters(page: pdfium.PdfPage) -> Iterator[tuple[str, bytes]]:
         if min(box[2] - box[0], box[3] - box[1]) < 0.05:  # The fonts of OCR layers have empty glyphs.
             box = text_page.get_charbox(index, loose=True)
         if entry := entry_of(box):
-            yield from [("-", entry), ("\n", NO_BOX)] if ends_line else [(character, entry)]
+            yield from [("-", entry), ("\n", LINE_BREAK)] if ends_line else [(character, entry)]
 
 
 def _upright_text(page: pdfium.PdfPage) -> pdfium.PdfTextPage:

@@ -8,6 +8,7 @@ from .uris import Uri
 
 # One slash too, since that is what pathlib leaves of two.
 _URI_IN_TEXT = re.compile(r"(?<![\w+.-])(?P<scheme>[a-zA-Z][\w+.-]+):(?P<slashes>//?)(?P<rest>[^\s'\"]+)")
+_PLAIN_BUCKET = re.compile(r"(s3a?|gs|gcs)://[\w.-]+(/[^?]*)?")
 
 
 def is_uri(location: str) -> bool:
@@ -28,6 +29,20 @@ def model_location(name: str, base: Path = Path()) -> str:
     """A folder becomes absolute, and a name on the Hub stays as it is."""
     folder = absolute(name, base)
     return folder if name and Path(folder).is_dir() else name
+
+
+def recorded_folder(folder: str, output: str) -> str | None:
+    """Return how an output records an input's folder: relative to itself on a disk, so that both may move together."""
+    if is_uri(folder):
+        return folder if _PLAIN_BUCKET.fullmatch(folder) else None
+    return folder if is_uri(output) else os.path.relpath(os.path.realpath(folder), os.path.realpath(output))
+
+
+def resolved_folder(recorded: str, output: str) -> str | None:
+    """Return the location that `recorded_folder` stands for. A manifest may come from anyone, so it names no host."""
+    if is_uri(recorded):
+        return recorded if _PLAIN_BUCKET.fullmatch(recorded) else None
+    return recorded if is_uri(output) else str(Path(output, recorded).resolve())
 
 
 def without_secrets(location: str) -> str:

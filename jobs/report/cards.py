@@ -12,12 +12,14 @@ import pyarrow as pa
 
 from ..files.paths import scrubbed
 from ..media.parts import split_images
+from ..sources.base import PATH_COLUMN
 from ..sources.cells import cell_text
 from ..steps.conversations import read_conversation
 from ..steps.fields import cell_at, field_paths
 from .accuracy import Judge, Path
 from .answers import Answers, Batch
 from .excerpts import Piece, Quote, excerpt
+from .pdf_pages import Pdf, shown_pdf
 from .tallies import Place
 from .thumbnails import thumbnails
 from .values import aligned, decoded, json_values, label
@@ -55,6 +57,7 @@ class Card:
     more_lines: int = 0
     probabilities: list[tuple[str, float]] = field(default_factory=list)
     chunks: int = 0
+    pdf: Pdf | None = None
     is_right: bool | None = None
     corrections: list[tuple[str, str]] = field(default_factory=list)
     """The name and the gold value of each field that is wrong."""
@@ -72,6 +75,7 @@ class Cards:
 
     def at(self, places: Iterable[Place]) -> dict[Place, Card]:
         names = [*self._names, *self._image_columns, self._messages, self._judge.column if self._judge else None]
+        names += [PATH_COLUMN] * (self._answers.job.input_folder is not None)
         rows = self._answers.rows_at(places, self._answers.columns_of(filter(None, names)))
         return {row.place(0): self._card(row) for row in rows}
 
@@ -91,6 +95,8 @@ class Cards:
             title += f", answered by {added['answered_by']}"
         card = Card(title, list(self._cells(row, copied, within)), added["error"])
         card.chunks = len(added.get("chunks") or ())
+        if located := [(quotes[span["path"]], span) for span in added.get("spans") or () if span.get("boxes")]:
+            card.pdf = shown_pdf(self._answers.output, row.inputs, located)
         if is_valid or added["generated_text"] is not None:
             leaves = _leaves(answer if is_valid else added["generated_text"])
             for pointer, value in itertools.islice(leaves, SHOWN_LINES):

@@ -67,6 +67,8 @@ class Job:
     """`limit` and `sample_rows`, if they are set."""
     files: dict[str, int] = field(default_factory=dict)
     """The size of each input file."""
+    input_folder: str | None = None
+    """Where the input's PDFs are, as the manifest records it."""
 
     @classmethod
     def of_manifest(cls, manifest: dict[str, Any]) -> Self:
@@ -84,6 +86,7 @@ class Job:
             sum(file["rows"] for file in manifest["input"]),
             {name: manifest[name] for name in ("limit", "sample_rows") if manifest.get(name) is not None},
             {file["name"]: file["bytes"] for file in manifest["input"]},
+            manifest.get("input_folder"),
         )
 
     @property

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterable
 
 from ...params.errors import RunError
+from ..files.paths import recorded_folder
 from ..store.audit import Audit
 from ..store.manifest import Retry
 from ..store.migrations import adopt_parts
@@ -56,6 +57,8 @@ class JobOutput:
         job_input, manifest = self._plan.input, self._manifest
         manifest.input, manifest.appended_from = job_input.layout.files, job_input.appended_from
         manifest.input_versions = job_input.listing.versions
+        if self._plan.pipeline.carried:
+            manifest.input_folder = recorded_folder(job_input.listing.folder, self._folder.name)
         self._folder.write_manifest(manifest)
 
     def check(self) -> None:

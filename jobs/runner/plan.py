@@ -12,6 +12,7 @@ from ...actors.engine.models.identity import ModelIdentity
 from ...params.config import EngineConfig
 from ...params.errors import InputError
 from ..files.paths import without_secrets
+from ..sources.documents import is_pdf_name
 from ..sources.source import MissingInput, Source
 from ..steps.binding import bind, choose_defaults, needed_columns
 from ..steps.pipeline import Pipeline
@@ -21,6 +22,7 @@ from ..store.folder import OutputFolder
 from ..store.inputs import JobInput
 from ..store.layout import Layout
 from ..store.manifest import Manifest, StepRecord
+from ..store.migrations import restrict_input
 from ..store.parts import input_schema
 from .job_adapter import JobAdapter
 from .settings import Settings
@@ -64,6 +66,8 @@ class Plan:
         settings, earlier = self.settings, self.folder.manifest(overwrite=self.settings.overwrite)
         if earlier is not None and settings.append and not any(file.rows for file in earlier.input):
             earlier = None  # Files with no rows only guess their types, and no answer is lost.
+        if earlier is not None:
+            restrict_input(earlier, self.input.listing)
         if earlier is None and not self.input.listing.versions:
             raise MissingInput(f"found no file with rows at {without_secrets(settings.input)}")
         recorded = {} if earlier is None else earlier.steps
@@ -102,8 +106,10 @@ class Plan:
     def bind(self, stored: Sequence[pa.Field] | None) -> Pipeline:
         """Bind the steps, with all that the manifest has settled, to write the `stored` columns."""
         folder, now = self.input.listing.folder, self.manifest.started_at
+        has_pdfs = any(is_pdf_name(file.name) and not file.tail_sha256 for file in self.layout.files)
+        context = functools.partial(Context, has_pdfs=has_pdfs)
         contexts = {
-            name: Context(self.engine_of(name), folder, now, self.requested.steps[name].defaults, step.task_state)
+            name: context(self.engine_of(name), folder, now, self.requested.steps[name].defaults, step.task_state)
             for name, step in self.manifest.steps.items()
         }
         return bind(self.tasks, self.schema, contexts, stored)

@@ -110,8 +110,9 @@ class _Run:
         plan, source = self._plan, self._plan.source
         pipeline = plan.bind(None)  # Its models may have been pinned since the plan was made.
         positions = sample_positions(source.rows, pipeline.sample_rows, plan.tasks.first.sampling_params.seed)
-        [pieces] = source.read_in_pieces([positions])
-        rows = pa.concat_tables(table.select(pipeline.columns) for table in (source.schema.empty_table(), *pieces))
+        [pieces] = source.read_in_pieces([positions], keep=True)
+        names = [name for name in source.row_schema.names if name in (*pipeline.columns, *pipeline.carried)]
+        rows = pa.concat_tables(table.select(names) for table in (source.row_schema.empty_table(), *pieces))
         readable = [place for place, row in enumerate(positions) if row not in source.faults]
         sample = Batch(rows, list(map(RowKey, positions))).take(readable)
         for name, state in pipeline.fit(sample, lambda stage: self._models.client(stage, self._rows)).items():

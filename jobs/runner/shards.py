@@ -9,6 +9,7 @@ import msgspec
 import pyarrow as pa
 
 from ...params.errors import InputError
+from ..sources.documents import LAYOUT
 from ..steps.pipeline import Work
 from ..steps.rounds import Engines
 from ..steps.step import RowKey
@@ -115,7 +116,9 @@ class ShardRunner:
         )
         done = [] if self._is_last else pipeline.done_after(self._stage)
         stamp = msgspec.structs.replace(stamp, summary=Summary(), retry=assignment.retry, done=done)
-        summary = assignment.writer.commit(self._target(shard), stamp, answered, pipeline.fields_after(self._stage))
+        for_later_stages = [LAYOUT] * (LAYOUT.name in pipeline.carried and not self._is_last)
+        added = [*pipeline.fields_after(self._stage), *for_later_stages]
+        summary = assignment.writer.commit(self._target(shard), stamp, answered, added)
         return ShardReport(shard, summary, len(keys))
 
 

@@ -1,5 +1,5 @@
 """Reading a job's input: finding its files, and a module for each format.
 
-May import: jobs.files, params.
+May import: jobs.documents, jobs.files, jobs.media.ahead, params.
 Never imports: ray, torch.
 """

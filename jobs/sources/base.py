@@ -1,7 +1,7 @@
 """The base class of input formats. To add a format, add a module to this package that subclasses `Format`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import ClassVar, NamedTuple
 
@@ -50,6 +50,10 @@ class Format(ABC):
     """Whether a file of no bytes is skipped without a warning."""
     image_columns: ClassVar[tuple[str, ...]] = ()
     """The default of the task's `image_columns`."""
+    is_row_per_file: ClassVar[bool] = False
+    """Whether each file is one row that is slow to read. `tables` is then called for several files at once."""
+    hidden_fields: Sequence[pa.Field] = ()
+    """Columns that `tables` gives beside the schema's, for steps to use. They are not written to the output."""
 
     def __init__(self, filesystem: fs.FileSystem, options: ReadOptions, columns: ColumnUse) -> None:
         self.filesystem, self.options, self.columns = filesystem, options, columns

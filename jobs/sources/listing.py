@@ -27,7 +27,7 @@ _ADVICE = {
     re.compile(r".*\.(xls[xmb]?|ods|numbers)", re.IGNORECASE): "is a workbook; save its sheet as CSV UTF-8",
     re.compile(r".*\.(zip|7z|xz|tar|tgz|tar\.\w+)", re.IGNORECASE): "is packed in a way that is not read; unpack it",
 }
-_MARKER = re.compile(r"[._][^=]*|\..*|.*(\.crc|\.md5|\.sha\d+|_\$folder\$)")
+_MARKER = re.compile(r"[._][^=]*|\..*|~\$.*|.*(\.crc|\.md5|\.sha\d+|_\$folder\$)")
 
 
 @functools.cache

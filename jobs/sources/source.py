@@ -20,6 +20,7 @@ from ...params.errors import InputError
 from ..files.filesystems import locate
 from ..files.paths import is_uri, without_secrets
 from ..files.uris import Uri
+from ..media.ahead import read_ahead
 from .base import THREADS, ColumnUse, Format, blaming
 from .listing import data_files, input_format
 from .options import ReadOptions
@@ -29,6 +30,7 @@ logger = logging.getLogger("rayform")
 
 TAIL_BYTES = 64 * 1024
 HASHED_AT_ONCE = 4 * 2**20
+KEPT_BYTES = 64 * 2**20
 PIECE_BYTES = 32 * 2**20
 """Of the tables in which a span of rows comes. The last batch may take one past it."""
 
@@ -104,7 +106,7 @@ class Source:
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
         if not found and not (may_be_empty and _is_folder_or_glob(pattern, self._root)):
-            raise MissingInput(f"found no Parquet, JSON Lines, CSV, text or image file at {shown}")
+            raise MissingInput(f"found no Parquet, JSON Lines, CSV, document or image file at {shown}")
         options = options or ReadOptions()
         kind = input_format(found[0].path, self._filesystem, options) if found else Parquet
         self.image_columns = kind.image_columns
@@ -132,6 +134,12 @@ class Source:
         source._scan(names)
         return source
 
+    def read_as(self, kind: type[Format]) -> None:
+        """Read only the listed files that have another format's suffixes, and in that format."""
+        self._format = kind(self._filesystem, self._format.options, self._format.columns)
+        pattern = re.compile(rf".*\.({kind.suffixes})", re.IGNORECASE | re.DOTALL)
+        self.versions = {name: version for name, version in self.versions.items() if pattern.fullmatch(name)}
+
     def _scan(self, names: Sequence[str]) -> None:
         sizes, paths = [self._sizes[name] for name in names], {name: self.path_of(name) for name in names}
         with ThreadPoolExecutor(THREADS) as threads:
@@ -141,11 +149,14 @@ class Source:
         counts, self.schema = self._format.scan(paths) if names else ([], pa.schema([]))
         self.files = list(itertools.starmap(InputFile, zip(names, sizes, counts, tails, strict=True)))
         self.rows = sum(counts)
+        self._kept: dict[int, pa.Table] = {}
         self.faults: Mapping[int, str] = _Faults(self._format, paths.values(), counts)
         """Why a row must fail without a request, by its position in the input. Reading a row may add its fault."""
         for field in _partition_fields(names):
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
+        self.row_schema = pa.schema([*self.schema, *self._format.hidden_fields], self.schema.metadata)
+        """The schema of the tables that are read, which may have columns that the output does not keep."""
 
     def path_of(self, name: str) -> str:
         return str(PurePosixPath(self._root, name))
@@ -168,11 +179,28 @@ class Source:
         """
         return (pa.concat_tables(pieces) for pieces in self.read_in_pieces(spans))
 
-    def read_in_pieces(self, spans: Iterable[Sequence[int]]) -> Iterator[Iterator[pa.Table]]:
-        """Likewise, for spans that may not fit in memory. Each must be read to its end before the next."""
+    def read_in_pieces(self, spans: Iterable[Sequence[int]], *, keep: bool = False) -> Iterator[Iterator[pa.Table]]:
+        """Yield the tables of each span, for spans that may not fit in memory. Read each to its end before the next.
+
+        With `keep`, rows that are slow to read stay with the source, up to KEPT_BYTES, until they are read again.
+        """
         spans, ahead = itertools.tee(spans)
-        slices = self._slices(itertools.chain.from_iterable(map(_runs, ahead)))
+        if self._format.is_row_per_file:
+            slices = self._file_rows(itertools.chain.from_iterable(ahead), KEPT_BYTES * keep)
+        else:
+            slices = self._slices(itertools.chain.from_iterable(map(_runs, ahead)))
         return (_pieces(slices, len(span)) for span in spans)
+
+    def _file_rows(self, positions: Iterable[int], room: int) -> Iterator[pa.Table]:
+        """Yield the rows of files that have one each, reading several at once. Keep `room` bytes of them."""
+
+        def read(position: int) -> tuple[int, pa.Table]:
+            return position, self._kept.pop(position, None) or next(self._tables(self.files[position]))
+
+        for position, row in read_ahead(read, positions, lambda result: result[1].nbytes):
+            if (room := room - row.nbytes) > 0:
+                self._kept[position] = row
+            yield row
 
     def _slices(self, spans: Iterator[range]) -> Iterator[pa.Table]:
         """The spans' rows, in tables of which none has rows of two spans."""
@@ -208,16 +236,16 @@ class Source:
             raise InputError(f"it ends before the {file.rows} rows that it had when the job started")
 
     def _conformed(self, table: pa.Table, partition: dict[str, str | None]) -> pa.Table:
-        present = set(table.column_names)
+        present, schema = set(table.column_names), self.row_schema
         columns = [
             table[field.name] if field.name in present else pa.repeat(pa.scalar(partition.get(field.name)), len(table))
-            for field in self.schema
+            for field in schema
         ]
         cast = [
             column if column.type == field.type else column.cast(field.type)
-            for column, field in zip(columns, self.schema, strict=True)
+            for column, field in zip(columns, schema, strict=True)
         ]
-        return pa.Table.from_arrays(cast, schema=self.schema)
+        return pa.Table.from_arrays(cast, schema=schema)
 
     def _version(self, info: fs.FileInfo) -> str:
         """On a disk, a program can set a file's time back, but not the time of its last change."""

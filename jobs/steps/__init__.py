@@ -1,6 +1,6 @@
 """Tasks and the steps that they become: from a batch of rows to requests, and from their outputs to typed columns.
 
-May import: jobs.files, jobs.media, jobs.sources, actors.engine.sampling.labels,
+May import: jobs.documents, jobs.files, jobs.media, jobs.sources, actors.engine.sampling.labels,
 actors.engine.models.checkpoint, actors.engine.requests.tokenization, actors.grammar.*, params.
 Never imports: ray, torch.
 """

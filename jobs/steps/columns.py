@@ -13,6 +13,7 @@ from ...params.sampling import SamplingParams
 from .answers import Answer
 from .parsed_schema import parsed_type
 from .parsed_types import JsonText, Misfit, ParsedType
+from .pdf_rows import PLACE_FIELDS
 from .step import POSITION, Context
 from .stored_types import StoredType
 from .task import CONSTRAINT_FIELDS, TaskConfig
@@ -21,6 +22,7 @@ _TOKEN = {"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64(),
 _LOGPROBS = pa.list_(pa.struct({**_TOKEN, "top": pa.list_(pa.struct(_TOKEN))}))
 _OFFSETS = {"start": pa.int64(), "end": pa.int64()}
 _SPANS = pa.list_(pa.struct({"path": pa.string(), **_OFFSETS}))
+_PDF_SPANS = pa.list_(pa.struct({"path": pa.string(), **_OFFSETS, **PLACE_FIELDS}))
 _CHUNKS = pa.list_(pa.struct({**_OFFSETS, "generated_text": pa.string(), "error": pa.string()}))
 
 
@@ -52,7 +54,7 @@ class AnswerColumns:
         if constraint_varies or (constraint is not None and constraint.score_choices):
             types |= {"probabilities": pa.map_(pa.string(), pa.float64()), "confidence": pa.float64()}
         if constraint_varies or has_quotes(constraint):
-            types["spans"] = _SPANS
+            types["spans"] = _PDF_SPANS if context.has_pdfs else _SPANS
         if task.chunk_tokens is not None and task.merge_chunks:
             types["chunks"] = _CHUNKS
         elif task.chunk_tokens is not None:

@@ -9,10 +9,12 @@ from ...actors.grammar.compiler import check_constraint
 from ...params.outputs import RequestOutput
 from ...params.requests import Request
 from ..media.ahead import read_ahead
+from ..sources.documents import TEXT_COLUMN
 from .answers import Answer, Asker, Question
 from .calibration import CALIBRATION_ROWS, Calibrated, label_means
 from .chunking import Chunked
 from .columns import AnswerColumns
+from .pdf_rows import with_boxes
 from .rows import RowReader
 from .step import Batch, Context, Rounds, RowKey
 from .task import TaskConfig
@@ -35,6 +37,7 @@ class Generate:
         self.keeps_json_text = self._columns.keeps_json_text
         self.batch_rows = IMAGE_BATCH_ROWS if task.image_columns else BATCH_ROWS
         self.sample_rows = CALIBRATION_ROWS if task.calibrate else 0
+        self._folder, self._quotes_pdfs = context.folder, context.has_pdfs and self.reader.quoted == TEXT_COLUMN
         self._asker: Asker = _Direct(self.reader)
         self._chunked = None
         if task.chunk_tokens is not None:
@@ -50,7 +53,8 @@ class Generate:
         return state
 
     def run(self, batch: Batch) -> Rounds[pa.Table]:
-        return self._columns.table((yield from self._asker.ask(self.reader.questions(batch))))
+        answers = self._columns.table((yield from self._asker.ask(self.reader.questions(batch))))
+        return with_boxes(answers, batch.rows, self._folder) if self._quotes_pdfs else answers
 
     def fail(self, errors: Sequence[str]) -> pa.Table:
         questions = [Question(RowKey(0), self._task.sampling_params, error=error) for error in errors]

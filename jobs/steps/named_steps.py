@@ -160,7 +160,8 @@ class NamedSteps(Pipeline):
             name: earlier[name].cast(each.type) if earlier else pa.nulls(count, each.type)
             for name, each in self._own.items()
         }
-        batch = Batch(pa.table({name: rows[name] for name in self.columns} | own), batch.keys)
+        kept = [*self.columns, *(name for name in self.carried if name in rows.column_names)]
+        batch = Batch(pa.table({name: rows[name] for name in kept} | own), batch.keys)
         if DUE in earlier:
             return batch, list(map(set, earlier[DUE].to_pylist()))
         if not earlier:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ...params.errors import InputError
 from ..sources.tables import row_bytes, take
 from .generate import Generate
+from .pdf_rows import CARRIED
 from .rounds import Engines, drive
 from .step import POSITION, Batch, Context, Round, Rounds, RowKey, Step
 from .stored_types import conformed
@@ -72,6 +73,8 @@ class Pipeline(ABC):
         self.steps: dict[str, Step] = {}
         self.warnings: list[str] = []
         self._contexts = dict(contexts)
+        self.carried = CARRIED if any(context.has_pdfs for context in contexts.values()) else ()
+        """The columns that a batch keeps besides `columns`, if its rows have them."""
         self._schemas: dict[str, pa.Schema] = {}
 
     def task_of(self, stage: Stage) -> TaskConfig:
@@ -185,7 +188,7 @@ class Pipeline(ABC):
 
     def _batches(self, tables: Iterable[pa.Table], keys: Mapping[int, RowKey]) -> Iterator[tuple[list[int], Batch]]:
         """Yield batches of the rows that run, with their positions. Each is a copy of just the columns it needs."""
-        needed = {*self.columns, *(each.name for each in self.fields_after(self.stages[0]))}
+        needed = {*self.columns, *self.carried, *(each.name for each in self.fields_after(self.stages[0]))}
         most_rows, start = min(step.batch_rows for step in self.steps.values()), 0
         for table in tables:
             table = table.select([name for name in table.column_names if name in needed])

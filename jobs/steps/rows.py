@@ -17,12 +17,14 @@ from ...params.sampling import SamplingParams
 from ...params.spelling import require_known
 from ...params.structured import KINDS
 from ..media.reader import MediaReader
+from ..sources.base import PATH_COLUMN
 from ..sources.cells import MAX_CELL_BYTES, NullCell, cell_text, require_small, without_nulls
 from .answers import Question
 from .conversations import parse_json, read_conversation
 from .examples import example_turns
 from .fields import cell_at, field_paths, source_name
 from .instructions import has_descriptions, instruction_of
+from .pdf_rows import document_cells
 from .row_images import MAX_CELL_BYTES_WITH_IMAGES, read_cell, require_image_column, with_images
 from .step import Batch, Context, RowKey
 from .task import CONSTRAINT_FIELDS, RANDOM_FIELDS, TaskConfig, sampling_params_from
@@ -47,8 +49,8 @@ class RowReader:
         self.source = source_name(task.prompt, task.source_column, schema)
         """The column or field that is quoted and split."""
         self._has_quotes = has_quotes(task.constraint)
-        if self._quotes(task.sampling_params):
-            self.require_source("a schema with quotes")
+        self.quoted = self.require_source("a schema with quotes") if self._quotes(task.sampling_params) else None
+        """The source, if the task's own schema quotes it."""
         named = [*self.template.columns, task.messages_column, task.params_column, self.source]
         self.fields = {name: paths[name] for name in named if name is not None}
         """The columns, and the fields of structs, that are read as text."""
@@ -69,7 +71,7 @@ class RowReader:
         return self.source
 
     def questions(self, batch: Batch) -> list[Question]:
-        columns = {name: iter(batch.rows[name]) for name in self.columns}
+        columns = {name: iter(batch.rows[name]) for name in [*self.columns, *[PATH_COLUMN] * self._context.has_pdfs]}
         return [self._question(key, {name: next(cells) for name, cells in columns.items()}) for key in batch.keys]
 
     def request(self, question: Question, *, with_source: bool = True) -> Request | RequestOutput:
@@ -111,6 +113,8 @@ class RowReader:
                 question.params = self._params(task.params_column, cells[task.params_column])
             quoted = [self.source] if self.source and self._quotes(question.params) else []
             question.texts = {name: self._text(name, cells[name]) for name in (*self.template.columns, *quoted)}
+            if self._context.has_pdfs:
+                question.cells = document_cells(cells, self.template.columns, self._image_columns)
         except _ROW_ERRORS as error:
             question.error = str(error)
         if key.samples:

@@ -95,6 +95,8 @@ class Context:
     """The type that the answer already has in the output."""
     is_named: bool = False
     """Whether the step is one of `steps`, so that its answer column also holds free text."""
+    has_pdfs: bool = False
+    """Whether the rows are documents, of which some are PDFs."""
 
 
 class Step(Protocol):

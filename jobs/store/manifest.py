@@ -97,6 +97,10 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
     """For each append, the place of its first file in `input`."""
     input_versions: dict[str, str] = {}
     """Each input file's version when it was last known to have the rows that the output was made from."""
+    input_folder: str | None = None
+    """Where the report finds the input's PDFs, as `recorded_folder` gives it."""
+    has_only_text_files: bool = False
+    """Whether the input leaves out the documents that are not plain text."""
     adopted_parts: dict[str, Any] = {}
     """Footer metadata for the output files that were written without, by the hash of their footers."""
 

@@ -3,7 +3,7 @@
 | format | release | what it lacks |
 |---|---|---|
 | 1 | 0.1 | the manifest's `id` and `started_at`, and rayform's metadata in the footers of the output files |
-| 2 | 0.2 | each step's `defaults`, and a `reasoning_parser` that says that there is none |
+| 2 | 0.2 | each step's `defaults`, a `reasoning_parser` that says that there is none, and `has_only_text_files` |
 """
 
 import copy
@@ -18,6 +18,8 @@ import pyarrow as pa
 
 from ...params.errors import InputError
 from ...params.reasoning import NO_PARSER
+from ..sources.documents import PLAIN_SUFFIXES, Documents
+from ..sources.source import Source
 from ..sources.tables import take
 from ..steps.stored_types import conformed
 from ..steps.task import without_defaults
@@ -47,6 +49,8 @@ def read_manifest(stored: dict[str, Any], first_part_time: float | None = None) 
             stored["engine"].setdefault("reasoning_parser", NO_PARSER)
             for run in (stored["task"], *stored.get("retries", ())):
                 run["sampling_params"] = without_defaults(run["sampling_params"])
+            if "csv_delimiter" not in stored and not all(Documents.is_opaque(each["name"]) for each in stored["input"]):
+                stored["has_only_text_files"] = True
         return Manifest.from_json(stored)
     except InputError:
         raise
@@ -59,6 +63,24 @@ def read_journal_settings(stored: dict[str, Any]) -> dict[str, Any]:
     return (
         stored if "hf_overrides" in stored else stored | {"reasoning_parser": stored["reasoning_parser"] or NO_PARSER}
     )
+
+
+class _TextFiles(Documents):
+    """The text files of 0.2. The digests of finished rows depend on how it decoded them."""
+
+    suffixes = PLAIN_SUFFIXES
+
+    def decoded(self, name: str, content: bytes) -> str:
+        try:
+            return content.decode(self.options.encoding).removeprefix("\ufeff")
+        except UnicodeError:
+            raise InputError(self.options.undecodable(name)) from None
+
+
+def restrict_input(manifest: Manifest, listing: Source) -> None:
+    """Make an input that 0.2 began on text files leave out the PDFs and other documents beside them."""
+    if manifest.has_only_text_files:
+        listing.read_as(_TextFiles)
 
 
 def adopt_parts(manifest: Manifest, layout: Layout, shards: set[int], read: Callable[[str], bytes]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 import pyarrow as pa
 
 from ...params.errors import InputError
+from ..sources.documents import LAYOUT, PAGES_COLUMN
 from ..steps.stored_types import conformed, require_castable
 from . import parts
 from .folder import START_OVER, OutputFolder
@@ -34,7 +35,9 @@ class PartWriter:
         """Check that the rows of an append fit the folder's types. They are read only if their own types differ."""
         job_input = self._input
         source = job_input.source(job_input.layout.segment_of(shards[0]))
-        if source.schema == self.input_schema:
+        # An output that began without PDFs has no column for their pages, and takes them without.
+        fields = [each for each in source.schema if each.name != PAGES_COLUMN or LAYOUT not in source.row_schema]
+        if fields == [each for each in self.input_schema if each in fields or not each.nullable]:
             return
         try:
             require_castable(source.schema, self.input_schema)

@@ -15,7 +15,7 @@ from tests.jobs.documents.support import RED, assert_boxes_fit_the_red_ink, draw
 def boxes_of(content, value):
     document = parse("pdf", content)
     start = document.text.index(value)
-    return locate(*document, start, start + len(value))
+    return locate(document.pages, document.layout, start, start + len(value))
 
 
 def test_pages_give_the_offset_at_which_each_starts():

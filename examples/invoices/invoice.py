@@ -1,0 +1,10 @@
+from pydantic import BaseModel
+
+from rayform import Quote
+
+
+class Invoice(BaseModel):
+    supplier: Quote
+    number: Quote
+    date: Quote
+    total: Quote

@@ -1,0 +1,1 @@
+from tests.jobs.runner.support import run_here  # noqa: F401
