@@ -9,6 +9,7 @@ import msgspec
 
 from .class_schema import ClassSchema
 from .errors import InputError
+from .quote import read_locale
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 MAX_QUOTED_CHARACTERS = 4_000_000
@@ -23,6 +24,8 @@ class _KeywordOnly(msgspec.Struct, kw_only=True):
 
     source: str | None = None
     """The text from which the schema's quotes are copied. It is the request's own, and the schema compiles once."""
+    locale: str | None = None
+    """The CLDR locale of quoted dates and numbers, such as "en_GB". It adds month names, and settles 03/04/2031."""
 
 
 class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
@@ -67,6 +70,8 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
         self._check_options()
         if self.source is not None:
             self._check_source(self.source)
+        if self.locale is not None:
+            self._check_locale(self.locale)
 
     @property
     def kind(self) -> str:
@@ -123,6 +128,16 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
             raise ConstraintError("whitespace_pattern contradicts disable_any_whitespace=True")
         if self.score_choices and self.choice is None:
             raise ConstraintError(f"score_choices needs choice, not {self.kind}")
+
+    def _check_locale(self, locale: object) -> None:
+        if self.json is None:
+            raise ConstraintError(f"locale is for the quotes of a json schema, and cannot go with {self.kind}")
+        if not isinstance(locale, str):
+            raise ConstraintError(f"locale must be a string such as 'en_GB', got {locale!r:.80}")
+        try:
+            read_locale(locale)
+        except InputError as error:
+            raise ConstraintError(str(error)) from None
 
     def _check_source(self, source: object) -> None:
         if not isinstance(source, str):

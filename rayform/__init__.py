@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         ScoringRequestOutput,
     )
     from .params.pooling import PoolingParams
-    from .params.quote import Quote
+    from .params.quote import Quote, Quoted
     from .params.sampling import SamplingParams
     from .params.structured import ConstraintError, StructuredOutputsParams
 
@@ -47,6 +47,7 @@ __all__ = [
     "InputError",
     "PoolingParams",
     "Quote",
+    "Quoted",
     "RayformError",
     "Report",
     "RequestOutput",
@@ -74,6 +75,7 @@ _HOMES = {
     "InputError": ".params.errors",
     "PoolingParams": ".params.pooling",
     "Quote": ".params.quote",
+    "Quoted": ".params.quote",
     "RayformError": ".params.errors",
     "Report": ".jobs.report.report",
     "RunError": ".params.errors",

@@ -100,14 +100,19 @@ class Constraint:
         return self._mismatch(text)
 
     def parse(self, text: str) -> Any:
-        """The value of a valid answer: what its JSON stands for, or else the text itself."""
+        """The value of a valid answer: what its JSON stands for, or else the text itself.
+
+        A quoted date is given as ISO text, and a quoted number as a number.
+        """
+        if self._quotes is not None:
+            return self._checker.parse(text, self.params.source)
         return parse_json(text) if self.params.is_json else text
 
     def spans(self, text: str) -> list[Span] | None:
         """Where the quotes of a valid answer stand in the source. None if the schema has no quotes."""
         if self._quotes is None or self.params.source is None:
             return None
-        return self._checker.spans(parse_json(text), self.params.source)
+        return self._checker.spans(text, self.params.source)
 
     @cached_property
     def _checker(self) -> JsonChecker:

@@ -15,8 +15,9 @@ from ...actors.grammar.constraint import compile_constraint
 from ...params.sampling import SamplingParams
 from ...params.structured import ConstraintError
 from ..runner.plan import Plan
-from ..steps.fields import field_paths
+from ..steps.fields import field_paths, source_name
 from ..steps.generate import Generate
+from ..steps.instructions import plain_dates
 from ..steps.task import TaskConfig
 from ..steps.template import template_names
 from .model_report import model_report
@@ -72,6 +73,14 @@ def _answer(plan: Plan, name: str, checkpoint: Checkpoint, survey: Survey) -> It
     if isinstance(step, Generate) and (constraint := params.structured_outputs) is not None:
         unenforced = ", ".join(step.unenforced) + " (checked once an answer is complete)"
         yield f"Unenforced keywords: {unenforced if step.unenforced else 'none'}"
+        task = plan.tasks.tasks[name]
+        has_source = source_name(task.prompt, task.source_column, pa.schema([*plan.schema, *plan.pipeline.fields]))
+        if has_source and constraint.is_json and (dates := plain_dates(constraint.schema())):
+            logger.warning(
+                "the model must rewrite the date at %s as YYYY-MM-DD, and small models often get that wrong. If the "
+                'text states it, use rayform.Quoted[date] ("x-quote": true), which copies it and reads it',
+                dates[0],
+            )
         with suppress(ConstraintError):  # No row of the sample can supply the schema's quotes.
             constraint = msgspec.structs.replace(constraint, source=survey.source or constraint.source)
             _warn_of_small_budget(msgspec.structs.replace(params, structured_outputs=constraint), checkpoint)

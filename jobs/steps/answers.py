@@ -8,6 +8,7 @@ from typing import Any, Protocol
 import msgspec
 import pyarrow as pa
 
+from ...actors.grammar.answers import with_values
 from ...params.outputs import CompletionOutput, Logprob
 from ...params.sampling import SamplingParams
 from .step import Rounds, RowKey
@@ -47,9 +48,14 @@ class Answer(msgspec.Struct):
             return sample.text
         bare = sample.text.removesuffix(stop) if self.params.include_stop_str_in_output else sample.text
         with suppress(ValueError):
-            if json.loads(bare) == sample.parsed:
+            if json.loads(bare) == sample.parsed or sample.spans:
                 return bare
         return bare + stop
+
+    @property
+    def value_text(self) -> str:
+        """The JSON text of a valid answer, with the values of its quoted dates and numbers for their spellings."""
+        return with_values(self.json_text, self.sample.parsed) if self.sample.spans else self.json_text
 
 
 class Asker(Protocol):

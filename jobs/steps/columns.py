@@ -11,11 +11,11 @@ from ...actors.grammar.answers import has_quotes
 from ...params.outputs import Logprob
 from ...params.sampling import SamplingParams
 from .answers import Answer
-from .parsed_schema import parsed_type
+from .parsed_schema import parsed_types
 from .parsed_types import JsonText, Misfit, ParsedType
 from .pdf_rows import PLACE_FIELDS
 from .step import POSITION, Context
-from .stored_types import StoredType
+from .stored_types import as_stored
 from .task import CONSTRAINT_FIELDS, TaskConfig
 
 _TOKEN = {"token_id": pa.int32(), "token": pa.string(), "logprob": pa.float64(), "rank": pa.int32()}
@@ -33,11 +33,10 @@ class AnswerColumns:
         params, constraint, per_row = task.sampling_params, task.constraint, _per_row_fields(task, schema)
         constraint_varies = not per_row.isdisjoint(CONSTRAINT_FIELDS)
         self._holds_free_text = context.is_named
-        self._parsed: ParsedType = JsonText()
+        own: list[ParsedType] = []
         if constraint is not None and constraint.is_json and not constraint_varies:
-            self._parsed = parsed_type(constraint.schema(), constraint.disable_additional_properties)
-        if context.answer_type not in (None, self._parsed.arrow):
-            self._parsed = JsonText() if context.answer_type == JsonText.arrow else StoredType(context.answer_type)
+            own = parsed_types(constraint.schema(), constraint.disable_additional_properties)
+        self._parsed = as_stored([*own, JsonText()], context.answer_type)
         self.keeps_json_text = bool(constraint and constraint.is_json) and isinstance(self._parsed, JsonText)
         """Whether the answers are JSON that no one Arrow type holds."""
         types = {
@@ -74,7 +73,7 @@ class AnswerColumns:
         parsed, error = None, None if sample.valid else sample.error or "the answer is not valid"
         if sample.valid and constraint is not None:
             try:
-                parsed = self._parsed.from_text(answer.json_text) if constraint.is_json else sample.parsed
+                parsed = self._parsed.from_text(answer.value_text) if constraint.is_json else sample.parsed
             except (Misfit, json.JSONDecodeError, RecursionError) as misfit:
                 error = str(misfit)
         elif sample.valid and self._holds_free_text:

@@ -47,7 +47,8 @@ class AnswerSpeller:
     def _json(self, checker: JsonChecker, answer: Any, source: str | None) -> str:
         errors = []
         for value in _readings(answer):
-            text = json.dumps(_in_schema_order(value, self._document, [()]), ensure_ascii=False)
+            ordered = _in_schema_order(value, self._document, [()])
+            text = json.dumps(checker.with_spellings(ordered, source), ensure_ascii=False)
             if (error := checker.error(text, source)) is None:
                 return text
             errors.append(error)

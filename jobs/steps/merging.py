@@ -1,6 +1,5 @@
 """Merges the answers to a text's chunks into the answer of its row."""
 
-import json
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -63,11 +62,12 @@ class Merger:
             merged.text, spans = merge_json(
                 [ChunkAnswer(at.start, at.end, answer.json_text, answer.sample.spans or []) for at, answer in chunks]
             )
-            error = checker.error(merged.text, _SearchedText(source, spans) if spans else source)
+            source = _SearchedText(source, spans) if spans else source
+            error = checker.error(merged.text, source)
         except (msgspec.MsgspecError, RecursionError) as cause:
             error = str(cause)
         if error is None:
-            merged.parsed, merged.spans = json.loads(merged.text), spans if checker.has_quotes else None
+            merged.parsed, merged.spans = checker.parse(merged.text, source), spans if checker.has_quotes else None
         else:
             merged.valid, merged.error = False, f"each chunk's answer is valid, but not the merged one: {error}"
 

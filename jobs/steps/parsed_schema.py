@@ -14,8 +14,9 @@ from ...actors.grammar.limits import Fuel
 from ...actors.grammar.schema.reading.document import Document
 from ...actors.grammar.schema.reading.loader import load
 from ...actors.grammar.schema.reading.nodes import ALL_TYPES, ANYTHING, NUMBERS, Node, combined
+from ...params.class_schema import ClassSchema
 from ...params.structured import ConstraintError
-from .parsed_types import Boolean, Date, Integer, JsonText, List, Map, Number, ParsedType, String, Struct
+from .parsed_types import Boolean, Date, FixedPoint, Integer, JsonText, List, Map, Number, ParsedType, String, Struct
 
 Alternative = list[Node]
 
@@ -32,8 +33,18 @@ class _NoType(Exception):
     """No Arrow type holds all that this part of the schema allows."""
 
 
+def parsed_types(schema: Any, disable_additional_properties: bool | None = None) -> list[ParsedType]:
+    """Return the types that can hold a schema's answers, the best first. A class knows more than its schema."""
+    schemas = [schema, dict(schema)] if isinstance(schema, ClassSchema) else [schema]
+    return [parsed_type(each, disable_additional_properties) for each in schemas]
+
+
 def parsed_type(schema: Any, disable_additional_properties: bool | None = None) -> ParsedType:
     """A malformed schema is a ConstraintError."""
+    if isinstance(schema, ClassSchema):
+        from ...actors.grammar.schema.checking.pydantic_classes import PydanticClass
+
+        schema = PydanticClass(schema).schema_for_columns()
     document = Document(schema)
     try:
         root = load(document, Fuel(), ignore_draft=True)
@@ -196,8 +207,21 @@ def _scalar_type(types: set[str], alternatives: list[Alternative]) -> ParsedType
             if all(span.start <= bound < span.stop for bound in stated):
                 return Integer(wide=span is Integer.DECIMAL128)
     elif types and types <= NUMBERS:
-        return Number()
+        return _fixed_point(alternatives) or Number()
     raise _NoType
+
+
+def _fixed_point(alternatives: list[Alternative]) -> FixedPoint | None:
+    """Return the decimal type that holds every alternative, if each declares its places."""
+    scale, whole = 0, 0
+    for parts in alternatives:
+        digits, places = next((part.decimal for part in parts if part.decimal[1] is not None), (None, None))
+        if places is None:
+            return None
+        scale, whole = max(scale, places), max(whole, FixedPoint.MAX_DIGITS if digits is None else digits - places)
+    if max(scale, *(part.decimal[0] or 0 for parts in alternatives for part in parts)) > FixedPoint.MAX_DIGITS:
+        raise _NoType
+    return FixedPoint(min(max(whole + scale, 1), FixedPoint.MAX_DIGITS), scale)
 
 
 def _stated_bounds(part: Node) -> Iterator[float]:

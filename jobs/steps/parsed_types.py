@@ -4,7 +4,8 @@ import datetime
 import json
 import math
 from abc import ABC, abstractmethod
-from decimal import Decimal
+from contextlib import suppress
+from decimal import Context, Decimal, Inexact, InvalidOperation
 from typing import Any
 
 import msgspec
@@ -91,6 +92,22 @@ class Number(ParsedType):
                 is_fraction = exact != exact.to_integral_value()
                 if is_fraction or exact in (Decimal(nearest), Decimal(repr(nearest))):
                     return nearest
+        raise Misfit(place, value, self.arrow)
+
+
+class FixedPoint(ParsedType):
+    """A Decimal that declares its places. An answer may give it as a number or as a string."""
+
+    MAX_DIGITS = 38
+
+    def __init__(self, precision: int, scale: int) -> None:
+        self.arrow = pa.decimal128(precision, scale)
+        self._exactly = Context(precision, traps=[Inexact, InvalidOperation])
+
+    def _convert(self, value: Any, place: str) -> Decimal:
+        with suppress(ArithmeticError):
+            if type(value) in (int, Decimal, str) and (number := Decimal(value)).is_finite():
+                return self._exactly.quantize(number, Decimal(1).scaleb(-self.arrow.scale))
         raise Misfit(place, value, self.arrow)
 
 

@@ -71,6 +71,11 @@ def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
     return column
 
 
+def as_stored(options: list[ParsedType], stored: pa.DataType | None) -> ParsedType:
+    """Return the option that has the folder's type, or one made for that type. A new folder takes the first option."""
+    return next((each for each in options if stored in (None, each.arrow)), None) or StoredType(stored)
+
+
 class StoredType(ParsedType):
     """The type that `parsed` has in the folder."""
 

@@ -56,24 +56,26 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
         """Return the sampling params that a retry may change: those that shape neither the rows nor their columns."""
         params = dict(self.task["sampling_params"])
         params.pop("n", None)
-        if (params.pop("structured_outputs", None) or {}).get(_FINISH):
-            params[_FINISH] = True
-        return params
+        constraint = params.pop("structured_outputs", None) or {}
+        return params | {name: constraint[name] for name in (_FINISH, "locale") if constraint.get(name)}
 
     def differences(self, new: Self, *, is_retry: bool) -> Iterator[str]:
         """Yield each way in which `new` is another step, in a few words."""
         if self.lora and new.lora and self.lora != new.lora:
             yield "the adapter differs"
+        # A first locale changes no valid answer's value, and settles the spellings that had two readings.
+        free = [_FINISH] if "locale" in self.retry_params() else [_FINISH, "locale"]
         old, now = (
             {"model": each.model, "engine": each.engine, "lora": None if self.lora and new.lora else each.lora}
-            | {"task": each._without_retry_params() if is_retry else each.task}
+            | {"task": each._without_retry_params(free) if is_retry else each.task}
             for each in (self, new)
         )
         yield from _changed_settings(old, now)
 
-    def _without_retry_params(self) -> dict[str, Any]:
+    def _without_retry_params(self, constraint_fields: list[str]) -> dict[str, Any]:
         params = {name: copy.copy(self.task["sampling_params"].get(name)) for name in ("n", "structured_outputs")}
-        (params["structured_outputs"] or {}).pop(_FINISH, None)
+        for name in constraint_fields:
+            (params["structured_outputs"] or {}).pop(name, None)
         return self.task | {"sampling_params": params}
 
 

@@ -2,6 +2,7 @@
 
 from ....kernels.noise import mix
 from ....params.outputs import CompletionOutput
+from ....params.quote import NEEDS_LOCALE
 from .request import EngineRequest
 
 RETRIES = 3
@@ -22,5 +23,7 @@ def attempt_temperature(request: EngineRequest, attempt: int) -> float:
 def deserves_retry(request: EngineRequest, result: CompletionOutput, attempt: int, closed_early: bool) -> bool:
     """What a stream has shown cannot be taken back, and an answer that was cut off would be cut off again."""
     if result.valid or result.finish_reason == "error" or attempt >= RETRIES or request.streamed:
+        return False
+    if NEEDS_LOCALE in (result.error or ""):  # The model would move on to some other date or amount.
         return False
     return closed_early or (result.finish_reason == "stop" and not isinstance(result.stop_reason, str))

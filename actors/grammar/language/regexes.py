@@ -1,7 +1,11 @@
 """Regexes as expressions. Anchors and lookaheads become conditions on the text around them."""
 
+import re
 from typing import NamedTuple
 
+import regex
+
+from . import ranges
 from .expressions import (
     ANY_CHARACTER,
     ANY_TEXT,
@@ -15,6 +19,9 @@ from .expressions import (
     sequence,
 )
 from .regex_syntax import Assertion, Compound, RegexParser, Syntax
+
+_WORD_CHARACTERS = r"\p{L}\p{M}\p{N}\p{Pc}"
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]", re.DOTALL)
 
 
 class Pattern(NamedTuple):
@@ -50,6 +57,23 @@ def read_pattern(source: str, name: str) -> Pattern:
     else:
         strings = either(at_start, sequence(repeat(ANY_CHARACTER, 1), later))
     return Pattern(strings, not parser.loosened, parser.strict_source())
+
+
+def with_unicode_words(source: str) -> str:
+    r"""Rewrite a schema's pattern so that `\w` and `\W` cover every script, where ECMAScript has only ASCII."""
+
+    def in_class(escape: re.Match[str]) -> str:
+        if escape[0] != r"\W":
+            return _WORD_CHARACTERS if escape[0] == r"\w" else escape[0]
+        others = ranges.matching(regex.compile(f"[^{_WORD_CHARACTERS}]+"))  # ECMAScript's classes do not nest.
+        return "".join(rf"\u{{{low:x}}}-\u{{{high:x}}}" for low, high in others)
+
+    def rewritten(part: re.Match[str]) -> str:
+        if part[0][0] == "[":
+            return re.sub(r"\\.", in_class, part[0])
+        return {r"\w": f"[{_WORD_CHARACTERS}]", r"\W": f"[^{_WORD_CHARACTERS}]"}.get(part[0], part[0])
+
+    return _ESCAPE_OR_CLASS.sub(rewritten, source)
 
 
 def _resolve(syntax: Syntax, rest: _Rest, parser: RegexParser) -> _Rest:

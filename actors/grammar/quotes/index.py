@@ -5,16 +5,17 @@ The trie is built only where an answer or a mask goes. Each of its nodes leads o
 
 import json
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..language.expressions import ANY_TEXT, Expression
-from ..schema.writing.slots import Slot
+from ..schema.reading.nodes import Count
+from ..schema.writing.slots import TextQuote
 from ..schema.writing.strings import escaped
-from ..source import boundaries
+from ..source.boundaries import Boundaries
 from ..vocabulary import Vocabulary
 from .reach import farthest_ends
 
@@ -32,7 +33,7 @@ _SEARCHED_OCCURRENCES = 32
 
 
 class SourceIndex:
-    def __init__(self, source: str, vocabulary: Vocabulary, step: Step) -> None:
+    def __init__(self, source: str, edges: Boundaries, vocabulary: Vocabulary, step: Step) -> None:
         self.data = json.dumps(source, ensure_ascii=False)[1:-1].encode()
         self.step = step
         codes = np.frombuffer(source.encode("utf-32-le"), np.uint32)
@@ -40,36 +41,55 @@ class SourceIndex:
         """Where each character starts in `data`."""
         widths = _ASCII_WIDTHS[np.minimum(codes, 128)] + _WIDER_FROM.searchsorted(codes, side="right")
         np.cumsum(widths, out=self.offsets[1:])
-        self._boundaries = boundaries(source).astype(np.int32)
-        self.is_boundary = np.zeros(len(self.data) + 1, np.bool_)
-        self.is_boundary[self.offsets[self._boundaries]] = True
+        self._edges = edges
+        self.is_end = np.zeros(len(self.data) + 1, np.bool_)
+        """For each offset in `data`, whether a quote may end there."""
+        self.is_end[self.offsets[edges.is_end]] = True
         unspelled = [ord(character) for character in set(source) if not _can_spell(vocabulary, character)]
         self._barriers = np.append(np.flatnonzero(np.isin(codes, unspelled)) if unspelled else [], len(source))
 
-    def root(self, slot: Slot) -> "Run | None":
+    def root(self, slot: TextQuote) -> "Run | None":
         """The empty run, from which the slot's quotes grow. None if the source has none."""
         pattern = None if slot.strings is ANY_TEXT else escaped(slot.strings)
         occurrences = self._starts(slot, pattern)
         return Run(self, slot, _compact(occurrences), 0, pattern) if len(occurrences) else None
 
-    def earliest_end(self, start: int, slot: Slot) -> int:
+    def earliest_end(self, start: int, slot: TextQuote) -> int:
         """The byte offset at which a run from `start` becomes long enough."""
         offsets = self.offsets.data
         return offsets[bisect_left(offsets, start) + max(slot.length.low, 1)]
 
-    def _starts(self, slot: Slot, pattern: Expression | None) -> NDArray[np.int32]:
-        starts, offsets = self._boundaries[:-1], self.offsets
+    def _starts(self, slot: TextQuote, pattern: Expression | None) -> NDArray[np.int32]:
+        (is_start, is_end), offsets = self._edges, self.offsets
+        edges = np.flatnonzero(is_start | is_end).astype(np.int32)
+        starts = edges[:-1]
         limits = self._barriers[self._barriers.searchsorted(starts)].astype(np.int32)
         if slot.length.high is not None:
             limits = np.minimum(limits, starts + slot.length.high)
         if pattern is None:
-            ends = offsets[self._boundaries[self._boundaries.searchsorted(limits, side="right") - 1]]
+            possible = np.append(0, np.flatnonzero(is_end))
+            ends = offsets[possible[possible.searchsorted(limits, side="right") - 1]]
         else:
-            found = farthest_ends(self.data, offsets[self._boundaries].data, offsets[limits].data, pattern, self.step)
+            found = farthest_ends(
+                self.data, offsets[edges].data, self.is_end.data, offsets[limits].data, pattern, self.step
+            )
             ends = np.array(found, np.int32)
         least = starts + max(slot.length.low, 1)
         long_enough = (least < len(offsets)) & (ends >= offsets.take(least, mode="clip"))
-        return np.stack([offsets[starts], ends], axis=1)[long_enough]
+        return np.stack([offsets[starts], ends], axis=1).compress(long_enough & is_start[starts], axis=0)
+
+
+def listed_root(quotes: Iterable[str], vocabulary: Vocabulary, step: Step) -> "Run | None":
+    """Return the empty run of a trie that holds just these quotes, or None if there are none."""
+    spelled = [quote for quote in quotes if all(_can_spell(vocabulary, character) for character in quote)]
+    if not spelled:
+        return None
+    text, edges = "".join(spelled), np.cumsum([0, *map(len, spelled)])
+    is_edge = np.zeros(len(text) + 1, np.bool_)
+    is_edge[edges] = True
+    index = SourceIndex(text, Boundaries(is_edge, is_edge), vocabulary, step)
+    occurrences = np.stack([index.offsets[edges[:-1]], index.offsets[edges[1:]]], axis=1)
+    return Run(index, TextQuote(ANY_TEXT, Count()), _compact(occurrences), 0, None)
 
 
 class Run:
@@ -78,7 +98,7 @@ class Run:
     __slots__ = ("_children", "_ending", "_index", "_occurrences", "_pattern", "_slot", "depth")
 
     def __init__(
-        self, index: SourceIndex, slot: Slot, occurrences: _Occurrences, depth: int, pattern: Expression | None
+        self, index: SourceIndex, slot: TextQuote, occurrences: _Occurrences, depth: int, pattern: Expression | None
     ) -> None:
         self._index, self._slot, self._occurrences, self.depth, self._pattern = index, slot, occurrences, depth, pattern
         self._children: dict[int, Run] | None = None
@@ -93,8 +113,8 @@ class Run:
         if self._slot.length.low > 1 and first + depth < index.earliest_end(first, self._slot):
             return False
         if isinstance(occurrences, list):
-            return any(index.is_boundary[start + depth] for start, _ in occurrences)
-        return bool(index.is_boundary[occurrences[:, 0] + depth].any())
+            return any(index.is_end[start + depth] for start, _ in occurrences)
+        return bool(index.is_end[occurrences[:, 0] + depth].any())
 
     def children(self) -> dict[int, "Run"]:
         """By the next byte."""
@@ -133,9 +153,9 @@ class Run:
 
     def _ending_at(self, start: int) -> bytes:
         index, pattern, written = self._index, self._pattern, start + self.depth
-        is_boundary, earliest = index.is_boundary.data, index.earliest_end(start, self._slot)
+        is_end, earliest = index.is_end.data, index.earliest_end(start, self._slot)
         end = written if pattern else max(written, earliest)
-        while end < earliest or not is_boundary[end] or (pattern and not pattern.nullable):
+        while end < earliest or not is_end[end] or (pattern and not pattern.nullable):
             pattern = pattern and index.step(pattern, index.data[end])
             end += 1
         return index.data[written:end]

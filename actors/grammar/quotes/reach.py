@@ -38,13 +38,14 @@ class _Groups:
 def farthest_ends(
     data: bytes,
     boundaries: Sequence[int],
+    is_end: Sequence[int],
     limits: Sequence[int],
     pattern: Expression,
     step: Callable[[Expression, int], Expression],
 ) -> list[int]:
     """For each boundary but the last, the farthest one up to its limit such that `pattern` matches what is between.
 
-    The limits ascend.
+    The limits ascend. `is_end` tells, by offset, at which boundaries a quote may end.
     """
     groups, ends = _Groups(len(limits)), list[int]()
     live: dict[Expression, int] = {}
@@ -60,6 +61,6 @@ def farthest_ends(
                     break
             else:
                 live[state] = groups.merge(live[state], group) if state in live else group
-                if state.nullable:
+                if state.nullable and is_end[following]:
                     groups.last_ends[live[state]] = following
     return ends + [groups.last_end(start) for start in range(len(ends), len(limits))]

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from functools import cache, lru_cache
 
-from ....params.structured import StructuredOutputsParams
+from ....params.structured import ConstraintError, StructuredOutputsParams
 from ..closing import Closer
 from ..language.writers import write_lark
 from ..matcher import Matcher
-from ..schema.writing.slots import Slot
+from ..schema.writing.slots import Slot, TextQuote
+from ..source.boundaries import boundaries
+from ..source.spellings import Source
 from ..table import TableMatcher
 from ..translation import read_schema
 from ..vocabulary import Vocabulary
 from .cursor import FilledSkeleton
-from .index import SourceIndex
+from .index import Run, SourceIndex, listed_root
 from .skeleton import Skeleton, Steps
 
 _MAX_NARROWED_SKELETONS = 64
@@ -30,10 +32,24 @@ class QuotedSchema:
 
     def fill(self, source: str) -> FilledSkeleton:
         """A ConstraintError if every answer needs a quote that the source does not have."""
-        root = cache(SourceIndex(source, self._vocabulary, self._steps.derivatives.step).root)
+        vocabulary, step = self._vocabulary, self._steps.derivatives.step
+        index = cache(lambda: SourceIndex(source, boundaries(source), vocabulary, step))
+
+        @cache
+        def root(slot: Slot) -> Run | None:
+            if isinstance(slot, TextQuote):
+                return index().root(slot)
+            spellings = Source(source, self._params.locale).spellings(slot.kind)
+            return listed_root((text for text, each in spellings.items() if slot.admits(each)), vocabulary, step)
+
         skeleton, missing = self._whole, frozenset[Slot]()
         while lacking := {slot for slot in skeleton.slots if root(slot) is None}:
-            skeleton = self._without(missing := missing | lacking)
+            try:
+                skeleton = self._without(missing := missing | lacking)
+            except ConstraintError as error:
+                if self._params.locale or all(isinstance(slot, TextQuote) or slot.kind != "date" for slot in lacking):
+                    raise
+                raise ConstraintError(f"{error}; without locale, only English names of months are read") from None
         return FilledSkeleton(skeleton, list(filter(None, map(root, skeleton.slots))))
 
     def _skeleton(self, missing: frozenset[Slot], tier: Matcher | TableMatcher | None = None) -> Skeleton:

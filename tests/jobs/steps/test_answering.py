@@ -58,8 +58,8 @@ class Scripted:
             sample.text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             sample.error = self._checker.error(sample.text, constraint.source)
             if sample.error is None:
-                sample.parsed = json.loads(sample.text)
-                sample.spans = constraint.source and self._checker.spans(sample.parsed, constraint.source)
+                sample.parsed = self._checker.parse(sample.text, constraint.source)
+                sample.spans = constraint.source and self._checker.spans(sample.text, constraint.source)
             sample.valid = sample.error is None
         return sample
 
@@ -165,7 +165,7 @@ def test_a_row_is_valid_only_if_each_chunk_and_the_merged_value_are():
 
 def test_a_quote_that_is_whole_only_in_its_chunk_is_not_valid():
     [row] = answered(["abcdefghij" * 9], lambda chunk: [chunk], {"type": "array", "items": QUOTE}, chunk_tokens=8)
-    assert not row["valid"] and "cuts a word" in row["error"]
+    assert not row["valid"] and "splits a word" in row["error"]
 
 
 def test_unmerged_chunks_get_rows_and_spans_into_the_whole_text():

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic.json_schema import GenerateJsonSchema
 
 from .....params.class_schema import ClassSchema
+from .....params.quote import decimal_keywords
 from .....params.structured import ConstraintError
 from .....params.wire import describe
 from ..reading.formats import LOCAL_DATE_TIME, LOCAL_TIME
@@ -48,6 +49,9 @@ class PydanticClass:
 
     def schema_for_masks(self) -> _Schema:
         return self._generate(_ForMasks)
+
+    def schema_for_columns(self) -> _Schema:
+        return self._generate(_ForColumns)
 
     def error(self, text: str) -> str | None:
         """Why the class does not accept `text`, in one line, or None if it does."""
@@ -93,6 +97,15 @@ class _ForValidation(GenerateJsonSchema):
         return {key: value for key, value in super().dict_schema(schema).items() if key != "propertyNames"}
 
     counter_schema = frozendict_schema = ordered_dict_schema = dict_schema
+
+
+class _ForColumns(GenerateJsonSchema):
+    """Marks each Decimal that declares its places, so that its column can be a decimal one."""
+
+    def decimal_schema(self, schema: Any) -> _Schema:
+        if schema.get("decimal_places") is None:
+            return super().decimal_schema(schema)
+        return {"type": "number", **decimal_keywords(schema)}
 
 
 class _ForMasks(GenerateJsonSchema):

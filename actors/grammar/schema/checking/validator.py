@@ -3,7 +3,8 @@
 import copy
 import json
 import math
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Collection
 from contextvars import ContextVar
 from functools import cache
 from itertools import pairwise
@@ -12,31 +13,38 @@ from typing import Any
 import jsonschema_rs
 
 from .....params.errors import InputError
-from .....params.outputs import Span
 from .....params.quote import QUOTE_KEYWORD
 from .....params.structured import ConstraintError
-from ...source import why_no_quote
+from ...source.boundaries import why_no_quote
 from ..reading.document import Document, malformed
 from ..reading.formats import KNOWN_FORMATS
 from ..reading.paths import pointer, subschemas_and_targets
-from .spans import find_spans
 
 # The validator reports the annotations of the subschemas that a value meets, which tells which strings are quotes.
 _QUOTE_ANNOTATION = "x-rayform-quoted"
-_source: ContextVar[str | None] = ContextVar("source")
+
+# The validator is built once for all sources, so each call leaves here its own, and the values of its typed quotes.
+_quotable: ContextVar[tuple[str | None, Collection[str | float]]] = ContextVar("quotable")
 
 
 class _QuoteKeyword:
-    """The validator is built once for all sources, so each call leaves its own in `_source`."""
-
     def __init__(self, parent_schema: Any, value: Any, schema_path: Any) -> None:
         self._is_set = value is True
+        self._has_numbers = any(name in str(parent_schema.get("type")) for name in ("number", "integer"))
+        self._is_text = parent_schema.get("type") == "string" and parent_schema.get("format") != "date"
 
     def validate(self, instance: Any) -> None:
-        if self._is_set and isinstance(instance, str):
-            source = _source.get()
-            if reason := "there is no source" if source is None else why_no_quote(instance, source):
-                raise InputError(reason)
+        is_number = type(instance) in (int, float) and self._has_numbers
+        if not self._is_set or not (is_number or isinstance(instance, str)):
+            return
+        source, values = _quotable.get()
+        if source is None:
+            raise InputError("there is no source")
+        if is_number:
+            if abs(instance) > sys.float_info.max or float(instance) not in values:
+                raise InputError(f"{instance} must be a string that is copied from the source")
+        elif (self._is_text or instance not in values) and (reason := why_no_quote(instance, source)):
+            raise InputError(reason)
 
 
 class JsonValidator:
@@ -55,12 +63,9 @@ class JsonValidator:
         except (ValueError, jsonschema_rs.ReferencingError) as error:
             raise ConstraintError(f"the schema is malformed: {error!s:.300}") from None
 
-    def error(self, text: str, source: str | None = None) -> str | None:
-        try:
-            value = parse_json(text)
-        except (ValueError, RecursionError) as error:
-            return f"the answer is not valid JSON: {error}"
-        lent = _source.set(source)
+    def error(self, value: Any, source: str | None = None, quoted_values: Collection[str | float] = ()) -> str | None:
+        """Say why a parsed answer is not valid. `quoted_values` has what its quoted dates and numbers were read as."""
+        lent = _quotable.set((source, quoted_values))
         try:
             self._validator.validate(value)
         except jsonschema_rs.ValidationError as error:
@@ -68,21 +73,21 @@ class JsonValidator:
         except ValueError as error:
             return f"the answer cannot be validated: {error}"
         finally:
-            _source.reset(lent)
+            _quotable.reset(lent)
         return None
 
-    def spans(self, value: Any, source: str) -> list[Span]:
-        lent = _source.set(source)
+    def quoted_places(self, value: Any, source: str, quoted_values: Collection[str | float]) -> set[str]:
+        """Return the JSON pointers of the parts of a valid answer that meet a subschema with a quote."""
+        lent = _quotable.set((source, quoted_values))
         try:
             notes = self._validator.evaluate(value).annotations()
         finally:
-            _source.reset(lent)
-        quoted = {
+            _quotable.reset(lent)
+        return {
             note["instanceLocation"]
             for note in notes
             if isinstance(note["annotations"], dict) and _QUOTE_ANNOTATION in note["annotations"]
         }
-        return find_spans(value, quoted, source)
 
 
 def parse_json(text: str) -> Any:

@@ -54,7 +54,7 @@ def member_schemas(nodes: Iterable[Node], key: str) -> list[Node]:
 
 def unlisted_schemas(node: Node, key: str) -> list[Node]:
     """What the node's `patternProperties` and `additionalProperties` ask of the value under `key`."""
-    matched = [schema for pattern, schema in node.pattern_properties.items() if _finds(pattern, key)]
+    matched = [schema for pattern, schema in node.pattern_properties.items() if finds(pattern, key)]
     if matched or not node.additional_properties or key in (node.properties or ()):
         return matched
     return [node.additional_properties]
@@ -94,7 +94,7 @@ def _unconditional(schemas: list[Node]) -> list[Node]:
     return nodes
 
 
-def _finds(pattern: Pattern, key: str) -> bool:
+def finds(pattern: Pattern, key: str) -> bool:
     return _pattern_validator(pattern.strict_source).is_valid(key)
 
 

@@ -10,7 +10,7 @@ import jsonschema_rs
 
 from .....params.quote import QUOTE_KEYWORD
 from .....params.structured import ConstraintError
-from ...language.regexes import Pattern, read_pattern
+from ...language.regexes import Pattern, read_pattern, with_unicode_words
 from ...limits import MAX_SCHEMA_NESTING, MAX_SOURCE_CHARACTERS
 from .dialects import standardize
 from .keywords import ignored_keywords
@@ -57,6 +57,14 @@ class Document:
                 raise ConstraintError(f"the schema is malformed at {place}: {mark!r:.80} is not true or false")
         return any(marks.values())
 
+    @cached_property
+    def may_have_typed_quotes(self) -> bool:
+        """False only if it has no quoted date or number. Keywords that make one can stand in different subschemas."""
+        return self.has_quotes and any(
+            part.get("format") == "date" or (part.get(QUOTE_KEYWORD) and part.get("type") != "string")
+            for _, part in subschemas_and_targets(self.root)
+        )
+
     def warnings(self) -> list[str]:
         """Of the keywords that constrain nothing, though they may look as if they did."""
         return ignored_keywords(self.root, self._as_written, self.draft)
@@ -96,7 +104,8 @@ class Document:
 
     def _read_patterns(self, path: Path, schema: dict[str, Any]) -> None:
         if isinstance(schema.get("pattern"), str):
-            schema["pattern"] = self.pattern(schema["pattern"], (*path, "pattern")).strict_source
+            source = with_unicode_words(schema["pattern"]) if _is_quote(schema) else schema["pattern"]
+            schema["pattern"] = self.pattern(source, (*path, "pattern")).strict_source
         if isinstance(schema.get("patternProperties"), dict):
             schema["patternProperties"] = {
                 self.pattern(source, (*path, "patternProperties")).strict_source: value
@@ -138,6 +147,16 @@ def malformed(error: jsonschema_rs.ValidationError) -> ConstraintError:
 
 
 _read_pattern = lru_cache(maxsize=256)(read_pattern)
+
+
+def _is_quote(schema: dict[str, Any]) -> bool:
+    """Tell whether the schema, or one of its options, is a quote."""
+    options = [schema, *(each for key in ("anyOf", "oneOf", "allOf") for each in _listed(schema.get(key)))]
+    return any(isinstance(option, dict) and option.get(QUOTE_KEYWORD) is True for option in options)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else []
 
 
 def _plain_copy(schema: Any) -> Any:

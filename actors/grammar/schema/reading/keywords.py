@@ -1,11 +1,12 @@
 """The keywords that rayform knows, and the warning of those in a schema that constrain nothing."""
 
 import difflib
+import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from typing import Any
 
-from .....params.quote import QUOTE_KEYWORD
+from .....params.quote import DATE_BOUNDS, QUOTE_KEYWORD
 from .formats import KNOWN_FORMATS
 from .paths import APPLICATORS, SCHEMA_MAPS, Path, Subschema, local_target, pointer
 
@@ -28,7 +29,7 @@ _ASSERTIONS = {
     *APPLICATORS,
     *(SCHEMA_MAPS - {"$defs", "definitions"}),
     *FIRST_DRAFT,
-    *("type", "enum", "required", "pattern", "format", "uniqueItems", QUOTE_KEYWORD),
+    *("type", "enum", "required", "pattern", "format", "uniqueItems", QUOTE_KEYWORD, *DATE_BOUNDS.values()),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
     *(end + noun for end in ("min", "max") for noun in ("Length", "Items", "Properties")),
 }
@@ -52,6 +53,7 @@ _MEANT = {"choices": "enum", "options": "enum", "regex": "pattern", "elements": 
 _OTHER_FORMATS = {*(f"uuid{version}" for version in range(1, 9)), "url", "guid", "date-time-local", "time-local"}
 _NO_KEY = "allows no key at all, since keys are strings; give it a pattern or an enum"
 _MAX_SHOWN = 5
+_QUOTABLE = re.compile("string|number|integer")
 
 
 def ignored_keywords(root: Any, schemas: list[Subschema], draft: int) -> list[str]:
@@ -86,8 +88,11 @@ def _ignored(root: Any, schema: dict[str, Any], draft: int) -> Iterator[tuple[st
             _, names = local_target(root, value.get("$ref")) or ((), value)
             if names.get("type") in ("integer", "number", "boolean"):
                 yield keyword, _NO_KEY
-        elif keyword == QUOTE_KEYWORD and value is True and "string" not in schema.get("type", "string"):
-            yield keyword, "only a string can be a quote" + ("; put it in items" if "array" in schema["type"] else "")
+        elif keyword == QUOTE_KEYWORD and value is True and not _QUOTABLE.search(str(schema.get("type", "string"))):
+            advice = "; put it in items" if "array" in schema["type"] else ""
+            yield keyword, f"only a string or a number can be a quote{advice}"
+        elif keyword in DATE_BOUNDS.values() and not schema.get(QUOTE_KEYWORD):
+            yield keyword, "it bounds only a date that is a quote"
         elif keyword == "format" and (meant := _misspelt_format(str(value))):
             yield keyword, f"no format is named {value!r:.80}; did you mean {meant!r}?"
 

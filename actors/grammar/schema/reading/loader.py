@@ -1,9 +1,10 @@
 """Reads a document's keywords into nodes."""
 
+import datetime
 from fractions import Fraction
 from typing import Any
 
-from .....params.quote import QUOTE_KEYWORD
+from .....params.quote import DATE_BOUNDS, DECIMAL_LIMITS, QUOTE_KEYWORD
 from .....params.structured import ConstraintError
 from ...limits import MAX_REPEAT, Fuel
 from .document import Document
@@ -146,6 +147,7 @@ class _Reader:
                 bounds.append(Bound(schema[exclusive], exclusive=True))
         if "multipleOf" in schema:
             node.multiple_of = Fraction(str(schema["multipleOf"]))
+        node.decimal = self._decimal_limit("max_digits"), self._decimal_limit("decimal_places")
         if NUMBER_PATTERN in schema:
             node.number_pattern = self._document.pattern(schema[NUMBER_PATTERN], (*self._path, NUMBER_PATTERN))
 
@@ -157,6 +159,10 @@ class _Reader:
         if schema.get("format") in KNOWN_FORMATS:
             node.format = schema["format"]
         node.quote = schema.get(QUOTE_KEYWORD) or None
+        for name, keyword in DATE_BOUNDS.items() if node.format == "date" else ():
+            if keyword in schema:
+                bound = Bound(datetime.date.fromisoformat(schema[keyword]).toordinal(), exclusive=name in ("gt", "lt"))
+                (node.earliest if name in ("ge", "gt") else node.latest).append(bound)
         if NUMBER_IN_STRING in schema:
             node.number_in_string = only(schema[NUMBER_IN_STRING])
         if self._document.draft in (6, 7):  # Later drafts made these annotations.
@@ -188,6 +194,12 @@ class _Reader:
         node.additional_properties = self._optional("additionalProperties")
         node.property_names = self._optional("propertyNames")
         node.unevaluated_properties = self._optional("unevaluatedProperties")
+
+    def _decimal_limit(self, name: str) -> int | None:
+        limit: int | None = self._schema.get(keyword := DECIMAL_LIMITS[name])
+        if limit is not None and (type(limit) is not int or not 0 <= limit <= 1000):
+            raise ConstraintError(f"the schema is malformed at {self._node.place}: {keyword} is not from 0 to 1000")
+        return limit
 
     def _count(self, noun: str, default: int = 0) -> Count:
         high = self._schema.get(f"max{noun}", MAX_REPEAT)  # No answer comes near so high a maximum.

@@ -63,13 +63,18 @@ class Node:
     maximums: list[Bound] = field(default_factory=list)
     multiple_of: Fraction | None = None
     number_pattern: Pattern | None = None
+    decimal: tuple[int | None, int | None] = (None, None)
+    """The most digits and the most decimal places of a Decimal."""
 
     length: Count = field(default_factory=Count)
     pattern: Pattern | None = None
     banned_pattern: Pattern | None = None
     format: str | None = None
     quote: bool | None = None
-    """Whether a string has to be a quote, or has to be none."""
+    """Whether a string, or a number under a `type`, has to be a quote, or has to be none."""
+    earliest: list[Bound] = field(default_factory=list)
+    """The bounds of a quoted date, as ordinals."""
+    latest: list[Bound] = field(default_factory=list)
     number_in_string: frozenset[str] | None = None
     """A string has to spell a number of these types, which meets this node's bounds."""
 

@@ -19,23 +19,30 @@ from ...language.expressions import (
     text,
 )
 from ..logic.conjunctions import common_count, common_types, common_values
+from ..logic.typed_quotes import typed_quotes
 from ..reading.formats import format_strings
 from ..reading.nodes import NUMBERS, Bound, Count, Node, Scalar, typed
 from .builder import Builder
 from .numbers import SKETCH, can_enforce, numbers, within
-from .slots import Slot
+from .slots import TextQuote
 from .strings import literal, quoted, with_length
 
 
 def scalars(builder: Builder, nodes: Sequence[Node]) -> Expression:
+    quotes = typed_quotes(nodes)
+    types = common_types(nodes).difference(*(quote.types for quote in quotes))
+    return choice([_untyped_scalars(builder, nodes, types), *map(builder.quote, quotes)])
+
+
+def _untyped_scalars(builder: Builder, nodes: Sequence[Node], types: frozenset[str]) -> Expression:
     is_quote = any(node.quote for node in nodes)
     if (values := listed_values(builder, nodes)) is not None:
+        values = [value for value in values if typed(value)[0] in types]
         words = [value for value in values if isinstance(value, str)] if is_quote else []
-        quotes = builder.quote(Slot(choice(map(text, words)), Count())) if words else NOTHING
+        quotes = builder.quote(TextQuote(choice(map(text, words)), Count())) if words else NOTHING
         values = [value for value in values if not (is_quote and isinstance(value, str))]
         whole = [int(value) for value in values if isinstance(value, float) and value.is_integer()]
         return choice([lexeme(choice(map(literal, [*values, *whole]))), quotes])
-    types = common_types(nodes)
     banned = {value for node in nodes for value in node.banned_values}
     options = [
         literal(value) for value in (None, False, True) if typed(value)[0] in types and typed(value) not in banned
@@ -78,8 +85,8 @@ def _quotes(builder: Builder, nodes: Sequence[Node]) -> Expression:
         return NOTHING
     # A source is searched in each state of a pattern, so one that only counts is cheaper as a length.
     if isinstance(allowed, Repeat) and isinstance(allowed.item, Characters):
-        return builder.quote(Slot(repeat(allowed.item), length & Count(allowed.low, allowed.high)))
-    return builder.quote(Slot(allowed, length))
+        return builder.quote(TextQuote(repeat(allowed.item), length & Count(allowed.low, allowed.high)))
+    return builder.quote(TextQuote(allowed, length))
 
 
 def _described_strings(builder: Builder, nodes: Sequence[Node]) -> Expression:

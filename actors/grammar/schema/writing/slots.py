@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from ...language.expressions import Expression
+from ..logic.typed_quotes import TypedQuote
 from ..reading.nodes import Count
 
 PLACEHOLDER_START = b"\n"
@@ -11,12 +12,16 @@ PLACEHOLDER_START = b"\n"
 PLACEHOLDER = re.compile(rb'(?:^|(?<="))\n(\d+)"')
 
 
-class Slot(NamedTuple):
-    """What a schema asks of a quote. Quotes of which it asks the same share one."""
+class TextQuote(NamedTuple):
+    """What a schema asks of a quote that stays text."""
 
     strings: Expression
     """By patterns, formats and enums, without escapes."""
     length: Count
+
+
+Slot = TextQuote | TypedQuote
+"""Quotes of which a schema asks the same share a slot."""
 
 
 def placeholder(number: int) -> bytes:

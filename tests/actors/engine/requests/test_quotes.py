@@ -75,3 +75,16 @@ def test_a_quote_samples_only_where_the_source_leaves_a_choice(smol):
     free = {"json": QUOTE, "source": source}
     led = complete(smol, "Drug:", max_tokens=40, logits_processors=script(wanted), structured_outputs=free)
     assert led.token_ids[:-1] == wanted
+
+
+def test_a_date_with_two_readings_fails_without_locale_and_is_not_sampled_again(tiny):
+    date, source = QUOTE | {"format": "date"}, "03/04/2031 or 25/05/2031"
+    [samples] = answer_each(tiny, date, [source], n=24, max_tokens=30)
+    assert {sample.text: sample.parsed or sample.error for sample in samples} == {
+        '"25/05/2031"': "2031-05-25",
+        '"03/04/2031"': "x-quote fails at #: '03/04/2031' can be 2031-04-03 or 2031-03-04; "
+        "set locale (--locale) to settle it",
+    }
+    [settled] = answer_each(tiny, date, [source], {"locale": "en_US"}, n=24, max_tokens=30)
+    assert [sample.text for sample in settled] == [sample.text for sample in samples]
+    assert {(sample.parsed, sample.spans[0].start) for sample in settled} == {("2031-03-04", 0), ("2031-05-25", 14)}

@@ -4,10 +4,11 @@ import re
 import unicodedata
 from collections import defaultdict
 from functools import cache
-from itertools import product
+from itertools import pairwise, product
 from random import Random
 
 import pytest
+import regex
 
 from rayform import ConstraintError
 from tests.actors.grammar.support import MANY, allowed, build, dumps, sentencepiece, smollm, vocabulary_of
@@ -34,17 +35,22 @@ RULES = [
 
 
 def is_letter(character):
-    unspaced = unicodedata.name(character, "").startswith(("CJK", "HIRAGANA", "THAI"))
-    return character.isalnum() and not unspaced
+    unspaced = unicodedata.name(character, "").startswith(("CJK", "HIRAGANA", "THAI", "HANGUL"))
+    return character.isalpha() and not unspaced
 
 
-def cuts_a_word(source, offset):
-    def is_mark(character):
-        return unicodedata.category(character).startswith("M") or character == "\u200d"
+@cache
+def edges_of(source):
+    """Return the offsets that split no grapheme cluster, word or number, for the few kinds that PIECES can make."""
+    clusters = list(regex.finditer(r"\X", source))
+    in_words = {right.start() for left, right in pairwise(clusters) if is_letter(left[0][0]) and is_letter(right[0][0])}
+    numbers = regex.finditer(r"(?:(?<![\p{Cased}\d-])-)?(?:\d+(?:[.,]\d+)?|(?<![\w.])\.\d+)", source)
+    in_numbers = {offset for number in numbers for offset in range(number.start() + 1, number.end())}
+    return {0, *(cluster.end() for cluster in clusters)} - in_words - in_numbers
 
-    before = [character for character in source[:offset] if not is_mark(character)]
-    after = source[offset : offset + 1]
-    return bool(before and after) and is_letter(before[-1]) and (is_letter(after) or is_mark(after))
+
+def is_quote(source, start, end):
+    return {start, end} <= edges_of(source) and source[start:end] == source[start:end].strip() != ""
 
 
 def meets(value, rules):
@@ -54,8 +60,8 @@ def meets(value, rules):
 
 
 def runs(source, rules):
-    edges = [offset for offset in range(len(source) + 1) if not cuts_a_word(source, offset)]
-    return sorted({source[start:end] for start, end in product(edges, edges) if meets(source[start:end], rules)})
+    pairs = product(edges_of(source), repeat=2)
+    return sorted({source[at:end] for at, end in pairs if is_quote(source, at, end) and meets(source[at:end], rules)})
 
 
 def quote(rules):
@@ -152,11 +158,8 @@ def test_masks_validation_and_spans_agree_on_every_substring(rules):
             assert constraint.accepts(text) == constraint.validates(text) == (value in quotes), (source, value)
             if value in quotes:
                 [span] = constraint.spans(text)
-                starts = (start for start in range(len(source)) if source.startswith(value, start))
-                first = next(
-                    at for at in starts if not (cuts_a_word(source, at) or cuts_a_word(source, at + len(value)))
-                )
-                assert (span.path, span.start, span.end) == ("/q", first, first + len(value))
+                assert span.path == "/q" and source[span.start : span.end] == value
+                assert is_quote(source, span.start, span.end)
 
 
 def test_a_source_that_repeats_itself_has_the_same_masks():
@@ -165,7 +168,7 @@ def test_a_source_that_repeats_itself_has_the_same_masks():
     rules = {"maxLength": 14}
     compiled = build(vocabulary, json=quote(rules), finish_within_max_tokens=True)
     source = "".join(rng.choices(["ab ab ab ab ", "abc ", '"雨" ', "--------"], [8, 1, 1, 1], k=120))
-    edges = {offset for offset in range(len(source) + 1) if not cuts_a_word(source, offset)}
-    answers = {dumps(source[at : at + n]).encode() for at in edges for n in range(1, 15) if at + n in edges}
+    pairs = ((at, at + length) for at in range(len(source)) for length in range(1, 15))
+    answers = {dumps(source[start:end]).encode() for start, end in pairs if is_quote(source, start, end)}
     for _ in range(30):
         follow_one_answer(compiled.with_source(source), vocabulary, answers, rng)

@@ -54,7 +54,8 @@ def test_a_pydantic_class_declares_quotes(tokenizer):
     ]
     for change, reason in [
         ({"people": ["Eve"]}, "x-quote fails at #/people/0: 'Eve' is not in the source"),
-        ({"people": ["An"]}, "'An' cuts a word of the source in two"),
+        ({"people": ["An"]}, "'An' splits a word, a number or a character of the source"),
+        ({"people": ["Ann "]}, "'Ann ' starts or ends with white space"),
         ({"people": [""]}, "a quote cannot be empty"),
         ({"po_number": "PO-1"}, "#/po_number"),
         ({"po_number": "Ann"}, "#/po_number"),
@@ -72,37 +73,101 @@ def test_a_dataclass_declares_quotes():
 @pytest.mark.parametrize(
     ("source", "whole", "cut"),
     [
-        ("don't re-use 3.14_x", ["don", "'t", "re-", " re", "3", "14", "x"], ["do", "us", "1", "4_"]),
+        ("don't re-use 3.14_x", ["don", "'t", "re-", "3.14", "3.14_", "x"], ["do", "us", " re", "use ", "3", "14"]),
+        ("PO-1182, $3.50, -7 (2.00)", ["1182", "$3.50", "3.50", "-7", "(2.00)"], ["118", "$3", "3.5", "7", "2.00"]),
+        ("1 480,00 € at Suite 5 200 Main St", ["1 480,00", "200 Main St"], ["480,00", "1"]),
+        ("👩‍🔬🇫🇷🇩🇪 1️⃣", ["👩‍🔬", "🇫🇷", "🇩🇪"], ["👩", "🔬", "🇷🇩", "1"]),
+        ("ＡＢＣ型 \u1109\u1165\u110b\u116e\u11af", ["ＡＢＣ", "\u1109\u1165"], ["ＡＢ", "\u1109", "\u110b\u116e"]),
         ("cafe\u0301s und Stra\u00adße", ["cafe\u0301s", "Stra\u00adße"], ["cafe", "cafe\u0301", "Stra", "ße"]),
         ("я в Москве", ["Москве", "я в"], ["Москв"]),
         ("ذهب إلى القاهرة", ["القاهرة"], ["قاهرة"]),
         ("मैं दिल्ली में", ["दिल्ली"], ["दिल्ल", "द"]),
-        ("서울에서 왔다", ["서울에서"], ["서울"]),
-        ("我用iPhone15在北京", ["北", "用iPhone15在", "iPhone15"], ["iPhone", "用i"]),
+        ("서울에서 왔다", ["서울에서", "서울"], []),
+        ("我用iPhone15在北京", ["北", "用iPhone15在", "iPhone", "15"], ["Phone", "用i", "iPhone1"]),
         ("コーヒーを飲む", ["コー", "ヒ", "を飲"], []),
-        ("ฉันอยู่กรุงเทพ", ["กรุง", "อยู่"], []),
+        ("ฉันอยู่กรุงเทพ", ["กรุง", "อยู่"], ["กร", "อยู"]),
         ("ok😀fine", ["ok", "😀", "😀fine"], ["k😀"]),
     ],
 )
-def test_a_quote_cuts_no_word_in_any_script(source, whole, cut):
+def test_a_quote_splits_no_word_number_or_grapheme_in_any_script(source, whole, cut):
     constraint = compiled(QUOTE, source)
     for value in whole + cut:
         assert constraint.accepts(dumps(value)) == constraint.validates(dumps(value)) == (value in whole), value
 
 
 def test_validation_reads_any_escape_and_masks_write_one():
-    constraint = compiled(QUOTE, "é/\n")
-    assert constraint.accepts('"é/\\n"')
-    assert constraint.validates('"\\u00e9\\/\\u000a"') and not constraint.accepts('"\\u00e9\\/\\u000a"')
+    constraint = compiled(QUOTE, "é/\nx")
+    assert constraint.accepts('"é/\\nx"')
+    assert constraint.validates('"\\u00e9\\/\\u000ax"') and not constraint.accepts('"\\u00e9\\/\\u000ax"')
 
 
 def test_spans_count_code_points_and_skip_occurrences_inside_words():
-    schema = record(**{"a/b~": QUOTE, "雨 %": QUOTE, "all": {"type": "array", "items": record(x=QUOTE, y=QUOTE)}})
-    value = {"a/b~": "art", "雨 %": "art", "all": [{"x": "art", "y": "art"}] * 3}
+    schema = record(**{"a/b~": QUOTE, "雨 %": QUOTE, "third": QUOTE})
+    value = {"a/b~": "art", "雨 %": "art", "third": "art"}
     assert spans(compiled(schema, "😀 party art, art"), value) == [
-        *[("/a~1b~0", 8, 11), ("/雨 %", 8, 11), ("/all/0/x", 8, 11), ("/all/0/y", 8, 11)],
-        *[("/all/1/x", 13, 16), ("/all/1/y", 13, 16), ("/all/2/x", 8, 11), ("/all/2/y", 8, 11)],
+        ("/a~1b~0", 8, 11),
+        ("/雨 %", 13, 16),
+        ("/third", 8, 11),
     ]
+
+
+def items(*pairs):
+    return [{"item": item, "count": count} for item, count in pairs]
+
+
+@pytest.mark.parametrize(
+    ("marked", "value"),
+    [
+        ("Total 1,480.00 for crates of 7.5 kg. Crates: [480]. Pallets: [5].", ["480", "5"]),
+        ("PO-12, 12mg, 1/12/2031, 12:30 and [12] boxes", ["12"]),
+        ("[Ann Lee] signs. Call her [Ann].", {"short": "Ann", "name": "Ann Lee"}),
+        ("Bolt 5, a washer 5, a [Nut] [5]", items(("Nut", "5"))),
+        ("Bolt of steel 5\n[Nut] of brass [5]\nPin 5", items(("Nut", "5"))),
+        ("Bolt\n5\n[Nut]\n[5]", items(("Nut", "5"))),
+        ("[5] x [Bolt], [5] x [Nut]", items(("Bolt", "5"), ("Nut", "5"))),
+        ("Ann 7, Bo 9 and Bo 9, then [Ann] [9]", items(("Ann", "9"))),
+    ],
+)
+def test_a_span_stands_alone_and_near_its_siblings(marked, value):
+    """The brackets mark the expected spans."""
+    schema = {
+        "anyOf": [QUOTE, {"type": ["array", "object"], "items": {"$ref": "#"}, "additionalProperties": {"$ref": "#"}}]
+    }
+    text = source = marked.replace("[", "").replace("]", "")
+    for _, start, end in sorted(spans(compiled(schema, source), value), key=lambda span: -span[1]):
+        text = f"{text[:start]}[{text[start:end]}]{text[end:]}"
+    assert text == marked
+
+
+def test_items_that_repeat_a_value_each_get_their_own_occurrence():
+    constraint = compiled({"type": "array", "items": record(item=QUOTE, count=QUOTE)}, "5 x Bolt, 5 x Nut")
+    assert [start for _, start, _ in spans(constraint, items(("Nut", "5"), ("Bolt", "5")))] == [14, 10, 4, 0]
+
+
+def test_a_pattern_cannot_take_part_of_a_number():
+    with pytest.raises(ConstraintError, match="cannot supply the quote"):
+        compiled(QUOTE | {"pattern": r"^\d+\.\d\d$"}, "Total 1,480.00 EUR")
+
+
+@pytest.mark.parametrize(
+    ("source", "number"),
+    [("Take 250mg at night.", "250"), ("We paid EUR90 for it.", "90"), ("The flat has 45m² of floor.", "45")],
+)
+def test_a_number_can_be_quoted_without_its_unit(source, number):
+    constraint = compiled(QUOTE | {"pattern": r"^\d+$"}, source)
+    assert spans(constraint, number) == [("", start := source.index(number), start + len(number))]
+
+
+@pytest.mark.parametrize("pattern", [r"^\w(.*\w)?$", r"^[\w -]+$", r"^[^\W\d](.*[^\W\d])?$", r"^\w+(\W\w+)?$"])
+def test_word_characters_in_a_pattern_cover_every_script(pattern):
+    class Person(BaseModel):
+        name: Quote | None = Field(pattern=pattern)
+
+    names = ["Ann Lee", "Émile Roy", "Ana José", "Ольга", "王芳", "दिल्ली"]
+    constraint = compiled(Person, "; ".join(names))
+    for name in names:
+        assert len(spans(constraint, {"name": name})) == 1
+    assert not constraint.accepts('{"name": "Ольга;"}') and not constraint.validates('{"name": "Ольга;"}')
 
 
 def test_only_the_branch_that_an_answer_takes_gives_spans():
@@ -195,14 +260,15 @@ def test_a_long_quote_closes_at_the_nearest_place():
     source = " ".join(map(str, range(20_000)))
     cursor = compiled(QUOTE | {"minLength": 2_000}, source, finish_within_max_tokens=True).start()
     cursor.advance(vocabulary.spell(b'"1000 1001 '))
-    assert vocabulary.decode(cursor.closing_tokens()) == " ".join(map(str, range(1002, 1400))) + ' "'
+    assert vocabulary.decode(cursor.closing_tokens()) == " ".join(map(str, range(1002, 1401))) + '"'
 
 
 def test_random_schemas_with_quotes_write_only_valid_answers():
     """The reference is jsonschema, with each quote replaced by the list of the source's runs."""
-    rng, source, checked = Random(0), 'ab "é\n1', 0
+    rng, source, checked = Random(0), 'ab "é\nc', 0
     edges = [0, 2, 3, 4, 5, 6, 7]
     runs = [source[start:end] for start in edges for end in edges if start < end]
+    runs = [run for run in runs if run == run.strip()]
     keyword = {"x-quote": lambda validator, _, value, __: validator.descend(value, only_runs)}
     only_runs = {"anyOf": [{"not": {"type": "string"}}, {"enum": runs}]}
     reference = jsonschema.validators.extend(jsonschema.Draft202012Validator, keyword)
