@@ -1,6 +1,6 @@
 """One step's answers in an output, in batches that look the same for a job with steps and for one with a prompt."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,19 +97,22 @@ class Answers:
         schema, prefix = output.schema or pa.schema([]), self.job.prefix
         owner = self.job.column_of(step)
         self._only_by = None if owner == step else step
-        self._info: str | None = None
-        if not schema:
-            self._own: dict[str, str] = {}
-        elif self.job.has_named_steps:
-            self._info = f"{prefix}{owner}_info"
-            self._own = {"row_index": f"{prefix}row_index", "parsed": prefix + owner, "info": self._info}
+        if self.job.has_named_steps:
+            own = {"row_index": "row_index", "parsed": owner, "info": f"{owner}_info"}
+            plain = {prefix + step + end: step + end for step in self.job.steps for end in ("", "_info")}
         else:
-            added = schema.names[schema.names.index(f"{prefix}row_index") :]  # The input may have a `confidence`.
-            self._own = {name: prefix + name for name in _READ if prefix + name in added}
-        others = {*self._own.values(), *(prefix + name for name in _UNREAD if not self.job.has_named_steps)}
-        self.inputs = pa.schema([field for field in schema if field.name not in others])
-        """The columns that the step could read, which include those of other steps."""
+            own, plain = {name: name for name in _READ}, {}
+        added = schema.names[schema.names.index(f"{prefix}row_index") :] if schema else []
+        self._own = {name: prefix + column for name, column in own.items() if prefix + column in added}
         self.parsed_type = schema.field(self._own["parsed"]).type if "parsed" in self._own else pa.null()
+        self.has_values = "parsed" in self._own and not pa.types.is_fixed_size_list(self.parsed_type)
+        """False for embeddings, which are not read."""
+        if not self.has_values:
+            self._own.pop("parsed", None)
+        hidden = {*self._own.values(), *(prefix + name for name in _UNREAD)}.intersection(added).difference(plain)
+        self._stored = {plain.get(name, name): name for name in schema.names if name not in hidden}
+        self.inputs = pa.schema([schema.field(stored).with_name(name) for name, stored in self._stored.items()])
+        """The columns that the step could read. Those of the steps have no prefix, as in a prompt."""
 
     @property
     def source(self) -> str | None:
@@ -135,35 +138,41 @@ class Answers:
         return list(dict.fromkeys(paths[name][0] for name in names if name in paths))
 
     def batches(self, inputs: list[str]) -> Iterator[Batch]:
-        """Yield all rows in which the step ran, with these other columns."""
-        return self._batches(self.output.batches([*dict.fromkeys(inputs), *self._own.values()]))
+        """Yield all rows in which the step ran, with these of the `inputs`."""
+        return self._batches(self.output.batches, inputs)
 
     def rows_at(self, places: Iterable[Place], inputs: list[str]) -> Iterator[Batch]:
         """Yield a batch of one row for each place."""
-        return self._batches(self.output.rows_at(places, [*dict.fromkeys(inputs), *self._own.values()]))
+        return self._batches(lambda columns: self.output.rows_at(places, columns), inputs)
 
-    def _batches(self, batches: Iterable[tuple[Place, pa.RecordBatch]]) -> Iterator[Batch]:
-        for first, rows in batches:
-            offsets = np.arange(len(rows))
-            if self._info is not None:
-                info = rows[self._info]
-                ran = (
-                    pc.equal(pc.struct_field(info, "answered_by"), self._only_by) if self._only_by else info.is_valid()
-                )
-                offsets = np.flatnonzero(np.asarray(ran.fill_null(False)))
-                if not len(offsets):
-                    continue
-                if len(offsets) < len(rows):
-                    [rows] = take(pa.table(rows), offsets.tolist()).to_batches()
-            columns = {name: rows[column] for name, column in self._own.items()}
+    def _batches(
+        self, read: Callable[[list[str]], Iterable[tuple[Place, pa.RecordBatch]]], inputs: list[str]
+    ) -> Iterator[Batch]:
+        stored = {name: self._stored[name] for name in inputs}
+        for first, rows in read(list(dict.fromkeys([*stored.values(), *self._own.values()]))):
+            if not len(offsets := self._where_it_ran(rows)):
+                continue
+            if len(offsets) < len(rows):
+                [rows] = take(pa.table(rows), offsets.tolist()).to_batches()
+            columns = dict.fromkeys(("parsed", "generated_text"), pa.nulls(len(rows)))
+            columns |= {name: rows[column] for name, column in self._own.items()}
             if (info := columns.pop("info", None)) is not None:
                 members = zip(info.type, info.flatten(), strict=True)
                 columns |= {field.name: values for field, values in members if field.name in _READ}
             valid, texts = columns["valid"].to_pylist(), columns["generated_text"].to_pylist()
-            pairs = zip(valid, texts, json_values(columns["parsed"]), strict=True)
-            answers = [self._answer(text, parsed) if is_valid else None for is_valid, text, parsed in pairs]
-            inputs = rows.drop_columns(list(self._own.values()))
-            yield Batch(first.part, first.position + offsets, columns, inputs, valid, answers)
+            cells = zip(valid, texts, json_values(columns["parsed"]), strict=True)
+            answers = [self._answer(text, parsed) if is_valid else None for is_valid, text, parsed in cells]
+            others = rows.select(list(stored.values())).rename_columns(list(stored))
+            yield Batch(first.part, first.position + offsets, columns, others, valid, answers)
+
+    def _where_it_ran(self, rows: pa.RecordBatch) -> NDArray[np.int64]:
+        if "info" not in self._own:
+            return np.arange(len(rows))
+        info = rows[self._own["info"]]
+        if info.null_count == len(info):  # pandas then knows no type.
+            return np.arange(0)
+        ran = pc.equal(pc.struct_field(info, "answered_by"), self._only_by) if self._only_by else info.is_valid()
+        return np.flatnonzero(np.asarray(ran.fill_null(False)))
 
     def _answer(self, text: str | None, parsed: Any) -> Any:
         is_json = self.step.is_json

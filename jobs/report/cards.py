@@ -93,7 +93,7 @@ class Cards:
             title += f", sample {added['sample_index']}"
         if added.get("answered_by") not in (None, self._answers.step.name):
             title += f", answered by {added['answered_by']}"
-        card = Card(title, list(self._cells(row, copied, within)), added["error"])
+        card = Card(title, list(self._cells(row, copied, within)), added.get("error"))
         card.chunks = len(added.get("chunks") or ())
         if located := [(quotes[span["path"]], span) for span in added.get("spans") or () if span.get("boxes")]:
             card.pdf = shown_pdf(self._answers.output, row.inputs, located)

@@ -161,7 +161,7 @@ class Figures:
 
     def _add(self, batch: Batch) -> None:
         self.outcomes.add(batch)
-        ranks, valid = batch.ranks, np.flatnonzero(batch.valid).tolist()
+        ranks, valid = batch.ranks, np.flatnonzero(batch.valid).tolist() if self.answers.has_values else []
         self.answer.add([batch.answers[offset] for offset in valid])
         self.sample.offer(batch.place, ranks, valid)
         self._add_lengths(batch)

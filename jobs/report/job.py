@@ -5,12 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from ...params.errors import InputError
 from ...params.structured import KINDS
-from ..store.manifest import FORMAT
-
-ONLY_STEP = "model"
-"""The name of the step of a job with one prompt."""
+from ..store.manifest import Manifest, StepRecord
 
 
 @dataclass
@@ -25,6 +21,12 @@ class Step:
     retries: list[dict[str, Any]] = field(default_factory=list)
     """The sampling params of each retry."""
     context: int | None = None
+
+    @classmethod
+    def of_record(cls, name: str, record: StepRecord) -> Self:
+        retries = [retry.sampling_params for retry in record.retries]
+        context = record.context or record.engine.get("max_model_len")
+        return cls(name, record.model, record.engine, record.lora, record.task, retries, context)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -71,22 +73,16 @@ class Job:
     """Where the input's PDFs are, as the manifest records it."""
 
     @classmethod
-    def of_manifest(cls, manifest: dict[str, Any]) -> Self:
-        if manifest["format"] not in range(1, FORMAT + 1):
-            raise InputError(f"it has format {manifest['format']}, and this version of rayform reads up to {FORMAT}")
-        retries = [retry["sampling_params"] for retry in manifest.get("retries", [])]
-        context = manifest.get("context") or manifest["engine"].get("max_model_len")
-        step = Step(
-            ONLY_STEP, manifest["model"], manifest["engine"], manifest.get("lora"), manifest["task"], retries, context
-        )
+    def of_manifest(cls, manifest: Manifest) -> Self:
+        scope = {"limit": manifest.limit, "sample_rows": manifest.sample_rows}
         return cls(
-            {ONLY_STEP: step},
-            False,
-            step.task.get("output_prefix", ""),
-            sum(file["rows"] for file in manifest["input"]),
-            {name: manifest[name] for name in ("limit", "sample_rows") if manifest.get(name) is not None},
-            {file["name"]: file["bytes"] for file in manifest["input"]},
-            manifest.get("input_folder"),
+            {name: Step.of_record(name, record) for name, record in manifest.steps.items()},
+            manifest.has_named_steps,
+            manifest.prefix,
+            sum(file.rows for file in manifest.input),
+            {name: rows for name, rows in scope.items() if rows is not None},
+            {file.name: file.bytes for file in manifest.input},
+            manifest.input_folder,
         )
 
     @property

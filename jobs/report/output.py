@@ -16,7 +16,9 @@ from ..sources.tables import take
 from ..store.directory import Store
 from ..store.folder import MANIFEST, REPORT, SUCCESS
 from ..store.parts import DamagedPart, Footer, shard_of
-from .job import ONLY_STEP, Job, Step
+from ..steps.task_list import ONLY_STEP
+from ..store.migrations import read_manifest
+from .job import Job, Step
 from .tallies import Place
 
 BATCH_ROWS = 4096
@@ -54,8 +56,8 @@ class Folder(Output):
             reason = f"it has no {MANIFEST}" if listing else "it is empty or does not exist"
             raise InputError(f"{self.name} is not the output of a job: {reason}")
         try:
-            self.job = Job.of_manifest(json.loads(self.store.read(MANIFEST)))
-        except (ValueError, AttributeError, LookupError, TypeError) as error:
+            self.job = Job.of_manifest(read_manifest(json.loads(self.store.read(MANIFEST))))
+        except ValueError as error:
             raise InputError(f"cannot read the {MANIFEST} of {self.name}: {error}") from None
         self.has_success, self.left_out, self.schema = SUCCESS in listing, {}, None
         self._parts: list[str] = []
@@ -141,7 +143,7 @@ class Table(Output):
             if pa.types.is_struct(each.type) and each.type.get_field_index("answered_by") >= 0
             if (name := each.name.removeprefix(prefix).removesuffix("_info")) and prefix + name in table.schema.names
         ]
-        needed = ("row_index",) if steps else ("row_index", "generated_text", "parsed", "valid", "error")
+        needed = ("row_index", "valid", "error")
         if missing := [prefix + name for name in needed if prefix + name not in table.schema.names]:
             raise InputError(f"the table has no column {missing[0]!r}; give a table as map_table returned it")
         keys = [prefix + name for name in ("row_index", "chunk_index", "sample_index")]
