@@ -1,5 +1,6 @@
 """The batch job: files in, typed Parquet out."""
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
@@ -16,6 +17,8 @@ from .lent_engines import on_engines_of, require_same_parsers
 if TYPE_CHECKING:
     from ..runner.submit import SubmittedJob
     from .llm import LLM
+
+logger = logging.getLogger("rayform")
 
 
 class BatchJob:
@@ -72,7 +75,10 @@ class BatchJob:
             require_same_parsers(llm, [plan.tasks.tasks[name] for name in clients or ()])
         from ..runner.runner import run  # Ray takes seconds to load, and a mistake need not wait for that.
 
-        return run(plan, use_tqdm=use_tqdm, client=clients)
+        summary = run(plan, use_tqdm=use_tqdm, client=clients)
+        for warning in summary.warnings:
+            logger.warning("%s", warning)
+        return summary
 
     def submit(self, address: str) -> "SubmittedJob":
         """Hand the job to a cluster, where it goes on without this process.

@@ -13,6 +13,7 @@ from ..steps.pipeline import Pipeline, Work
 from ..steps.rounds import Engines
 from ..steps.step import Batch, Context, RowKey
 from ..steps.task_list import TaskList
+from ..store.answer_counts import AnswerCounts, StepCounters
 from ..store.summary import Summary
 from .frames import frame_of
 
@@ -42,6 +43,11 @@ def map_table(table: Any, tasks: TaskList, clients: Mapping[str, Engines], *, us
     summary = Summary.of_shard(answers, pipeline.prefix)
     if summary.valid < summary.samples:
         logger.warning("%s", summary)
+    data = {name: task.as_data() for name, task in tasks.tasks.items()}
+    counters, counts = StepCounters(data, tasks.is_named, pipeline.prefix), dict[str, AnswerCounts]()
+    counters.add(counts, answered, answers)
+    for warning in counters.warnings([counts]):
+        logger.warning("%s", warning)
     return frame.beside(answers[f"{pipeline.prefix}row_index"].to_pylist(), answers)
 
 

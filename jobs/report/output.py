@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 
 from ...params.errors import InputError, StorageError
 from ..sources.tables import take
+from ..steps.task_list import ONLY_STEP
 from ..store.directory import Store
 from ..store.folder import MANIFEST, REPORT, SUCCESS
-from ..store.parts import DamagedPart, Footer, shard_of
-from ..steps.task_list import ONLY_STEP
 from ..store.migrations import read_manifest
+from ..store.parts import DamagedPart, Footer, shard_of
 from .job import Job, Step
 from .tallies import Place
 

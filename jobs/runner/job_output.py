@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 from ...params.errors import RunError
 from ..files.paths import recorded_folder
+from ..store.answer_counts import StepCounters
 from ..store.audit import Audit
 from ..store.manifest import Retry
 from ..store.migrations import adopt_parts
@@ -86,6 +87,10 @@ class JobOutput:
             folder.write_manifest(self._manifest)
         summary.input_rows, summary.retried = layout.input_rows, self._retried
         summary.mended = sum(self._stamps[shard].summary.valid - valid for shard, valid in self._valid_before.items())
+        latest = [stamp.answers for shard, stamp in self._stamps.items() if shard >= layout.newest_shard > 0]
+        summary.warnings = StepCounters.of(self._manifest).warnings(
+            (each.answers for each in self._stamps.values()), latest
+        )
         if shortfall := _shortfall(self._latest, self._plan.settings.min_valid):
             folder.mark_unfinished()
         if len(layout.shards) == 1:

@@ -7,10 +7,10 @@ import json
 import re
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 import numpy as np
@@ -19,6 +19,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..steps.fields import cell_at, field_paths
+from .manifest import Manifest
 
 MIN_ANSWERS = 30
 NEARLY_ALL = 0.98
@@ -99,6 +100,9 @@ class AnswerCounts(msgspec.Struct, omit_defaults=True):
             )
 
 
+ByStep = dict[str, AnswerCounts]
+
+
 class AnswerCounter:
     """Counts the answers of one task, which is given as the manifest has it."""
 
@@ -147,6 +151,51 @@ class AnswerCounter:
             cells = (cell_at({path[0]: rows[path[0]][row]}, path).as_py() for path in read)
             if not any(value.casefold() in str(cell).casefold() for cell in cells):
                 yield row, value
+
+
+class StepCounters:
+    """Counts the answers of each step in rows of an output. A step that replaces another counts with that one."""
+
+    def __init__(self, tasks: Mapping[str, Mapping[str, Any]], has_named_steps: bool, prefix: str) -> None:
+        self._counters = {name: AnswerCounter(task) for name, task in tasks.items() if not task.get("replaces")}
+        self._has_named_steps, self._prefix = has_named_steps, prefix
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Self:
+        return cls(
+            {name: step.task for name, step in manifest.steps.items()}, manifest.has_named_steps, manifest.prefix
+        )
+
+    def add(self, totals: ByStep, rows: pa.Table, answers: pa.Table) -> None:
+        """Add to each step's `totals`. `rows` has the cells that the steps read, and `answers` the added columns."""
+        if self._has_named_steps:  # A prompt names an earlier step without the prefix.
+            rows = rows.rename_columns({self._prefix + name: name for name in self._counters})
+        for name, counter in self._counters.items():
+            if self._has_named_steps:
+                info = answers[f"{self._prefix}{name}_info"]
+                columns = dict(zip(info.type.names, info.flatten(), strict=True), parsed=answers[self._prefix + name])
+            else:
+                columns = {column.removeprefix(self._prefix): answers[column] for column in answers.column_names}
+            if "generated_text" in columns:
+                counts = counter.count(columns["parsed"], columns["generated_text"], columns["valid"], rows)
+                totals.setdefault(name, AnswerCounts()).add(counts)
+
+    def warnings(self, counts: Iterable[ByStep], latest: Iterable[ByStep] = ()) -> list[str]:
+        """Return the warnings about the sum of `counts`, and any others about those of the `latest` append."""
+        # Months of good appends would hide a bad one.
+        of_latest = {kind: f"In the latest append: {text}" for kind, text in self._warnings(latest).items()}
+        return list((of_latest | self._warnings(counts)).values())
+
+    def _warnings(self, counts: Iterable[ByStep]) -> dict[tuple[str, str], str]:
+        totals = {name: AnswerCounts() for name in self._counters}
+        for each in counts:
+            for name in each.keys() & totals.keys():
+                totals[name].add(each[name])
+        return {
+            (name, text.partition(":")[0]): f"{name}: " * self._has_named_steps + text
+            for name, total in totals.items()
+            for text in total.warnings()
+        }
 
 
 def _fields(name: str, values: pa.Array, owners: NDArray[np.int64]) -> Iterator[tuple[str, pa.Array, Any]]:

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..sources.tables import Digest
+from .answer_counts import AnswerCounts
 from .summary import Summary
 
 _PART = re.compile(r"part-([0-9]{6,})\.parquet")
@@ -36,6 +37,8 @@ class Stamp(msgspec.Struct, kw_only=True):
     digests: list[str]
     """Of the input's rows, one for each file that they came from. That of an image file is of its bytes."""
     summary: Summary = msgspec.field(default_factory=Summary)
+    answers: dict[str, AnswerCounts] = {}
+    """By step. The warnings at the end of a run come from these."""
     retry: int = 0
     """The number of the last retry that went over it."""
     unreadable: list[int] = []

@@ -47,6 +47,8 @@ class Summary(msgspec.Struct, kw_only=True):
     """If some were left out, how long all would take at this run's pace, once the model has started."""
     fallbacks: list[str] = []
     """Each a way in which this run's engines were slower than they could be."""
+    warnings: list[str] = []
+    """Signs that the valid answers are useless, such as one answer in nearly every row."""
 
     @classmethod
     def of_shard(cls, table: pa.Table, prefix: str) -> Self:
@@ -99,7 +101,8 @@ class Summary(msgspec.Struct, kw_only=True):
         if self.estimated_seconds is not None:
             duration = _duration(self.estimated_seconds)
             lines.append(f"At this pace, the whole input of {self.input_rows:,} rows would take about {duration}")
-        return "\n".join([*lines, *(f"slow: {fallback}" for fallback in self.fallbacks)])
+        lines += (f"slow: {fallback}" for fallback in self.fallbacks)
+        return "\n".join([*lines, *(f"warning: {warning}" for warning in self.warnings)])
 
     def _add_answers(self, more: dict[str, int]) -> None:
         self.answered_by = dict(Counter(self.answered_by) + Counter(more))

@@ -1,7 +1,7 @@
 """Writes the rows of a shard, with their answers, as one file of the output."""
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import pyarrow as pa
 
@@ -9,6 +9,7 @@ from ...params.errors import InputError
 from ..sources.documents import LAYOUT, PAGES_COLUMN
 from ..steps.stored_types import conformed, require_castable
 from . import parts
+from .answer_counts import StepCounters
 from .folder import START_OVER, OutputFolder
 from .inputs import JobInput
 from .manifest import Manifest
@@ -69,8 +70,14 @@ class PartWriter:
     def commit(self, name: str, stamp: parts.Stamp, rows: Iterable[pa.Table], added: Sequence[pa.Field]) -> Summary:
         """Write a file, one piece of `rows` at a time. It appears whole, so a reader sees the old one or the new."""
         schema, prefix = pa.schema([*self.input_schema, *added], self.input_schema.metadata), self._manifest.prefix
-        tables = (self._conformed(table, schema) for table in rows)
-        self._folder.commit(name, lambda file: parts.write(file, tables, schema, stamp, prefix))
+        counters, stamp.answers = StepCounters.of(self._manifest), {}
+
+        def tables() -> Iterator[pa.Table]:
+            for table in (self._conformed(each, schema) for each in rows):
+                counters.add(stamp.answers, table, table.select([field.name for field in added]))
+                yield table
+
+        self._folder.commit(name, lambda file: parts.write(file, tables(), schema, stamp, prefix))
         return stamp.summary
 
     def _conformed(self, rows: pa.Table, schema: pa.Schema) -> pa.Table:
