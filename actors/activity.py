@@ -17,15 +17,16 @@ def measure_activity(config: EngineConfig) -> Activity:
     usages = [resource.getrusage(whose) for whose in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
     cpu_seconds = sum(usage.ru_utime + usage.ru_stime for usage in usages)
     nbytes = sum(512 * (each.ru_inblock + each.ru_oublock) + 4096 * each.ru_majflt for each in usages)
-    return Activity(cpu_seconds, nbytes + 1024 * usages[0].ru_maxrss + _downloaded_bytes(config.model))
+    return Activity(cpu_seconds, nbytes + 1024 * usages[0].ru_maxrss + _downloaded_bytes(config))
 
 
-def _downloaded_bytes(model: str) -> int:
+def _downloaded_bytes(config: EngineConfig) -> int:
     """By any process: of the replicas that share a cache, one downloads a file while the others wait idle."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     try:
-        files = Path(HF_HUB_CACHE, f"models--{model.replace('/', '--')}", "blobs").iterdir()
+        cache = Path(config.download_dir or HF_HUB_CACHE).expanduser()
+        files = (cache / f"models--{config.model.replace('/', '--')}" / "blobs").iterdir()
         return sum(512 * file.stat().st_blocks for file in files)
     except OSError:  # It is a folder, or a download has just got its final name.
         return 0

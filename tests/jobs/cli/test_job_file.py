@@ -5,7 +5,9 @@ import yaml
 
 from rayform.jobs.cli.flags import job_arguments, job_flags
 from rayform.jobs.cli.job_file import read_job
+from rayform.jobs.runner.job_secrets import JobSecrets
 from rayform.jobs.runner.settings import Settings
+from tests.jobs.support import numbered, plan, write_input
 
 BASE = "model: m\ninput: in.parquet\noutput: out\nprompt: Café {text}\n"
 
@@ -225,3 +227,14 @@ def test_a_repeated_key_in_json_is_found_in_its_line(tmp_path):
 def test_what_is_nearly_json_is_explained(tmp_path, content, message):
     with pytest.raises(ValueError, match=message):
         read(tmp_path, content, "job.json")
+
+
+def test_an_engines_token_stays_out_of_what_a_job_records_or_submits(tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_earlier")
+    write_input(tmp_path, numbered(2))
+    (tmp_path / "own.jinja").write_text("{{ messages }}")
+    (file := tmp_path / "job.yaml").write_text("engine: {hf_token: hf_private, chat_template: own.jinja}")
+    job = plan(tmp_path, **read_job(file))
+    assert JobSecrets.of(job.settings).variables == {"HF_TOKEN": "hf_private"}
+    assert "hf_private" not in f"{job.manifest.as_json()} {job.settings.as_arguments()} {job.settings}"
+    assert job.manifest.first.engine == {"chat_template": "{{ messages }}"}

@@ -12,6 +12,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 
 from rayform import EngineArgs
+from rayform.actors.activity import _downloaded_bytes
 from rayform.actors.engine.models.checkpoint import Checkpoint
 from rayform.cluster.runtime.secrets import Secrets
 from rayform.params.config import EngineConfig
@@ -101,6 +102,9 @@ def test_a_file_that_the_model_lacks_is_no_error(hub, is_mirror):
 def test_download_dir_holds_the_weights(hub, tmp_path):
     assert complete(start("some/model", revision=COMMIT, download_dir=tmp_path / "weights"), "yes").valid
     assert [file.parts[len(tmp_path.parts)] for file in tmp_path.glob("*/models--*/**/*.safetensors")] == ["weights"]
+    # A replica that waits for another's download must not look as if it hung.
+    config = EngineConfig(model="some/model", download_dir=tmp_path / "weights")
+    assert _downloaded_bytes(config) >= (hub.folder / "model.safetensors").stat().st_size
 
 
 def test_hf_token_reaches_the_hub_and_stays_out_of_the_config(hub, monkeypatch):
