@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from ..sources.cells import without_nulls
+from .answers import Answers
 from .distributions import MAX_DEPTH, MAX_FIELDS
 from .metrics import Estimate, LabelCounts, LabelMetrics, item_metrics, proportion
 from .tallies import Counts
-from .values import aligned, decoded, label
+from .values import Unread, aligned, decoded, label
 
 MIN_ROWS_FOR_BASELINE = 20
 LOPSIDED = 0.8
@@ -28,10 +29,11 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    """Matches a cell of the gold column with an answer of the Arrow type `parsed`."""
+    """Matches a cell of the gold column with an answer of a step."""
 
-    def __init__(self, column: str, parsed: pa.DataType, *, is_json: bool) -> None:
-        self.column, self.parsed, self._is_json = column, parsed, is_json
+    def __init__(self, column: str, answers: Answers, locale: str | None) -> None:
+        self.column, self.locale, self._is_json = column, locale, answers.step.may_be_json
+        self.parsed = parsed = answers.parsed_type
         self.keys = [field.name for field in parsed] if pa.types.is_struct(parsed) else []
         """The keys that the schema gives the answer."""
         self._own_key = column if column in self.keys else self.keys[0] if len(self.keys) == 1 else None
@@ -55,7 +57,7 @@ class Judge:
         if isinstance(gold, dict) and isinstance(answer, dict) and not pa.types.is_map(self.parsed):
             answer = {key: answer.get(key) for key in gold}  # Nobody labels a field such as `reasoning`.
         verdicts: list[Verdict] = []
-        _compare((), *aligned(gold, answer, self.parsed), is_valid, verdicts)
+        _compare((), *aligned(gold, answer, self.parsed, self.locale), is_valid, verdicts)
         return verdicts
 
 
@@ -74,6 +76,7 @@ class Score:
         self.rows = self.right = 0
         self.nearly_right = 0
         """Wrong only in case or spacing."""
+        self.unread = Counts[str]()
         self.golds = Counts[str]()
         self.pairs = Counts[tuple[str, str | None]]()
         """The labels of the gold value and of the answer, which is None where there is none. Objects are left out."""
@@ -98,6 +101,7 @@ class Score:
                 arrays.append((list((Counter(wanted) & Counter(given)).elements()), wanted, given))
         self.rows += len(verdicts)
         self.golds.add(golds)
+        self.unread.add([label(verdict.gold) for verdict in verdicts if isinstance(verdict.gold, Unread)])
         self.pairs.add(pairs)
         self._scalars.gold.add([gold for gold, _ in pairs])
         self._scalars.answered.add([answer for _, answer in pairs if answer is not None])

@@ -64,7 +64,7 @@ class Comparison:
         self.old_name, self._new, self._old = old.output.name, new, old
         self.before, self.after = Side(), Side()
         if judge is not None:
-            self.before.accuracy = Accuracy(Judge(judge.column, old.parsed_type, is_json=old.step.may_be_json))
+            self.before.accuracy = Accuracy(Judge(judge.column, old, judge.locale))
             self.after.accuracy = Accuracy(judge)
         self.rows = self.changed = 0
         self.other_inputs = 0

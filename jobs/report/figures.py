@@ -53,7 +53,7 @@ class Figures:
         inputs = answers.columns_of(self._counter.cell_names)
         if gold_column is not None and answers.output.schema is not None:
             require_known("column of the input", [gold_column], answers.inputs.names)
-            self.judge = Judge(gold_column, answers.parsed_type, is_json=self.step.may_be_json)
+            self.judge = Judge(gold_column, answers, self.step.constraint.get("locale"))
             inputs.append(gold_column)
         self.accuracy = Accuracy(self.judge) if self.judge else None
         self.comparison = Comparison(answers, against, self.judge) if against else None
@@ -142,6 +142,12 @@ class Figures:
 
     def _gold_warnings(self, accuracy: Accuracy) -> Iterator[str]:
         main, column = accuracy.main, accuracy.judge.column
+        if unread := [score.unread for score in accuracy.scores.values() if score.unread.total]:
+            yield (
+                f"Gold values that are not clearly one date or number count as wrong answers: "
+                f"{sum(each.total for each in unread):,}, such as {next(iter(unread[0].counts))!r}. "
+                "Write them like 2031-04-03 or 1480.5."
+            )
         if unknown := accuracy.unknown_keys():
             yield f"The gold values have keys that the schema lacks, which no answer can get right: {unknown[:5]}."
         elif self.outcomes.valid and not any(score.right for score in accuracy.scores.values()):

@@ -4,6 +4,7 @@ import datetime
 import json
 import math
 import re
+import unicodedata
 import zlib
 from contextlib import suppress
 from decimal import Decimal
@@ -14,10 +15,13 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from ...actors.grammar.source.spellings import Kind, Source
+
 LABEL_CHARACTERS = 120
 
 _UNTYPED = pa.null()
 _BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_DAY = re.compile(r"\d{4}-\d\d-\d\d")
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d[T ]\d")
 
 
@@ -56,7 +60,11 @@ def decoded(text: str) -> Any:
         return text
 
 
-def aligned(gold: Any, answer: Any, kind: pa.DataType) -> tuple[Any, Any]:
+class Unread(str):
+    """A gold text where a date or a number belongs, which has no reading as one, or several."""
+
+
+def aligned(gold: Any, answer: Any, kind: pa.DataType, locale: str | None = None) -> tuple[Any, Any]:
     """Spell a gold value and an answer of the Arrow type `kind` in one way, so that `==` compares them by value.
 
     A gold value gets the same spelling whatever the answer is, or one label would count as several.
@@ -72,23 +80,37 @@ def aligned(gold: Any, answer: Any, kind: pa.DataType) -> tuple[Any, Any]:
         gold = [gold]
     if isinstance(gold, dict):
         if not isinstance(answer, dict):
-            return {key: aligned(item, None, _member(kind, key))[0] for key, item in gold.items()}, answer
+            return {key: aligned(item, None, _member(kind, key), locale)[0] for key, item in gold.items()}, answer
         # A struct has every key that any row has, so a null and an absent key are one.
         keys = (key for key in answer | gold if key in answer or gold[key] is not None)
-        members = {key: aligned(gold.get(key), answer.get(key), _member(kind, key)) for key in keys}
+        members = {key: aligned(gold.get(key), answer.get(key), _member(kind, key), locale) for key in keys}
         return {key: pair[0] for key, pair in members.items()}, {key: pair[1] for key, pair in members.items()}
     if isinstance(gold, list):
         given, item_kind = answer if isinstance(answer, list) else [], kind.value_type if is_list else _UNTYPED
-        pairs = [aligned(*pair, item_kind) for pair in zip_longest(gold, given)]
+        pairs = [aligned(item, other, item_kind, locale) for item, other in zip_longest(gold, given)]
         return [pair[0] for pair in pairs[: len(gold)]], [pair[1] for pair in pairs[: len(given)]] or answer
     # The cells of a CSV file are text, and so are choices. Text is read as what the other side is.
     other = gold if isinstance(answer, str | None) else answer
     if pa.types.is_boolean(kind) or (isinstance(other, bool) and not _is_numeric(kind)):
         return _boolean(gold), _boolean(answer)
-    if _is_numeric(kind) or isinstance(other, int | float):
+    if _is_numeric(kind):
+        if isinstance(gold, str) and (locale or isinstance(_number(gold), str)):  # A locale may make 1.480 a thousand.
+            gold = _read(gold, "number", locale)
+        return gold if isinstance(number := _number(gold), str) else number, answer
+    if isinstance(other, int | float):
         return _number(gold), _number(answer)
     is_day = pa.types.is_date(kind)
-    return _text(gold, is_day), _text(answer, is_day)
+    gold = _text(gold, is_day)
+    if is_day and isinstance(gold, str) and not _DAY.fullmatch(gold):
+        gold = _read(gold, "date", locale)
+    return gold, _text(answer, is_day)
+
+
+def _read(text: str, kind: Kind, locale: str | None) -> Any:
+    """Read a text that is one date or amount, such as "3 March 2031" or "$1,480.00", as a typed quote would."""
+    bare = "".join(each for each in text if unicodedata.category(each) != "Sc").strip()
+    spelling = Source(bare, locale).spellings(kind).get(bare) if len(bare) <= LABEL_CHARACTERS else None
+    return _json_value(spelling.readings[0], _UNTYPED) if spelling and len(spelling.readings) == 1 else Unread(text)
 
 
 def _member(kind: pa.DataType, key: str) -> pa.DataType:

@@ -43,7 +43,7 @@ def write_output(folder, table, answers, **arguments):
             for index, sample in enumerate(answers[row] if isinstance(answers[row], list) else [answers[row]]):
                 text = sample["generated_text"]
                 line = {"row_index": row, "sample_index": index, "num_input_tokens": 20 + row % 7}
-                if sample["valid"] and constraint is not None:
+                if sample["valid"] and constraint is not None and "parsed" not in sample:
                     line["parsed"] = (
                         job.pipeline.steps["model"]._columns._parsed.from_text(text) if constraint.is_json else text
                     )

@@ -108,6 +108,8 @@ def test_accuracy_by_key_counts_a_row_that_is_not_valid_as_wrong(tmp_path, spell
         ({"type": "string", "format": "date"}, "2031-05-04", *map(datetime.datetime, [2031] * 2, [5, 4], [4, 5])),
         ({"type": "string", "format": "date"}, "2031-05-04", "2031-05-04 00:00:00", "2031-04-05 00:00:00"),
         ({"type": "string", "format": "date-time"}, "2031-05-04T10:00:00Z", "2031-05-04 12:00+02:00", "2031-05-04"),
+        ({"type": "string", "format": "date"}, "2031-05-24", "24 May 2031", "25/05/2031"),
+        ({"type": "number"}, 1480.5, "$1,480.50", "1.480,60 €"),
         ({"type": "boolean"}, False, "No", "Yes"),
         ({"type": "array", "items": {"type": "string"}}, ["a", "b"], '["a", "b"]', '["a"]'),
         ({"type": "array", "items": {"type": "integer"}}, [1, 2], [1, 2], [1, 2, 3]),
@@ -118,6 +120,20 @@ def test_a_gold_column_named_as_a_key_is_read_as_people_save_it(tmp_path, schema
     table = numbered(3) | {"it": pa.array([right, right, wrong])}
     out = write_output(tmp_path, table, [valid({"why": "so", "it": answer})] * 3, sampling_params=params)
     assert report(out, "it")[0]["fields"] == {"it": pytest.approx(2 / 3)}
+
+
+@pytest.mark.parametrize("locale", [None, "en_GB"])
+def test_typed_quotes_are_judged_by_value_and_gold_is_never_guessed(tmp_path, locale):
+    schema = {"type": "object", "properties": {"day": {"type": "string", "format": "date", "x-quote": True}}}
+    spans = [{"path": "/day", "start": 3, "end": 15}]
+    answer = valid({"day": "2031-04-03"}, spans=spans, generated_text='{"day": "3 April 2031"}')
+    answer |= {"parsed": {"day": datetime.date(2031, 4, 3)}}
+    table = {"text": ["On 3 April 2031."] * 2, "day": ["2031-04-03", "03/04/2031"]}
+    out = write_output(tmp_path, table, [answer] * 2, sampling_params=constrained(json=schema, locale=locale))
+    figures, page = report(out, "day")
+    assert figures["accuracy"] == (1 if locale else 0.5)
+    assert ["1, such as '03/04/2031'" in each for each in figures["warnings"]] == [True] * (not locale)
+    assert ">3 April 2031</mark>" in page
 
 
 def test_accuracy_against_the_share_kept_is_numpys(tmp_path):
