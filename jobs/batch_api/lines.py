@@ -49,7 +49,7 @@ def read_lines(location: str) -> Iterator[Line]:
 
 
 def _line(number: int, text: str) -> Line | None:
-    line = Line(number, _hash(text.removeprefix("\xef\xbb\xbf")), None, len(text))
+    line = Line(number, _hash(text.removeprefix("\ufeff")), None, len(text))
     try:
         if (record := record_of(text, number)) is None:
             return None
@@ -74,9 +74,9 @@ def _salvaged_id(text: str) -> str | None:
     """So that the failure of a line that is not JSON can still be matched to its request."""
     if match := _CUSTOM_ID.search(text):
         with suppress(ValueError):
-            return str(json.loads(match[1].encode("latin-1")).encode().decode())
+            return str(json.loads(match[1]).encode().decode())
     return None
 
 
 def _hash(text: str) -> str:
-    return hashlib.sha256(text.encode("latin-1")).hexdigest()[:32]
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]

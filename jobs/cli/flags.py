@@ -21,7 +21,7 @@ Section = tuple[str, ...]
 _CONSTRAINT: Section = ("sampling_params", "structured_outputs")
 _GROUPS: list[tuple[str, type[msgspec.Struct], Section]] = [
     ("Job", Settings, ()),
-    ("CSV and text", ReadOptions, ()),
+    ("Input", ReadOptions, ()),
     ("Prompt", TaskConfig, ()),
     ("Constraint", StructuredOutputsParams, _CONSTRAINT),
     ("Sampling", SamplingParams, ("sampling_params",)),
@@ -30,6 +30,8 @@ _GROUPS: list[tuple[str, type[msgspec.Struct], Section]] = [
 _SPECIAL: dict[str, dict[str, Any]] = {
     "input": {"metavar": "PATH"},
     "output": {"metavar": "FOLDER"},
+    "input_exclude": {"metavar": "GLOB"},
+    "csv_skip_lines": {"type": int},
     "json": {"type": str, "metavar": "FILE", "help": "Every answer's JSON Schema, or a Pydantic class: module:Class."},
     "grammar": {"type": Path, "metavar": "FILE", "help": "A file with a grammar in GBNF or Lark."},
     "choice": {"type": str, "multiple": True, "help": "A possible answer."},

@@ -1,224 +1,135 @@
 """CSV and TSV files as Arrow tables whose cells are text, exactly as they were typed."""
 
-import io
-import logging
+import itertools
 import re
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import NamedTuple
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing
 
-import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import csv
+import msgspec
 
 from ...params.errors import InputError
-from .base import COMPRESSED, REQUEST_BYTES, Format, blaming
-from .csv_layout import DELIMITERS, layout_of
-from .csv_rows import NULL, Cursor, Dialect, Row, Undecodable, blocks
-from .options import ReadOptions
+from . import csv_rows, grids
+from .base import COMPRESSED
+from .csv_rows import RowSplitter
+from .grids import HEADER_LINES, SKIP_LINES, Grid, Header, Row, is_filled
+from .text_streams import is_decoded, open_text
 
-logger = logging.getLogger("rayform")
+DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+HEAD_CHARACTERS = 2**20  # Of the start of a file, in which the header is looked for.
 
-MAX_FAULTS = 100_000
-MAX_WARNINGS = 10
-
-_SETTLE_QUOTES = "set csv_quotes to false (--no-csv-quotes) if they are all text, or else to true (--csv-quotes)"
-_TOTAL = re.compile(rb'\W*(grand )?(totals?|totaal|totale|sum|summe|gesamt)[:" ]*[,;\t|]', re.IGNORECASE)
-
-
-class _File(NamedTuple):
-    dialect: Dialect
-    skipped_lines: int
-    names: list[str]
-    """Of all its columns."""
-    kept: list[str]
-    """Those with a name or a value."""
+_EXCEL_HINT = re.compile(r'"?sep=([ -/:-@|\t^~])"?[,;]*[\r\n]', re.IGNORECASE)
+_ADVICE = (
+    f"If the header is further down, set {SKIP_LINES}; for another delimiter, csv_delimiter (--csv-delimiter); "
+    "with no header, csv_header to false (--no-csv-header)"
+)
 
 
-class CsvFiles(Format):
-    """A scan reads every row, since only that tells how many there are."""
-
+class CsvFiles(Grid):
     name = "CSV"
     suffixes = f"(csv|tsv|tab|psv){COMPRESSED}"
     rank = 40
-    option_names = ("input_encoding", "csv_delimiter", "csv_skip_lines", "csv_header", "csv_quotes")
+    option_names = ("input_encoding", "csv_delimiter", "csv_skip_lines", "csv_header", "csv_quotes", "csv_escape")
 
-    def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
-        self._files: dict[str, _File] = {}
-        counts, warnings = [], []
-        for name, path in paths.items():
-            with blaming(path, self.name), self._open(path) as cursor:
-                rows, notes = self._scan(name, path, cursor)
-            counts.append(rows)
-            warnings += [f"in {name}, {note}" for note in notes]
-        kept = {name: self._files[path].kept for name, path in paths.items() if path in self._files}
-        if not (columns := dict.fromkeys(column for each in kept.values() for column in each)):
-            raise InputError(f"{next(iter(paths.values()))} is empty: it has no header and no rows")
-        for name, own in kept.items():
-            if lacking := columns.keys() - own:
-                warnings.append(f"{name} lacks the column {min(lacking)!r} of other files, so it is null in its rows")
-        for warning in warnings[:MAX_WARNINGS]:
-            logger.warning("%s", warning)
-        if len(warnings) > MAX_WARNINGS:
-            logger.warning("and %d more such warnings about the input's files", len(warnings) - MAX_WARNINGS)
-        return counts, pa.schema(dict.fromkeys(columns, pa.string()))
-
-    def tables(self, path: str) -> Iterator[pa.Table]:
-        file = self._files[path]
-        with self._open(path) as cursor:
-            self._pass_header(cursor, file.dialect, file.skipped_lines)
-            for rows in blocks(cursor, file.dialect, len(file.names)):
-                yield _table(rows, file.dialect, file.names, file.kept)
-
-    def _scan(self, name: str, path: str, cursor: Cursor) -> tuple[int, list[str]]:
-        if (layout := layout_of(cursor.head, self.options)) is None:
-            return 0, ["there is no header and no row"]
-        dialect, names = layout.dialect, _unique(layout.names)
-        has_header = self.options.csv_header is not False
-        empty = [column for column, written in zip(names, layout.names, strict=True) if not written and has_header]
-        oddities = _Oddities(name, dialect, len(names), self.options)
-        count, last, repeats = 0, b"", 0
-        header = dialect.block_delimiter.join(map(str.encode, layout.names))
-
-        def on_odd_row(position: int, row: Row) -> None:
-            if fault := oddities.fault_of(position, row):
-                self.faults[path, position] = fault
-                if len(self.faults) > MAX_FAULTS:
-                    raise InputError(f"more than {MAX_FAULTS:,} of the input's rows are broken. {fault}")
-
-        self._pass_header(cursor, dialect, layout.skipped_lines)
-        for rows in blocks(cursor, dialect, len(names), on_odd_row):
-            oddities.see_block(rows, count)
-            count, last = count + len(rows), rows[-1]
-            repeats += sum(_bare(row) == header for row in rows if len(row) < 3 * len(header) + 8)
-            if empty:
-                table = _table(rows, dialect, names, empty)
-                empty = [column for column in empty if _is_blank(table[column])]
-        dropped = set(empty)
-        self._files[path] = _File(dialect, layout.skipped_lines, names, [each for each in names if each not in dropped])
-        warnings = [*layout.warnings, *oddities.warnings()]
-        if renamed := [(old, new) for old, new in zip(layout.names, names, strict=True) if old and old != new]:
-            warnings.append("the header repeats {!r}, so a later one is named {!r}".format(*renamed[0]))
-        if repeats and len(names) > 1:
-            warnings.append(f"the header comes again in {_rows(repeats)}, as in joined files; those run like any other")
-        if count > 1 and _TOTAL.match(last):
-            warnings.append("the last row looks like totals, and is run like any other; delete it if it is not data")
-        return count, warnings
-
-    def _pass_header(self, cursor: Cursor, dialect: Dialect, skipped_lines: int) -> None:
-        cursor.skip_lines(skipped_lines)
-        if self.options.csv_header is not False:
-            cursor.row(dialect)
-
-    @contextmanager
-    def _open(self, path: str) -> Iterator[Cursor]:
-        stream = self.filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES)
-        with io.TextIOWrapper(stream, self.options.encoding, "surrogateescape", newline="") as text:
-            try:
-                yield Cursor(text.read)
-            except Undecodable as error:
-                raise InputError(self.options.undecodable(f"line {error.args[0]:,}")) from None
-            except UnicodeError:
-                raise InputError(self.options.undecodable("it")) from None
-
-
-class _Oddities:
-    """What is amiss in the rows of one file."""
-
-    def __init__(self, name: str, dialect: Dialect, width: int, options: ReadOptions) -> None:
-        self._name, self._dialect, self._width = name, dialect, width
-        # Excel quotes the cells of a TSV file, and most programs never do.
-        self._quotes_are_in_doubt = dialect.delimiter == b"\t" and options.csv_quotes is None
-        self._faults = self._short_rows = 0
-        self._first_fault = ""
-        self._first_short_line = self._bare_quote_line = 0
-        self._has_quoted_cell = False
-        self._mended: set[int] = set()
-
-    def fault_of(self, position: int, row: Row) -> str | None:
-        """Why the row's cells cannot be trusted."""
-        self._mended.add(position)
-        self._has_quoted_cell |= row.has_quoted_cell
-        self._bare_quote_line = self._bare_quote_line or row.has_bare_quote * row.line
-        if row.is_unclosed and not self._quotes_are_in_doubt:
-            cause = "opens a quote and does not close it; a quote inside quotes is written twice"
-        elif (cells := row.filled[-1] + 1) > self._width:
-            signs = DELIMITERS.get(self._dialect.block_delimiter, "delimiters")
-            cause = f"has {cells:,} cells for {self._width:,} columns; a cell with {signs} in it needs quotes around it"
-        else:
-            if len(row.cells) < self._width:
-                self._short_rows += 1
-                self._first_short_line = self._first_short_line or row.line
+    def header(self, name: str, path: str) -> Header | None:
+        skipped, needed = self.options.skipped_lines(name), self.columns.needed
+        head, given = self._head(path, skipped or 0)
+        readings = {delimiter: self._first_rows(head, delimiter) for delimiter in given or DELIMITERS}
+        if not all(readings.values()):
+            if sum(len(line) for _, line in head) > HEAD_CHARACTERS:
+                raise InputError(f"it starts with no row; set {SKIP_LINES}")
             return None
-        fault = f"line {row.line:,} of {self._name} {cause}"
-        self._faults += 1
-        self._first_fault = self._first_fault or f"line {row.line:,} {cause}"
-        return fault
+        if self.options.csv_header is False:
+            typical = [(_typical(rows, head[0][0], bool(given)), sign) for sign, rows in readings.items()]
+            row, delimiter = _first_and_widest(typical)
+            return Header(row.line, [""] * len(row.cells), delimiter, _is_spaced(head, row, delimiter))
+        found = [(line, sign) for sign, rows in readings.items() if (line := grids.header_among(rows, needed))]
+        if not found and skipped is None:
+            lines = [line for _, line in head if is_filled(line)]
+            raise grids.no_header(lines, itertools.chain(*readings.values()), needed, _ADVICE)
+        row, delimiter = _first_and_widest(found or [(rows[0], sign) for sign, rows in readings.items()])
+        for rows in readings.values() if skipped is None else ():
+            grids.require_no_namesake(rows, row, needed)
+        grids.require_title(path, self._first_rows(head, delimiter), row)
+        return Header(row.line, [cell.strip() for cell in row.cells], delimiter, _is_spaced(head, row, delimiter))
 
-    def see_block(self, rows: list[bytes], start: int) -> None:
-        if self._quotes_are_in_doubt:
-            sound = (row for position, row in enumerate(rows, start) if position not in self._mended)
-            quoted = [row for row in sound if b'"' in row]
-            self._has_quoted_cell |= bool(quoted)
-            if swallowing := next(filter(self._looks_like_several_rows, quoted), None):
-                text = swallowing[:200].decode(errors="ignore")
-                raise InputError(f"quotes join lines that each look like a row, from {text!r:.60}; {_SETTLE_QUOTES}")
-            if self._has_quoted_cell and self._bare_quote_line:
-                raise InputError(
-                    f"quotes enclose some cells, but are text at line {self._bare_quote_line:,}; {_SETTLE_QUOTES}"
-                )
-        self._mended.clear()
+    def rows(self, path: str, header: Header) -> Iterator[Row]:
+        delimiter, width = header.key, len(header.names)
+        with closing(self._lines(path)) as lines:
+            rest = itertools.dropwhile(lambda numbered: numbered[0] < header.line, lines)
+            rows = RowSplitter(rest, self.options, delimiter, width, header.is_spaced)
+            for row in itertools.islice(rows, self.options.csv_header is not False, None):
+                if any(map(is_filled, row.cells)):
+                    yield row if len(row.cells) <= width else _shortened(row, delimiter, width)
 
-    def _looks_like_several_rows(self, row: bytes) -> bool:
-        lines = row.splitlines()
-        return len(lines) > 1 and all(line.count(b"\t") == self._width - 1 > 0 for line in lines)
+    def _head(self, path: str, skipped: int) -> tuple[list[tuple[int, str]], str | None]:
+        """Return the first lines that are not skipped, and the delimiter if an option or Excel's hint gives it."""
+        given, size = self.options.csv_delimiter, 0
+        head: list[tuple[int, str]] = []
+        with closing(self._lines(path)) as lines:
+            for number, line in lines:
+                if number == 1 and (hint := _EXCEL_HINT.match(line)):
+                    given = given or hint[1]
+                elif number > skipped and (head or is_filled(line)):
+                    head.append((number, line))
+                    if (size := size + len(line)) > HEAD_CHARACTERS:
+                        break
+        if skipped and not head:
+            raise InputError(f"no row follows its first {skipped} lines")
+        for number, line in head[:1]:
+            if line.startswith(("```", "~~~")):
+                raise InputError(f"line {number} is a Markdown fence; remove it, and the one below the rows")
+            if "\0" in line and self.options.csv_header is not False:  # As in UTF-16 without a byte order mark.
+                raise InputError(self.options.undecodable(f"line {number}"))
+        return head, given
 
-    def warnings(self) -> Iterator[str]:
-        if self._faults:
-            yield f"{_rows(self._faults)} will fail: {self._first_fault}"
-        if self._short_rows:
-            yield (
-                f"cells are missing from {_rows(self._short_rows)}, first at line {self._first_short_line:,}; "
-                "the last columns are null there"
+    def _first_rows(self, head: list[tuple[int, str]], delimiter: str) -> list[Row]:
+        # Under a wrong delimiter, any quoting is unclear. Stating it keeps the splitter from refusing the file.
+        stated = {"csv_quotes": self.options.csv_quotes is not False, "csv_escape": self.options.csv_escape or '"'}
+        rows = RowSplitter(iter(head), msgspec.structs.replace(self.options, **stated), delimiter, 0, delimiter != " ")
+        return list(itertools.islice((row for row in rows if any(map(is_filled, row.cells))), HEADER_LINES))
+
+    def _lines(self, path: str) -> Generator[tuple[int, str], None, None]:
+        limit = csv_rows.MAX_ROW_CHARACTERS
+        try:
+            with open_text(self.filesystem, path, self.options.encoding) as text:
+                for number, line in enumerate(iter(lambda: text.readline(limit + 1), ""), 1):
+                    if len(line) > limit:
+                        raise InputError(f"line {number:,} is longer than the limit of {limit // 2**20} MiB")
+                    if not is_decoded(line):
+                        raise InputError(self.options.undecodable(f"line {number:,}"))
+                    yield number, line.removeprefix("\ufeff") if number == 1 else line
+        except UnicodeError:
+            raise InputError(self.options.undecodable("it")) from None
+
+
+def _first_and_widest(candidates: list[tuple[Row, str]]) -> tuple[Row, str]:
+    """Choose among headers, each with its delimiter. A header of one cell has the empty delimiter."""
+    (row, delimiter), *others = sorted(candidates, key=lambda each: (each[0].line, -len(each[0].cells)))
+    for other, sign in others:
+        if other.line == row.line and len(other.cells) == len(row.cells) > 1:
+            raise InputError(
+                f"either {DELIMITERS[delimiter]} or {DELIMITERS[sign]} could separate its cells; "
+                "name one with csv_delimiter (--csv-delimiter)"
             )
+    return row, delimiter * (len(row.cells) > 1)
 
 
-def _bare(row: bytes) -> bytes:
-    return row.removeprefix("\ufeff".encode()).replace(b'"', b"").rstrip(b"\r\n")
+def _typical(rows: list[Row], line: int, is_given: bool) -> Row:
+    """Stand in for a missing header. A sign that does not give nearly all rows one width is text."""
+    [(width, count)] = Counter(len(row.cells) for row in rows).most_common(1)
+    return Row(line, ["any"] * (width if is_given or count >= 0.8 * len(rows) else 1))
 
 
-def _is_blank(column: pa.ChunkedArray) -> bool:
-    return not pc.any(pc.match_substring_regex(column, r"\S")).as_py()
+def _is_spaced(head: list[tuple[int, str]], header: Row, delimiter: str) -> bool:
+    gaps = dict(head)[header.line].count(f"{delimiter} ") if delimiter.strip() else 0
+    return gaps >= max(1, sum(map(is_filled, header.cells[1:])))
 
 
-def _rows(count: int) -> str:
-    return f"{count:,} row{'s' * (count != 1)}"
-
-
-def _unique(written: list[str]) -> list[str]:
-    """A column with no name, or with an earlier one's, is named by its position."""
-    taken = set(written)
-    names: dict[str, None] = {}
-    for position, name in enumerate(written, 1):
-        if not name or name in names:
-            name = f"{name or 'column'}_{position}"
-            while name in taken:
-                name += "_"
-            taken.add(name)
-        names[name] = None
-    return list(names)
-
-
-def _table(rows: list[bytes], dialect: Dialect, names: list[str], wanted: list[str]) -> pa.Table:
-    text = b"".join([b"\n", *rows])  # pyarrow would drop a byte order mark at the very start.
-    return csv.read_csv(
-        pa.BufferReader(text),
-        csv.ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
-        csv.ParseOptions(delimiter=dialect.block_delimiter.decode(), newlines_in_values=True),
-        csv.ConvertOptions(
-            column_types=dict.fromkeys(wanted, pa.string()),
-            include_columns=wanted,
-            null_values=[NULL],
-            strings_can_be_null=True,
-        ),
-    )
+def _shortened(row: Row, delimiter: str, width: int) -> Row:
+    """Cut a row to the header's width. If it has text past that, it fails, and its last cell keeps the rest."""
+    count = max(width, *(place for place, cell in enumerate(row.cells, 1) if is_filled(cell)))
+    signs = DELIMITERS.get(delimiter, "delimiters")
+    fault = f"has {count:,} cells for {width:,} columns; a cell with {signs} in it needs quotes around it"
+    cells = [*row.cells[: width - 1], delimiter.join(row.cells[width - 1 : count])]
+    return Row(row.line, cells, row.fault or (fault if count > width else None))

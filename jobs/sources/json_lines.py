@@ -1,6 +1,5 @@
 """JSON Lines as Arrow tables. pyarrow's own reader turns text into timestamps and rounds large integers."""
 
-import io
 import json
 import logging
 import re
@@ -12,8 +11,9 @@ from pyarrow import fs
 
 from ...params.errors import InputError
 from ..files.json_text import cause_of, unique_keys
-from .base import BATCH_BYTES, BATCH_ROWS, COMPRESSED, REQUEST_BYTES, Format, blaming
+from .base import BATCH_BYTES, BATCH_ROWS, COMPRESSED, Format, blaming
 from .cells import OPTIONAL_KEY
+from .text_streams import is_decoded, open_text
 
 logger = logging.getLogger("rayform")
 
@@ -69,24 +69,21 @@ def _records(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, int, d
 
 
 def numbered_lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, str]]:
-    """As Latin-1, where a character is a byte: the limit is one of bytes, and a bad byte is found in its line."""
-    with io.TextIOWrapper(filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES), encoding="latin-1") as file:
+    """Yield each line with its number, for `record_of`. The file is UTF-8 unless a byte order mark says otherwise."""
+    with open_text(filesystem, path, "utf-8") as file:
         number = 0
         while line := file.readline(MAX_LINE_BYTES + 1):
             number += 1
             if len(line) > MAX_LINE_BYTES:
                 raise InputError(f"line {number} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
-            line = line.removesuffix("\n")  # Or an error at its end would be in the next line.
+            line = line.rstrip("\r\n")  # Or an error at its end would be in the next line.
             yield number, line
 
 
 def record_of(line: str, number: int) -> dict[str, Any] | None:
     """The object in one of `numbered_lines`, or None if it is blank. Anything else is an InputError."""
-    if not line.isascii():
-        try:
-            line = line.encode("latin-1").decode("utf-8-sig")
-        except UnicodeDecodeError:
-            raise InputError(f"line {number} is not UTF-8 text; save the file as UTF-8") from None
+    if not is_decoded(line := line.removeprefix("\ufeff")):
+        raise InputError(f"line {number} is not UTF-8 text; save the file as UTF-8")
     if not line or line.isspace():
         return None
     if line.lstrip().startswith("["):

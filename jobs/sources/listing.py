@@ -7,7 +7,7 @@ import logging
 import pkgutil
 import re
 from abc import ABCMeta
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -27,7 +27,13 @@ _ADVICE = {
     re.compile(r".*\.(xls[xmb]?|ods|numbers)", re.IGNORECASE): "is a workbook; save its sheet as CSV UTF-8",
     re.compile(r".*\.(zip|7z|xz|tar|tgz|tar\.\w+)", re.IGNORECASE): "is packed in a way that is not read; unpack it",
 }
-_MARKER = re.compile(r"[._][^=]*|\..*|~\$.*|.*(\.crc|\.md5|\.sha\d+|_\$folder\$)")
+# Hidden files, Office's locks, checksums, and what Hadoop, Spark, Hive, Impala, Python and macOS leave among data.
+_MARKER = re.compile(r"\..*|~\$.*|.*(\.crc|\.md5|\.sha\d+|\._COPYING_|_\$folder\$)")
+_MARKER_FILE = re.compile(r"_[^.]*|_(manifest|metadata|schema|summary)\.json|_(SUCCESS|committed|started)[._].*")
+_WORK_FOLDER = re.compile(
+    r"_temporary.*|_(tmp|task_tmp)([._-].*)?|_(spark_metadata|logs|impala_insert_staging|symlink_format_manifest)"
+    r"|__(MACOSX|pycache__|magic.*)"
+)
 
 
 @functools.cache
@@ -59,86 +65,129 @@ def input_format(path: str, filesystem: fs.FileSystem, options: ReadOptions) -> 
     if may_be_csv and options.csv_delimiter is not None:
         kind = CsvFiles
     for name in msgspec.to_builtins(options):
-        if name not in kind.option_names:
+        if name not in (*kind.option_names, "input_exclude"):
             hint = "; csv_delimiter makes it CSV" * may_be_csv
             raise InputError(f"{name} does not apply to this input, which is read as {kind.name}{hint}")
     return kind
 
 
-def data_files(filesystem: fs.FileSystem, pattern: str, skipped_folder: str | None) -> tuple[str, list[fs.FileInfo]]:
-    """The folder that a file, folder or glob starts from, and its data files, sorted by path."""
+def data_files(
+    filesystem: fs.FileSystem, pattern: str, output: str | None, options: ReadOptions
+) -> tuple[str, list[fs.FileInfo]]:
+    """Return the folder that a file, folder or glob starts from, and its data files, sorted by path."""
     root = PurePosixPath(pattern)
-    while (info := filesystem.get_file_info(str(root))).type == fs.FileType.NotFound and root != root.parent:
+    while (info := filesystem.get_file_info(str(root))).type == fs.FileType.NotFound and len(root.parts) > 1:
         root = root.parent
+    if info.type == fs.FileType.NotFound:
+        raise FileNotFoundError(f"found no bucket {root}")
     wildcards = PurePosixPath(pattern).relative_to(root).parts  # What exists is taken as it is, even `a[1].parquet`.
     if info.is_file:
         return str(root.parent), [] if wildcards else [info]
     refuse_enclosing_table(filesystem, str(root))
-    if skipped_folder is not None and root not in PurePosixPath(skipped_folder).parents:
-        skipped_folder = None  # Only a folder inside the input is left out of it.
-    files = {
-        file.path: file
-        for match in _matches(filesystem, info, wildcards)
-        for file in ([match] if match.is_file else _files_in(filesystem, match.path, skipped_folder))
-        if skipped_folder is None or not file.path.startswith(f"{skipped_folder}/")
-    }
-    return str(root), _data_among(filesystem, [files[path] for path in sorted(files)])
+    walk = _Walk(filesystem, root, output, options)
+    files = {file.path: file for match in walk.matches(info, wildcards) for file in walk.files_in(match)}
+    if walk.excluded:
+        logger.warning("input_exclude leaves out %d names, such as %s", len(walk.excluded), min(walk.excluded))
+    return str(root), _data_among(filesystem, root, [files[path] for path in sorted(files)])
 
 
-def _children(filesystem: fs.FileSystem, folder: str) -> list[fs.FileInfo]:
-    children = filesystem.get_file_info(fs.FileSelector(folder))
-    refuse_table(filesystem, children)
-    return [child for child in children if not _MARKER.fullmatch(child.base_name)]
+class _Walk:
+    """Lists the folders under an input's root."""
 
+    def __init__(self, filesystem: fs.FileSystem, root: PurePosixPath, output: str | None, options: ReadOptions):
+        self._filesystem, self._options, self._output = filesystem, options, output
+        # Only an output inside the input is left out of it.
+        self._skipped = output if output is not None and root in PurePosixPath(output).parents else None
+        self.excluded: set[str] = set()
 
-def _matches(filesystem: fs.FileSystem, start: fs.FileInfo, wildcards: tuple[str, ...]) -> Iterator[fs.FileInfo]:
-    if not wildcards:
-        yield start
-    elif start.type == fs.FileType.Directory and re.search(r"[*?[]", "".join(wildcards)):
-        if wildcards[0] == "**":
-            yield from _matches(filesystem, start, wildcards[1:])
-        for child in _children(filesystem, start.path):
+    def matches(self, start: fs.FileInfo, wildcards: tuple[str, ...]) -> Iterator[fs.FileInfo]:
+        if start.path == self._skipped:
+            return
+        if not wildcards:
+            yield start
+        elif start.type == fs.FileType.Directory and re.search(r"[*?[]", "".join(wildcards)):
             if wildcards[0] == "**":
-                yield from _matches(filesystem, child, wildcards)
-            elif fnmatch.fnmatchcase(child.base_name, wildcards[0]):
-                yield from _matches(filesystem, child, wildcards[1:])
-    elif start.type == fs.FileType.Directory:
-        named = filesystem.get_file_info(f"{start.path}/{wildcards[0]}")
-        if named.type == fs.FileType.Directory:
-            _children(filesystem, start.path)  # It may be a table's folder, as in `tables/*/data`.
-        if named.type != fs.FileType.NotFound:
-            yield from _matches(filesystem, named, wildcards[1:])
+                yield from self.matches(start, wildcards[1:])
+            for child in self._children(start.path):
+                if wildcards[0] == "**":
+                    yield from self.matches(child, wildcards)
+                elif fnmatch.fnmatchcase(child.base_name, wildcards[0]):
+                    yield from self.matches(child, wildcards[1:])
+        elif start.type == fs.FileType.Directory:
+            named = self._filesystem.get_file_info(f"{start.path}/{wildcards[0]}")
+            if named.type == fs.FileType.Directory:
+                self._children(start.path)  # It may be a table's folder, as in `tables/*/data`.
+            if named.type != fs.FileType.NotFound:
+                yield from self.matches(named, wildcards[1:])
+
+    def files_in(self, start: fs.FileInfo) -> Iterator[fs.FileInfo]:
+        if start.is_file:
+            yield start
+        elif start.path != self._skipped:
+            for child in self._children(start.path):
+                yield from self.files_in(child)
+
+    def _children(self, folder: str) -> list[fs.FileInfo]:
+        children = {}
+        for child in self._filesystem.get_file_info(fs.FileSelector(folder)):
+            try:
+                children[child.base_name] = child
+            except UnicodeDecodeError as error:  # Arrow can open no such file.
+                name = error.object.decode(errors="backslashreplace")
+                if not _MARKER.fullmatch(name) and (format_of(name) or "." not in name):
+                    raise InputError(f"the name of {folder}/{name} is not UTF-8; rename it") from None
+        refuse_table(self._filesystem, children.values())
+        if self._is_output(children):
+            if "_SUCCESS" not in children and folder != self._output:
+                raise InputError(
+                    f"{folder} is the output of an unfinished job, since it has no _SUCCESS, so rows may be missing; "
+                    "finish that job, or copy its part files to another folder"
+                )
+            children = {name: child for name, child in children.items() if not name.startswith("_")}
+        kept = []
+        for name, child in children.items():
+            if not (_MARKER.fullmatch(name) or (_MARKER_FILE if child.is_file else _WORK_FOLDER).fullmatch(name)):
+                kept.append(child)
+        self.excluded.update(child.path for child in kept if self._options.excludes(child.base_name))
+        return [child for child in kept if child.path not in self.excluded]
+
+    def _is_output(self, children: Mapping[str, fs.FileInfo]) -> bool:
+        """Return whether these are the contents of a job's output folder. Other tools write manifests too."""
+        if (manifest := children.get("_manifest.json")) is None or not manifest.is_file:
+            return False
+        with self._filesystem.open_input_stream(manifest.path) as file:
+            return b'"shard_rows"' in file.read()
 
 
-def _files_in(filesystem: fs.FileSystem, folder: str, skipped_folder: str | None) -> Iterator[fs.FileInfo]:
-    if folder != skipped_folder:
-        for child in _children(filesystem, folder):
-            yield from [child] if child.is_file else _files_in(filesystem, child.path, skipped_folder)
-
-
-def _data_among(filesystem: fs.FileSystem, files: list[fs.FileInfo]) -> list[fs.FileInfo]:
-    by_format: dict[type[Format] | None, list[fs.FileInfo]] = {kind: [] for kind in formats()}
+def _data_among(filesystem: fs.FileSystem, root: PurePosixPath, files: list[fs.FileInfo]) -> list[fs.FileInfo]:
+    """Return the files of the input's one format. Names such as `_notes.json` do not decide which that is."""
+    by_format: dict[type[Format], list[fs.FileInfo]] = {kind: [] for kind in formats()}
     for file in files:
         if kind := format_of(file.path) if "." in file.base_name else Parquet:  # Hive and Athena write no suffix.
             by_format[kind].append(file)
-    parquet, lines = by_format.pop(Parquet), by_format[JsonLines]
-    data = next(filter(None, by_format.values()), [])
-    if parquet and (not data or lines or any(_is_parquet(filesystem, file.path) for file in parquet)):  # Not a README.
+    start = len(str(root))
+    plain = {kind: [file for file in own if "/_" not in file.path[start:]] for kind, own in by_format.items()}
+    plain[Parquet] = plain[Parquet] if any(_is_parquet(filesystem, file.path) for file in plain[Parquet]) else []
+    deciding = dict(plain if any(plain.values()) else by_format)
+    parquet, lines = deciding.pop(Parquet), deciding[JsonLines]
+    kind = next((kind for kind, own in deciding.items() if own), Parquet)
+    if parquet and (lines or any(_is_parquet(filesystem, file.path) for file in parquet)):  # Not just a README.
         if mixed := [file for file in lines if file.extension != "json"]:
             raise InputError(f"the input has both {parquet[0].path} and {mixed[0].path}; choose one format with a glob")
-        data = parquet
+        kind = Parquet
+    data = by_format[kind]
     if data and (others := sorted({file.path for file in files} - {file.path for file in data})):
         logger.warning(
             "skipping %d of the input's files, which are not data in its format (%s), such as %s; a glob picks others",
             len(others),
-            (format_of(data[0].path) or Parquet).name,
+            kind.name,
             others[0],
         )
     return data
 
 
 def _is_parquet(filesystem: fs.FileSystem, path: str) -> bool:
-    """By its suffix, or else by its start."""
+    """Return whether a file is Parquet, by its suffix or else by its first bytes."""
     if format_of(path) is Parquet:
         return True
     with filesystem.open_input_stream(path, compression=None) as stream:

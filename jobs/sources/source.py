@@ -22,7 +22,7 @@ from ..files.paths import is_uri, without_secrets
 from ..files.uris import Uri
 from ..media.ahead import read_ahead
 from .base import THREADS, ColumnUse, Format, blaming
-from .listing import data_files, input_format
+from .listing import data_files, format_of, input_format
 from .options import ReadOptions
 from .parquet import Parquet
 
@@ -99,20 +99,22 @@ class Source:
             scan: Whether to open the files now. Otherwise `only` opens them.
             may_be_empty: Whether a folder or a glob may have no files.
         """
-        shown = without_secrets(location)
+        shown, options = without_secrets(location), options or ReadOptions()
         try:
             self._filesystem, pattern = locate(location)
-            self._root, found = data_files(self._filesystem, pattern, output and locate(output)[1])
+            self._root, found = data_files(self._filesystem, pattern, output and locate(output)[1], options)
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
-        if not found and not (may_be_empty and _is_folder_or_glob(pattern, self._root)):
+        if not found and not (may_be_empty and _is_folder_or_glob(self._filesystem, pattern, self._root)):
             raise MissingInput(f"found no Parquet, JSON Lines, CSV, document or image file at {shown}")
-        options = options or ReadOptions()
         kind = input_format(found[0].path, self._filesystem, options) if found else Parquet
         self.image_columns = kind.image_columns
         """The default of the task's `image_columns`."""
         shown_as_images = self.image_columns if image_columns is None else image_columns
-        columns = ColumnUse(tuple(needed_columns), tuple(text_columns), tuple(shown_as_images))
+        names = [str(PurePosixPath(info.path).relative_to(self._root)) for info in found]
+        in_paths = {field.name for field in _partition_fields(names)}
+        needed = tuple(name for name in dict.fromkeys(needed_columns) if name not in in_paths)
+        columns = ColumnUse(needed, tuple(text_columns), tuple(shown_as_images))
         self._format = kind(self._filesystem, options, columns)
         self.folder = _folder_of(location, pattern, self._root)
         """Where the paths in its cells start from."""
@@ -161,6 +163,9 @@ class Source:
     def path_of(self, name: str) -> str:
         return str(PurePosixPath(self._root, name))
 
+    def size_of(self, name: str) -> int:
+        return self._sizes[name]
+
     def has_changed(self) -> bool:
         """Whether a file is gone, or has another size or time than when the input was opened."""
         with ThreadPoolExecutor(THREADS) as threads:
@@ -177,7 +182,7 @@ class Source:
 
         A span is a range, or a list of ascending positions.
         """
-        return (pa.concat_tables(pieces) for pieces in self.read_in_pieces(spans))
+        return (pa.concat_tables(list(each) or [self.schema.empty_table()]) for each in self.read_in_pieces(spans))
 
     def read_in_pieces(self, spans: Iterable[Sequence[int]], *, keep: bool = False) -> Iterator[Iterator[pa.Table]]:
         """Yield the tables of each span, for spans that may not fit in memory. Read each to its end before the next.
@@ -298,10 +303,14 @@ def _folder_of(location: str, pattern: str, root: str) -> str:
     return f"{uri.scheme}://{uri.user}{place}{'?' * bool(uri.query)}{uri.query}"
 
 
-def _is_folder_or_glob(pattern: str, root: str) -> bool:
-    """`root` is as much of `pattern` as exists."""
+def _is_folder_or_glob(filesystem: fs.FileSystem, pattern: str, root: str) -> bool:
+    """Return whether a pattern with no files may get some. `root` is as much of it as exists."""
     below = PurePosixPath(pattern).relative_to(root).parts
-    return not below or re.search(r"[*?[]", below[0]) is not None
+    if not below or re.search(r"[*?[]", below[0]):
+        return True
+    # In a bucket, a folder vanishes with its last object.
+    is_in_bucket = not isinstance(filesystem, fs.LocalFileSystem)
+    return is_in_bucket and (format_of(pattern) is None or re.search(r"[*?[]", "".join(below)) is not None)
 
 
 def _partition_values(name: str) -> dict[str, str | None]:

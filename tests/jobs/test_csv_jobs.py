@@ -16,7 +16,7 @@ def test_the_options_are_flags_and_a_broken_row_is_named(rayform, tmp_path):
     assert (status, "--input-encoding" in error) == (2, True)
     status, shown, error = rayform(f"{check} --input-encoding cp1252 --csv-delimiter ';'")
     assert (status, "Input: 3 rows" in shown, "Zoë" in shown) == (0, True, True)
-    assert "1 row will fail: line 3 has 3 cells for 2 columns" in error
+    assert "some rows will fail: line 3 has 3 cells for 2 columns" in error
 
 
 def test_cells_with_line_breaks_in_a_file_of_many_blocks(private_ray, rayform, tmp_path):

@@ -211,6 +211,14 @@ def test_a_path_means_what_it_says(s3):
         assert ids(s3.uri(path)) == expected
 
 
+def test_a_prefix_with_no_objects_is_an_empty_folder(s3):
+    for path in ("inbox", "inbox/", "inbox/*.jsonl"):
+        assert Source(s3.uri(path), may_be_empty=True).rows == 0
+    for uri in (s3.uri("inbox/a.jsonl"), s3.uri("inbox").replace("@bucket", "@other")):
+        with pytest.raises(ValueError, match="found no"):
+            Source(uri, may_be_empty=True)
+
+
 def test_a_table_is_refused_in_a_bucket_and_a_forbidden_parent_is_no_obstacle(s3):
     for key in ("lake/t/.hoodie/hoodie.properties", "lake/t/p=1/a.jsonl", "lake/u/p=1/a.jsonl"):
         put(s3, key, b'{"id": 1}')

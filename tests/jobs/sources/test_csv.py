@@ -30,9 +30,9 @@ def written(rows=(HEADER, *ROWS), **dialect):
 
 @pytest.fixture
 def source(tmp_path):
-    def of(content, name="in.csv", **options):
+    def of(content, name="in.csv", needed=("text",), **options):
         (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        return Source(str(tmp_path / name), options=ReadOptions(**options))
+        return Source(str(tmp_path / name), needed_columns=needed, options=ReadOptions(**options))
 
     return of
 
@@ -53,6 +53,8 @@ FORMS = {
     "an empty last column": written([[*row, ""] for row in (HEADER, *ROWS)]),
     "an empty first column": written([["", *row] for row in (HEADER, *ROWS)]),
     "Excel's hint": "sep=;\n" + written(delimiter=";"),
+    "names in capitals": written([[*HEADER[:3], "TEXT"], *ROWS]),
+    "Excel's Unicode Text": written(delimiter="\t").encode("utf-16"),
     "spaces around names": written([[f"{name} " for name in HEADER], *ROWS]),
 }
 
@@ -83,20 +85,28 @@ def test_compression(source, tmp_path, suffix, codec):
     ("content", "cause", "option", "expected"),
     [
         (written().encode("cp1252"), "line 2 is not UTF-8.*--input-encoding", {"input_encoding": "cp1252"}, CLEAN),
-        (written(delimiter="\t").encode("utf-16"), "not UTF-8.*utf-16", {"input_encoding": "utf-16"}, CLEAN),
-        ("Who,,What,\n" + written(), "to 1 if line 2 is the header", {"csv_skip_lines": 1}, CLEAN),
-        ("a,b;c\n1,2;3\n", "either commas or semicolons", {"csv_delimiter": ";"}, {"a,b": ["1,2"], "c": ["3"]}),
+        (written(delimiter="\t").encode("utf-16-le"), "not UTF-8.*utf-16-le", {"input_encoding": "utf-16-le"}, CLEAN),
+        ("a,b,c,d\n" + written(), "line 1 above it is as full as a row.*to 1", {"csv_skip_lines": 1}, CLEAN),
+        ("Text\n\n" + written(), "to 2 if line 3 is the header", {"csv_skip_lines": 2}, CLEAN),
+        ("A note\n" * 20 + written(), "none of its first 20 lines", {"csv_skip_lines": {"in.csv": 20}}, CLEAN),
+        (written(delimiter="^"), "csv_delimiter", {"csv_delimiter": "^"}, CLEAN),
         (
-            'a\tb\n"x"\t1\n5" nail\t2\n',
-            "text at line 3.*--no-csv-quotes",
+            'text,b,c\n"open,1,2\nx,y,5"\n',
+            "quotes join lines that each look like a row",
             {"csv_quotes": False},
-            {"a": ['"x"', '5" nail'], "b": ["1", "2"]},
+            {"text": ['"open', "x"], "b": ["1", "y"], "c": ["2", '5"']},
         ),
         (
-            'a\tb\n"Open\t1\nends"\t2\n',
+            'text\tb\n"x"\t1\n5" nail\t2\n',
+            "text at line 3.*--no-csv-quotes",
+            {"csv_quotes": False},
+            {"text": ['"x"', '5" nail'], "b": ["1", "2"]},
+        ),
+        (
+            'text\tb\n"Open\t1\nends"\t2\n',
             "quotes join lines that each look like a row.*--no-csv-quotes",
             {"csv_quotes": False},
-            {"a": ['"Open', 'ends"'], "b": ["1", "2"]},
+            {"text": ['"Open', 'ends"'], "b": ["1", "2"]},
         ),
     ],
 )
@@ -110,8 +120,7 @@ def test_what_is_ambiguous_names_the_option_that_settles_it(source, content, cau
     ("content", "rows", "warning"),
     [
         (written() + "Total,,2235.50,\n", 5, "looks like totals"),
-        ("id,amount\n,$\n1,2\n3,4\n", 3, "line 2 looks like units"),
-        (("\ufeff" + written()) * 2, 9, "the header comes again in 1 row"),
+        (("\ufeff" + written()) * 2, 9, "the header comes again at line 7"),
     ],
 )
 def test_a_row_that_may_not_be_data_is_kept_aloud(source, content, rows, warning, caplog):
@@ -119,13 +128,58 @@ def test_a_row_that_may_not_be_data_is_kept_aloud(source, content, rows, warning
     assert warning in caplog.text
 
 
-def test_a_note_beside_one_column_is_no_header(source):
-    assert cells(source("text,\na,\nb,note\n")) == {"text": ["a", "b"], "column_2": ["", "note"]}
+@pytest.mark.parametrize(
+    ("content", "texts"),
+    [
+        ("text\nfine\nlate\ngood;cheap\nbad;dear\n", ["fine", "late", "good;cheap", "bad;dear"]),
+        ("text,\nfine,\nlate,\ngood,a note\nbad,\n", ["fine", "late", "good", "bad"]),
+        ("id,text\n1,fine\n2,late\n\nid,text,n\n3,good,1\n", ["fine", "late", "text,n", "good,1"]),
+        (",,text\na,x,good\nb,y,bad\n", ["good", "bad"]),
+        ("Reviews of May\ntext\ngood\nbad\n", ["good", "bad"]),
+        ('# made in May\nid , text\n1 , good\n2 , "a, b"\n', ["good", "a, b"]),
+        ("Who,,What,\nid,name,text,n\n1,Bo,good,2\n", ["good"]),
+    ],
+)
+def test_the_header_is_the_first_line_with_the_jobs_columns(source, content, texts):
+    assert cells(source(content))["text"] == texts
 
 
-def test_a_file_without_a_header(source, caplog):
-    assert source(written(ROWS)).rows == 3
-    assert "--no-csv-header" in caplog.text
+def test_a_file_without_the_jobs_columns_shows_its_start_and_the_nearest_name(source):
+    with pytest.raises(ValueError, match=r"(?s)named 'text'; did you mean 'texts'.*'Orders'\n.*'id;texts'"):
+        source("Orders\nid;texts\n1;a\n")
+
+
+def test_a_job_that_needs_no_column_takes_the_first_line(source):
+    assert cells(source("\na;b\n1;2\n", needed=())) == {"a": ["1"], "b": ["2"]}
+    with pytest.raises(ValueError, match="either commas or semicolons"):
+        source("a,b;c\n1,2;3\n", needed=())
+
+
+def test_a_partition_need_not_be_in_the_header(tmp_path):
+    (tmp_path / "day=1").mkdir()
+    (tmp_path / "day=1/a.csv").write_text("text\nx\n")
+    assert cells(Source(str(tmp_path), needed_columns=["day", "text"])) == {"text": ["x"], "day": [1]}
+
+
+@pytest.mark.parametrize("text", ['The "large" one', '"a", b', 'size 5"', '5", blue', 'one\n"two"\nend', 'a\\"b'])
+def test_quotes_escaped_by_a_backslash_are_never_misread(source, text):
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"')
+    content = f'id,text\n1,"{escaped}"\n2,"C:\\\\, ok"\n'
+    with pytest.raises(ValueError, match="line 2 has a backslash before a quote; set csv_escape"):
+        source(content)
+    assert cells(source(content, csv_escape="backslash"))["text"] == [text, "C:\\, ok"]
+
+
+def test_a_byte_order_mark_wins_over_the_encoding(tmp_path):
+    for encoding in ("cp1252", "utf-8-sig", "utf-16"):
+        (tmp_path / f"{encoding}.csv").write_bytes("text\nCafé\n".encode(encoding))
+    assert cells(Source(str(tmp_path), options=ReadOptions(input_encoding="cp1252"))) == {"text": ["Café"] * 3}
+
+
+def test_a_file_without_a_header(source):
+    with pytest.raises(ValueError, match="--no-csv-header"):
+        source(written(ROWS))
+    assert cells(source("Good, but late\nFine\n", csv_header=False)) == {"column_1": ["Good, but late", "Fine"]}
     assert list(cells(source(written(ROWS), csv_header=False)).items()) == [
         (f"column_{number}", column) for number, column in enumerate(CLEAN.values(), 1)
     ]
@@ -146,11 +200,16 @@ def test_a_broken_row_keeps_its_text_and_harms_no_other(source, caplog):
     assert list(opened.faults) == [1, 2]
     assert "line 3 of in.csv has 3 cells for 2 columns" in opened.faults[1]
     assert "line 4 of in.csv opens a quote" in opened.faults[2]
-    assert "cells are missing from 1 row, first at line 5" in caplog.text
+    assert "cells are missing, first at line 5" in caplog.text
 
 
 def test_columns_without_a_name_of_their_own_are_named_by_position(source):
-    assert cells(source(",a,a\n0,x,y\n1,z,w\n")) == {"column_1": ["0", "1"], "a": ["x", "z"], "a_3": ["y", "w"]}
+    opened = source(",a,a\n0,x,y\n1,z,w\n", needed=["a", "column_1"])
+    assert cells(opened) == {
+        "column_1": ["0", "1"],
+        "a": ["x", "z"],
+        "a_3": ["y", "w"],
+    }
 
 
 def test_the_files_of_a_folder_may_differ_in_delimiter_and_columns(tmp_path, caplog):
@@ -164,11 +223,10 @@ def test_the_files_of_a_folder_may_differ_in_delimiter_and_columns(tmp_path, cap
     assert "a.csv lacks the column 'note'" in caplog.text
 
 
-def test_any_table_that_python_writes_is_read_back(source, monkeypatch):
+def test_any_table_that_python_writes_is_read_back(source):
     generator = random.Random(0)
     pieces = ["a", "7", "é", "🦩", " ", ",", ";", "\t", "|", '"', "\n", "\r\n", "\r", "\\", "\ufeff", "\u2028"]
     for _ in range(200):
-        monkeypatch.setattr(csv_rows, "READ_CHARACTERS", generator.choice([2**20, 700]))
         names = [f"c{number}" for number in range(generator.randint(2, 4))]
         rows = [
             ["".join(generator.choices(pieces, k=generator.randint(0, 5))) for _ in names]
@@ -177,13 +235,13 @@ def test_any_table_that_python_writes_is_read_back(source, monkeypatch):
         rows = [row for row in rows if "".join(row).strip(" \t\r\n")]
         delimiter, quoting = generator.choice(",;\t|"), generator.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
         text = written([names, *rows], delimiter=delimiter, quoting=quoting, lineterminator="\r\n")
-        opened = source(text, csv_quotes=True)
+        opened = source(text, needed=names[:1], csv_quotes=True)
         assert (opened.rows, opened.faults) == (len(rows), {}), text
         assert not rows or list(map(list, zip(*cells(opened).values(), strict=True))) == rows, text
 
 
 def test_a_quote_that_nothing_closes_cannot_fill_the_memory(source, monkeypatch):
-    monkeypatch.setattr(csv_rows, "MAX_ROW_BYTES", 2**20)
+    monkeypatch.setattr(csv_rows, "MAX_ROW_CHARACTERS", 2**20)
     content = 'id,text\n1,fine\n2,"open\n' + "3,some more text\n" * 200_000
     with pytest.raises(ValueError, match=r"the row at line 3 is longer than the limit.*--no-csv-quotes"):
         source(content)
@@ -198,6 +256,7 @@ def test_a_quote_that_nothing_closes_cannot_fill_the_memory(source, monkeypatch)
         ("in.xlsx", b"PK\3\4", {}, "is a workbook; save its sheet as CSV"),
         ("in.jsonl", "{}", {"csv_delimiter": ";"}, "csv_delimiter does not apply"),
         ("in.csv", "a\n", {"csv_delimiter": "ab"}, "csv_delimiter must be one ASCII sign"),
+        ("in.csv", "a\n", {"csv_escape": "/"}, "csv_escape must be backslash or quote"),
         ("in.csv", "a\n", {"input_encoding": "base64"}, "input_encoding must be the name of an encoding"),
     ],
 )

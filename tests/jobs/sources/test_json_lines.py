@@ -19,6 +19,11 @@ def test_files_from_windows_may_be_joined_into_one(tmp_path):
     assert read(tmp_path).to_pydict() == {"a": ["Å\x85"] * 2}
 
 
+def test_powershells_utf16_is_read_by_its_mark(tmp_path):
+    (tmp_path / "a.jsonl").write_bytes('{"a": "é"}\r\n{"a": "b"}'.encode("utf-16"))
+    assert read(tmp_path).to_pydict() == {"a": ["é", "b"]}
+
+
 def test_a_line_of_millions_of_values_is_refused_before_it_is_parsed(tmp_path):
     (tmp_path / "a.jsonl").write_text('{"a": []}\n{"a": [' + "[]," * 6_000_000 + "[]]}")
     with pytest.raises(ValueError, match="line 2 has more than the limit of 16 MiB outside its strings"):

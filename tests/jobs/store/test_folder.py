@@ -179,7 +179,7 @@ def test_parsed_stays_typed_unless_rows_can_change_the_constraint(tmp_path):
 
 def test_a_prefix_lets_one_output_feed_the_next(tmp_path):
     write_input(tmp_path, numbered(2))
-    write_all(plan(tmp_path))
+    write_all(plan(tmp_path), finish=True)
     second = {"input": tmp_path / "out", "output": tmp_path / "next", "prompt": "{generated_text}"}
     with pytest.raises(ValueError, match=r"already has 'row_index', .*output_prefix"):
         plan(tmp_path, **second)
