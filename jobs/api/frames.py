@@ -20,7 +20,7 @@ from PIL import Image
 
 from ...params.errors import InputError
 from ..media.pictures import encode, from_array
-from ..sources.cells import plain_value, polars_cells, scalar_text, value_text
+from ..sources.cells import OPTIONAL_KEY, plain_value, polars_cells, scalar_text, value_text
 from ..sources.json_lines import MAX_STRUCT_FIELDS
 from ..sources.tables import take
 
@@ -188,9 +188,19 @@ def _array(values: list[Any], *, is_shown: bool) -> pa.Array | pa.ChunkedArray:
     if not {str, bytes} <= kinds and len({key for value in values for key in _keys(value)}) <= MAX_STRUCT_FIELDS:
         with suppress(*_NO_ARROW_TYPE):
             array = pa.array(values)
-            if not is_shown or kinds <= {str, bytes} or list(map(_shown, array)) == list(map(_shown, values)):
+            if not is_shown or kinds <= {str, bytes}:
                 return array
+            texts = list(map(_shown, values))
+            for typed in (array, pa.array(values, _with_optional_keys(array.type))):
+                if all(_shown(cell) == text for cell, text in zip(typed, texts, strict=True)):
+                    return typed
     return pa.array(map(_text, values), pa.large_string())
+
+
+def _with_optional_keys(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_struct(kind):
+        return pa.struct(pa.field(each.name, _with_optional_keys(each.type), True, {OPTIONAL_KEY: ""}) for each in kind)
+    return pa.list_(_with_optional_keys(kind.value_type)) if pa.types.is_list(kind) else kind
 
 
 def _keys(value: Any) -> Iterable[str]:

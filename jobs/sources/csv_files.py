@@ -32,7 +32,7 @@ class CsvFiles(Grid):
     option_names = ("input_encoding", "csv_delimiter", "csv_skip_lines", "csv_header", "csv_quotes", "csv_escape")
 
     def header(self, name: str, path: str) -> Header | None:
-        skipped, needed = self.options.skipped_lines(name), self.columns.needed
+        skipped = self.options.skipped_lines(name)
         head, given = self._head(path, skipped or 0)
         readings = {delimiter: self._first_rows(head, delimiter) for delimiter in given or DELIMITERS}
         if not all(readings.values()):
@@ -43,6 +43,7 @@ class CsvFiles(Grid):
             typical = [(_typical(rows, head[0][0], bool(given)), sign) for sign, rows in readings.items()]
             row, delimiter = _first_and_widest(typical)
             return Header(row.line, [""] * len(row.cells), delimiter, _is_spaced(head, row, delimiter))
+        needed = self.needed_in(itertools.chain(*readings.values()))
         found = [(line, sign) for sign, rows in readings.items() if (line := grids.header_among(rows, needed))]
         if not found and skipped is None:
             lines = [line for _, line in head if is_filled(line)]

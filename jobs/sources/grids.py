@@ -54,6 +54,14 @@ class Grid(Format):
     def rows(self, path: str, header: Header) -> Iterator[Row]:
         """Yield the rows below the header that have any text, with no more cells than the header."""
 
+    def needed_in(self, rows: Iterable[Row]) -> list[str]:
+        """Return the names that the header must hold, given a file's first rows.
+
+        A template's `{"a": 1}` is text, and its `{Q1: why?}` names a column only where there is one.
+        """
+        present = {_fold(cell) for row in rows for cell in row.cells}
+        return [name for name in self.columns.needed if _fold(name) in present or not re.search("[\"':]", name)]
+
     def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
         self._files: dict[str, tuple[Header, dict[str, int]]] = {}
         counts, warnings = [], []
@@ -178,7 +186,7 @@ def _fold(name: str) -> str:
 
 def _column_names(written: Sequence[str], needed: Collection[str]) -> list[str]:
     """Name each column. One with no name or an earlier one's gets its position, and a needed one the job's spelling."""
-    spellings = {_fold(name): name for name in needed if name not in written}
+    spellings = {_fold(name): name for name in reversed(list(needed)) if name not in written}
     written = [name if name in needed else spellings.pop(_fold(name), name) for name in written]
     taken = set(written)
     names: dict[str, None] = {}

@@ -60,9 +60,9 @@ class Template:
 
 
 def template_names(text: str) -> list[str]:
-    """Return the names in a template's single braces, other than those that look like JSON."""
+    """Return the names in a template's single braces. One that looks like JSON counts only if a column has it."""
     names = (match["name"] for match in _BRACES.finditer(text))
-    return [name for name in names if name and not name.isspace() and not _JSON_PUNCTUATION.search(name)]
+    return [name for name in names if name and not name.isspace()]
 
 
 def placeholders(text: str, columns: Collection[str]) -> Iterator[tuple[str, str]]:

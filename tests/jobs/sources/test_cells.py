@@ -169,6 +169,12 @@ def test_a_field_of_objects_with_no_common_type():
     assert texts(frame_of(frame, ["x.a.b"]).rows["x.a.b"]) == ["1", "2.5", None]
 
 
+def test_objects_with_optional_keys_stay_a_struct_that_where_can_name_in_any_case():
+    column = frame_of(pd.DataFrame({"x": [{"a": 1}, {"a": 2, "b": [{"c": 3}]}]}), ["X"]).rows["x"]
+    assert pa.types.is_struct(column.type)
+    assert texts(column) == ['{"a": 1}', '{"a": 2, "b": [{"c": 3}]}']
+
+
 def test_a_column_that_the_task_does_not_use_is_never_converted():
     class Untouchable:
         def __str__(self):

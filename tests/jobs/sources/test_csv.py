@@ -155,6 +155,11 @@ def test_a_job_that_needs_no_column_takes_the_first_line(source):
         source("a,b;c\n1,2;3\n", needed=())
 
 
+def test_a_name_that_looks_like_json_counts_only_if_the_file_has_it(source):
+    opened = source("Survey\nid;Q1: what's wrong?\n1;late\n", needed=['"a": 1', "Q1: what's wrong?"])
+    assert cells(opened) == {"id": ["1"], "Q1: what's wrong?": ["late"]}
+
+
 def test_a_partition_need_not_be_in_the_header(tmp_path):
     (tmp_path / "day=1").mkdir()
     (tmp_path / "day=1/a.csv").write_text("text\nx\n")
