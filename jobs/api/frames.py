@@ -51,7 +51,12 @@ def frame_of(table: Any, needed: Collection[str] | None = None) -> Frame:
         return _Arrow(table, needed)
     kind = type(table).__name__
     advice = {"LazyFrame": "; call its collect()", "Series": "; call its to_frame()"}.get(kind, "")
-    raise InputError(f"table must be a pandas or Polars DataFrame or an Arrow table, got a {kind}{advice}")
+    if hasattr(table, "__arrow_c_stream__") and not advice:
+        try:
+            return _Arrow(pa.RecordBatchReader.from_stream(table).read_all(), needed)
+        except (pa.ArrowException, OSError) as error:
+            raise InputError(f"cannot read the {kind} as a table: {error}") from None
+    raise InputError(f"table must be a pandas or Polars DataFrame, or an Arrow table or stream, got a {kind}{advice}")
 
 
 class _Arrow:

@@ -1,10 +1,13 @@
-"""JSON Lines as Arrow tables. pyarrow's own reader turns text into timestamps and rounds large integers."""
+"""JSON Lines, and JSON arrays of objects, as Arrow tables.
+
+pyarrow's own reader turns text into timestamps and rounds large integers.
+"""
 
 import json
 import logging
 import re
 from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from typing import Any, TextIO
 
 import pyarrow as pa
 from pyarrow import fs
@@ -22,7 +25,10 @@ MAX_DEPTH = 16
 MAX_COLUMNS = 16_384
 MAX_LINE_BYTES = 256 * 2**20
 MAX_MARKUP_BYTES = 16 * 2**20  # Of a line, outside its strings. In memory, `[],` is twenty times that size.
+READ_CHARACTERS = 2**16
 
+_DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
+_SIGN = re.compile(r"\S")
 _STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 _SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]|(?P<half>ud[89a-f]))", re.IGNORECASE)
@@ -31,7 +37,7 @@ _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]|(?P<half>ud[89a-f]))", re.IGN
 class JsonLines(Format):
     """A scan reads every line, since any of them may change a column's type."""
 
-    name = "JSON Lines"
+    name = "JSON"
     suffixes = f"(jsonl|ndjson|json){COMPRESSED}"
     rank = 20
     may_be_empty = True
@@ -62,10 +68,76 @@ class JsonLines(Format):
 
 
 def _records(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    """The number, length and object of each line that is not blank."""
+    """Yield the line number, length and value of each object: a line, or an item of a `.json` file's array."""
+    if re.search(rf"\.json{COMPRESSED}$", path, re.IGNORECASE):
+        with open_text(filesystem, path, "utf-8") as file:
+            if (array := _Array(file)).take("["):
+                yield from array.records()
+                return
     for number, line in numbered_lines(filesystem, path):
         if (record := record_of(line, number)) is not None:
             yield number, len(line), record
+
+
+class _Array:
+    """Reads a JSON array one item at a time."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._line, self._position = file, 1, 0
+        self._text = file.read(READ_CHARACTERS).removeprefix("\ufeff")
+
+    def take(self, sign: str) -> bool:
+        """Pass white space, and then `sign` if that is next."""
+        while True:
+            self._pass(found.start() if (found := _SIGN.search(self._text, self._position)) else len(self._text))
+            if self._position < len(self._text) or not self._read_more():
+                break
+        if is_next := self._text.startswith(sign, self._position):
+            self._position += len(sign)
+        return is_next
+
+    def records(self) -> Iterator[tuple[int, int, dict[str, Any]]]:
+        is_closed = self.take("]")
+        while not is_closed:
+            yield self._record()
+            if not (is_closed := self.take("]")) and not self.take(","):
+                cause = "lacks a comma" if self._position < len(self._text) else "ends the file before the array's ]"
+                raise InputError(f"line {self._line} {cause}")
+        if self.take("") and self._position < len(self._text):
+            raise InputError(f"line {self._line} goes on after the array; a file holds one array, or JSON Lines")
+
+    def _record(self) -> tuple[int, int, dict[str, Any]]:
+        if self.take("]"):
+            raise InputError(f"line {self._line}: remove the comma before the ]")
+        while True:
+            try:
+                record, end = _DECODER.raw_decode(self._text, self._position)
+                break
+            except json.JSONDecodeError as error:
+                is_cut = error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated")
+                if not (is_cut and self._read_more()):
+                    line = self._line + self._text.count("\n", self._position, error.pos)
+                    raise InputError(f"line {line} is not valid JSON: {cause_of(error)}") from None
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"the item at line {self._line}: {error}") from None
+        line, text = self._line, self._text[self._position : end]
+        _require_text(text, f"the item at line {line}")
+        if not isinstance(record, dict):
+            raise InputError(f"the item at line {line} is not an object; each row is one, as in [{{...}}, {{...}}]")
+        self._pass(end)
+        return line, len(text), record
+
+    def _pass(self, end: int) -> None:
+        self._line += self._text.count("\n", self._position, end)
+        self._position = end
+
+    def _read_more(self) -> bool:
+        rest = self._text[self._position :]
+        _require_small(rest, f"the item at line {self._line}")
+        more = self._file.read(max(READ_CHARACTERS, len(rest)))  # Doubling parses a long item only a few times.
+        if more:
+            self._text, self._position = rest + more, 0
+        return bool(more)
 
 
 def numbered_lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, str]]:
@@ -82,27 +154,36 @@ def numbered_lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, 
 
 def record_of(line: str, number: int) -> dict[str, Any] | None:
     """The object in one of `numbered_lines`, or None if it is blank. Anything else is an InputError."""
-    if not is_decoded(line := line.removeprefix("\ufeff")):
-        raise InputError(f"line {number} is not UTF-8 text; save the file as UTF-8")
+    _require_text(line := line.removeprefix("\ufeff"), f"line {number}")
     if not line or line.isspace():
         return None
     if line.lstrip().startswith("["):
-        raise InputError(f"line {number} starts a JSON array, but JSON Lines has one object on each line")
-    if len(line) > MAX_MARKUP_BYTES and len(_STRING.sub('""', line, MAX_MARKUP_BYTES // 2)) > MAX_MARKUP_BYTES:
-        raise InputError(
-            f"line {number} has more than the limit of {MAX_MARKUP_BYTES // 2**20} MiB outside its strings"
-        )
+        raise InputError(f"line {number} starts an array, as a .json file may; JSON Lines has one object on each line")
+    _require_small(line, f"line {number}")
     try:
         record = json.loads(line, object_pairs_hook=unique_keys)
     except json.JSONDecodeError as error:
-        raise InputError(f"line {number} is not one JSON object: {cause_of(error)}") from None
+        advice = "; a .json file holds one array of objects, or one object on each line" * (line.strip() == "{")
+        raise InputError(f"line {number} is not one JSON object: {cause_of(error)}{advice}") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"line {number}: {error}") from None
-    if _SURROGATE.search(line) and any(escape["half"] for escape in _ESCAPE.finditer(line)):
-        raise InputError(f"line {number} has half of a surrogate pair, which is not text")
     if not isinstance(record, dict):
         raise InputError(f"line {number} is not a JSON object; JSON Lines has one object on each line")
     return record
+
+
+def _require_small(text: str, where: str) -> None:
+    if len(text) > MAX_LINE_BYTES:
+        raise InputError(f"{where} is longer than the limit of {MAX_LINE_BYTES // 2**20} MiB")
+    if len(text) > MAX_MARKUP_BYTES and len(_STRING.sub('""', text, MAX_MARKUP_BYTES // 2)) > MAX_MARKUP_BYTES:
+        raise InputError(f"{where} has more than the limit of {MAX_MARKUP_BYTES // 2**20} MiB outside its strings")
+
+
+def _require_text(text: str, where: str) -> None:
+    if not is_decoded(text):
+        raise InputError(f"{where} is not UTF-8 text; save the file as UTF-8")
+    if _SURROGATE.search(text) and any(escape["half"] for escape in _ESCAPE.finditer(text)):
+        raise InputError(f"{where} has half of a surrogate pair, which is not text")
 
 
 class Shape:

@@ -24,7 +24,7 @@ from .table_formats import refuse_enclosing_table, refuse_table
 logger = logging.getLogger("rayform")
 
 _ADVICE = {
-    re.compile(r".*\.(xls[xmb]?|ods|numbers)", re.IGNORECASE): "is a workbook; save its sheet as CSV UTF-8",
+    re.compile(r".*\.numbers", re.IGNORECASE): "is a Numbers document; export it to Excel or CSV",
     re.compile(r".*\.(zip|7z|xz|tar|tgz|tar\.\w+)", re.IGNORECASE): "is packed in a way that is not read; unpack it",
 }
 # Hidden files, Office's locks, checksums, and what Hadoop, Spark, Hive, Impala, Python and macOS leave among data.

@@ -39,6 +39,8 @@ class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Whether double quotes enclose cells, as by default. Otherwise they are text, and each line is a row."""
     csv_escape: str | None = None
     """What stands before a quote inside quotes: another `quote`, as by default, or a `backslash`, as in Spark."""
+    sheet: str | None = None
+    """The name of a workbook's sheet. It is needed only if several have the job's columns."""
 
     def __post_init__(self) -> None:
         if self.input_encoding is not None:
@@ -53,6 +55,8 @@ class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
             self.csv_skip_lines = {name: checks.integer("csv_skip_lines", by_file[name], 0) for name in by_file}
         else:
             self.csv_skip_lines = checks.optional_integer("csv_skip_lines", by_file, 0)
+        if self.sheet is not None and not isinstance(self.sheet, str):
+            checks.refuse("sheet", "the name of a sheet", self.sheet)
         if self.input_exclude is not None:
             self.input_exclude = checks.strings("input_exclude", self.input_exclude)
             if any("/" in glob for glob in self.input_exclude):

@@ -106,7 +106,7 @@ class Source:
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
         if not found and not (may_be_empty and _is_folder_or_glob(self._filesystem, pattern, self._root)):
-            raise MissingInput(f"found no Parquet, JSON Lines, CSV, document or image file at {shown}")
+            raise MissingInput(f"found no Parquet, JSON, CSV, workbook, document or image file at {shown}")
         kind = input_format(found[0].path, self._filesystem, options) if found else Parquet
         self.image_columns = kind.image_columns
         """The default of the task's `image_columns`."""

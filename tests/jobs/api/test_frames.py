@@ -3,6 +3,7 @@
 import datetime
 import decimal
 
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -95,6 +96,13 @@ def test_a_template_reads_what_polars_holds(answered):
     result = answered(frame, prompt="{customer.name} {tags} {kind} {size}")
     assert result["generated_text"].to_list() == ['Ann ["x"] u s']
     assert result.select(frame.columns).equals(frame)
+
+
+def test_an_arrow_stream_comes_back_as_a_table(answered):
+    for stream in (duckdb.sql("SELECT unnest(['a', 'b']) AS text"), pa.table({"text": ["a", "b"]}).to_reader(1)):
+        result = answered(stream)
+        assert isinstance(result, pa.Table)
+        assert listed(result, "generated_text") == ["a", "b"]
 
 
 def test_parsed_keeps_its_integers_beside_a_row_that_failed(answered):

@@ -258,7 +258,6 @@ def test_a_quote_that_nothing_closes_cannot_fill_the_memory(source, monkeypatch)
         ("in.csv", "```csv\na,b\n1,2\n```\n", {}, "Markdown fence"),
         ("in.csv", "\n\n", {}, "no header and no rows"),
         ("in.csv", "a,b\n", {"csv_skip_lines": 5}, "no row follows its first 5 lines"),
-        ("in.xlsx", b"PK\3\4", {}, "is a workbook; save its sheet as CSV"),
         ("in.jsonl", "{}", {"csv_delimiter": ";"}, "csv_delimiter does not apply"),
         ("in.csv", "a\n", {"csv_delimiter": "ab"}, "csv_delimiter must be one ASCII sign"),
         ("in.csv", "a\n", {"csv_escape": "/"}, "csv_escape must be backslash or quote"),

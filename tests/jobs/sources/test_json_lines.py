@@ -1,9 +1,11 @@
 import gzip
 import itertools
 import json
+import random
 
 import pytest
 
+from rayform.jobs.sources import json_lines
 from rayform.jobs.sources.source import Source
 from tests.jobs.sources.test_source import read
 
@@ -66,5 +68,36 @@ def test_only_half_a_surrogate_pair_is_refused(tmp_path):
 
 def test_a_damaged_archive_is_named(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress(b'{"a": 1}\n' * 100)[:-12])
-    with pytest.raises(ValueError, match=r"cannot read .*a\.jsonl\.gz as JSON Lines"):
+    with pytest.raises(ValueError, match=r"cannot read .*a\.jsonl\.gz as JSON"):
+        Source(str(tmp_path))
+
+
+def test_an_array_gives_the_rows_of_the_same_objects_on_lines(tmp_path, monkeypatch):
+    generator = random.Random(0)
+    values = [None, True, -1.5e-7, 2**60, "", 'é🦩"], {\\', [1, {"b": []}], {"c": "x" * 50}]
+    for _ in range(60):
+        monkeypatch.setattr(json_lines, "READ_CHARACTERS", generator.choice([2, 7, 2**16]))
+        rows = [{key: generator.choice(values) for key in "ab"} for _ in range(generator.randint(1, 6))]
+        (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        text = json.dumps(rows, indent=generator.choice([None, 2]), ensure_ascii=generator.random() < 0.5)
+        (tmp_path / "a.json").write_text(f" \n{text}\n", generator.choice(["utf-8", "utf-8-sig", "utf-16"]))
+        assert read(tmp_path / "a.json") == read(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('[{"a": 1},\n]', "line 2: remove the comma"),
+        ('[{"a": 1}\n{"a": 2}]', "line 2 lacks a comma"),
+        ('[\n{"a": 1}', "line 2 ends the file before"),
+        ('[{"a": 1},\n{"a":\n"b', "line 3 is not valid JSON"),
+        ('[{"a": 1}]\n[{"a": 2}]', "line 2 goes on after the array"),
+        ('[\n["a"]]', "item at line 2 is not an object"),
+        ('[{"a": 1, "a": 2}]', "'a' appears twice"),
+        ('{\n"rows": [{"a": 1}]}', "holds one array of objects"),
+    ],
+)
+def test_a_bad_array_is_refused_by_its_line(tmp_path, text, cause):
+    (tmp_path / "a.json").write_text(text)
+    with pytest.raises(ValueError, match=cause):
         Source(str(tmp_path))

@@ -123,7 +123,7 @@ def test_sparks_far_dates_survive(tmp_path):
         ("a.dat", b"id,text\n1,a\n", r"cannot read .*a\.dat as Parquet"),
         ("a.parquet", b"", "is empty"),
         ("a.jsonl", b'{"a": 1}\n\n{"a": \n', "line 3 is not one JSON object"),
-        ("a.json", b'[{"a": 1}]', "one object on each line"),
+        ("a.jsonl", b'[{"a": 1}]', "one object on each line"),
         ("a.jsonl", b'{"a": 1, "a": 2}', "line 1: the key 'a' appears twice"),
         ("a.jsonl", b'{"a": "\\ud83d"}', "line 1 has half of a surrogate pair"),
         ("a.jsonl", '{"a": "é"}'.encode("cp1252"), "not UTF-8"),
