@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
 import pyarrow as pa
 from pyarrow import fs
@@ -67,6 +67,10 @@ class Format(ABC):
         `scan` must not open such a file, so that an empty, damaged or unreadable one fails only its own row.
         """
         return False
+
+    def unscanned(self) -> Self:
+        """Return a reader of the same input, to scan other files with."""
+        return type(self)(self.filesystem, self.options, self.columns)
 
     @abstractmethod
     def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:

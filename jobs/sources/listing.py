@@ -19,7 +19,7 @@ from .csv_files import CsvFiles
 from .json_lines import JsonLines
 from .options import ReadOptions
 from .parquet import Parquet
-from .table_formats import refuse_enclosing_table, refuse_table
+from .table_formats import TableFormat, refuse_enclosing_table, refuse_table
 
 logger = logging.getLogger("rayform")
 
@@ -37,13 +37,28 @@ _WORK_FOLDER = re.compile(
 
 
 @functools.cache
-def formats() -> dict[type[Format], re.Pattern[str]]:
-    """Return the formats that this package's modules define, by rank, each with the pattern of its files' names."""
+def _classes() -> list[type[Format]]:
+    """Return the formats that this package's modules define."""
     names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
     members = (each for name in names for each in vars(importlib.import_module(f".{name}", __package__)).values())
     found: set[type[Format]] = {each for each in members if isinstance(each, ABCMeta) and issubclass(each, Format)}
-    ranked = sorted((kind for kind in found if hasattr(kind, "suffixes")), key=lambda kind: (kind.rank, kind.name))
+    return sorted((kind for kind in found if not kind.__abstractmethods__), key=lambda kind: kind.name)
+
+
+@functools.cache
+def formats() -> dict[type[Format], re.Pattern[str]]:
+    """Return the formats that have suffixes, by rank, each with the pattern of its files' names."""
+    ranked = sorted((kind for kind in _classes() if not issubclass(kind, TableFormat)), key=lambda kind: kind.rank)
     return {kind: re.compile(rf".*\.({kind.suffixes})", re.IGNORECASE | re.DOTALL) for kind in ranked}
+
+
+def table_format(filesystem: fs.FileSystem, path: str, options: ReadOptions) -> type[TableFormat] | None:
+    """Return the format of the table that `path` names, if it names one."""
+    for kind in _classes():
+        if issubclass(kind, TableFormat) and kind.is_at(filesystem, path):
+            _require_options(kind, options)
+            return kind
+    return None
 
 
 def format_of(path: str) -> type[Format] | None:
@@ -64,11 +79,14 @@ def input_format(path: str, filesystem: fs.FileSystem, options: ReadOptions) -> 
     may_be_csv = is_unknown or ("input_encoding" in kind.option_names and not kind.is_opaque(path))
     if may_be_csv and options.csv_delimiter is not None:
         kind = CsvFiles
-    for name in msgspec.to_builtins(options):
-        if name not in (*kind.option_names, "input_exclude"):
-            hint = "; csv_delimiter makes it CSV" * may_be_csv
-            raise InputError(f"{name} does not apply to this input, which is read as {kind.name}{hint}")
+    _require_options(kind, options, "input_exclude", hint="; csv_delimiter makes it CSV" * may_be_csv)
     return kind
+
+
+def _require_options(kind: type[Format], options: ReadOptions, *also: str, hint: str = "") -> None:
+    for name in msgspec.to_builtins(options):
+        if name not in (*kind.option_names, *also):
+            raise InputError(f"{name} does not apply to this input, which is read as {kind.name}{hint}")
 
 
 def data_files(

@@ -27,6 +27,8 @@ class ReadArguments(TypedDict, total=False):
 class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
     input_exclude: list[str] | None = None
     """A glob, such as `_*` or `*.md`. Files and folders of the input with such a name are left out."""
+    input_version: int | None = None
+    """The version of a Delta table, or the snapshot id of an Iceberg table. The default is the latest."""
     input_encoding: str | None = None
     """The encoding of CSV and text files, such as cp1252. The default is UTF-8, and a byte order mark wins."""
     csv_delimiter: str | None = None
@@ -57,6 +59,7 @@ class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
             self.csv_skip_lines = checks.optional_integer("csv_skip_lines", by_file, 0)
         if self.sheet is not None and not isinstance(self.sheet, str):
             checks.refuse("sheet", "the name of a sheet", self.sheet)
+        self.input_version = checks.optional_integer("input_version", self.input_version, 0)
         if self.input_exclude is not None:
             self.input_exclude = checks.strings("input_exclude", self.input_exclude)
             if any("/" in glob for glob in self.input_exclude):

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -34,11 +34,10 @@ class Parquet(Format):
     name = "Parquet"
     suffixes = r"(parquet|parq|pq)(\.\w+)?"
     rank = 10
+    _indexes: Mapping[str, RangeIndex] = {}  # By path, where they become a column.
 
     def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
-        with ThreadPoolExecutor(THREADS) as threads:
-            footers = list(threads.map(self._footer, paths.values()))
-        self._indexes: dict[str, RangeIndex] = {}  # By path, where they become a column.
+        footers = self.footers(paths.values())
         counts = [footer.rows for footer in footers]
         indexes = [range_index(footer.schema, footer.rows) if footer.rows else None for footer in footers]
         stored = {column for footer in footers if footer.rows for column in footer.schema.names}
@@ -56,6 +55,10 @@ class Parquet(Format):
             first_with.setdefault(schema, name)
         fields = _merged(first_with, has_many_dictionaries)
         return counts, pa.schema(fields, _lasting_metadata(list(schemas.values())))
+
+    def footers(self, paths: Iterable[str]) -> list[_Footer]:
+        with ThreadPoolExecutor(THREADS) as threads:
+            return list(threads.map(self._footer, paths))
 
     def tables(self, path: str) -> Iterator[pa.Table]:
         index, position, fitting = self._indexes.get(path), 0, FIRST_BATCH_ROWS

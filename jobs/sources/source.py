@@ -22,7 +22,7 @@ from ..files.paths import is_uri, without_secrets
 from ..files.uris import Uri
 from ..media.ahead import read_ahead
 from .base import THREADS, ColumnUse, Format, blaming
-from .listing import data_files, format_of, input_format
+from .listing import data_files, format_of, input_format, table_format
 from .options import ReadOptions
 from .parquet import Parquet
 
@@ -95,19 +95,26 @@ class Source:
             text_columns: Columns that stay text where the files state no types.
             needed_columns: The names that the job mentions, by which a format finds its header.
             image_columns: The columns that the task shows as images, if it names any.
-            options: How to read files of text.
+            options: How to read it.
             scan: Whether to open the files now. Otherwise `only` opens them.
             may_be_empty: Whether a folder or a glob may have no files.
         """
         shown, options = without_secrets(location), options or ReadOptions()
+        table = None
         try:
             self._filesystem, pattern = locate(location)
-            self._root, found = data_files(self._filesystem, pattern, output and locate(output)[1], options)
+            if table_kind := table_format(self._filesystem, pattern, options):
+                table = table_kind(self._filesystem, options, ColumnUse())
+                self._root, found = table.data_files(location, pattern)
+            else:
+                self._root, found = data_files(self._filesystem, pattern, output and locate(output)[1], options)
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
         if not found and not (may_be_empty and _is_folder_or_glob(self._filesystem, pattern, self._root)):
             raise MissingInput(f"found no Parquet, JSON, CSV, workbook, document or image file at {shown}")
-        kind = input_format(found[0].path, self._filesystem, options) if found else Parquet
+        kind = table_kind or (input_format(found[0].path, self._filesystem, options) if found else Parquet)
+        self.table_version = table.version if table else None
+        """The version at which a Delta or Iceberg table is read. Other inputs have none."""
         self.image_columns = kind.image_columns
         """The default of the task's `image_columns`."""
         shown_as_images = self.image_columns if image_columns is None else image_columns
@@ -115,7 +122,7 @@ class Source:
         in_paths = {field.name for field in _partition_fields(names)}
         needed = tuple(name for name in dict.fromkeys(needed_columns) if name not in in_paths)
         columns = ColumnUse(needed, tuple(text_columns), tuple(shown_as_images))
-        self._format = kind(self._filesystem, options, columns)
+        self._format = table or kind(self._filesystem, options, columns)
         self.folder = _folder_of(location, pattern, self._root)
         """Where the paths in its cells start from."""
         kept = [info for info in found if info.size or kind.is_opaque(info.path)]
@@ -131,7 +138,7 @@ class Source:
     def only(self, names: Sequence[str]) -> Self:
         """These of its files, in this order, as if there were no others."""
         source = copy.copy(self)
-        source._format = type(self._format)(self._filesystem, self._format.options, self._format.columns)
+        source._format = self._format.unscanned()
         source.versions = {name: self.versions[name] for name in names}
         source._scan(names)
         return source
@@ -154,7 +161,7 @@ class Source:
         self._kept: dict[int, pa.Table] = {}
         self.faults: Mapping[int, str] = _Faults(self._format, paths.values(), counts)
         """Why a row must fail without a request, by its position in the input. Reading a row may add its fault."""
-        for field in _partition_fields(names):
+        for field in _partition_fields(names) if self.table_version is None else ():  # A log states its own.
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
         self.row_schema = pa.schema([*self.schema, *self._format.hidden_fields], self.schema.metadata)

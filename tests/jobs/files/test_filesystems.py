@@ -10,10 +10,12 @@ import sys
 import traceback
 from collections import Counter
 from contextlib import closing
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from deltalake import write_deltalake
 from moto.server import ThreadedMotoServer
 
 from rayform.jobs.files.filesystems import locate
@@ -209,6 +211,13 @@ def test_a_path_means_what_it_says(s3):
         "odd/é #1 100%+@": [3],
     }.items():
         assert ids(s3.uri(path)) == expected
+
+
+def test_a_delta_table_in_a_bucket(s3, tmp_path):
+    write_deltalake(tmp_path, pa.table({"id": [1, 2], "shop": ["a", "b"]}), partition_by=["shop"])
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        put(s3, f"delta/{file.relative_to(tmp_path)}", file.read_bytes())
+    assert ids(s3.uri("delta")) == [1, 2]
 
 
 def test_a_prefix_with_no_objects_is_an_empty_folder(s3):

@@ -33,9 +33,8 @@ class Numbers(Format):
 @pytest.fixture
 def numbers(monkeypatch):
     monkeypatch.setattr(image_files, "Numbers", Numbers, raising=False)
-    listing.formats.cache_clear()
-    yield
-    listing.formats.cache_clear()
+    for name in ("_classes", "formats"):
+        monkeypatch.setattr(listing, name, getattr(listing, name).__wrapped__)
 
 
 def test_a_class_in_the_package_is_found_by_its_suffix_and_may_fail_a_row_while_reading_it(numbers, tmp_path):

@@ -22,7 +22,7 @@ def table_with(tmp_path, log):
 def test_a_table_is_refused_from_above_and_from_inside(tmp_path, kind, log):
     table_with(tmp_path, log)
     inside = ["lake/table/data", "lake/table/data/day=1", "lake/table/data/*/*.parquet", "link"]
-    for pattern in ["lake/table", "lake", "lake/**/*.parquet", "lake/*/data", "lake/*/data/day=1/a.parquet", *inside]:
+    for pattern in ["lake", "lake/**/*.parquet", "lake/*/data", "lake/*/data/day=1/a.parquet", *inside]:
         with pytest.raises(ValueError, match=f"lake/table is an? {kind} table"):
             Source(f"{tmp_path}/{pattern}")
     assert len(read(tmp_path / "lake/table/data/day=1/a.parquet")) == 1
