@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -13,6 +14,7 @@ from ...params.config import EngineConfig
 from ...params.errors import InputError
 from ..files.paths import without_secrets
 from ..sources.documents import is_pdf_name
+from ..sources.options import ReadOptions
 from ..sources.source import MissingInput, Source
 from ..steps.binding import bind, choose_defaults, needed_columns
 from ..steps.pipeline import Pipeline
@@ -22,7 +24,7 @@ from ..store.folder import OutputFolder
 from ..store.inputs import JobInput
 from ..store.layout import Layout
 from ..store.manifest import Manifest, StepRecord
-from ..store.migrations import restrict_input
+from ..store.migrations import added_reading, restrict_input
 from ..store.parts import input_schema
 from .job_adapter import JobAdapter
 from .settings import Settings
@@ -38,18 +40,14 @@ class Plan:
 
     def __init__(self, settings: Settings) -> None:
         tasks = settings.steps.tasks.values()
-        image_columns = [task.image_columns for task in tasks if task.image_columns is not None]
-        listing = Source(
-            settings.input,
-            output=settings.output,
-            text_columns=[task.params_column for task in tasks if task.params_column],  # A struct would merge schemas.
-            needed_columns=needed_columns(settings.steps),
-            image_columns=[name for names in image_columns for name in names] if image_columns else None,
-            options=settings.reading,
-            scan=False,
-            may_be_empty=settings.append or settings.retry,
-        )
-        self.settings, self.input = settings, JobInput(listing, append=settings.append, retry=settings.retry)
+        self.settings, earlier = settings, None
+        with suppress(InputError, OSError):  # It is raised again below, after any error of the input.
+            earlier = OutputFolder(settings.output).manifest(overwrite=settings.overwrite)
+        self._added_reading = added_reading(earlier, self._listing) if earlier else {}
+        self._reading = (earlier.lasting_reading if earlier else {}) | self._added_reading
+        self._reading |= msgspec.to_builtins(settings.reading)
+        listing = self._listing(self._reading)
+        self.input = JobInput(listing, append=settings.append, retry=settings.retry)
         self.adapters = {lora: JobAdapter.find(lora) for lora in {task.lora for task in tasks} if lora}
         self.folder = OutputFolder(settings.output)
         if any(self.folder.holds(listing.path_of(name)) for name in listing.versions):
@@ -70,6 +68,8 @@ class Plan:
             restrict_input(earlier, self.input.listing)
         if earlier is None and not self.input.listing.versions:
             raise MissingInput(f"found no file with rows at {without_secrets(settings.input)}")
+        if earlier is not None:
+            earlier.reading |= self._added_reading
         recorded = {} if earlier is None else earlier.steps
         tasks = {name: self._with_images(task, recorded.get(name)) for name, task in settings.steps.tasks.items()}
         for name in tasks.keys() & recorded.keys():
@@ -83,7 +83,7 @@ class Plan:
             limit=settings.limit,
             sample_rows=settings.sample_rows,
             shard_rows=settings.shard_rows,
-            reading=msgspec.to_builtins(settings.reading),
+            reading=self._reading,
         )
         """The job as this run describes it. A retry's params may differ from the manifest's."""
         self.manifest, self.is_new = earlier or self.requested, earlier is None
@@ -134,6 +134,20 @@ class Plan:
         if self.layout.rows == self.layout.input_rows:
             return range(self.source.rows)
         return self.layout.segments[0].rows if self.source.rows == self.layout.input_rows else ()
+
+    def _listing(self, reading: dict[str, Any]) -> Source:
+        settings, tasks = self.settings, self.settings.steps.tasks.values()
+        image_columns = [task.image_columns for task in tasks if task.image_columns is not None]
+        return Source(
+            settings.input,
+            output=settings.output,
+            text_columns=[task.params_column for task in tasks if task.params_column],  # A struct would merge schemas.
+            needed_columns=needed_columns(settings.steps),
+            image_columns=[name for names in image_columns for name in names] if image_columns else None,
+            options=ReadOptions(**reading),
+            scan=False,
+            may_be_empty=settings.append or settings.retry,
+        )
 
     def _record(self, task: TaskConfig, earlier: StepRecord | None) -> StepRecord:
         defaults = choose_defaults(task, None if earlier is None else earlier.defaults)

@@ -142,6 +142,12 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
         return next(iter(self.steps.values()))
 
     @property
+    def lasting_reading(self) -> dict[str, Any]:
+        """The reading options that hold for a run that leaves them out, since an earlier run may have chosen them."""
+        lasting = ("input_exclude", "csv_escape")
+        return {name: value for name, value in self.reading.items() if name in lasting or isinstance(value, dict)}
+
+    @property
     def prefix(self) -> str:
         return str(self.first.task.get("output_prefix", ""))
 

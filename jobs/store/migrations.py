@@ -3,13 +3,16 @@
 | format | release | what it lacks |
 |---|---|---|
 | 1 | 0.1 | the manifest's `id` and `started_at`, and rayform's metadata in the footers of the output files |
-| 2 | 0.2 | each step's `defaults`, a `reasoning_parser` that says that there is none, and `has_only_text_files` |
+| 2 | 0.2 | each step's `defaults`, a `reasoning_parser` of none, `has_only_text_files`, and some reading options |
 """
 
 import copy
+import itertools
+import logging
 import uuid
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -18,8 +21,11 @@ import pyarrow as pa
 
 from ...params.errors import InputError
 from ...params.reasoning import NO_PARSER
+from ..sources.csv_files import CsvFiles
 from ..sources.documents import PLAIN_SUFFIXES, Documents
-from ..sources.source import Source
+from ..sources.listing import format_of
+from ..sources.options import ReadOptions
+from ..sources.source import InputFile, Source
 from ..sources.tables import take
 from ..steps.stored_types import conformed
 from ..steps.task import without_defaults
@@ -29,6 +35,8 @@ from .manifest import FORMAT, Manifest
 from .summary import Summary
 
 _DEFAULTS_BEFORE_FORMAT_3 = {"temperature": 1.0, "seed": 0, "chunk_rows_repeat_the_text": True}
+_UNREAD_BEFORE_FORMAT_3 = ("*.xlsx", "*.xlsm", "*.xlsb", "*.xls", "*.ods", "_*")  # Workbooks may hide the others.
+_MOST_LINES_ABOVE_A_HEADER = 64
 
 
 def read_manifest(stored: dict[str, Any], first_part_time: float | None = None) -> Manifest:
@@ -81,6 +89,53 @@ def restrict_input(manifest: Manifest, listing: Source) -> None:
     """Make an input that 0.2 began on text files leave out the PDFs and other documents beside them."""
     if manifest.has_only_text_files:
         listing.read_as(_TextFiles)
+
+
+def added_reading(manifest: Manifest, open_input: Callable[[dict[str, Any]], Source]) -> dict[str, Any]:
+    """Return the reading options to add to a manifest's, so that the input has the files and rows that it records.
+
+    Earlier releases skipped more names, guessed where a CSV file's header is, and took its backslashes for text.
+    """
+    if manifest.format >= 3:
+        return {}
+    added: dict[str, Any] = {}
+    logger = logging.getLogger("rayform")
+    was_disabled, logger.disabled = logger.disabled, True  # Only the reading that is chosen may warn.
+    try:
+        listing, names = open_input(manifest.reading), [file.name for file in manifest.input]
+        for glob in _UNREAD_BEFORE_FORMAT_3:
+            excludes = ReadOptions(input_exclude=[glob]).excludes
+            if any(map(excludes, listing.versions)) and not any(map(excludes, names)):
+                added.setdefault("input_exclude", []).append(glob)
+                listing = open_input(manifest.reading | added)
+        for file in manifest.input:
+            is_csv = format_of(file.name) is CsvFiles or "csv_delimiter" in manifest.reading
+            if is_csv and file.name in listing.versions and not _reads_as(listing, file):
+                added |= _csv_options(file, manifest.reading | added, open_input)
+    finally:
+        logger.disabled = was_disabled
+    return added
+
+
+def _csv_options(
+    file: InputFile, reading: dict[str, Any], open_input: Callable[[dict[str, Any]], Source]
+) -> dict[str, Any]:
+    """Find the options that give a CSV file its recorded number of rows. For an edited file there may be none."""
+    skips: list[dict[str, Any]] = [{}]
+    if isinstance(by_file := reading.get("csv_skip_lines", {}), dict):
+        skips += ({"csv_skip_lines": by_file | {file.name: count}} for count in range(_MOST_LINES_ABOVE_A_HEADER))
+    for skip, escape in itertools.product(skips, ({}, {"csv_escape": '"'})):
+        if (listing := open_input(reading | skip | escape)).size_of(file.name) != file.bytes:
+            break
+        if _reads_as(listing, file):
+            return skip | escape
+    return {}
+
+
+def _reads_as(listing: Source, file: InputFile) -> bool:
+    with suppress(InputError):
+        return listing.only([file.name]).files == [file]
+    return False
 
 
 def adopt_parts(manifest: Manifest, layout: Layout, shards: set[int], read: Callable[[str], bytes]) -> None:
