@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -47,6 +48,8 @@ class Plan:
         self._reading = (earlier.lasting_reading if earlier else {}) | self._added_reading
         self._reading |= msgspec.to_builtins(settings.reading)
         listing = self._listing(self._reading)
+        if listing.table_version is not None:
+            self._pin_table(listing.table_version)
         self.input = JobInput(listing, append=settings.append, retry=settings.retry)
         self.adapters = {lora: JobAdapter.find(lora) for lora in {task.lora for task in tasks} if lora}
         self.folder = OutputFolder(settings.output)
@@ -148,6 +151,16 @@ class Plan:
             scan=False,
             may_be_empty=settings.append or settings.retry,
         )
+
+    def _pin_table(self, version: int) -> None:
+        """Record the version at which a Delta or Iceberg table is read, so that every later run reads the same."""
+        output = without_secrets(self.settings.output)
+        advice = f"To answer the table's current rows, run the job with --output NEW --reuse {shlex.quote(output)}"
+        if self.settings.append:
+            raise InputError(f"append does not apply to a table, whose rows may be updated or deleted. {advice}")
+        if "input_version" in self._reading and self.settings.reading.input_version is None:
+            logger.warning("reading version %d of the table, at which the output began. %s", version, advice)
+        self._reading["input_version"] = version
 
     def _record(self, task: TaskConfig, earlier: StepRecord | None) -> StepRecord:
         defaults = choose_defaults(task, None if earlier is None else earlier.defaults)

@@ -16,12 +16,14 @@ class ReadArguments(TypedDict, total=False):
     """The keyword arguments that say how the input is read. `ReadOptions` documents each."""
 
     input_exclude: str | list[str] | None
+    input_version: int | None
     input_encoding: str | None
     csv_delimiter: str | None
     csv_skip_lines: int | dict[str, int] | None
     csv_header: bool | None
     csv_quotes: bool | None
     csv_escape: str | None
+    sheet: str | None
 
 
 class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):

@@ -144,7 +144,7 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
     @property
     def lasting_reading(self) -> dict[str, Any]:
         """The reading options that hold for a run that leaves them out, since an earlier run may have chosen them."""
-        lasting = ("input_exclude", "csv_escape")
+        lasting = ("input_exclude", "input_version", "csv_escape")
         return {name: value for name, value in self.reading.items() if name in lasting or isinstance(value, dict)}
 
     @property

@@ -15,6 +15,8 @@ from pyroaring import BitMap
 
 from rayform.jobs.sources.options import ReadOptions
 from rayform.jobs.sources.source import Source
+from tests.jobs.runner.support import run_here  # noqa: F401
+from tests.jobs.support import output, shard_files
 
 
 def rows(location, **options):
@@ -73,6 +75,27 @@ def test_rows_in_a_deletion_vector_never_run(tmp_path):
     removal = {"path": add["path"], "dataChange": True}
     commit(folder, {"remove": removal}, {"add": add | {"deletionVector": place | {"cardinality": len(deleted)}}})
     assert [row["id"] for row in rows(folder)] == [each for each in range(2000) if each not in deleted]
+
+
+def test_a_resume_reads_the_version_that_the_job_began_with(tmp_path, run_here, caplog):  # noqa: F811
+    write_deltalake(tmp_path / "in", pa.table({"text": list("abcde")}))
+    run_here()
+    first = output(tmp_path)
+    assert json.loads((tmp_path / "out/_manifest.json").read_text())["input_version"] == 0
+    shard_files(tmp_path)[1].unlink()
+    DeltaTable(tmp_path / "in").delete("text = 'd'")
+    assert run_here().resumed_rows == 3
+    assert output(tmp_path) == first
+    assert "reading version 0 of the table" in caplog.text
+    with pytest.raises(ValueError, match=r"append does not apply.*--reuse .*/out"):
+        run_here(append=True)
+    with pytest.raises(ValueError, match="input_version was 0 and is now 1"):
+        run_here(input_version=1)
+    DeltaTable(tmp_path / "in").vacuum(0, dry_run=False, enforce_retention_duration=False)
+    with pytest.raises(ValueError, match=r"version 0 .*vacuumed"):
+        run_here()
+    run_here(overwrite=True)
+    assert output(tmp_path)["text"].to_pylist() == list("abce")
 
 
 def test_a_version_that_was_vacuumed_says_so(tmp_path):
