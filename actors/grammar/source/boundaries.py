@@ -24,9 +24,11 @@ _UNSPACED = rf"[{_any_of('Line_Break', 'ID CJ NS SA AK AP AS H2 H3 JL JV JT')}--
 _LETTER = rf"(?:[A-Za-z]|[[\p{{L}}\p{{Nl}}\p{{No}}]--{_UNSPACED}])"
 _MARK = _any_of("Word_Break", "Extend Format ZWJ")
 WORD = regex.compile(f"{_LETTER}(?:[A-Za-z]++|{_MARK}*+{_LETTER})++", regex.VERSION1)
-# `\X` alone would yield every character. A longer cluster shows in its first or its second one.
+_EXTENDERS = _any_of("GCB", "Extend ZWJ SpacingMark")
+# `\X` alone would yield every character, and a longer cluster shows in its first or its second one. Flags are matched
+# apart, since `\X` takes quadratic time on a run of them.
 _LONG_CLUSTER = regex.compile(
-    rf"(?={_any_of('GCB', 'Prepend L')}|.{_any_of('GCB', 'Extend ZWJ SpacingMark V T Regional_Indicator')})\X"
+    rf"\p{{GCB=RI}}{{1,2}}{_EXTENDERS}*+|(?={_any_of('GCB', 'Prepend L')}|.(?:{_EXTENDERS}|{_any_of('GCB', 'V T')}))\X"
 )
 _SPACES = np.array([chr(code).isspace() for code in range(0x3002)])  # U+3000 is the last white space.
 

@@ -22,9 +22,9 @@ _MONTH = r"(?<!\d)(?P<month>\d\d?)(?!\d)"
 _YEAR = r"(?<!\d)(?P<year>\d{4}|\d\d(?![.,:]\d))(?!\d)"
 _FULL_YEAR = r"(?<!\d)(?P<year>\d{4})(?!\d)"
 _GAP = r"[\s,./'\u2019-]{0,5}"
-_SEPARATOR = r"[\u200e\u200f ]?(?P<separator>[./-]) ?"
+_SEPARATOR = r"(?P<separator>[\u200e\u200f ]?[./-] ?)"
 # Only a year in full makes a date of 29-03/2018.
-_NEXT_SEPARATOR = r"[\u200e\u200f ]?(?:(?P=separator)|[/-](?=\d{4})) ?"
+_NEXT_SEPARATOR = r"(?:(?P=separator)|[./-] ?(?=(?:19|20)\d\d))"
 _NUMERIC = {
     "dmy": _DAY + _SEPARATOR + _MONTH + _NEXT_SEPARATOR + _YEAR,
     "mdy": _MONTH + _SEPARATOR + _DAY + _NEXT_SEPARATOR + _YEAR,

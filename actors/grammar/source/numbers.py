@@ -26,9 +26,10 @@ _FRACTION = rf"(?:(?:{_POINT}|,)\d++)"
 _END = rf"(?!(?:{_POINT}|,)?\d)"
 
 # In running text, brackets repeat a number or add a remark: "thirty (30) days", "ten dollars ($10).", "Dune (1965)".
+# They also hold area codes and the numbers of clauses.
 _REMARK = (
     r"(?:(?<=\p{L}\s)\((?!\d[^()]{0,30}[.,]\d\d\))[^()]{1,40}\)(?:[.,;](?!\d)|\s\p{Ll}| \p{L}(?!\p{Lu}\p{Lu}\b))"
-    r"|\(\d{4}\)|(?<![^\n])\(\d\d?\) \p{L})"
+    r"|\((?:\d{4,}|0\d+)\)|(?<=[\w)])\(\d+\)|\(\d{3}\) ?\d{3}-\d|(?<![^\n])\(\d\d?\) \p{L})"
 )
 
 _DIGITS = re.compile(r"\.?\d(?:.*\d)?")

@@ -159,7 +159,7 @@ class _Reader:
         if schema.get("format") in KNOWN_FORMATS:
             node.format = schema["format"]
         node.quote = schema.get(QUOTE_KEYWORD) or None
-        for name, keyword in DATE_BOUNDS.items() if node.format == "date" else ():
+        for name, keyword in DATE_BOUNDS.items() if node.format == "date" and self._document.has_quotes else ():
             if keyword in schema:
                 bound = Bound(datetime.date.fromisoformat(schema[keyword]).toordinal(), exclusive=name in ("gt", "lt"))
                 (node.earliest if name in ("ge", "gt") else node.latest).append(bound)
