@@ -20,6 +20,7 @@ LAYOUT = pa.field("__layout__", pa.struct({"pages": _PAGES, "boxes": pa.large_bi
 """Where a PDF's characters stand. This column travels with the rows, but the output does not keep it."""
 
 PLAIN_SUFFIXES = f"(txt|md|markdown){COMPRESSED}"
+_CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 _CHARSET = re.compile(rb"<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*[\"']?([\w-]+)", re.IGNORECASE)
 _SCHEMA = pa.schema([(PATH_COLUMN, pa.string()), (TEXT_COLUMN, pa.string()), (PAGES_COLUMN, _PAGES), LAYOUT])
 
@@ -66,18 +67,20 @@ class Documents(Format):
                 return _parsed(name, suffix, content)
             except InputError as error:
                 self.faults[path, 0] = str(error)
-            except PermissionError:
-                self.faults[path, 0] = f"cannot read {name}: permission denied"
+            except (PermissionError, FileNotFoundError) as error:
+                cause = "permission denied" if isinstance(error, PermissionError) else "it is gone"
+                self.faults[path, 0] = f"cannot read {name}: {cause}"
         return None
 
     def _content(self, path: str, limit: int) -> bytes:
-        with self.filesystem.open_input_stream(path) as file:
-            content = bytearray()
-            while len(content) <= limit and (block := file.read(2**20)):
-                content += block
-        if len(content) > limit:
-            raise InputError(f"{self._names[path]} is larger than the limit of {limit // 2**20} MiB")
-        return bytes(content)
+        name = self._names[path]
+        content = _at_most(limit, name, self.filesystem.open_input_stream(path, compression=None))
+        if (codec := _CODECS.get(_suffix(path))) is None:
+            return content
+        try:  # Unpacking comes apart from reading, so that a damaged file is told from a failing store.
+            return _at_most(limit, name, pa.input_stream(pa.py_buffer(content), codec))
+        except OSError as error:
+            raise InputError(f"cannot read {name}: it is damaged ({error})") from None
 
     def decoded(self, name: str, content: bytes) -> str:
         """Decode by the byte order mark, or else by an HTML file's own declaration, or else by `input_encoding`."""
@@ -101,6 +104,16 @@ def is_pdf_name(path: str) -> bool:
 
 def _suffix(path: str) -> str:
     return path.rpartition(".")[2].lower()
+
+
+def _at_most(limit: int, name: str, file: pa.NativeFile) -> bytes:
+    content = bytearray()
+    with file:
+        while len(content) <= limit and (block := file.read(2**20)):
+            content += block
+    if len(content) > limit:
+        raise InputError(f"{name} is larger than the limit of {limit // 2**20} MiB")
+    return bytes(content)
 
 
 def _declared_encoding(html: bytes) -> webencodings.Encoding | None:

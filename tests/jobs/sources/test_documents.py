@@ -57,6 +57,7 @@ def test_a_bad_file_fails_only_its_row(tmp_path, monkeypatch):
         "f.pdf": (b"", "cannot read f.pdf: it is empty"),
         "g.pdf": (bytes(2**22), "g.pdf is larger than the limit of 2 MiB"),
         "h.docx": (word("cut off")[:999], "cannot read h.docx: it is damaged"),
+        "i.txt.gz": (gzip.compress(b"cut off")[:15], "cannot read i.txt.gz: it is damaged"),
     }
     write(tmp_path, {name: content for name, (content, _) in causes.items()} | {"z.pdf": drawn("fine")})
     columns, (*faults, last) = read(tmp_path)
