@@ -7,7 +7,7 @@ import logging
 import pkgutil
 import re
 from abc import ABCMeta
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -16,6 +16,8 @@ from pyarrow import fs
 from ...params.errors import InputError
 from .base import Format
 from .csv_files import CsvFiles
+from .documents import TEXT_COLUMN, Documents
+from .image_files import ImageFiles
 from .json_lines import JsonLines
 from .options import ReadOptions
 from .parquet import Parquet
@@ -90,7 +92,7 @@ def _require_options(kind: type[Format], options: ReadOptions, *also: str, hint:
 
 
 def data_files(
-    filesystem: fs.FileSystem, pattern: str, output: str | None, options: ReadOptions
+    filesystem: fs.FileSystem, pattern: str, output: str | None, options: ReadOptions, needed: Collection[str] = ()
 ) -> tuple[str, list[fs.FileInfo]]:
     """Return the folder that a file, folder or glob starts from, and its data files, sorted by path."""
     root = PurePosixPath(pattern)
@@ -106,7 +108,7 @@ def data_files(
     files = {file.path: file for match in walk.matches(info, wildcards) for file in walk.files_in(match)}
     if walk.excluded:
         logger.warning("input_exclude leaves out %d names, such as %s", len(walk.excluded), min(walk.excluded))
-    return str(root), _data_among(filesystem, root, [files[path] for path in sorted(files)])
+    return str(root), _data_among(filesystem, root, [files[path] for path in sorted(files)], options, needed)
 
 
 class _Walk:
@@ -177,12 +179,22 @@ class _Walk:
             return b'"shard_rows"' in file.read()
 
 
-def _data_among(filesystem: fs.FileSystem, root: PurePosixPath, files: list[fs.FileInfo]) -> list[fs.FileInfo]:
+def _data_among(
+    filesystem: fs.FileSystem,
+    root: PurePosixPath,
+    files: list[fs.FileInfo],
+    options: ReadOptions,
+    needed: Collection[str],
+) -> list[fs.FileInfo]:
     """Return the files of the input's one format. Names such as `_notes.json` do not decide which that is."""
     by_format: dict[type[Format], list[fs.FileInfo]] = {kind: [] for kind in formats()}
     for file in files:
         if kind := format_of(file.path) if "." in file.base_name else Parquet:  # Hive and Athena write no suffix.
             by_format[kind].append(file)
+    if options.csv_delimiter is not None:  # Text files may then be CSV, but a PDF beside them is not.
+        by_format[Documents] = [file for file in by_format[Documents] if not Documents.is_opaque(file.path)]
+    elif TEXT_COLUMN in needed and any(Documents.is_opaque(file.path) for file in by_format[Documents]):
+        by_format[ImageFiles] = []  # They have no text. A saved web page brings its own, for example.
     start = len(str(root))
     plain = {kind: [file for file in own if "/_" not in file.path[start:]] for kind, own in by_format.items()}
     plain[Parquet] = plain[Parquet] if any(_is_parquet(filesystem, file.path) for file in plain[Parquet]) else []

@@ -107,7 +107,8 @@ class Source:
                 table = table_kind(self._filesystem, options, ColumnUse())
                 self._root, found = table.data_files(location, pattern)
             else:
-                self._root, found = data_files(self._filesystem, pattern, output and locate(output)[1], options)
+                skipped = output and locate(output)[1]
+                self._root, found = data_files(self._filesystem, pattern, skipped, options, needed_columns)
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None
         if not found and not (may_be_empty and _is_folder_or_glob(self._filesystem, pattern, self._root)):

@@ -45,6 +45,13 @@ def test_a_folder_may_mix_documents_and_has_pages_only_with_pdfs(tmp_path):
     assert list(read(tmp_path / "b.docx")[0]) == ["path", "text"]
 
 
+def test_the_job_decides_between_documents_and_the_files_beside_them(tmp_path):
+    write(tmp_path, {"a.html": b"<img src=a_files/logo.png>", "a_files/logo.png": b"PNG", "b.txt": b"x\ty\n1\t2\n"})
+    assert list(Source(str(tmp_path), needed_columns=["text"]).versions) == ["a.html", "b.txt"]
+    assert list(Source(str(tmp_path)).versions) == ["a_files/logo.png"]
+    assert Source(f"{tmp_path}/*.*", options=ReadOptions(csv_delimiter="tab")).schema.names == ["x", "y"]
+
+
 def test_a_bad_file_fails_only_its_row(tmp_path, monkeypatch):
     monkeypatch.setattr(documents, "MAX_CELL_BYTES", 2**20)
     monkeypatch.setattr(limits, "MAX_FILE_BYTES", 2**21)
