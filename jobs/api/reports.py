@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import pandas as pd
+
 from ..report.evaluation import Evaluation
 from ..report.output import Folder, Output, Table
 from ..report.report import Report
@@ -41,4 +43,15 @@ def report(
 
 
 def _output(given: Any, prefix: str | None) -> Output:
-    return Folder(os.fspath(given)) if isinstance(given, str | os.PathLike) else Table(frame_of(given).rows, prefix)
+    if isinstance(given, str | os.PathLike):
+        return Folder(os.fspath(given))
+    if isinstance(given, pd.DataFrame):
+        given = given.apply(lambda column: column.map(_with_dicts) if column.dtype == object else column)
+    return Table(frame_of(given).rows, prefix)
+
+
+def _with_dicts(cell: Any) -> Any:
+    """`pd.read_parquet` gives a map as a list of pairs, for which Arrow can infer no type."""
+    if isinstance(cell, list) and cell and all(isinstance(item, tuple) and len(item) == 2 for item in cell):
+        cell = dict(cell)
+    return {key: _with_dicts(item) for key, item in cell.items()} if isinstance(cell, dict) else cell

@@ -39,6 +39,7 @@ def export(output: str, file: str, wanted: Sequence[str] = (), *, partial: bool 
     names = [column.name for column in columns]
     target = Store(file)
     target.path, target.name = str(path.parent), without_secrets(file).rpartition("/")[0] or "."
+    target.create()
     with tqdm(total=folder.samples, unit=" rows", unit_scale=True, delay=1, leave=False, disable=not use_tqdm) as bar:
         target.commit(path.name, lambda stream: write(stream, names, _rows(folder, columns, bar)), lambda: None)
     return folder.samples

@@ -140,9 +140,10 @@ class Table(Output):
         steps = [
             name
             for each in table.schema
-            if pa.types.is_struct(each.type) and each.type.get_field_index("answered_by") >= 0
+            if each.name.endswith("_info") and _may_be_details(each.type)
             if (name := each.name.removeprefix(prefix).removesuffix("_info")) and prefix + name in table.schema.names
         ]
+        steps = [] if prefix + "sample_index" in table.schema.names else steps
         needed = ("row_index", "valid", "error")
         if missing := [prefix + name for name in needed if prefix + name not in table.schema.names]:
             raise InputError(f"the table has no column {missing[0]!r}; give a table as map_table returned it")
@@ -168,6 +169,11 @@ class Table(Output):
         return Place("", start), pa.record_batch(
             [column.combine_chunks() for column in rows.columns], schema=rows.schema
         )
+
+
+def _may_be_details(kind: pa.DataType) -> bool:
+    """In pandas, the details of a step that ran on no row have no type."""
+    return bool(pa.types.is_null(kind) or (pa.types.is_struct(kind) and "answered_by" in kind.names))
 
 
 def _prefix(schema: pa.Schema) -> str:

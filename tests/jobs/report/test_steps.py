@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-import pyarrow as pa
+import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
@@ -76,10 +76,10 @@ def test_a_step_against_a_job_with_one_prompt(out, rows, tmp_path):
     assert [step["changed"] for step in report(out, against=out)[0]["steps"].values()] == [0, 0]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, "read_parquet"])
 def test_a_table_with_steps(out, kind):
     answers = pq.read_table(out).drop_columns(list(TABLE))
-    frame = frame_of(KINDS[kind](TABLE)).beside(range(60), pa.table(answers))
+    frame = frame_of(KINDS[kind](TABLE)).beside(range(60), answers) if kind in KINDS else pd.read_parquet(out)
     for options in ({"step": "refund"}, {"step": "topic", "gold_column": "team"}):
         ours, theirs = (report(each, **options)[0] for each in (frame, out))
         names = ("rows", "valid", "answered_by", "labels", "thresholds")

@@ -3,6 +3,8 @@
 import html
 import json
 
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -11,8 +13,6 @@ import rayform
 from rayform.jobs.api.frames import frame_of
 from tests.jobs.report.support import constrained, not_valid, scored, valid, write_output
 from tests.jobs.support import numbered
-
-pd, pl = pytest.importorskip("pandas"), pytest.importorskip("polars")
 
 KINDS = {"arrow": pa.table, "pandas": pd.DataFrame, "polars": pl.DataFrame}
 DISH = {
@@ -73,7 +73,7 @@ def test_a_table_gives_the_figures_of_the_folder(tmp_path, kind, case):
 def test_a_sorted_frame_with_a_gold_column_added_later(tmp_path):
     params, answers, gold = CASES["labels"]
     table = {"text": numbered(4)["text"]}
-    frame = as_returned("pandas", table, write_output(tmp_path, table, answers, sampling_params=params))
+    frame = pd.read_parquet(write_output(tmp_path, table, answers, sampling_params=params))
     result = rayform.report(frame.assign(gold=gold).sort_values("confidence"), "gold", against=frame.iloc[[3, 0, 1]])
     assert (result["accuracy"], result["compared_rows"], result["changed"]) == (0.5, 3, 0)
     assert "Accuracy: 50% (2 of 4)" in str(result)
