@@ -91,7 +91,7 @@ class _ClassPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if self._copy_modules and isinstance(value, type | FunctionType | ModuleType):
             module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
-            if module and _is_users_own(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
+            if module and is_users_own(module) and module.__name__ not in cloudpickle.list_registry_pickle_by_value():
                 cloudpickle.register_pickle_by_value(module)
                 self._registered.append(module)
         reduced = super().reducer_override(value)
@@ -101,7 +101,7 @@ class _ClassPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def _is_users_own(module: ModuleType) -> bool:
+def is_users_own(module: ModuleType) -> bool:
     file, package = getattr(module, "__file__", None) or "", module.__name__.partition(".")[0]
     if not file.endswith(".py") or package in ("__main__", "rayform") or package in sys.stdlib_module_names:
         return False

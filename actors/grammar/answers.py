@@ -1,6 +1,7 @@
 """Checks a finished JSON answer, and gives its value and the spans of its quotes. It needs no tokenizer."""
 
 import json
+from contextlib import suppress
 from decimal import Decimal
 from functools import reduce
 from operator import getitem
@@ -56,6 +57,13 @@ class JsonChecker:
             or self._validator.error(value, source, _values(resolved))
             or (self._class.error(text) if self._class else None)
         )
+
+    def class_error(self, text: str, source: str | None = None) -> str | None:
+        """Say why the Pydantic class rejects an answer that meets the schema, or return None if it does not."""
+        with suppress(ValueError):  # The class then says what is wrong with the text.
+            resolved = self._resolve(text, source)
+            text = _exact_text(resolved.value) if resolved.quotes else text
+        return self._class.error(text) if self._class else None
 
     def parse(self, text: str, source: str | None = None) -> Any:
         """Return the JSON value of a valid answer, in which a quoted date is ISO text and a quoted number a number."""

@@ -4,14 +4,24 @@ import itertools
 import logging
 from collections.abc import Iterable
 
-from ...params.errors import RunError
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from ...params.errors import InputError, RunError
 from ..files.paths import recorded_folder
+from ..sources.tables import take
+from ..steps.generate import Generate
+from ..steps.revalidation import Revalidator
 from ..store.answer_counts import StepCounters
 from ..store.audit import Audit
-from ..store.manifest import Retry
+from ..store.compaction import repeated_file
+from ..store.manifest import NO_CLASS, Retry
 from ..store.migrations import adopt_parts
-from ..store.parts import Stamp, interim_name, part_name
+from ..store.parts import DamagedPart, Stamp, interim_name, part_name, row_groups
+from ..store.stored_answers import answers_of, cells_of
 from ..store.summary import Summary
+from ..store.widening import rewrite_parts
 from ..store.writer import PartWriter
 from .plan import Plan
 
@@ -43,9 +53,14 @@ class JobOutput:
                 logger.warning("the output %s has no rows to retry, so all are run", plan.folder.name)
         else:
             adopt_parts(plan.manifest, plan.layout, plan.folder.finished_shards(), plan.folder.content)
-            audit = self._audit(plan.input.doubtful_shards())
+            rewrite_parts(plan.folder, plan.manifest)
+            audit = self._audit(
+                plan.input.doubtful_shards(), reads_pages=not (plan.settings.append or plan.settings.retry)
+            )
+            self._require_valid_answers(audit)
             self.retry = self._join_retry(audit) if plan.settings.retry else 0
             self._take_stock(audit)
+            self._require_new_rows()
         self._valid_before = {shard: self._stamps[shard].summary.valid for shard in self.flawed}
         self._retried = sum(self.flawed.values())
 
@@ -57,10 +72,15 @@ class JobOutput:
         self._delete_stale_files()
         job_input, manifest = self._plan.input, self._manifest
         manifest.input, manifest.appended_from = job_input.layout.files, job_input.appended_from
-        manifest.input_versions = job_input.listing.versions
+        # A file that has vanished is remembered until rows come, which may be its own after a compaction.
+        vanished = () if job_input.layout.shards != job_input.seen_shards else job_input.vanished
+        manifest.input_versions = dict.fromkeys(sorted(vanished), "") | job_input.listing.versions
+        if self.writer.is_widened:
+            manifest.new_schema = self.writer.input_schema.serialize().to_pybytes()
         if self._plan.pipeline.carried:
             manifest.input_folder = recorded_folder(job_input.listing.folder, self._folder.name)
         self._folder.write_manifest(manifest)
+        rewrite_parts(self._folder, manifest)
 
     def check(self) -> None:
         """Recheck the files once the work is done, and queue the shards of damaged ones again."""
@@ -101,18 +121,66 @@ class JobOutput:
             raise RunError(f"{scope}{shortfall}, most often with: {next(iter(self._latest.causes))}")
         folder.mark_finished()
 
-    def _audit(self, shards_against_input: Iterable[int]) -> Audit:
+    def _audit(self, shards_against_input: Iterable[int], *, reads_pages: bool = False) -> Audit:
         try:
             audit = Audit(self._folder, self._manifest, self._plan.input)
         except ValueError:
             self._folder.mark_unfinished()
             raise
+        if reads_pages:
+            audit.check_pages()
         if not audit.stamps.keys() >= set(self._plan.input.seen_shards):
             self._folder.mark_unfinished()
         audit.check_against_input(shards_against_input)
         for shard, damage in sorted(audit.damaged.items()):
             logger.warning("%s %s, so its rows are run again", part_name(shard), damage)
         return audit
+
+    def _require_valid_answers(self, audit: Audit) -> None:
+        """Check the stored answers of each step whose Pydantic class may have changed, and record the class."""
+        plan, manifest = self._plan, self._manifest
+        for name, record in manifest.steps.items():
+            new, step = plan.requested.steps[name], plan.pipeline.steps[name]
+            record.processors = record.processors or (None if plan.settings.retry else new.processors)
+            if new.validator is not None and new.validator == record.validator:
+                continue
+            record.validator = None if new.validator == NO_CLASS else new.validator
+            if new.validator != NO_CLASS and isinstance(step, Generate):
+                revalidator = Revalidator(step)
+                for file in [*map(part_name, audit.stamps), *audit.interim]:
+                    self._require_accepted(file, name, step, revalidator)
+
+    def _require_accepted(self, file: str, name: str, step: Generate, revalidator: Revalidator) -> None:
+        manifest, folder = self._manifest, self._folder
+        columns = dict.fromkeys([*step.columns, *self._plan.pipeline.carried[:1]])
+        try:
+            with folder.open(file) as stream:
+                for table in row_groups(stream):
+                    answers = answers_of(table, manifest, self._plan.tasks.target(name), step.answer_column)
+                    own = np.flatnonzero(
+                        pc.and_(answers["valid"], pc.equal(answers["answered_by"], name)).fill_null(False)
+                    ).tolist()
+                    rows = take(cells_of(table, manifest, columns), own)
+                    for position, error in revalidator.rejections(rows, take(answers, own)):
+                        row = table[f"{manifest.prefix}row_index"][own[position]]
+                        raise folder.of_another_job([f"its row {row} is valid there, but now {error}"])
+        except DamagedPart as damage:
+            raise InputError(f"{file} in {folder.name} {damage}; delete it to have its rows run again") from None
+
+    def _require_new_rows(self) -> None:
+        """Refuse an append whose files repeat the rows of files that have vanished."""
+        plan, job_input = self._plan, self._plan.input
+        vanished = job_input.vanished - self.writer.opaque
+        if vanished and plan.layout.shards != job_input.seen_shards and not plan.source.is_row_per_file:
+            compared = set(plan.source.schema.names).difference(plan.pipeline.changed_columns)
+            schema = pa.schema(field for field in self.writer.input_schema if field.name in compared)
+            if schema and (
+                name := repeated_file(self._folder, plan.layout, self._manifest.prefix, vanished, plan.source, schema)
+            ):
+                raise InputError(
+                    f"cannot append to {self._folder.name}: the new files repeat the rows of {name}, which is gone, "
+                    f"as after a compaction. {self._folder.reuse_advice}"
+                )
 
     def _take_stock(self, audit: Audit) -> None:
         layout, pipeline = self._plan.layout, self._plan.pipeline

@@ -93,7 +93,7 @@ class Plan:
         if changes := self.manifest.differences(self.requested, is_retry=settings.retry):
             only_params = not self.manifest.differences(self.requested, is_retry=True)
             raise self.folder.of_another_job(changes, _RETRY_HINT * only_params)
-        if changes := self.input.arrange(self.manifest, self.folder.finished_shards()):
+        if changes := self.input.arrange(self.manifest, self.folder):
             only_files = all(change.endswith((" is new", " is gone")) for change in changes)
             can_append = self.layout.rows == self.layout.input_rows
             raise self.folder.of_another_job(changes, _APPEND_HINT * (only_files and can_append))

@@ -21,7 +21,7 @@ from ..files.filesystems import locate
 from ..files.paths import is_uri, without_secrets
 from ..files.uris import Uri
 from ..media.ahead import read_ahead
-from .base import THREADS, ColumnUse, Format, blaming
+from .base import PATH_COLUMN, THREADS, ColumnUse, Format, blaming
 from .listing import data_files, format_of, input_format, table_format
 from .options import ReadOptions
 from .parquet import Parquet
@@ -134,11 +134,13 @@ class Source:
             logger.warning("skipping %d of the input's files, which have no bytes, such as %s", len(empty), empty[0])
         self.versions = dict(zip(self._sizes, map(self._version, kept), strict=True))
         """For each file's name, a text that changes whenever the file is written."""
+        self._moved_from: dict[str, str] = {}
         self._scan(list(self._sizes) if scan else [])
 
-    def only(self, names: Sequence[str]) -> Self:
-        """These of its files, in this order, as if there were no others."""
+    def only(self, names: Sequence[str], moved_from: Mapping[str, str] | None = None) -> Self:
+        """Open these files as if there were no others. One that has moved keeps the cells that its first name gave."""
         source = copy.copy(self)
+        source._moved_from = dict(moved_from or {})
         source._format = self._format.unscanned()
         source.versions = {name: self.versions[name] for name in names}
         source._scan(names)
@@ -162,7 +164,8 @@ class Source:
         self._kept: dict[int, pa.Table] = {}
         self.faults: Mapping[int, str] = _Faults(self._format, paths.values(), counts)
         """Why a row must fail without a request, by its position in the input. Reading a row may add its fault."""
-        for field in _partition_fields(names) if self.table_version is None else ():  # A log states its own.
+        first_names = [self._moved_from.get(name, name) for name in names]
+        for field in _partition_fields(first_names) if self.table_version is None else ():  # A log states its own.
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
         self.row_schema = pa.schema([*self.schema, *self._format.hidden_fields], self.schema.metadata)
@@ -170,6 +173,10 @@ class Source:
 
     def path_of(self, name: str) -> str:
         return str(PurePosixPath(self._root, name))
+
+    @property
+    def is_row_per_file(self) -> bool:
+        return self._format.is_row_per_file
 
     def size_of(self, name: str) -> int:
         return self._sizes[name]
@@ -184,6 +191,15 @@ class Source:
         """Of whole files. One that cannot be read has the empty digest."""
         with ThreadPoolExecutor(THREADS) as threads:
             return list(threads.map(self._file_digest, names))
+
+    def quick_digests(self, names: Iterable[str]) -> list[str]:
+        """Return each file's `tail_sha256`, or for an opaque file the digest of all its bytes."""
+
+        def digest(name: str) -> str:
+            return self._file_digest(name) if self._format.is_opaque(name) else self._tail_hash(name)
+
+        with ThreadPoolExecutor(THREADS) as threads:
+            return list(threads.map(digest, names))
 
     def read(self, spans: Iterable[Sequence[int]]) -> Iterator[pa.Table]:
         """A table for each of the ascending, disjoint spans of rows, in one pass that holds little else.
@@ -244,8 +260,11 @@ class Source:
         with blaming(path, self._format.name):
             if file.tail_sha256 and self._filesystem.get_file_info(path).size != file.bytes:
                 raise InputError("it has changed since the job started")
+            name = self._moved_from.get(file.name, file.name)
             for table in self._format.tables(path):
-                yield self._conformed(table, _partition_values(file.name))
+                if name != file.name and self._format.is_row_per_file:
+                    table = table.drop_columns(PATH_COLUMN).append_column(PATH_COLUMN, [[name]])
+                yield self._conformed(table, _partition_values(name))
             raise InputError(f"it ends before the {file.rows} rows that it had when the job started")
 
     def _conformed(self, table: pa.Table, partition: dict[str, str | None]) -> pa.Table:

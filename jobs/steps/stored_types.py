@@ -35,22 +35,22 @@ def require_castable(new: pa.Schema, stored: pa.Schema) -> None:
         if field.name not in stored.names:
             if field.name not in indexes:
                 raise InputError(f"the column {field.name!r} is new")
-        elif not _is_castable(field.type, kind := stored.field(field.name).type):
+        elif not is_castable(field.type, kind := stored.field(field.name).type):
             raise InputError(f"the column {field.name!r} is {field.type}, and was {kind}")
 
 
-def _is_castable(new: pa.DataType, stored: pa.DataType) -> bool:
+def is_castable(new: pa.DataType, stored: pa.DataType) -> bool:
     types = pa.types
     new, stored = (kind.value_type if types.is_dictionary(kind) else kind for kind in (new, stored))
     if new == stored or types.is_null(new):
         return True
     if types.is_struct(new) and types.is_struct(stored):
         fields = {field.name: field.type for field in stored}
-        return all(field.name in fields and _is_castable(field.type, fields[field.name]) for field in new)
+        return all(field.name in fields and is_castable(field.type, fields[field.name]) for field in new)
     if types.is_map(new) and types.is_map(stored):
-        return _is_castable(new.key_type, stored.key_type) and _is_castable(new.item_type, stored.item_type)
+        return is_castable(new.key_type, stored.key_type) and is_castable(new.item_type, stored.item_type)
     if isinstance(new, _LISTS) and isinstance(stored, _LISTS):
-        return _is_castable(new.value_type, stored.value_type)
+        return is_castable(new.value_type, stored.value_type)
     if types.is_integer(new):
         return bool(types.is_integer(stored) or types.is_floating(stored) or stored in _TEXT)
     if types.is_floating(new):  # pandas turns integers with gaps into floats.
@@ -63,6 +63,8 @@ def _is_castable(new: pa.DataType, stored: pa.DataType) -> bool:
 
 
 def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
+    if column.null_count == len(column):
+        return pa.chunked_array([pa.nulls(len(column), kind)])
     column = column.cast(kind)
     if "dictionary" in str(kind):  # Parquet joins the chunks' dictionaries, and then finds its indices too narrow.
         buffer = pa.BufferOutputStream()

@@ -1,6 +1,6 @@
 """Checks that each file of an output has its expected rows."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,7 +11,7 @@ from .folder import START_OVER, OutputFolder
 from .inputs import JobInput
 from .manifest import Manifest
 from .migrations import with_adopted_stamp
-from .parts import DamagedPart, Footer, Stamp, interim_of, part_name, shard_of
+from .parts import DamagedPart, Footer, Stamp, interim_of, part_name, row_groups, shard_of
 from .summary import Summary
 from .writer import PartWriter
 
@@ -74,8 +74,13 @@ class Audit:
         """Check that the input still has the rows that these shards' files were made from."""
         interim = {name: place[0] for name in self.interim if (place := interim_of(name))}
         checked, opaque = sorted({*self.stamps, *interim.values()}.intersection(shards)), self.writer.opaque
+        schemas = {
+            shard: stamp.digest_schema(self._schemas[shard], self._manifest.prefix)
+            for shard, stamp in self.stamps.items()
+            if stamp.hashed_as
+        }
         digests = {
-            shard: self.writer.digests(shard, rows, opaque)
+            shard: self.writer.digests(shard, rows, opaque, schemas.get(shard))
             for shard, rows in zip(checked, self._input.read(checked, opaque), strict=True)
         }
 
@@ -87,9 +92,26 @@ class Audit:
             for file in edited(shard, self.stamps[shard]):
                 raise InputError(
                     f"the input file {file} was edited: it no longer has the rows that {part_name(shard)} in "
-                    f"{self._folder.name} was made from. Undo the edit, delete that part, or {START_OVER}"
+                    f"{self._folder.name} was made from. Undo the edit, delete that part, or {START_OVER}. "
+                    + self._folder.reuse_advice
                 )
         self.interim = {name: stamp for name, stamp in self.interim.items() if not edited(interim[name], stamp)}
+
+    def check_pages(self) -> None:
+        """Read the intact files, and count those whose pages fail their checksums as damaged."""
+
+        def damage(shard: int) -> str | None:
+            try:
+                with self._folder.open(part_name(shard)) as file:
+                    deque(row_groups(file), maxlen=0)
+            except (DamagedPart, FileNotFoundError) as error:
+                return str(error)
+            return None
+
+        for shard in list(self.stamps):
+            if cause := damage(shard):
+                self.damaged[shard] = cause
+                del self.stamps[shard]
 
     def _footer(self, name: str) -> Footer | DamagedPart | None:
         try:

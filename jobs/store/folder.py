@@ -1,6 +1,7 @@
 """A job's output folder: its manifest, parts, summary and `_SUCCESS`. Only the job that owns it can change it."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -73,11 +74,18 @@ class OutputFolder:
             raise InputError(f"cannot use the output {self.name}: {error}") from None
         return None
 
+    @property
+    def reuse_advice(self) -> str:
+        return (
+            "To keep the answers that still apply and run only the rest, run the job with "
+            f"--output NEW_FOLDER --reuse {shlex.quote(self.name)}"
+        )
+
     def of_another_job(self, changes: list[str], hint: str = "") -> InputError:
         more = [f"and {len(changes) - _SHOWN_DIFFERENCES} more"] if len(changes) > _SHOWN_DIFFERENCES else []
         return InputError(
             f"the output {self.name} is that of another job: {'; '.join(changes[:_SHOWN_DIFFERENCES] + more)}. "
-            f"{hint}{'Otherwise choose' if hint else 'Choose'} another folder, or {START_OVER}"
+            f"{hint}{self.reuse_advice}. Otherwise choose another folder, or {START_OVER}"
         )
 
     def footer(self, name: str) -> Footer:
@@ -135,7 +143,7 @@ class OutputFolder:
             return read_manifest(json.loads(self._store.read(MANIFEST)), first_part_time)
         except ValueError as error:
             cause = str(error) if isinstance(error, InputError) else f"its {MANIFEST} is damaged"
-            raise self.of_another_job([cause]) from None
+            raise InputError(f"cannot use the output {self.name}: {cause}; choose another, or {START_OVER}") from None
 
     def commit(self, name: str, content: Content) -> None:
         self._store.commit(name, content, self._require_ownership)

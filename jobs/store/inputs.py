@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from ...params.errors import InputError
 from ..sources.source import InputFile, Source
-from .folder import START_OVER
+from .folder import START_OVER, OutputFolder
 from .layout import Layout, Segment
 from .manifest import Manifest
+from .moves import follow_moves
 from .parts import part_name
 
 
@@ -24,22 +25,27 @@ class JobInput:
         self.listing, self._append, self._trusts_versions = listing, append, append or retry
         self._sources: dict[tuple[str, ...], Source] = {}
 
-    def arrange(self, manifest: Manifest, finished: set[int]) -> list[str]:
+    def arrange(self, manifest: Manifest, folder: OutputFolder) -> list[str]:
         """Lay out the files after those that the manifest has. Return the changes that the run cannot take."""
         present = self.listing.versions
         self.warnings: list[str] = []
         self.appended_from: list[int] = []
         self._doubtful: set[str] = set()
+        self._moved_from = manifest.moved_from
+        self.vanished: set[str] = set()
+        """The files that have gone since the last run that brought rows."""
         if not manifest.input:
             self.layout = Layout(manifest, self._open(present).files)
             self.seen_shards = range(0)
             return []
+        follow_moves(manifest, self.listing, folder)
+        self.vanished = {file.name for file in manifest.input if file.name in manifest.input_versions} - present.keys()
         known = manifest.input_versions if self._trusts_versions else {}
         self._doubtful = {name for name, version in present.items() if known.get(name) != version}
         self.appended_from = list(manifest.appended_from)
         files = self._with_lone_file_renamed(manifest.input)
         if self._append:
-            files = self._without_abandoned(Layout(manifest, files, self.appended_from), finished)
+            files = self._without_abandoned(Layout(manifest, files, self.appended_from), folder.finished_shards())
         self.layout = Layout(manifest, files, self.appended_from)
         self.seen_shards = self.layout.shards
         """Those that earlier runs had laid out."""
@@ -102,7 +108,7 @@ class JobInput:
 
     def _open(self, names: Iterable[str]) -> Source:
         if (key := tuple(names)) not in self._sources:
-            self._sources[key] = self.listing.only(key)
+            self._sources[key] = self.listing.only(key, self._moved_from)
         return self._sources[key]
 
     def _shards_with(self, names: set[str]) -> list[int]:
@@ -111,12 +117,10 @@ class JobInput:
         return [shard for shard in shards if not names.isdisjoint(self.layout.files_of(shard))]
 
     def _with_lone_file_renamed(self, files: list[InputFile]) -> list[InputFile]:
-        """A lone file may move under another name. To an append, one with other contents is the next file."""
-        if len(files) != 1 or len(self.listing.versions) != 1 or files[0].name in self.listing.versions:
+        """Take a lone file for the one that the output has, so that any difference shows as an edit."""
+        if self._append or len(files) != 1 or len(self.listing.versions) != 1 or files[0].name in self.listing.versions:
             return files
-        [now] = self._open(self.listing.versions).files
-        renamed = msgspec.structs.replace(files[0], name=now.name)
-        return [renamed] if not self._append or (now == renamed and now.tail_sha256) else files
+        return [msgspec.structs.replace(files[0], name=next(iter(self.listing.versions)))]
 
     def _without_abandoned(self, layout: Layout, finished: set[int]) -> list[InputFile]:
         """A run that ended before it wrote a row of a file has not seen it, so a broken file may be mended or go."""
@@ -142,6 +146,7 @@ class JobInput:
                     yield f"the input file {file.name} {how}"
 
     def _warn_of_copies(self, seen: list[InputFile], added: list[InputFile]) -> None:
+        seen = [file for file in seen if file.name in self.listing.versions]
         names = {(file.bytes, file.tail_sha256): file.name for file in seen if file.rows and file.tail_sha256}
         copies = [(file.name, names[key]) for file in added if (key := (file.bytes, file.tail_sha256)) in names]
         for new, old in copies[:1]:

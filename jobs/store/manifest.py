@@ -9,12 +9,15 @@ from typing import Any, Self
 
 import msgspec
 
+from ...params.class_schema import ClassSchema
 from ...params.config import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
+from ...params.fingerprint import fingerprint, rough_fingerprint
 from ..sources.source import InputFile
 from ..steps.task import TaskConfig
 from ..steps.task_list import ONLY_STEP
 
 FORMAT = 3
+NO_CLASS = "no class"
 _FINISH = "finish_within_max_tokens"  # It is a field of the constraint, but allows the same answers.
 
 
@@ -33,6 +36,10 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     lora: str | None = None
     """The adapter's digest."""
     task: dict[str, Any]
+    processors: str | None = None
+    """The fingerprint of the logits processors."""
+    validator: str | None = None
+    """The fingerprint of the Pydantic class that all valid answers have passed, NO_CLASS, or None if unknown."""
     defaults: dict[str, Any] = {}
     """The defaults that the output began with, which hold for all its runs."""
     model_identity: dict[str, str | None] | None = None
@@ -50,12 +57,19 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
         data["sampling_params"].pop("output_kind", None)
         engine = {name: settings[name] for name in ENGINE_FIELDS_THAT_CHANGE_ANSWERS if name in settings}
         engine, data = json.loads(json.dumps([engine, data]))
-        return cls(model=task.engine.model, engine=engine, lora=adapter_key, task=data, defaults=defaults)
+        record = cls(model=task.engine.model, engine=engine, lora=adapter_key, task=data, defaults=defaults)
+        if processors := task.sampling_params.logits_processors:
+            record.processors = rough_fingerprint(processors)
+        schema = task.constraint and task.constraint.json
+        record.validator = fingerprint(schema.load_class()) if isinstance(schema, ClassSchema) else NO_CLASS
+        return record
 
     def retry_params(self) -> dict[str, Any]:
         """Return the sampling params that a retry may change: those that shape neither the rows nor their columns."""
         params = dict(self.task["sampling_params"])
         params.pop("n", None)
+        if self.processors:
+            params["logits_processors"] = self.processors
         constraint = params.pop("structured_outputs", None) or {}
         return params | {name: constraint[name] for name in (_FINISH, "locale") if constraint.get(name)}
 
@@ -63,6 +77,8 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
         """Yield each way in which `new` is another step, in a few words."""
         if self.lora and new.lora and self.lora != new.lora:
             yield "the adapter differs"
+        if self.processors and new.processors and self.processors != new.processors and not is_retry:
+            yield "the code or the data of a logits processor differs"
         # A first locale changes no valid answer's value, and settles the spellings that had two readings.
         free = [_FINISH] if "locale" in self.retry_params() else [_FINISH, "locale"]
         old, now = (
@@ -99,6 +115,10 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
     """For each append, the place of its first file in `input`."""
     input_versions: dict[str, str] = {}
     """Each input file's version when it was last known to have the rows that the output was made from."""
+    moved_from: dict[str, str] = {}
+    """The first name of each input file that has moved, which its path and partition cells keep."""
+    new_schema: bytes | None = None
+    """The input's columns in Arrow's format, while the output files are rewritten to have those."""
     input_folder: str | None = None
     """Where the report finds the input's PDFs, as `recorded_folder` gives it."""
     has_only_text_files: bool = False

@@ -45,6 +45,12 @@ class Stamp(msgspec.Struct, kw_only=True):
     """The row_index of each row that the input's reader refused. Its cells may be in the wrong columns."""
     done: list[str] = []
     """In an interim file, the steps that have run."""
+    hashed_as: bytes | None = None
+    """The input's columns as `digests` took them, in Arrow's format, if the file has been given wider types since."""
+
+    def digest_schema(self, schema: pa.Schema, prefix: str) -> pa.Schema:
+        """Return the types in which rows give the `digests`. `schema` is the file's."""
+        return pa.ipc.read_schema(pa.py_buffer(self.hashed_as)) if self.hashed_as else input_schema(schema, prefix)
 
 
 class Footer(msgspec.Struct, kw_only=True):

@@ -14,6 +14,7 @@ from .folder import START_OVER, OutputFolder
 from .inputs import JobInput
 from .manifest import Manifest
 from .summary import Summary
+from .widening import widened
 
 _SHOWN_FILES = 3
 
@@ -31,6 +32,8 @@ class PartWriter:
             self.input_schema = parts.input_schema(stored, manifest.prefix)
         self.stored_fields = None if stored is None else list(stored)[len(self.input_schema) :]
         """The columns that the folder has after the input's."""
+        self.is_widened = False
+        """Whether `input_schema` has types that the folder's files have yet to be given."""
 
     def require_fit(self, shards: list[int]) -> None:
         """Check that the rows of an append fit the folder's types. They are read only if their own types differ."""
@@ -40,6 +43,8 @@ class PartWriter:
         fields = [each for each in source.schema if each.name != PAGES_COLUMN or LAYOUT not in source.row_schema]
         if fields == [each for each in self.input_schema if each in fields or not each.nullable]:
             return
+        if (wider := widened(self.input_schema, source.schema, self._folder)) != self.input_schema:
+            self.input_schema, self.is_widened = wider, True
         try:
             require_castable(source.schema, self.input_schema)
             for table in itertools.chain.from_iterable(job_input.read(shards)):
@@ -51,7 +56,7 @@ class PartWriter:
             )
             raise InputError(
                 f"cannot append {shown} to {self._folder.name}, which keeps one schema: {error}. "
-                "Give the input the columns of the earlier files, or choose another folder"
+                f"Give the input the columns of the earlier files. {self._folder.reuse_advice}"
             ) from None
 
     def stamp(self, shard: int, rows: Iterable[pa.Table], retry: int) -> parts.Stamp:
@@ -60,9 +65,11 @@ class PartWriter:
         digests = list(self.digests(shard, rows).values())
         return parts.Stamp(output=self._manifest.id, first_row=first_row, digests=digests, retry=retry)
 
-    def digests(self, shard: int, rows: Iterable[pa.Table], unread: Collection[str] = ()) -> dict[str, str]:
+    def digests(
+        self, shard: int, rows: Iterable[pa.Table], unread: Collection[str] = (), schema: pa.Schema | None = None
+    ) -> dict[str, str]:
         """Hash what a shard has of each input file that is still there. `rows` lacks those of the `unread` files."""
-        stored = (self._conformed(table, self.input_schema) for table in rows)
+        stored = (self._conformed(table, schema or self.input_schema) for table in rows)
         opaque = [name for name in self._input.files_of(shard) if name in self.opaque]
         whole = dict(zip(opaque, self._input.listing.file_digests(opaque), strict=True))
         return parts.row_digests(self._input.files_of(shard, unread), stored) | whole

@@ -197,6 +197,7 @@ def test_the_manifest_has_the_promised_format(tmp_path):
     assert list(manifest.pop("input_versions")) == ["in.parquet"]
     assert datetime.datetime.fromisoformat(manifest.pop("started_at")).tzinfo is not None
     assert manifest == {
+        "validator": "no class",
         "format": 3,
         "model": MODEL,
         "engine": {"dtype": "float32"},
