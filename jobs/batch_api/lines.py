@@ -12,7 +12,7 @@ from ..files.paths import without_secrets
 from ..sources.base import blaming
 from ..sources.json_lines import numbered_lines, record_of
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 
 _CUSTOM_ID = re.compile(r'"custom_id"\s*:\s*("(?:[^"\\]++|\\.)*+")')
 
@@ -31,9 +31,13 @@ class Line(NamedTuple):
     """A hash of its text, so that its result outlasts an edit of other lines."""
     custom_id: str | int | None
     size: int
-    is_chat: bool = False
+    endpoint: str = COMPLETIONS
     body: dict[str, Any] = {}  # noqa: RUF012
     failure: Failure | None = None
+
+    @property
+    def is_chat(self) -> bool:
+        return self.endpoint == CHAT
 
     def failing(self, failure: Failure) -> "Line":
         """It gets a key of its own, since another line may have the same text."""
@@ -62,12 +66,12 @@ def _line(number: int, text: str) -> Line | None:
     if str(method).upper() != "POST":
         return line.failing(Failure(f"method must be POST, got {method!r:.80}", "invalid_method", 405))
     endpoint = "/v1/" + str(url).strip("/").removeprefix("v1/")  # Azure's files have no /v1.
-    if endpoint not in (CHAT, COMPLETIONS):
-        message = f"the url {url!r:.200} is not supported, only {CHAT} and {COMPLETIONS}"
+    if endpoint not in (CHAT, COMPLETIONS, EMBEDDINGS):
+        message = f"the url {url!r:.200} is not supported, only {CHAT}, {COMPLETIONS} and {EMBEDDINGS}"
         return line.failing(Failure(message, "invalid_url", 404))
     if not isinstance(body, dict):
         return line.failing(Failure(f"body must be a JSON object, got {body!r:.80}"))
-    return line._replace(is_chat=endpoint == CHAT, body=body)
+    return line._replace(endpoint=endpoint, body=body)
 
 
 def _salvaged_id(text: str) -> str | None:

@@ -10,13 +10,14 @@ import msgspec
 from ...params import checks, media
 from ...params.errors import InputError
 from ...params.instructions import with_label_descriptions
+from ...params.pooling import PoolingParams
 from ...params.requests import ChatPrompt, Prompt, Request, TextPrompt, TokensPrompt
 from ...params.sampling import MAX_SAMPLES, SamplingParams
 from ...params.spelling import require_known
 from ..media.parts import extract_images
 from ..media.reader import MediaReader
 from ..steps.task import sampling_params_from
-from .lines import Line
+from .lines import CHAT, COMPLETIONS, EMBEDDINGS, Line
 from .settings import BatchSettings
 
 Body = dict[str, Any]
@@ -46,7 +47,14 @@ _COMMON = (
 _CHAT_FIELDS = frozenset(
     [*_COMMON, *_FOR_THE_TEMPLATE, "messages", "top_logprobs", "tool_choice", "chat_template_kwargs"]
 ) | {"mm_processor_kwargs", "include_reasoning"}
-_COMPLETION_FIELDS = frozenset([*_COMMON, "prompt"])
+_POOLING = ("dimensions", "normalize", "use_activation", "truncate_prompt_tokens", "prompt_name")
+_EMBEDDING_FIELDS = (*_POOLING, *_WITHOUT_EFFECT, "model", "input", "encoding_format", "add_special_tokens")
+_FIELDS = {
+    CHAT: ("a chat", _CHAT_FIELDS),
+    COMPLETIONS: ("a completion", frozenset([*_COMMON, "prompt"])),
+    EMBEDDINGS: ("an embedding request", frozenset(_EMBEDDING_FIELDS)),
+}
+MAX_EMBEDDING_INPUTS = 16384
 
 
 class Reply(NamedTuple):
@@ -60,6 +68,8 @@ class Reply(NamedTuple):
     """It has max_tokens 0, to score its prompt."""
     has_token_ids: bool = False
     has_reasoning: bool = True
+    base64: bool = False
+    """Its embeddings are encoded as base64, and not as lists of numbers."""
 
 
 class BodyReader:
@@ -76,12 +86,14 @@ class BodyReader:
     def read(self, line: Line) -> tuple[list[Request], Reply]:
         """A request for each of the body's prompts. A bad body is an InputError."""
         body = _checked_fields(line)
+        if line.endpoint == EMBEDDINGS:
+            return _embedding_requests(body)
         fields = self._defaults | {name: body[name] for name in _SAMPLING if name in body}
         if line.is_chat:
             prompts, reply = [self._chat_prompt(body)], _chat_reply(body)
             fields.setdefault("max_tokens", None)
         else:
-            prompts, reply = _completion_prompts(body), _completion_reply(body)
+            prompts, reply = _prompts(body, "prompt"), _completion_reply(body)
         reply = reply._replace(
             has_token_ids=checks.flag("return_token_ids", body.get("return_token_ids", False)),
             has_reasoning=checks.flag("include_reasoning", body.get("include_reasoning", True)),
@@ -123,9 +135,9 @@ def _checked_fields(line: Line) -> Body:
     """Without those that are null. OpenAI's client spreads `extra_body`, and files that are written by hand keep it."""
     body = line.body | _object(line.body, "extra_body") | {"extra_body": None}
     body = {name: value for name, value in body.items() if value is not None}
-    known = _CHAT_FIELDS if line.is_chat else _COMPLETION_FIELDS
+    kind, known = _FIELDS[line.endpoint]
     if unknown := [name for name in body if name not in known]:
-        require_known(f"supported field of a {'chat' if line.is_chat else 'completion'}", unknown, sorted(known))
+        require_known(f"supported field of {kind}", unknown, sorted(known))
     if body.get("best_of") == body.get("n", 1):
         del body["best_of"]
     for name, only in _ONLY_VALUE.items():
@@ -134,9 +146,17 @@ def _checked_fields(line: Line) -> Body:
     return body
 
 
-def _completion_prompts(body: Body) -> list[Prompt]:
+def _embedding_requests(body: Body) -> tuple[list[Request], Reply]:
+    checks.one_of("encoding_format", encoding := body.get("encoding_format", "float"), ("float", "base64"))
+    params = PoolingParams(task="embed", **{name: body[name] for name in _POOLING if name in body})
+    if len(prompts := _prompts(body, "input")) > MAX_EMBEDDING_INPUTS:
+        raise InputError(f"the request has {len(prompts):,} inputs, and the limit is {MAX_EMBEDDING_INPUTS:,}")
+    return [Request(prompt, pooling=params) for prompt in prompts], Reply(None, base64=encoding == "base64")
+
+
+def _prompts(body: Body, field: str) -> list[Prompt]:
     add_special_tokens = checks.flag("add_special_tokens", body.get("add_special_tokens", True))
-    given = body.get("prompt")
+    given = body.get(field)
     prompts: list[Prompt] = []
     for prompt in given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]:
         if isinstance(prompt, str):
@@ -144,7 +164,7 @@ def _completion_prompts(body: Body) -> list[Prompt]:
         elif isinstance(prompt, list) and prompt and all(type(token) is int for token in prompt):
             prompts.append(TokensPrompt(prompt))
         else:
-            checks.refuse("prompt", "text, a list of token ids, or a list of either", given)
+            checks.refuse(field, "text, a list of token ids, or a list of either", given)
     return prompts
 
 

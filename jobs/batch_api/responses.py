@@ -1,5 +1,6 @@
 """From the engines' outputs to the lines of OpenAI's output file."""
 
+import base64
 import itertools
 import json
 import time
@@ -7,9 +8,11 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...actors.grammar.vocabulary import Vocabulary
 from ...params.outputs import CompletionOutput, Logprob, RequestOutput
-from .lines import Failure, Line
+from .lines import EMBEDDINGS, Failure, Line
 from .requests import Reply
 
 LEAST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON cannot spell.
@@ -45,6 +48,8 @@ class Responder:
                 return failed(line, Failure(str(sample.error)))
             if not sample.valid and sample.finish_reason == "stop":  # A reader takes "stop" to mean that it fits.
                 return failed(line, Failure(f"the answer is not valid: {sample.error}", "invalid_answer", 422))
+        if line.endpoint == EMBEDDINGS:
+            return _embeddings(line, model, reply, outputs)
         if reply.only_echoes:
             samples = [
                 (output, CompletionOutput(0, "", [], logprobs=[], finish_reason="length")) for output, _ in samples
@@ -131,6 +136,19 @@ def _token_ids(line: Line, reply: Reply, output: RequestOutput, sample: Completi
     """Return a choice's fields for `return_token_ids`. As in vLLM, a chat has its prompt's beside the choices."""
     own = {"token_ids": None if _hides_thinking(reply, sample) else sample.token_ids}
     return own if line.is_chat else own | {"prompt_token_ids": output.prompt_token_ids}
+
+
+def _embeddings(line: Line, model: str, reply: Reply, outputs: list[RequestOutput]) -> Result:
+    def encoded(vector: bytes) -> str | list[float]:
+        return base64.b64encode(vector).decode() if reply.base64 else np.frombuffer(vector, np.float32).tolist()
+
+    data = [
+        {"object": "embedding", "index": index, "embedding": encoded(output.pooled or b"")}
+        for index, output in enumerate(outputs)
+    ]
+    tokens = sum(len(output.prompt_token_ids) for output in outputs)
+    body = {"object": "list", "model": model, "data": data, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
+    return Result(_text(line, 200, body, None), prompt_tokens=tokens)
 
 
 def _top(step: Step, count: int) -> list[int]:

@@ -30,7 +30,11 @@ MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
 
 # In the order in which transformers prefers them.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
-_CONFIG = ("config.json", "generation_config.json")
+_SENTENCE_TRANSFORMERS = (
+    *("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
+    *("*_Pooling/config.json", "*_Dense/*"),
+)
+_CONFIG = ("config.json", "generation_config.json", *_SENTENCE_TRANSFORMERS)
 _TOKENIZER = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tekken.json", "*.model", "*.tiktoken"),

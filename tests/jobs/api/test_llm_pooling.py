@@ -1,13 +1,20 @@
-"""`LLM.embed` and `score` through the driver, on a tiny encoder."""
+"""`LLM.embed`, `score` and batch files through the driver, on a tiny encoder."""
 
+import base64
+import contextlib
+import json
 import math
 
 import numpy as np
 import pytest
 import torch
+from openai.types import CreateEmbeddingResponse
 
 from rayform import LLM, EmbeddingRequestOutput, InputError, PoolingParams, SamplingParams, StructuredOutputsParams
+from rayform.jobs.batch_api import runner
+from rayform.jobs.batch_api.settings import BatchSettings
 from tests.actors.engine.pooling.support import save_pooler, states_of, text_of
+from tests.jobs.batch_api.support import chat, write_requests
 
 TEXTS = ["a b c", "d", text_of(30)]
 LONG = text_of(400)
@@ -63,3 +70,21 @@ def test_other_tasks_are_refused_in_one_line(llm):
     for call in (lambda: llm.generate("a"), lambda: llm.generate("a", choice), lambda: llm.classify("a")):
         with pytest.raises(InputError, match=r"^\S+ is an embedding model, so it cannot \w+; for that, use .*$"):
             call()
+
+
+def test_a_batch_file_gets_openais_embeddings(llm, expected, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "Deployment", lambda *_: contextlib.nullcontext(llm._deployment))
+    bodies = [{"input": TEXTS}, {"input": TEXTS[1], "encoding_format": "base64", "dimensions": 5}]
+    bodies += [{"input": ["a", LONG]}, {"input": []}, {"input": "a", "temperature": 0}]
+    lines = [{"custom_id": str(number), "url": "/v1/embeddings", "body": body} for number, body in enumerate(bodies)]
+    write_requests(source := tmp_path / "in.jsonl", [*lines, chat("chat")])
+    target = tmp_path / "out.jsonl"
+    runner.run_batch(BatchSettings(input_file=str(source), output_file=str(target), engine=llm._config))
+    listed, encoded, *failed = map(json.loads, target.read_text().splitlines())
+    response = CreateEmbeddingResponse.model_validate(listed["response"]["body"], strict=True)
+    np.testing.assert_allclose([each.embedding for each in response.data], expected, atol=1e-4)
+    assert response.usage.prompt_tokens == 5 + 3 + 32
+    vector = np.frombuffer(base64.b64decode(encoded["response"]["body"]["data"][0]["embedding"]), "<f4")
+    np.testing.assert_allclose(vector, expected[1, :5], atol=1e-4)
+    for line, cause in zip(failed, ["402 tokens", "input must be", "temperature", "cannot generate"], strict=True):
+        assert cause in line["error"]["message"]

@@ -20,7 +20,7 @@ TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMA}} 
 def read(request, **defaults):
     engine = EngineConfig(model="m", seed=3)
     settings = BatchSettings(input_file="", output_file="", engine=engine, chat_template_kwargs={"a": 1, "b": 1})
-    line = Line(1, "", request["custom_id"], 0, "chat" in request["url"], request["body"])
+    line = Line(1, "", request["custom_id"], 0, request["url"], request["body"])
     return BodyReader(settings, SamplingParams(**defaults), "2031-01-02T00:00:00").read(line)[0]
 
 

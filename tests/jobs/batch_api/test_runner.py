@@ -76,7 +76,7 @@ def test_every_line_has_its_result_in_order_and_a_bad_one_fails_alone(run, tmp_p
         (chat(None), None, "invalid_custom_id"),
         (chat("first"), "first", "duplicate_custom_id"),
         (chat("get") | {"method": "GET"}, "get", "invalid_method"),
-        (chat("url") | {"url": "/v1/embeddings"}, "url", "invalid_url"),
+        (chat("url") | {"url": "/v1/moderations"}, "url", "invalid_url"),
         (chat("body") | {"body": "{}"}, "body", "invalid_request"),
         (chat("field", top_p=7), "field", "invalid_request"),
         (chat("regex", guided_regex="("), "regex", "invalid_request"),

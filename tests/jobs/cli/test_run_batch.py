@@ -58,13 +58,13 @@ def test_bad_arguments(rayform, tmp_path, more, cause):
 
 
 def test_a_file_whose_requests_all_fail_is_written_and_exits_with_1(rayform, tmp_path):
-    write_requests(tmp_path / "in.jsonl", [chat("a") | {"url": "/v1/embeddings"}])
+    write_requests(tmp_path / "in.jsonl", [chat("a") | {"url": "/v1/moderations"}])
     assert rayform(COMMAND)[0] == 1
     assert read_results((tmp_path / "out.jsonl").read_text())[0][1].code == "invalid_url"
 
 
 def test_an_empty_batch_file_leaves_the_results_and_the_journal(rayform, tmp_path):
-    write_requests(tmp_path / "in.jsonl", [chat("a") | {"url": "/v1/embeddings"}])
+    write_requests(tmp_path / "in.jsonl", [chat("a") | {"url": "/v1/moderations"}])
     command = f"run-batch -i in.jsonl -o out.jsonl --model {MODEL}"
     rayform(command)
     (tmp_path / "out.jsonl.journal").write_bytes(b"")

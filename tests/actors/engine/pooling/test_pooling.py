@@ -8,7 +8,9 @@ import torch
 from torch.nn.functional import cosine_similarity, normalize
 
 from rayform import InputError, PoolingParams, SamplingParams
+from rayform.actors.engine.models.identity import identify
 from rayform.actors.engine.pooling.recipe import ENCODER_TYPES
+from rayform.params.config import EngineConfig
 from rayform.params.requests import Request, TextPrompt, TokensPrompt
 
 from .support import modules, outputs_of, run, save_pooler, start, states_of, text_of, tokenizer, vectors
@@ -117,6 +119,14 @@ def test_each_kind_of_model_refuses_the_other_task(bert, tiny):
     (output,) = run(bert[1], [Request(TextPrompt("a"), SamplingParams(n=2))])
     assert ["is an embedding model, so it cannot generate" in each.error for each in output.outputs] == [True, True]
     assert "is a generative model, so it cannot embed" in outputs_of(tiny, ["a"])[0].outputs[0].error
+
+
+def test_another_pooling_makes_a_folder_another_model(tmp_path):
+    identities = []
+    for mode in ("mean", "cls"):
+        save_pooler(tmp_path, files=modules({"pooling_mode": mode}))
+        identities.append(identify(EngineConfig(model=str(tmp_path))))
+    assert identities[0].differences(identities[1]) == ["the model's config differs"]
 
 
 def test_an_aborted_request_does_not_run(bert):
