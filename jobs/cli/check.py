@@ -49,7 +49,7 @@ def report(plan: Plan) -> Iterator[str]:
         for name, survey in surveys.items():
             if tasks.is_named:
                 yield from ["", _heading(name, tasks.tasks[name])]
-            yield from _prompts(tasks.tasks[name], checkpoints[name], survey)
+            yield from _prompts(tasks.tasks[name], survey)
             yield from _answer(plan, name, checkpoints[name], survey)
         for first, second in itertools.combinations(surveys, 2):
             if advice := _reordering(plan, {name: surveys[name] for name in (first, second)}):
@@ -104,7 +104,7 @@ def _reordering(plan: Plan, surveys: dict[str, Survey]) -> str | None:
     )
 
 
-def _prompts(task: TaskConfig, checkpoint: Checkpoint, survey: Survey) -> Iterator[str]:
+def _prompts(task: TaskConfig, survey: Survey) -> Iterator[str]:
     if not survey.tokens:
         return
     if survey.first is not None:
@@ -115,7 +115,7 @@ def _prompts(task: TaskConfig, checkpoint: Checkpoint, survey: Survey) -> Iterat
     scope = f"{'all' if survey.scale == 1 else 'a sample of'} {len(survey.tokens):,} rows"
     if survey.lengths:
         prompts = scope if task.chunk_tokens is None else f"the {len(survey.lengths):,} chunks of {scope}"
-        yield f"Prompt tokens in {prompts}: {_spread(survey.lengths)}; the context is {checkpoint.max_model_len:,}"
+        yield f"Prompt tokens in {prompts}: {_spread(survey.lengths)}; the context is {survey.context:,}"
     if lengths := survey.image_lengths:
         yield f"Image tokens in the {len(lengths):,} rows that have images: {_spread(lengths)}"
     if survey.requests:
@@ -139,7 +139,8 @@ def _estimate(survey: Survey, *, has_prefix_cache: bool) -> Iterator[str]:
     if has_prefix_cache and shared and survey.requests > 1:
         left = tokens - shared * (survey.requests - 1 / survey.scale)
         yield f"  The first {shared:,} of each prompt are the same and are computed once, which leaves {scaled(left)}."
-    yield f"  max_tokens allows {scaled(survey.most_generated)} more. A run with --sample-rows tells the real cost."
+    if survey.most_generated:
+        yield f"  max_tokens allows {scaled(survey.most_generated)} more. A run with --sample-rows tells the real cost."
 
 
 def _spread(counts: list[int]) -> str:
@@ -150,6 +151,8 @@ def _type_lines(kind: pa.DataType, indent: str = "  ") -> list[str]:
     if pa.types.is_struct(kind):
         fields = ((field.name, _type_lines(field.type, indent + "  ")) for field in kind)
         return ["struct", *(line for name, (first, *rest) in fields for line in (f"{indent}{name}: {first}", *rest))]
+    if pa.types.is_fixed_size_list(kind):
+        return [f"list of {kind.list_size:,} float32"]
     if pa.types.is_map(kind) or pa.types.is_list(kind):
         name, inner = ("map to", kind.item_type) if pa.types.is_map(kind) else ("list of", kind.value_type)
         first, *rest = _type_lines(inner, indent)

@@ -108,6 +108,10 @@ def job_arguments(job_file: Path | None, flags: list[Flag], values: Mapping[str,
 
 def _drop_alternatives(arguments: dict[str, Any], fields: set[str]) -> None:
     """A flag's prompt or constraint takes the place of the file's, even if that is of another kind."""
+    if fields.intersection(("prompt", "messages_column")):
+        arguments.pop("embed", None)
+    if "embed" in fields:
+        arguments.update(prompt=None, messages_column=None)
     if "prompt" in fields:
         arguments.pop("messages_column", None)
     if "messages_column" in fields:

@@ -5,12 +5,19 @@ from collections.abc import Iterator
 
 from ...actors.engine.execution.estimate import Estimate
 from ...actors.engine.models.checkpoint import Checkpoint
+from ...actors.engine.pooling.recipe import require_generative, require_recipe
 from ...actors.engine.scheduling.cache_kinds import CacheKind
 from ..steps.task import TaskConfig
 
 
 def model_report(task: TaskConfig, checkpoint: Checkpoint) -> Iterator[str]:
     config, context = task.engine, checkpoint.max_model_len
+    if task.embed is not None:
+        recipe = require_recipe(config, task.pooling)
+        steps = [f"{' and '.join(recipe.modes)} pooling", *["a dense layer"] * len(recipe.dense)]
+        yield f"Model: {checkpoint.model_config.model_type}, with {', '.join(steps)}"
+        return
+    require_generative(checkpoint.base)
     estimate = Estimate.of(config, checkpoint)
     path = (
         "rayform's fused layers" if estimate.is_fused else "transformers' layers (slower, one device, no CUDA graphs)"

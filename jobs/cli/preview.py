@@ -22,10 +22,10 @@ def first_rows(plan: Plan) -> Iterator[str]:
     for task in plan.tasks.tasks.values():
         images = [name for name in task.image_columns or () if name in paths]
         names = [name for name in images if plan.schema.field(name).type in (pa.string(), pa.large_string())]
-        names += template_names(task.prompt or "")
+        names += template_names(task.template)
         names += filter(None, [task.messages_column, task.params_column, task.source_column])
         shown |= {name: paths[name] for name in names if name in paths}
-    answers = [*plan.tasks.tasks] if plan.tasks.is_named else ["generated_text", "spans"]
+    answers = [*plan.tasks.tasks] if plan.tasks.is_named else ["generated_text", "spans", "embedding"]
     added = [field.name for field in plan.pipeline.fields]
     shown |= {prefix + name: (prefix + name,) for name in (*answers, "error") if prefix + name in added}
     columns = list(dict.fromkeys([*(path[0] for path in shown.values()), added[0]]))

@@ -8,6 +8,8 @@ import statistics
 from typing import TYPE_CHECKING
 
 from ...actors.engine.models.checkpoint import Checkpoint
+from ...actors.engine.pooling.recipe import require_recipe
+from ...actors.engine.pooling.texts import TextEncoder
 from ...actors.engine.requests.tokenization import PromptEncoder
 from ...params.errors import InputError
 from ...params.requests import Request
@@ -32,6 +34,13 @@ class Survey:
     def __init__(self, plan: Plan, step: str, checkpoint: Checkpoint) -> None:
         self._plan, self._step, self._task, self._checkpoint = plan, step, plan.tasks.tasks[step], checkpoint
         self._encoder = PromptEncoder(checkpoint.tokenizer)
+        self.context = checkpoint.max_model_len
+        if self._task.embed is not None:
+            from ...actors.engine.pooling.loader import PoolingLoader  # A job that generates need not load it.
+
+            recipe = require_recipe(self._task.engine, self._task.pooling)
+            self.context = PoolingLoader(self._task.engine, checkpoint, recipe).max_length
+            self._texts = TextEncoder(checkpoint.tokenizer, recipe, checkpoint.vocab_size, self.context)
         self.first: tuple[int, str] | None = None
         """The sample's first row that has a prompt, and that prompt as the model sees it."""
         self.prompts: dict[int, list[int]] = {}
@@ -108,9 +117,18 @@ class Survey:
                         raise InputError(source.faults[key.row])
                     if not isinstance(request, Request):
                         raise InputError(request.outputs[0].error)
-                    self._add(key.row, request)
+                    (self._add_text if request.pooling else self._add)(key.row, request)
                 except ValueError as error:
                     self.failures.setdefault(key.row, str(error))
+
+    def _add_text(self, position: int, request: Request) -> None:
+        assert request.pooling is not None
+        tokens = self._texts.encode(request.prompt, request.pooling).tokens
+        if self.first is None or position < self.first[0]:
+            self.first = position, self._checkpoint.tokenizer.decode(tokens)
+        self.lengths.append(len(tokens))
+        self.requests += 1
+        self.tokens[position] += len(tokens)
 
     def _add(self, position: int, request: Request) -> None:
         params, context = request.params, self._checkpoint.max_model_len

@@ -128,7 +128,7 @@ class Answers:
             names = self.output.schema.names if self.output.schema else [added]
             before = [self.inputs.field(name) for name in names[: names.index(added)] if name in self.inputs.names]
             return [field.name for field in before if "string" in str(field.type) and not field.type.num_fields]
-        prompt = self.step.task.get("prompt") if self.inputs else None
+        prompt = self.step.task.get("prompt", self.step.task.get("embed")) if self.inputs else None
         named = [self.source, *Template(prompt or "", field_paths(self.inputs)).columns]
         return [name for name in dict.fromkeys(named) if name is not None]
 

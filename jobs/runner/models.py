@@ -10,6 +10,7 @@ import msgspec
 import ray
 
 from ...actors.engine.models.identity import ModelIdentity, identify
+from ...actors.engine.pooling.recipe import require_generative
 from ...actors.worker import EngineFactory
 from ...cluster.client import Client
 from ...cluster.deployment import Deployment
@@ -44,7 +45,11 @@ class Models:
             return {}
         from ...actors.engine.models.checkpoint import Checkpoint  # It loads transformers.
 
-        return {name: Checkpoint(self._plan.engine_of(name)).max_model_len for name in names}
+        checkpoints = {name: Checkpoint(self._plan.engine_of(name)) for name in names}
+        for name, checkpoint in checkpoints.items():
+            if self._plan.tasks.tasks[name].embed is None:
+                require_generative(checkpoint.base)
+        return {name: checkpoint.max_model_len for name, checkpoint in checkpoints.items()}
 
     def require_same_folders(self, *, is_finished: bool) -> None:
         """Check local models before any has started, or where none will because the output is finished."""

@@ -46,7 +46,7 @@ def needed_columns(tasks: TaskList) -> list[str]:
     """Return the names that the tasks take from the input, before its columns are known."""
     names: list[str | None] = []
     for name, task in tasks.tasks.items():
-        names += [*template_names(task.prompt or ""), *(task.image_columns or ())]
+        names += [*template_names(task.template), *(task.image_columns or ())]
         names += [task.messages_column, task.params_column, task.source_column]
         if task.where is not None:
             from .condition import column_names

@@ -31,7 +31,8 @@ class OnePrompt(Pipeline):
     ) -> None:
         super().__init__(tasks, schema, contexts)
         task, types = tasks.first, {each.name: each.type for each in stored or ()}
-        step = self._bind(ONLY_STEP, schema, answer_type=types.get(f"{self.prefix}parsed"))
+        answer = "parsed" if task.embed is None else "embedding"
+        step = self._bind(ONLY_STEP, schema, answer_type=types.get(self.prefix + answer))
         self.stages, self.columns, self.warnings = [Stage(0, [[ONLY_STEP]])], step.columns, list(step.warnings)
         # A task gets these without asking, so an input that has one of their names must still run.
         unasked = {"confidence"} if has_quotes(task.constraint) else {"confidence", "spans"}

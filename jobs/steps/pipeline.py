@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ...params.errors import InputError
 from ..sources.tables import row_bytes, take
+from .embed import Embed
 from .generate import Generate
 from .pdf_rows import CARRIED
 from .rounds import Engines, drive
@@ -154,7 +155,7 @@ class Pipeline(ABC):
         self._schemas[name] = schema
         context = self._contexts[name] = replace(self._contexts[name], **changes)
         task = self.tasks.tasks[name].with_defaults(context.defaults)
-        self.steps[name] = Generate(
+        self.steps[name] = (Generate if task.embed is None else Embed)(
             msgspec.structs.replace(task, engine=context.engine or task.engine), schema, context
         )
         return self.steps[name]

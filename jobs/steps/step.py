@@ -46,6 +46,8 @@ class RowKey(NamedTuple):
         """Return the key with a number for its row: its own, or else a hash of what the row asks."""
         if self.row is not None:
             return self
+        if request.pooling:  # An embedding draws no random numbers.
+            return self._replace(row=0)
         assert isinstance(request.prompt, ChatPrompt)
         conversation = json.dumps(request.prompt.messages, sort_keys=True, default=str).encode()
         images = b"".join(hashlib.sha256(image).digest() for image in request.prompt.images)

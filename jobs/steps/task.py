@@ -12,6 +12,7 @@ from ...params.config import EngineConfig
 from ...params.errors import InputError
 from ...params.keywords import EngineArguments, list_keywords
 from ...params.lora import adapter_path
+from ...params.pooling import PoolingParams
 from ...params.sampling import SamplingParams
 from ...params.spelling import require_known
 from ...params.structured import GuidedDecodingParams, StructuredOutputsParams
@@ -22,6 +23,12 @@ AUTO = "auto"
 CONSTRAINT_FIELDS = {"structured_outputs": StructuredOutputsParams, "guided_decoding": GuidedDecodingParams}
 RANDOM_FIELDS = ("temperature", "top_p", "top_k", "min_p", "n")
 """Params that set none of these have the default temperature."""
+FOR_EMBED = (
+    *("embed", "pooling_params", "fill_null", "output_prefix", "where", "replaces"),
+    *("model", "engine", "sampling_params"),
+)
+SAMPLING_FOR_EMBED = ("seed", "truncate_prompt_tokens")
+"""A task with `embed` takes and inherits only these arguments and sampling params. The seed draws `sample_rows`."""
 
 
 class TaskArguments(TypedDict, total=False):
@@ -30,6 +37,8 @@ class TaskArguments(TypedDict, total=False):
     prompt: str | None
     system: str | None
     messages_column: str | None
+    embed: str | None
+    pooling_params: PoolingParams | Mapping[str, Any] | None
     image_columns: Sequence[str] | None
     sampling_params: SamplingParams | Mapping[str, Any] | None
     params_column: str | None
@@ -64,6 +73,10 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The system message, as plain text."""
     messages_column: str | None = None
     """A column of whole conversations, instead of prompt and system."""
+    embed: str | None = None
+    """Instead of prompt, the text for an embedding model, in which {column} stands for a row's cell."""
+    pooling_params: dict[str, Any] = {}
+    """With embed, a PoolingParams or a dict of its fields, such as {"prompt_name": "query"}."""
     image_columns: tuple[str, ...] | None = None
     """Columns of images, which go before the text. For an input of image files, the default is `path`."""
     sampling_params: SamplingParams
@@ -110,8 +123,9 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
                 checks.refuse(field.name, "text", value)
             elif isinstance(field.default_factory, type) and not isinstance(value, field.default_factory):
                 checks.refuse(field.name, f"a {field.default_factory.__name__}", value)
-        if (self.prompt is None) == (self.messages_column is None):
-            raise InputError("set exactly one of prompt and messages_column")
+        if [self.prompt, self.messages_column, self.embed].count(None) != 2:
+            raise InputError("set exactly one of prompt and messages_column, or else embed")
+        self._check_embed()
         if self.system is not None and self.messages_column is not None:
             raise InputError("system goes with prompt; with messages_column, each conversation has its own")
         if self.image_columns is not None:
@@ -126,6 +140,21 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
         if constraint and constraint.source is not None and (self.source_column or self.chunk_tokens):
             raise InputError("the constraint's source is one text for all rows; leave it out to quote each row's own")
         self._check_chunks()
+
+    def _check_embed(self) -> None:
+        if self.embed is None:
+            if self.pooling_params:
+                raise InputError("pooling_params needs embed")
+            return
+        require_known("pooling parameter", self.pooling_params, PoolingParams.__struct_fields__)
+        _ = self.pooling
+        given = [
+            name
+            for struct in (self, self.sampling_params)
+            for name in msgspec.to_builtins(struct, str_keys=True, enc_hook=_qualified_name)
+        ]
+        if unused := [name for name in given if name not in (*FOR_EMBED, *SAMPLING_FOR_EMBED, "max_tokens", "unset")]:
+            raise InputError(f"{unused[0]} is for generated answers, so it cannot go with embed")
 
     def _check_chunks(self) -> None:
         self.chunk_overlap = checks.integer("chunk_overlap", self.chunk_overlap, 0)
@@ -162,6 +191,8 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
         if fields.get("seed") is None:
             fields["seed"] = engine.seed
             unset |= {"seed"} - engine_arguments.keys()
+        if isinstance(given.get("pooling_params"), PoolingParams):
+            given["pooling_params"] = msgspec.to_builtins(given["pooling_params"])
         if "lora" in given:
             given["lora"] = model_location(adapter_path("lora", given["lora"]))
         examples = given.pop("examples", None)
@@ -176,6 +207,17 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     @property
     def constraint(self) -> StructuredOutputsParams | None:
         return self.sampling_params.structured_outputs
+
+    @property
+    def pooling(self) -> PoolingParams:
+        """The params of a task with `embed`. The sampling params' truncation wins, since a retry can change those."""
+        keep = self.sampling_params.truncate_prompt_tokens or self.pooling_params.get("truncate_prompt_tokens")
+        return PoolingParams(**self.pooling_params | {"task": "embed", "truncate_prompt_tokens": keep})
+
+    @property
+    def template(self) -> str:
+        """The text whose {column}s are filled for each row. It is empty for a column of conversations."""
+        return self.prompt or self.embed or ""
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Return the task with `defaults` for the settings that were left unset."""

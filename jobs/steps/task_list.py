@@ -12,7 +12,7 @@ from ...params.errors import InputError
 from ...params.sampling import SamplingParams
 from ...params.spelling import require_known
 from ...params.structured import KINDS
-from .task import CONSTRAINT_FIELDS, TaskConfig
+from .task import CONSTRAINT_FIELDS, FOR_EMBED, SAMPLING_FOR_EMBED, TaskConfig
 
 MAX_STEPS = 256
 ONLY_STEP = "model"
@@ -117,6 +117,8 @@ def _check_name(name: object, earlier: Mapping[str, Any]) -> None:
 def _over(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """Put a step's own arguments over its defaults. Dicts are merged key by key."""
     base = dict(defaults)
+    if own.get("prompt") is not None or own.get("messages_column") is not None:
+        base |= {"embed": None, "pooling_params": None}
     if own.get("prompt") is not None:
         base["messages_column"] = None
     if own.get("messages_column") is not None:
@@ -126,6 +128,10 @@ def _over(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]
         base |= {"engine": engine, "lora": None}
     if isinstance(params := base.get("sampling_params"), SamplingParams):
         base["sampling_params"] = msgspec.structs.asdict(params)
+    if own.get("embed") is not None:
+        base = {name: value for name, value in base.items() if name in FOR_EMBED}
+        if isinstance(params := base.get("sampling_params"), Mapping):
+            base["sampling_params"] = {name: params[name] for name in SAMPLING_FOR_EMBED if name in params}
     merged = base | dict(own)
     for name, value in own.items():
         if isinstance(value, Mapping) and isinstance(base.get(name), Mapping):

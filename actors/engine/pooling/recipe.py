@@ -78,6 +78,19 @@ def read_recipe(config: EngineConfig) -> Recipe | None:
         raise InputError(f"cannot load the model {config.model}: {cause}") from error
 
 
+def require_recipe(config: EngineConfig, params: PoolingParams) -> Recipe:
+    """Return the model's recipe, or raise an InputError if it cannot serve these params."""
+    if (recipe := read_recipe(config)) is None:
+        raise InputError(wrong_task(config.model, "generate", params.task))
+    recipe.check(params)
+    return recipe
+
+
+def require_generative(config: EngineConfig) -> None:
+    if recipe := read_recipe(config):
+        raise InputError(wrong_task(config.model, recipe.task, "generate"))
+
+
 def _read(config: EngineConfig) -> Recipe | None:
     from ..models.hub import optional_file  # Most callers of this module never need the Hub's client.
 

@@ -6,7 +6,9 @@ import json
 import math
 
 import numpy as np
+import pyarrow as pa
 import pytest
+import ray.data
 import torch
 from openai.types import CreateEmbeddingResponse
 
@@ -88,3 +90,10 @@ def test_a_batch_file_gets_openais_embeddings(llm, expected, tmp_path, monkeypat
     np.testing.assert_allclose(vector, expected[1, :5], atol=1e-4)
     for line, cause in zip(failed, ["402 tokens", "input must be", "temperature", "cannot generate"], strict=True):
         assert cause in line["error"]["message"]
+
+
+def test_a_dataset_gets_the_column_embedding(llm, expected):
+    rows = llm.map_dataset(ray.data.from_arrow(pa.table({"text": [*TEXTS, LONG]})), embed="{text}")
+    vectors = {row["text"]: row["embedding"] for row in rows.take_all()}
+    assert vectors[LONG] is None
+    np.testing.assert_allclose([vectors[text] for text in TEXTS], expected, atol=1e-4)

@@ -79,7 +79,7 @@ def test_no_reasoning_effort_turns_thinking_off():
 
 def test_token_ids_and_reasoning_are_returned_as_asked():
     def body_for(request):
-        line = Line(1, "", "a", 0, "chat" in request["url"], request["body"])
+        line = Line(1, "", "a", 0, request["url"], request["body"])
         settings = BatchSettings(input_file="", output_file="", engine=EngineConfig(model="m"))
         _, reply = BodyReader(settings, SamplingParams(), "2031-01-02T00:00:00").read(line)
         sample = CompletionOutput(0, "yes", [7, 8], finish_reason="stop", valid=True, reasoning="hm")
