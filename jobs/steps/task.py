@@ -212,7 +212,7 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     def pooling(self) -> PoolingParams:
         """The params of a task with `embed`. The sampling params' truncation wins, since a retry can change those."""
         keep = self.sampling_params.truncate_prompt_tokens or self.pooling_params.get("truncate_prompt_tokens")
-        return PoolingParams(**self.pooling_params | {"task": "embed", "truncate_prompt_tokens": keep})
+        return PoolingParams(**self.pooling_params).replace(task="embed", truncate_prompt_tokens=keep)
 
     @property
     def template(self) -> str:
