@@ -148,13 +148,12 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
             return
         require_known("pooling parameter", self.pooling_params, PoolingParams.__struct_fields__)
         _ = self.pooling
-        given = [
-            name
-            for struct in (self, self.sampling_params)
-            for name in msgspec.to_builtins(struct, str_keys=True, enc_hook=_qualified_name)
-        ]
-        if unused := [name for name in given if name not in (*FOR_EMBED, *SAMPLING_FOR_EMBED, "max_tokens", "unset")]:
-            raise InputError(f"{unused[0]} is for generated answers, so it cannot go with embed")
+        for struct in (self, self.sampling_params):
+            for field in msgspec.structs.fields(struct):
+                default = field.default_factory() if callable(field.default_factory) else field.default
+                is_used = field.name in (*FOR_EMBED, *SAMPLING_FOR_EMBED, "max_tokens", "unset")
+                if not is_used and getattr(struct, field.name) != default:
+                    raise InputError(f"{field.name} is for generated answers, so it cannot go with embed")
 
     def _check_chunks(self) -> None:
         self.chunk_overlap = checks.integer("chunk_overlap", self.chunk_overlap, 0)

@@ -1,5 +1,7 @@
 """`embed` in tables and jobs, on a real engine in this process."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -84,6 +86,7 @@ def test_a_step_inherits_only_what_suits_its_kind():
     defaults = {"model": MODEL, "system": "Be brief.", "sampling_params": {"structured_outputs": {"choice": ["a"]}}}
     tasks = read_tasks(defaults | {"steps": {"label": {"prompt": "{text}"}, "vector": {"embed": "{text}"}}})
     assert (tasks.tasks["vector"].system, tasks.tasks["vector"].constraint) == (None, None)
+    assert pickle.loads(pickle.dumps(tasks)) == tasks
     assert read_tasks(tasks.as_arguments()).tasks["vector"].as_data() == tasks.tasks["vector"].as_data()
 
 
