@@ -102,7 +102,7 @@ def large_heads(kernels):
 
 
 def families(kernels):
-    """The other kernels, at the shapes of Qwen3.5, Nemotron-H, LFM2, gpt-oss and DeepSeek."""
+    """The other kernels, at the shapes of Qwen3.5, Nemotron-H, LFM2, gpt-oss, DeepSeek and MPNet."""
     trial = cases.Trial(kernels, kernels.dtype)
     plan = kernels.plan_states(StateBatch(np.arange(2), np.zeros(1, np.int64), np.zeros(1, np.int64)))
     for shape in (delta_net(16, 32, 128, 128), mamba(8, 128, 128, 64), short_convolution(2048)):
@@ -111,6 +111,8 @@ def families(kernels):
         kernels.recur(empty(kernels, 1, inputs), layer, states, plan, empty(kernels, 1, outputs))
     cases.activations(trial, 16, Activation("relu2", gated=False))
     cases.norms(trial, 2880)
+    cases.activations(trial, 16, Activation("gelu", gated=False))
+    cases.encoding(trial, Attention(12, 12, 64, 1 / 8, bidirectional=True, cached=False, biased=True))
     grouped = Routing(8, "sigmoid", True, torch.empty(32), torch.empty(32), groups=8, kept_groups=4)
     experts(kernels, 2880, 2880, grouped, Activation("swiglu_oai", alpha=1.702, limit=7), [16], biased=True)
 

@@ -10,6 +10,7 @@ from rayform.kernels.cuda import check
 from tests.actors.engine.pooling.support import save_pooler, start, states_of, text_of, vectors
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # The interpreter's numpy, on masked lanes.
 @pytest.mark.parametrize("model_type", ["mpnet", "modernbert"])
 def test_an_encoder_passes_its_self_check_and_matches_transformers(tmp_path, monkeypatch, caplog, model_type):
