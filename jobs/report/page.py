@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -34,6 +35,17 @@ class StepView:
 
 
 def render(evaluation: Evaluation) -> str:
+    page = _template().render(
+        evaluation=evaluation,
+        name=evaluation.output.name.rstrip("/").rpartition("/")[2],
+        views=list(map(StepView, evaluation.steps.values())),
+        now=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
+    )
+    return _CONTROLS.sub(lambda control: chr(0x2400 + ord(control[0])), page).encode(errors="replace").decode()
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent / "templates"),
         autoescape=True,
@@ -50,10 +62,4 @@ def render(evaluation: Evaluation) -> str:
         **{name: getattr(wording, name) for name in _SPELLINGS},
     }
     environment.globals |= {"geometry": charts, "proportion": proportion, "excerpt": excerpt}
-    page = environment.get_template("page.html").render(
-        evaluation=evaluation,
-        name=evaluation.output.name.rstrip("/").rpartition("/")[2],
-        views=list(map(StepView, evaluation.steps.values())),
-        now=datetime.now().astimezone().strftime("%Y-%m-%d %H:%M %Z"),
-    )
-    return _CONTROLS.sub(lambda control: chr(0x2400 + ord(control[0])), page).encode(errors="replace").decode()
+    return environment.get_template("page.html")

@@ -96,7 +96,7 @@ def aligned(gold: Any, answer: Any, kind: pa.DataType, locale: str | None = None
     if _is_numeric(kind):
         if isinstance(gold, str) and (locale or isinstance(_number(gold), str)):  # A locale may make 1.480 a thousand.
             gold = _read(gold, "number", locale)
-        return gold if isinstance(number := _number(gold), str) else number, answer
+        return gold if isinstance(number := _number(gold), str) else number, _number(answer)
     if isinstance(other, int | float):
         return _number(gold), _number(answer)
     is_day = pa.types.is_date(kind)

@@ -132,6 +132,17 @@ def test_a_threshold_separates_labels_that_are_ranked_right_but_biased(tmp_path,
     assert f"<b>{spam:.5f}</b>" in page
 
 
+@pytest.mark.parametrize(("keys", "names"), [(["true", "false"], ["true", "false"]), (["1.0", "2.5"], ["1", "2.5"])])
+def test_scores_are_matched_with_typed_labels_by_value(keys, names):
+    parsed = list(map(json.loads, keys))
+    scores = [list(zip(keys, pair, strict=True)) for pair in ((0.9, 0.1), (0.4, 0.6))]
+    table = {"gold": keys, "row_index": [0, 1], "generated_text": keys, "parsed": parsed, "valid": [True] * 2}
+    table |= {"error": [None] * 2, "probabilities": pa.array(scores, pa.map_(pa.string(), pa.float64()))}
+    figures, _ = report(pa.table(table | {"confidence": [0.9, 0.6]}), "gold", recall=1)
+    found = {name: each["for_recall"]["1"]["threshold"] for name, each in figures["thresholds"].items()}
+    assert found == dict(zip(names, [0.9, 0.6], strict=True))
+
+
 def test_the_paired_test_is_scipys():
     generator = np.random.default_rng(0)
     cases = [(1, 0), (0, 9), (5, 5), (2000, 0), (250_000, 251_000), *generator.integers(1, 60, (100, 2)).tolist()]
