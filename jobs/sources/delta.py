@@ -26,7 +26,8 @@ class Delta(TableFormat):
 
     @classmethod
     def is_at(cls, filesystem: fs.FileSystem, path: str) -> bool:
-        return bool(filesystem.get_file_info(f"{path}/_delta_log").type == fs.FileType.Directory)
+        folders = path, f"{path}/_delta_log"  # In this order, since credentials may be good for one file only.
+        return all(filesystem.get_file_info(each).type == fs.FileType.Directory for each in folders)
 
     def load(self, location: str, path: str) -> list[str]:
         from deltalake import DeltaTable
