@@ -158,7 +158,7 @@ def record_of(line: str, number: int) -> dict[str, Any] | None:
     if not line or line.isspace():
         return None
     if line.lstrip().startswith("["):
-        raise InputError(f"line {number} starts an array, as a .json file may; JSON Lines has one object on each line")
+        raise InputError(f"line {number} starts a JSON array, but JSON Lines has one object on each line")
     _require_small(line, f"line {number}")
     try:
         record = json.loads(line, object_pairs_hook=unique_keys)

@@ -179,7 +179,7 @@ class Source:
         return self._format.is_row_per_file
 
     def size_of(self, name: str) -> int:
-        return self._sizes[name]
+        return int(self._sizes[name])
 
     def has_changed(self) -> bool:
         """Whether a file is gone, or has another size or time than when the input was opened."""

@@ -200,7 +200,7 @@ def test_compressed_files_from_windows(run, tmp_path):
     [
         (json.dumps([chat("a")]).encode(), "starts a JSON array"),
         (json.dumps(chat("a"), indent=2).encode(), "line 1 is not one JSON object"),
-        (json.dumps(chat("a")).encode("utf-16"), "not UTF-8"),
+        (json.dumps(chat("é"), ensure_ascii=False).encode("cp1252"), "not UTF-8"),
         (b'{"prompt": "Hi"}', "custom_id must be a string"),
     ],
 )
