@@ -41,6 +41,8 @@ class ChatPrompt(msgspec.Struct, tag=2, array_like=True):
     images: list[bytes] = []
     """Each content part `{"type": "image"}` stands for the next of these files, with all its pages."""
     processor_options: dict[str, Any] = {}
+    answer_prefix: str = ""
+    """Text that starts the model's turn, after any thinking. It is no part of the answer."""
 
 
 Prompt = TextPrompt | TokensPrompt | ChatPrompt

@@ -11,6 +11,7 @@ import pyarrow as pa
 from ...params.config import EngineConfig
 from ...params.errors import RayformError
 from ...params.reasoning import NO_PARSER
+from .answer_prefix import CHOICE_PREFIX
 from .one_prompt import OnePrompt
 from .pipeline import Pipeline
 from .step import Context
@@ -43,7 +44,7 @@ def bind(
 
 
 def needed_columns(tasks: TaskList) -> list[str]:
-    """Return the names that the tasks take from the input, before its columns are known."""
+    """Return the names that the tasks may take from the input, before its columns are known."""
     names: list[str | None] = []
     for name, task in tasks.tasks.items():
         names += [*template_names(task.template), *(task.image_columns or ())]
@@ -63,6 +64,14 @@ def choose_defaults(task: TaskConfig, recorded: Mapping[str, Any] | None = None)
     if "temperature" in task.unset - defaults.keys() and (task.constraint or task.params_column):
         thinks = _thinks(msgspec.json.encode(task.engine), json.dumps(task.chat_template_kwargs, default=str))
         defaults["temperature"] = 1.0 if thinks else 0.0  # Greedy thinking tends to repeat itself.
+    arguments = task.chat_template_kwargs
+    opens_turn = arguments.get("add_generation_prompt", True) and not arguments.get("continue_final_message")
+    if (
+        task.answer_prefix is None
+        and opens_turn
+        and (task.params_column or (task.constraint and task.constraint.choice))
+    ):
+        defaults.setdefault("answer_prefix", CHOICE_PREFIX)
     return defaults
 
 

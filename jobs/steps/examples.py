@@ -16,6 +16,7 @@ from ..files.typed_files import read_json, read_text, read_yaml
 from ..files.yaml_values import EXAMPLES
 from ..sources.cells import plain_value, polars_cells, value_text
 from ..sources.source import Source
+from .answer_prefix import AnswerPrefix
 from .example_answers import AnswerSpeller
 from .template import Template
 
@@ -46,10 +47,10 @@ def checked_examples(
     return examples
 
 
-def example_turns(prompt: str, examples: Iterable[Example]) -> Iterator[dict[str, str]]:
+def example_turns(prompt: str, examples: Iterable[Example], prefix: AnswerPrefix) -> Iterator[dict[str, str]]:
     for example in examples:
         yield {"role": "user", "content": Template(prompt, example).fill(example)}
-        yield {"role": "assistant", "content": example[ANSWER]}
+        yield {"role": "assistant", "content": prefix.text + example[ANSWER] + prefix.closing}
 
 
 def _example(

@@ -71,6 +71,9 @@ class _Direct:
         make = self._reader.request
         requests = read_ahead(make, questions, _image_bytes) if self._reader.reads_images else map(make, questions)
         outputs = yield zip((question.key for question in questions), requests, strict=True)
+        for question, output in zip(questions, outputs, strict=True):
+            for sample in output.outputs:
+                self._reader.prefix_of(question.params).strip(sample)
         return list(map(_answers, questions, outputs))
 
 

@@ -19,6 +19,7 @@ from ...params.structured import KINDS
 from ..media.reader import MediaReader
 from ..sources.base import PATH_COLUMN
 from ..sources.cells import MAX_CELL_BYTES, NullCell, cell_text, require_small, without_nulls
+from .answer_prefix import AnswerPrefix
 from .answers import Question
 from .conversations import parse_json, read_conversation
 from .examples import example_turns
@@ -59,7 +60,11 @@ class RowReader:
         if task.examples and self._image_columns:
             raise InputError("examples are text, so they cannot show how to answer rows that have images")
         system = [] if task.system is None else [{"role": "system", "content": task.system}]
-        self._opening = [*system, *example_turns(task.prompt or "", task.examples or ())]
+        self._opening = [
+            *system,
+            *example_turns(task.prompt or "", task.examples or (), self.prefix_of(task.sampling_params)),
+        ]
+        self._usual_params = self.prefix_of(task.sampling_params).closed(task.sampling_params)
         self._params_of_text = lru_cache(maxsize=64)(self._parse_params)
         self.warnings = list(self._warnings(schema))
 
@@ -69,6 +74,9 @@ class RowReader:
             names = " and ".join(map(repr, dict.fromkeys(self.template.columns))) or "no column"
             raise InputError(f"{user} needs source_column (--source-column), since the prompt names {names}")
         return self.source
+
+    def prefix_of(self, params: SamplingParams) -> AnswerPrefix:
+        return AnswerPrefix.of(self._task.answer_prefix, self._context.defaults.get("answer_prefix", ""), params)
 
     def questions(self, batch: Batch) -> list[Question]:
         columns = {name: iter(batch.rows[name]) for name in [*self.columns, *[PATH_COLUMN] * self._context.has_pdfs]}
@@ -90,7 +98,10 @@ class RowReader:
         except _ROW_ERRORS as error:
             return RequestOutput.failed(0, str(error), params.n)
         prompt = ChatPrompt(messages, task.chat_template_kwargs, self._context.now, bool(shown), images)
-        return Request(prompt, params)
+        prefix = self.prefix_of(params)
+        prompt.answer_prefix = prefix.text
+        # Rows that share one object of params have it encoded once.
+        return Request(prompt, self._usual_params if params is task.sampling_params else prefix.closed(params))
 
     def _warnings(self, schema: pa.Schema) -> Iterator[str]:
         task = self._task

@@ -45,6 +45,7 @@ class TaskArguments(TypedDict, total=False):
     fill_null: Mapping[str, str] | None
     chat_template_kwargs: Mapping[str, Any] | None
     show_schema: bool
+    answer_prefix: str | None
     output_prefix: str
     source_column: str | None
     chunk_tokens: int | Literal["auto"] | None
@@ -89,6 +90,8 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Arguments for the chat template, such as {"enable_thinking": false}."""
     show_schema: bool = False
     """Add the constraint to the system message, since a mask tells the model nothing."""
+    answer_prefix: str | None = None
+    """Text that starts the model's turn and is no part of the answer. A choice has a default, which "" turns off."""
     output_prefix: str = ""
     """Put before the name of every column that rayform adds."""
     source_column: str | None = None

@@ -31,7 +31,8 @@ class Template:
         position = 0
         for match in _BRACES.finditer(text):
             inside = match["escaped"] or match["name"]
-            if inside not in columns and (inside.isspace() or _JSON_PUNCTUATION.search(inside)):
+            may_be_text = inside.isspace() or _JSON_PUNCTUATION.search(inside)
+            if may_be_text and _without_punctuation(inside) not in map(_without_punctuation, columns):
                 continue
             self._literals[-1] += text[position : match.start()]
             position = match.end()
@@ -57,6 +58,11 @@ class Template:
     def fill(self, cells: Mapping[str, str]) -> str:
         filled = (cells[column] + literal for column, literal in zip(self.columns, self._literals[1:], strict=True))
         return self._literals[0] + "".join(filled)
+
+
+def _without_punctuation(name: str) -> str:
+    """Return a name in a form that is the same with a straight and a curly apostrophe."""
+    return re.sub(r"[^\w\s]", "'", name.casefold())
 
 
 def template_names(text: str) -> list[str]:

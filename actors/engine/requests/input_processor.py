@@ -79,11 +79,6 @@ class InputProcessor:
             request.prompt, None if params.truncate_prompt_tokens else self.context, files
         )
         prompt = self._fit(whole, params.truncate_prompt_tokens)
-        images = self._place(whole, files, len(whole) - len(prompt)) if files else None
-        max_tokens = min(params.max_tokens or self.context, self.context - len(prompt))
-        self._check(params, constraint, prompt, max_tokens)
-        if constraint is not None and request.source is not None:
-            constraint = constraint.with_source(request.source)
         model_ends = self._checkpoint.end_tokens
         ignored = params.ignore_eos and constraint is None
         arguments = request.prompt.template_arguments if isinstance(request.prompt, ChatPrompt) else {}
@@ -95,6 +90,17 @@ class InputProcessor:
         is_asked = self._parser_is_asked or switch or budget
         if parser and constraint and phase is Phase.UNDECIDED and not (is_asked or parser.expects_header(prompt)):
             phase = Phase.ANSWERING
+        prefix = request.prompt.answer_prefix if isinstance(request.prompt, ChatPrompt) else ""
+        if (prefix_tokens := self.vocabulary.spell(prefix.encode()) if prefix else []) is None:
+            raise InputError(f"the model's tokens cannot spell the answer_prefix {prefix!r:.80}")
+        if prefix and phase is Phase.ANSWERING:
+            text, whole = f"{text}{self.vocabulary.decode(separator)}{prefix}", whole + separator + prefix_tokens
+            prompt, separator, prefix_tokens = self._fit(whole, params.truncate_prompt_tokens), [], []
+        images = self._place(whole, files, len(whole) - len(prompt)) if files else None
+        max_tokens = min((params.max_tokens or self.context) + len(prefix_tokens), self.context - len(prompt))
+        self._check(params, constraint, prompt, max_tokens)
+        if constraint is not None and request.source is not None:
+            constraint = constraint.with_source(request.source)
         return EngineRequest(
             id=request_id,
             params=params,
@@ -118,6 +124,7 @@ class InputProcessor:
             token_decoder=self._token_decoder if params.detokenize else lambda before: lambda token: None,
             vocabulary=self.vocabulary,
             adapter=adapter,
+            answer_prefix=prefix_tokens,
         )
 
     def _parser(self, template_arguments: dict[str, Any]) -> ReasoningParser | None:

@@ -20,9 +20,9 @@ class ReasoningState:
         """What the token that completed a marker had beyond it."""
         self._thought: bytearray | None = None
         self._longest_closing = max(map(len, parser.closings))
-        self._scored = structured is not None and structured.scored
-        # A choice is scored where the model would write it. Any other constraint applies right after the closing.
-        self._closing = parser.separated_closing_tokens if self._scored else parser.closing_tokens
+        # A prefix or a scored choice goes where the model would write it. A mask applies right after the closing.
+        self._separates = bool(request.answer_prefix) or (structured is not None and structured.scored)
+        self._closing = parser.separated_closing_tokens if self._separates else parser.closing_tokens
         self.reserved = 0
         """The room that `finish_within_max_tokens` keeps for closing the thinking and answering."""
         self.least_room = 0
@@ -39,13 +39,14 @@ class ReasoningState:
         return bool(self._held or self._parser.header_tokens)
 
     def tokens_before_answer(self) -> int:
-        return len(self._closing if self.phase is Phase.THINKING else self._parser.header_tokens)
+        markers = self._closing if self.phase is Phase.THINKING else self._parser.header_tokens
+        return len(markers) + len(self._request.answer_prefix)
 
     def marker_tokens(self, room: int) -> list[int]:
         """What a mask allows of markers while it is undecided. It may think only if it has room to stop again."""
         assert self._structured is not None
         depth = len(self._held)
-        spare = room + depth - len(self._closing) - self._structured.answer_length()
+        spare = room + depth - len(self._closing) - len(self._request.answer_prefix) - self._structured.answer_length()
         paths = [self._parser.header_tokens, *(path for path in self._parser.opening_tokens if len(path) < spare)]
         return [path[depth] for path in paths if len(path) > depth and path[:depth] == self._held]
 
@@ -64,7 +65,7 @@ class ReasoningState:
             return
         self._thought = bytearray()
         if self._structured and self._structured.must_close:
-            self.reserved = len(self._closing) + self._structured.answer_length()
+            self.reserved = len(self._closing) + len(self._request.answer_prefix) + self._structured.answer_length()
         budget = self._request.thinking_budget
         self.least_room = max(0 if budget is None else room - budget, self.reserved)
 
@@ -127,10 +128,10 @@ class ReasoningState:
             return None
         beyond = bytes(thought[closing.end() :])
         del thought[closing.start() :]
-        if self._structured is None:
+        if self._structured is None and not self._separates:
             self.phase, self._answer_start = parser.after_closing, beyond
             return None
         self.phase, tokens = Phase.ANSWERING, [token]
         if beyond.strip():  # No mask has seen that text, so the token gives way to its part of the closing.
             tokens, beyond = parser.spell_text(piece.removesuffix(beyond)), b""
-        return tokens + parser.header_tokens + (parser.rest_of(parser.separator, beyond) if self._scored else [])
+        return tokens + parser.header_tokens + (parser.rest_of(parser.separator, beyond) if self._separates else [])

@@ -45,6 +45,8 @@ class EngineRequest:
     """For the logprobs of the token that follows these."""
     vocabulary: Vocabulary
     adapter: LoadedAdapter | None = None
+    answer_prefix: list[int] = field(default_factory=list)
+    """The tokens to write between the thinking and the answer. Without thinking, they are part of the prompt."""
     is_processed: bool = field(init=False)
     """Whether anything besides a mask changes its logits."""
 

@@ -144,7 +144,7 @@ class Sample(Sequence):
         assert reasoning is not None
         if self.phase is Phase.UNDECIDED and not reasoning.continues_marker(token, self.room):
             self._start_answer()
-            if not (self.structured and self.structured.scored):
+            if not (self.request.answer_prefix or (self.structured and self.structured.scored)):
                 self._take_answer(token, logprobs)
         elif token in self.request.model_ends and self.structured:
             self._close_thinking(reasoning)  # The model is done, and still owes its answer.
@@ -176,6 +176,7 @@ class Sample(Sequence):
 
     def _start_answer(self) -> None:
         self.phase = Phase.ANSWERING
+        self._force_markers(self.request.answer_prefix)
         self._answer = self._new_answer()
 
     def _new_answer(self) -> Detokenizer:

@@ -16,6 +16,8 @@ import ray.data
 import tests.releases
 from rayform import LLM, BatchJob
 from rayform.cluster.deployment import Deployment
+from rayform.jobs.api.lent_engines import on_engines_of
+from rayform.jobs.runner.settings import Settings
 from rayform.jobs.cli.job_file import read_job
 from rayform.jobs.cli.main import main
 from tests.jobs.support import MODEL, numbered, output, run, shard_files, write_input
@@ -48,6 +50,14 @@ def test_a_job_runs_on_the_engines_of_an_llm_and_records_their_settings(llm, tmp
             BatchJob(**job | other).run(llm=llm)
     with pytest.raises(ValueError, match="llm must be an LLM"):
         BatchJob(**job).run(llm=MODEL)
+
+
+def test_a_job_takes_the_seed_of_the_llm_unless_it_has_its_own(llm, monkeypatch):
+    monkeypatch.setattr(llm._deployment.config, "seed", 5)
+    job = {"model": MODEL, "input": "in", "output": "out", "prompt": "{text}"}
+    own = [{}, {"engine": {"seed": 0}}, {"sampling_params": {"seed": 2}}]
+    lent = [on_engines_of(llm, Settings.from_arguments(job | each))[0] for each in own]
+    assert [settings.steps.first.sampling_params.seed for settings in lent] == [5, 0, 2]
 
 
 @pytest.fixture(scope="module")
