@@ -9,6 +9,10 @@ class InputError(RayformError, ValueError):
     """An argument, a file or a model cannot be used as it is. The message says what to change."""
 
 
+class ConstraintError(InputError):
+    """A constraint that is malformed, that no answer can meet, or that is past a limit."""
+
+
 class RunError(RayformError, RuntimeError):
     """The arguments were right, but the work could not be finished. A job that raised this can be resumed."""
 

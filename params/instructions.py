@@ -1,15 +1,17 @@
 """Tells the model, in a chat's system message, what a mask cannot tell it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 
+from .labels import label_name
 from .requests import ChatPrompt, Prompt
 from .sampling import SamplingParams
 
 
-def label_instruction(labels: list[str] | dict[str, str]) -> str:
-    described = labels if isinstance(labels, dict) else dict.fromkeys(labels, "")
+def label_instruction(labels: Sequence[Any] | dict[str, str]) -> str:
+    described = labels if isinstance(labels, dict) else dict.fromkeys(map(label_name, labels), "")
     lines = (f"{label}: {description}" if description else label for label, description in described.items())
     return "\n".join(["Answer with exactly one of these:", *lines])
 

@@ -2,21 +2,19 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import msgspec
 
 from .class_schema import ClassSchema
+from .errors import ConstraintError as ConstraintError
 from .errors import InputError
+from .labels import Label, checked_choices, label_name, schema_labels
 from .quote import read_locale
 
 KINDS = ("json", "regex", "choice", "grammar", "json_object")
 MAX_QUOTED_CHARACTERS = 4_000_000
-
-
-class ConstraintError(InputError):
-    """A constraint that is malformed, that no answer can meet, or that is past a limit."""
 
 
 class _KeywordOnly(msgspec.Struct, kw_only=True):
@@ -35,8 +33,8 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
     """A JSON Schema, as a dict, JSON text, a dataclass, a TypedDict or a Pydantic class, which also checks answers."""
     regex: str | None = None
     """A regular expression that the whole answer matches."""
-    choice: list[str] | dict[str, str] | None = None
-    """The possible answers, as literal text. A mapping gives each a description, for a chat's system message."""
+    choice: Sequence[str | bool | int | float] | dict[str, str] | None = None
+    """The possible answers: texts, booleans or numbers. A mapping gives each text a description for the model."""
     grammar: str | None = None
     """A grammar in GBNF or Lark."""
     json_object: bool | None = None
@@ -52,7 +50,7 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
     finish_within_max_tokens: bool = False
     """Close the answer in time, instead of letting `max_tokens` cut it off."""
     score_choices: bool = False
-    """Report each choice's probability in `probabilities`."""
+    """Report the probability of each choice, or of each value of a boolean or an enum, in `probabilities`."""
 
     def __post_init__(self) -> None:
         if hasattr(model := self.json, "model_json_schema"):
@@ -82,6 +80,10 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
     def is_json(self) -> bool:
         return self.kind in ("json", "json_object")
 
+    @property
+    def has_typed_choices(self) -> bool:
+        return self.choice is not None and not isinstance(next(iter(self.choice)), str)
+
     def schema(self) -> Any:
         """The JSON Schema of a `json` or `json_object` constraint, parsed."""
         if self.json_object:
@@ -93,15 +95,18 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
         except (ValueError, RecursionError) as error:
             raise ConstraintError(f"the schema is not valid JSON: {error}") from None
 
+    def labels(self) -> dict[str, Label]:
+        """Return the answers of a choice, a boolean or an enum, by their names in `probabilities`."""
+        if self.choice is not None:
+            return {(name := label_name(value)): Label(name, value) for value in self.choice}
+        return schema_labels(self.schema()) if self.json is not None else {}
+
     def _check_constraint(self) -> None:
         value = getattr(self, self.kind)
         if self.kind == "choice":
             if not isinstance(value, list | tuple | Mapping) or not value:
                 raise ConstraintError(f"choice must be a non-empty list of strings, got {value!r:.80}")
-            for index, label in enumerate(value):
-                if not isinstance(label, str):
-                    raise ConstraintError(f"choice[{index}] must be a string, got {label!r:.80}")
-            self.choice = _described(value) if isinstance(value, Mapping) else list(value)
+            self.choice = _described(value) if isinstance(value, Mapping) else checked_choices(value)
         elif self.kind == "json_object":
             if value is not True:
                 raise ConstraintError(f"json_object must be True, got {value!r:.80}")
@@ -126,8 +131,10 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
             raise ConstraintError(f"whitespace_pattern must be a string, got {self.whitespace_pattern!r:.80}")
         if self.whitespace_pattern is not None and self.disable_any_whitespace:
             raise ConstraintError("whitespace_pattern contradicts disable_any_whitespace=True")
-        if self.score_choices and self.choice is None:
-            raise ConstraintError(f"score_choices needs choice, not {self.kind}")
+        if self.score_choices and not self.labels():
+            raise ConstraintError(
+                f"score_choices needs choice, or a schema that is a boolean or an enum, not this {self.kind}"
+            )
 
     def _check_locale(self, locale: object) -> None:
         if self.json is None:
@@ -185,6 +192,8 @@ def _schema_of_fields(model: type) -> dict[str, Any]:
 def _described(labels: Mapping[str, object]) -> dict[str, str]:
     """A label may go without a description."""
     for label, description in labels.items():
+        if not isinstance(label, str):
+            raise ConstraintError(f"a choice with a description must be a string, got {label!r:.80}")
         if not isinstance(description, str | None):
             raise ConstraintError(f"the description of choice {label!r:.80} must be a string, got {description!r:.80}")
     return {label: str(description or "") for label, description in labels.items()}

@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 
 from ...params.class_schema import ClassSchema
+from ...params.labels import Label
 from ...params.outputs import Span
 from ...params.structured import ConstraintError, StructuredOutputsParams
 from .answers import JsonChecker
@@ -96,16 +97,18 @@ class Constraint:
         if self.params.is_json:
             return self._checker.error(text, self.params.source)
         if self.params.choice is not None:
-            return None if text in self.params.choice else f"the answer is not a choice: {text!r:.80}"
+            return None if text in self.labels else f"the answer is not a choice: {text!r:.80}"
         return self._mismatch(text)
 
     def parse(self, text: str) -> Any:
-        """The value of a valid answer: what its JSON stands for, or else the text itself.
+        """The value of a valid answer: what its JSON stands for, its choice, or else the text itself.
 
         A quoted date is given as ISO text, and a quoted number as a number.
         """
         if self._quotes is not None:
             return self._checker.parse(text, self.params.source)
+        if self.params.choice is not None:
+            return self.labels[text].value
         return parse_json(text) if self.params.is_json else text
 
     def spans(self, text: str) -> list[Span] | None:
@@ -113,6 +116,10 @@ class Constraint:
         if self._quotes is None or self.params.source is None:
             return None
         return self._checker.spans(text, self.params.source)
+
+    @cached_property
+    def labels(self) -> dict[str, Label]:
+        return self.params.labels()
 
     @cached_property
     def _checker(self) -> JsonChecker:

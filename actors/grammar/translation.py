@@ -65,7 +65,7 @@ def translate(params: StructuredOutputsParams) -> Translation:
 def read_texts(params: StructuredOutputsParams) -> Reading:
     """Not for a Lark grammar."""
     if params.choice is not None:
-        return Reading(lexeme(choice(map(text, params.choice))), [], [])
+        return Reading(lexeme(choice(map(text, params.labels()))), [], [])
     if params.grammar is not None:
         return Reading(with_safe_lexemes(read_gbnf(params.grammar)), [], [])
     if params.regex is not None:
@@ -93,7 +93,7 @@ def _check_source(params: StructuredOutputsParams) -> None:
         raise ConstraintError("finish_within_max_tokens works for JSON, choices and regexes, but not for a grammar")
     if len(params.choice or ()) > MAX_CHOICES:
         raise ConstraintError(f"choice is over the limit of {MAX_CHOICES:,} labels")
-    sources = {f"choice[{index}]": label for index, label in enumerate(params.choice or ())}
+    sources = {f"choice[{index}]": label for index, label in enumerate(params.labels() if params.choice else ())}
     for field in ("json", "regex", "grammar", "whitespace_pattern"):
         if isinstance(source := getattr(params, field), str):
             sources[field] = source

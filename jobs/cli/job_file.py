@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ...params.errors import InputError
+from ...params.labels import label_name
 from ..files.paths import absolute, model_location
 from ..files.typed_files import read_json, read_text, read_yaml
 from ..runner.settings import JobArguments
@@ -45,6 +46,8 @@ def _resolve_paths(job: dict[str, Any], folder: Path) -> None:
     for constraint in (_section(params, name) for name in CONSTRAINT_FIELDS):
         if isinstance(schema := constraint.get("json"), str) and not schema.lstrip().startswith("{"):
             constraint["json"] = read_schema(schema, folder)
+        if isinstance(labels := constraint.get("choice"), list):  # In a JSON file too, choices are text.
+            constraint["choice"] = [label_name(each) if isinstance(each, int | float) else each for each in labels]
         if isinstance(grammar := constraint.get("grammar"), str) and ":" not in grammar:  # Every rule has a colon.
             constraint["grammar"] = read_grammar(Path(absolute(grammar, folder)))
 

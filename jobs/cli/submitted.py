@@ -1,5 +1,6 @@
 """What a cluster runs for a submitted job, whose settings were uploaded inside the package."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -17,8 +18,9 @@ PACKAGE = Path(__file__).parents[2]
 
 
 @rayform.command(cls=JobCommand, hidden=True)
-def submitted(arguments: dict[str, Any]) -> None:
+def submitted(_: dict[str, Any]) -> None:
     """`run`, with the secrets and the Pydantic classes that came beside the settings. No job file can name either."""
+    arguments = json.loads((PACKAGE / SUBMITTED_FILE).read_bytes())  # Not as a job file, whose choices are text.
     secrets = receive_secrets(PACKAGE)
     for step, pickled_class in msgspec.msgpack.decode((PACKAGE / CLASS_FILE).read_bytes()).items():
         restore_class(step_arguments(arguments)[step], pickled_class)
@@ -29,4 +31,4 @@ def submitted(arguments: dict[str, Any]) -> None:
 
 if __name__ == "__main__":
     os.chdir(PACKAGE.parent)  # Workers import from this directory first, so it must hold no other rayform.
-    main(["submitted", str(PACKAGE / SUBMITTED_FILE), *sys.argv[1:]])
+    main(["submitted", *sys.argv[1:]])

@@ -24,6 +24,8 @@ class Question(msgspec.Struct):
     """The text of each name in the prompt's template, and of the source."""
     error: str | None = None
     """Why no request can be made of it."""
+    options: list[str] | None = None
+    """The texts from which the model must pick its likeliest. The prompt is still that of the params' constraint."""
 
 
 class Answer(msgspec.Struct):
@@ -36,6 +38,8 @@ class Answer(msgspec.Struct):
     """Each token of the prompt with its logprobs, if those were asked for."""
     chunks: list[dict[str, Any]] | None = None
     """The chunks that it is merged from."""
+    conflicts: list[dict[str, Any]] | None = None
+    """The fields on which those disagreed."""
     chunk_index: int = 0
     chunk_start: int | None = None
     chunk_end: int | None = None

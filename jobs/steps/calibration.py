@@ -41,7 +41,7 @@ class Calibrated:
 
 def label_means(answers: Sequence[Answer], task: TaskConfig) -> dict[str, float]:
     """Return each label's mean log-probability over the answers to a sample. Too small a sample is an error."""
-    labels = list(dict.fromkeys(task.constraint.choice or () if task.constraint else ()))
+    labels = list(task.constraint.labels() if task.constraint else ())
     samples = [answer.sample for answer in answers if answer.sample.index == 0]
     scored = [
         scores for each in samples if each.valid and (scores := each.probabilities) and scores.keys() == {*labels}
@@ -69,9 +69,10 @@ def choose_again(answer: Answer, probabilities: dict[str, float], key: RowKey) -
         # A dataset's row has no number, but its probabilities depend only on what it asks.
         salt = hash(tuple(scores)) if key.row is None else key.salt
         index = draw_label(scores.tolist(), answer.params, salt, sample.index)
-    if (label := list(probabilities)[index]) != sample.parsed:
+    assert answer.params.structured_outputs is not None
+    if (label := answer.params.structured_outputs.labels()[list(probabilities)[index]]).value != sample.parsed:
         sample.logprobs = None  # They are those of another label's tokens.
-    sample.text = sample.parsed = label
+    sample.text, sample.parsed = label
     sample.probabilities = probabilities
 
 

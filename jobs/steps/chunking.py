@@ -1,7 +1,8 @@
 """Asks about a long text in chunks, and merges the chunks' answers or gives each an output row."""
 
-from collections.abc import Mapping, Sequence
-from functools import cached_property
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -10,11 +11,14 @@ import msgspec
 from ...params.errors import InputError
 from ...params.outputs import Span
 from ...params.requests import Request
+from ...params.sampling import SamplingParams
 from .answers import Answer, Asker, Question
-from .merging import Merger
+from .merged_json import check_merge_rules
+from .merging import Merge, Schemas
 from .rows import RowReader
+from .second_request import Dispute, settle
 from .splitting import Splitter, Stretch
-from .step import Rounds, RowKey
+from .step import Context, Rounds, RowKey
 from .task import AUTO, TaskConfig, require_mergeable
 
 if TYPE_CHECKING:
@@ -23,6 +27,9 @@ if TYPE_CHECKING:
 _SPARE_TOKENS = 8  # Where a chunk meets the template, either may be spelt in more tokens than it is alone.
 _LEAST_SHARE = 4
 """With `auto`, a chunk gets a quarter of the context's room, however large max_tokens is."""
+
+
+_Chunks = tuple[list[Stretch], list[Question]]
 
 
 class _Tokenization(NamedTuple):
@@ -34,13 +41,16 @@ class _Tokenization(NamedTuple):
 class Chunked:
     """Splits each question's source with the model's tokenizer, and has another asker answer the chunks."""
 
-    def __init__(self, inner: Asker, reader: RowReader, task: TaskConfig, state: Mapping[str, Any]) -> None:
+    def __init__(self, inner: Asker, reader: RowReader, task: TaskConfig, context: Context) -> None:
         self._source = reader.require_source("chunk_tokens")
         self._mentions = reader.template.columns.count(self._source)
         if not self._mentions:
             raise InputError(f"chunk_tokens splits {self._source!r}, so the prompt must name it as {{{self._source}}}")
-        self._inner, self._reader, self._task, self._merger = inner, reader, task, Merger()
-        self._first_max_tokens: int | None = state.get("max_tokens")
+        self._inner, self._reader, self._task, self._schemas = inner, reader, task, Schemas()
+        self._first_max_tokens: int | None = context.state.get("max_tokens")
+        self._merge_rule: str | None = context.defaults.get("merge")
+        if task.constraint is not None and task.constraint.is_json:
+            check_merge_rules(task.constraint.schema())
 
     def fit(self) -> dict[str, Any]:
         """Load the tokenizer before the job changes anything, and return what later runs need to split alike."""
@@ -51,20 +61,44 @@ class Chunked:
 
     def ask(self, questions: Sequence[Question]) -> Rounds[list[list[Answer]]]:
         split = list(map(self._split, questions))
-        answers = iter((yield from self._inner.ask([chunk for _, chunks in split for chunk in chunks])))
-        results = []
-        for question, (stretches, chunks) in zip(questions, split, strict=True):
-            of_chunks = list(islice(answers, len(chunks)))
-            if not stretches:
-                results.append(of_chunks[0])
-            elif self._task.merge_chunks:
-                results.append(self._merger.merge(chunks[0].key, question.texts[self._source], stretches, of_chunks))
-            else:
-                placed = map(_placed, chunks, stretches, of_chunks)
-                results.append([answer for of_chunk in placed for answer in of_chunk])
+        asked = iter((yield from self._inner.ask([chunk for _, chunks in split for chunk in chunks])))
+        answers = [list(islice(asked, len(chunks))) for _, chunks in split]
+        if self._task.merge_chunks:
+            return (yield from self._merged(questions, split, answers))
+        return [
+            [answer for placed in map(_placed, chunks, stretches, own) for answer in placed] if stretches else own[0]
+            for (stretches, chunks), own in zip(split, answers, strict=True)
+        ]
+
+    def _merged(
+        self, questions: Sequence[Question], split: list[_Chunks], answers: list[list[list[Answer]]]
+    ) -> Rounds[list[list[Answer]]]:
+        """Merge sample `i` of a row from sample `i` of each of its chunks."""
+        merges, disputes = [], []
+        for question, (stretches, chunks), own in zip(questions, split, answers, strict=True):
+            key, text = chunks[0].key, question.texts.get(self._source, "")
+            samples = [list(zip(stretches, each, strict=True)) for each in zip(*own, strict=True)] if stretches else []
+            merges.append([Merge(key, text, each, self._schemas, self._merge_rule) for each in samples])
+            for merge in (each for each in merges[-1] if each.open_conflicts):
+                # The second request is seeded as one more chunk would be.
+                about = partial(self._about, question=question, key=key._replace(chunk=len(chunks), samples=()))
+                disputes.append(Dispute(merge, text, self._room(question, stretches), about))
+        if disputes:
+            yield from settle(disputes, self._inner, self._tokenization.splitter)
+        results = [[merge.finish() for merge in of_row] or own[0] for of_row, own in zip(merges, answers, strict=True)]
+        for question, of_row in zip(questions, results, strict=True):
+            for answer in of_row if _lacks_logprobs(question.params) else ():
+                answer.sample.logprobs = None  # Only merging asked for them.
         return results
 
-    def _split(self, question: Question) -> tuple[list[Stretch], list[Question]]:
+    def _room(self, question: Question, stretches: list[Stretch]) -> int:
+        """Return how many tokens fit in the source's place: what the context leaves, and at least a chunk's."""
+        longest = max(stretch.tokens for stretch in stretches)
+        with suppress(InputError):
+            return longest if self._reader.reads_images else max(longest, self._auto_size(question))
+        return longest
+
+    def _split(self, question: Question) -> _Chunks:
         """Return a row's chunks and their questions. A row that cannot be split has no chunks and one question."""
         if question.error is not None:
             return [], [question]
@@ -82,6 +116,9 @@ class Chunked:
             stretches = list(splitter.split(text, self._size(question), self._task.chunk_overlap))
         except ValueError as error:
             return [], [msgspec.structs.replace(question, error=str(error))]
+        if self._task.merge_chunks and stretches[1:] and _lacks_logprobs(question.params):
+            # Of two values that differ, the likelier one wins.
+            question = msgspec.structs.replace(question, params=msgspec.structs.replace(question.params, logprobs=0))
         return stretches, [
             self._about(text[start:end], question, key._replace(chunk=index))
             for index, (start, end, _) in enumerate(stretches)
@@ -97,8 +134,9 @@ class Chunked:
 
     def _size(self, question: Question) -> int:
         """Return the most tokens in a chunk of this row."""
-        if isinstance(self._task.chunk_tokens, int):
-            return self._task.chunk_tokens
+        return self._task.chunk_tokens if isinstance(self._task.chunk_tokens, int) else self._auto_size(question)
+
+    def _auto_size(self, question: Question) -> int:
         context, encoder, _ = self._tokenization
         _, around = encoder.encode(self._request(self._about("", question, question.key)).prompt, context)
         room = context - len(around) - _SPARE_TOKENS * self._mentions
@@ -123,6 +161,10 @@ class Chunked:
         checkpoint = Checkpoint(self._task.engine)
         tokenizer = checkpoint.tokenizer
         return _Tokenization(checkpoint.max_model_len, PromptEncoder(tokenizer), Splitter(tokenizer.backend_tokenizer))
+
+
+def _lacks_logprobs(params: SamplingParams) -> bool:
+    return params.logprobs is None and not params.logprob_token_ids
 
 
 def _placed(chunk: Question, stretch: Stretch, answers: list[Answer]) -> list[Answer]:

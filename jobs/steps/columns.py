@@ -8,6 +8,7 @@ import msgspec
 import pyarrow as pa
 
 from ...actors.grammar.answers import has_quotes
+from ...params.labels import label_name
 from ...params.outputs import Logprob
 from ...params.sampling import SamplingParams
 from .answers import Answer
@@ -24,6 +25,7 @@ _OFFSETS = {"start": pa.int64(), "end": pa.int64()}
 _SPANS = pa.list_(pa.struct({"path": pa.string(), **_OFFSETS}))
 _PDF_SPANS = pa.list_(pa.struct({"path": pa.string(), **_OFFSETS, **PLACE_FIELDS}))
 _CHUNKS = pa.list_(pa.struct({**_OFFSETS, "generated_text": pa.string(), "error": pa.string()}))
+_CONFLICTS = pa.list_(pa.struct({"path": pa.string(), "candidates": pa.list_(pa.string())}))
 
 
 class AnswerColumns:
@@ -36,6 +38,8 @@ class AnswerColumns:
         own: list[ParsedType] = []
         if constraint is not None and constraint.is_json and not constraint_varies:
             own = parsed_types(constraint.schema(), constraint.disable_additional_properties)
+        elif constraint is not None and constraint.has_typed_choices and not constraint_varies:
+            own = parsed_types({"enum": constraint.choice})
         self._parsed = as_stored([*own, JsonText()], context.answer_type)
         self.keeps_json_text = bool(constraint and constraint.is_json) and isinstance(self._parsed, JsonText)
         """Whether the answers are JSON that no one Arrow type holds."""
@@ -55,7 +59,7 @@ class AnswerColumns:
         if constraint_varies or has_quotes(constraint):
             types["spans"] = _PDF_SPANS if context.has_pdfs else _SPANS
         if task.chunk_tokens is not None and task.merge_chunks:
-            types["chunks"] = _CHUNKS
+            types |= {"chunks": _CHUNKS, "conflicts": _CONFLICTS}
         elif task.chunk_tokens is not None:
             types |= {"chunk_index": pa.int32(), "chunk_start": pa.int64(), "chunk_end": pa.int64()}
         for name in ("logprobs", "prompt_logprobs"):
@@ -73,7 +77,11 @@ class AnswerColumns:
         parsed, error = None, None if sample.valid else sample.error or "the answer is not valid"
         if sample.valid and constraint is not None:
             try:
-                parsed = self._parsed.from_text(answer.value_text) if constraint.is_json else sample.parsed
+                parsed = (
+                    self._parsed.from_text(answer.value_text)
+                    if constraint.is_json or constraint.has_typed_choices
+                    else sample.parsed
+                )
             except (Misfit, json.JSONDecodeError, RecursionError) as misfit:
                 error = str(misfit)
         elif sample.valid and self._holds_free_text:
@@ -90,9 +98,10 @@ class AnswerColumns:
             "num_input_tokens": answer.input_tokens,
             "num_generated_tokens": len(sample.token_ids),
             "probabilities": sample.probabilities,
-            "confidence": sample.probabilities.get(sample.parsed) if sample.probabilities else None,
+            "confidence": sample.probabilities.get(label_name(sample.parsed)) if sample.probabilities else None,
             "spans": None if error else msgspec.to_builtins(sample.spans),
             "chunks": answer.chunks and [chunk | {"error": _storable(chunk["error"])} for chunk in answer.chunks],
+            "conflicts": answer.conflicts,
             "chunk_index": answer.chunk_index,
             "chunk_start": answer.chunk_start,
             "chunk_end": answer.chunk_end,

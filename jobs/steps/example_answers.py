@@ -38,8 +38,8 @@ class AnswerSpeller:
             return self._json(self._checker, answer, source if self.needs_source else self._common_source)
         text = value_text("answer", answer)
         if constraint is not None and constraint.choice is not None:
-            if text not in constraint.choice:
-                raise InputError(f"its answer {text!r:.80} is not a choice; {suggestion(text, constraint.choice)}")
+            if text not in constraint.labels():
+                raise InputError(f"its answer {text!r:.80} is not a choice; {suggestion(text, constraint.labels())}")
         elif constraint is not None and (error := self._over_bytes.error(text)):
             raise InputError(error)
         return text
@@ -87,7 +87,7 @@ def _readings(answer: Any) -> Iterator[Any]:
 
 def _in_schema_order(value: Any, document: Document, places: list[Path]) -> Any:
     """Masks fix the order of keys, so examples in another order would teach what the model cannot write."""
-    schemas = _applying(document, places) if isinstance(value, dict | list | tuple) else {}
+    schemas = schemas_at(document, places) if isinstance(value, dict | list | tuple) else {}
     if isinstance(value, list | tuple):
         items = [(*place, "items") for place, schema in schemas.items() if "items" in schema]
         return [_in_schema_order(item, document, items) for item in value]
@@ -102,7 +102,7 @@ def _in_schema_order(value: Any, document: Document, places: list[Path]) -> Any:
     }
 
 
-def _applying(document: Document, places: list[Path]) -> dict[Path, dict[str, Any]]:
+def schemas_at(document: Document, places: list[Path]) -> dict[Path, dict[str, Any]]:
     """The schemas at these places, each followed by its `$ref` and its branches."""
     found: dict[Path, dict[str, Any]] = {}
     pending = places[::-1]

@@ -41,7 +41,7 @@ class Generate:
         self._asker: Asker = _Direct(self.reader)
         self._chunked = None
         if task.chunk_tokens is not None:
-            self._asker = self._chunked = Chunked(self._asker, self.reader, task, context.state)
+            self._asker = self._chunked = Chunked(self._asker, self.reader, task, context)
         if "label_means" in context.state:
             self._asker = Calibrated(self._asker, context.state["label_means"])
 
@@ -73,7 +73,7 @@ class _Direct:
         outputs = yield zip((question.key for question in questions), requests, strict=True)
         for question, output in zip(questions, outputs, strict=True):
             for sample in output.outputs:
-                self._reader.prefix_of(question.params).strip(sample)
+                self._reader.prefix_of(question.params).strip(sample, question.params)
         return list(map(_answers, questions, outputs))
 
 

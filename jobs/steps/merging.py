@@ -1,75 +1,137 @@
 """Merges the answers to a text's chunks into the answer of its row."""
 
+import json
+import re
+import statistics
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 
 from ...actors.grammar.answers import JsonChecker
+from ...actors.grammar.schema.reading.document import Document
+from ...actors.grammar.schema.reading.paths import pointer
+from ...params.labels import label_name
 from ...params.outputs import CompletionOutput, Span
 from ...params.structured import StructuredOutputsParams
 from .answers import Answer
 from .calibration import choose_again
-from .merged_json import ChunkAnswer, merge_json
+from .merged_json import ChunkAnswer, Conflict, JsonMerge
 from .splitting import Stretch
 from .step import RowKey
 
 Chunks = list[tuple[Stretch, Answer]]
 
+_BEFORE_KEY = re.compile(r'\s*[{,]\s*(?=")')
 
-class Merger:
-    """Sample `i` of a row is merged from sample `i` of each chunk. Threads may share it."""
+
+class Schemas:
+    """Keeps what was made of the last constraint, which most rows share. Threads may share it."""
 
     def __init__(self) -> None:
-        self._checker: tuple[StructuredOutputsParams, JsonChecker] | None = None
+        self._last: tuple[StructuredOutputsParams, Document, JsonChecker | None] | None = None
 
-    def merge(self, key: RowKey, text: str, stretches: list[Stretch], answers: list[list[Answer]]) -> list[Answer]:
-        """Return the row's answers, from those of each of the stretches of its text."""
-        by_sample = zip(*answers, strict=True)
-        return [self._merged(key, text, list(zip(stretches, samples, strict=True))) for samples in by_sample]
+    def of(self, constraint: StructuredOutputsParams) -> tuple[Document, JsonChecker | None]:
+        if (last := self._last) is None or last[0] is not constraint:
+            checker = JsonChecker(constraint) if constraint.is_json else None
+            last = self._last = constraint, Document(constraint.schema() if checker else True), checker
+        return last[1:]
 
-    def _merged(self, key: RowKey, text: str, chunks: Chunks) -> Answer:
-        listed = [_listed(stretch, answer.sample) for stretch, answer in chunks]
+
+class Merge:
+    """One sample of a row, from that sample of each of its chunks. Settle its `open_conflicts`, then `finish` it."""
+
+    def __init__(self, key: RowKey, text: str, chunks: Chunks, schemas: Schemas, default_rule: str | None) -> None:
+        self._text = text
+        self._json: JsonMerge | None = None
+        self.answer = chunks[0][1] if len(chunks) == 1 else _concatenated([answer for _, answer in chunks])
+        self.answer.chunks, self.answer.conflicts = [_listed(at, answer.sample) for at, answer in chunks], []
+        self.open_conflicts: list[Conflict] = []
+        """Those between quotes, which the model is asked about again."""
         if len(chunks) == 1:
-            return msgspec.structs.replace(chunks[0][1], chunks=listed)
-        merged = _concatenated([answer for _, answer in chunks])
-        merged.chunks, sample, constraint = listed, merged.sample, merged.params.structured_outputs
-        assert constraint is not None
+            return
         for index, (stretch, answer) in enumerate(chunks):
             if not answer.sample.valid:
-                place = f"chunk {index} (characters {stretch.start} to {stretch.end})"
-                sample.text, sample.finish_reason = answer.sample.text, answer.sample.finish_reason
-                sample.valid, sample.error = False, f"{place}: {answer.sample.error}"
-                return merged
-        if constraint.is_json:
-            self._merge_json(sample, chunks, constraint, text)
-        elif labels := chunks[0][1].sample.probabilities:
+                self.answer.sample.text = answer.sample.text
+                self.fail(f"chunk {index} (characters {stretch.start} to {stretch.end})", answer.sample)
+                return
+        if labels := chunks[0][1].sample.probabilities:
             scores = [[(answer.sample.probabilities or {})[label] for label in labels] for _, answer in chunks]
             average = np.average(scores, axis=0, weights=[stretch.tokens for stretch, _ in chunks])
-            choose_again(merged, dict(zip(labels, average.tolist(), strict=True)), key)
-        else:
-            sample.text = sample.parsed = chunks[0][1].sample.parsed
-        return merged
-
-    def _merge_json(
-        self, merged: CompletionOutput, chunks: Chunks, constraint: StructuredOutputsParams, source: str
-    ) -> None:
-        if (last := self._checker) is None or last[0] is not constraint:
-            last = self._checker = constraint, JsonChecker(constraint)
-        checker = last[1]
+            choose_again(self.answer, dict(zip(labels, average.tolist(), strict=True)), key)
+            return
+        assert self.answer.params.structured_outputs is not None
+        document, self._checker = schemas.of(self.answer.params.structured_outputs)
         try:
-            merged.text, spans = merge_json(
-                [ChunkAnswer(at.start, at.end, answer.json_text, answer.sample.spans or []) for at, answer in chunks]
-            )
-            source = _SearchedText(source, spans) if spans else source
-            error = checker.error(merged.text, source)
-        except (msgspec.MsgspecError, RecursionError) as cause:
-            error = str(cause)
-        if error is None:
-            merged.parsed, merged.spans = checker.parse(merged.text, source), spans if checker.has_quotes else None
+            self._json = JsonMerge([_chunk_answer(*chunk) for chunk in chunks], document, default_rule)
+        except (msgspec.MsgspecError, RecursionError, UnicodeError) as error:
+            self._reject(str(error))
+            return
+        self.answer.conflicts = [{"path": path, "candidates": each} for path, each in self._json.disagreements.items()]
+        self.open_conflicts = [each for each in self._json.conflicts if any(one.places for one in each.candidates)]
+
+    def fail(self, place: str, cause: CompletionOutput) -> None:
+        sample, self._json, self.open_conflicts = self.answer.sample, None, []
+        sample.valid, sample.error, sample.finish_reason = False, f"{place}: {cause.error}", cause.finish_reason
+
+    def count(self, answer: Answer) -> None:
+        """Add the tokens of a further request to the row's."""
+        self.answer.input_tokens += answer.input_tokens
+        self.answer.sample.token_ids += answer.sample.token_ids
+
+    def finish(self) -> Answer:
+        if self._json is None:
+            return self.answer
+        sample, (text, spans) = self.answer.sample, self._json.result()
+        if self._checker is None:  # A choice.
+            sample.parsed = json.loads(text)
+            sample.text = label_name(sample.parsed)
+            return self.answer
+        sample.text, source = text, _SearchedText(self._text, spans) if spans else self._text
+        if (error := self._checker.error(text, source)) is None:
+            sample.parsed, sample.spans = self._checker.parse(text, source), spans if self._checker.has_quotes else None
         else:
-            merged.valid, merged.error = False, f"each chunk's answer is valid, but not the merged one: {error}"
+            self._reject(error)
+        return self.answer
+
+    def _reject(self, error: str) -> None:
+        sample = self.answer.sample
+        sample.valid, sample.error = False, f"each chunk's answer is valid, but not the merged one: {error}"
+
+
+def _chunk_answer(stretch: Stretch, answer: Answer) -> ChunkAnswer:
+    sample, is_json = answer.sample, bool((constraint := answer.params.structured_outputs) and constraint.is_json)
+    text = answer.json_text if is_json else json.dumps(sample.parsed)
+    likelihoods = _likelihoods(sample, _field_ranges(text) if is_json else {})
+    return ChunkAnswer(stretch.start, stretch.end, text, sample.parsed, sample.spans or [], likelihoods)
+
+
+def _likelihoods(sample: CompletionOutput, ranges: dict[str, tuple[int, int]]) -> dict[str, float]:
+    """Return the mean logprob of the tokens in each range of an answer's text, and under "" that of them all."""
+    entries = [step[token] for token, step in zip(sample.token_ids, sample.logprobs or (), strict=False)]
+    pieces = [entry.decoded_token or "" for entry in entries]
+    ends, offset = list(accumulate(map(len, pieces))), "".join(pieces).rfind(sample.text)  # Thinking comes before it.
+    inside = {
+        path: entries[bisect_right(ends, offset + start) : bisect_left(ends, offset + end) + 1]
+        for path, (start, end) in (ranges | {"": (0, len(sample.text))} if offset >= 0 else {}).items()
+    }
+    return {
+        path: statistics.fmean([each.logprob for each in own] or [0]) for path, own in ({"": entries} | inside).items()
+    }
+
+
+def _field_ranges(text: str) -> dict[str, tuple[int, int]]:
+    """Return where the value of each field of a JSON object stands in its text, by its JSON pointer."""
+    ranges, position, decode = {}, 0, json.JSONDecoder().raw_decode
+    while before_key := _BEFORE_KEY.match(text, position):
+        key, position = decode(text, before_key.end())
+        start = len(text) - len(text[position:].lstrip(" \t\r\n:"))
+        _, position = decode(text, start)
+        ranges[pointer([key])[1:]] = start, position
+    return ranges
 
 
 class _SearchedText(str):

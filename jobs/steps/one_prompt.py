@@ -35,7 +35,7 @@ class OnePrompt(Pipeline):
         step = self._bind(ONLY_STEP, schema, answer_type=types.get(self.prefix + answer))
         self.stages, self.columns, self.warnings = [Stage(0, [[ONLY_STEP]])], step.columns, list(step.warnings)
         # A task gets these without asking, so an input that has one of their names must still run.
-        unasked = {"confidence"} if has_quotes(task.constraint) else {"confidence", "spans"}
+        unasked = {"confidence", "conflicts", *["spans"] * (not has_quotes(task.constraint))}
         inputs = set(map(str.casefold, schema.names))
         taken = [
             each for each in step.fields if each.name in unasked and (self.prefix + each.name).casefold() in inputs

@@ -15,7 +15,7 @@ from ...params.outputs import RequestOutput
 from ...params.requests import ChatPrompt, Request
 from ...params.sampling import SamplingParams
 from ...params.spelling import require_known
-from ...params.structured import KINDS
+from ...params.structured import KINDS, StructuredOutputsParams
 from ..media.reader import MediaReader
 from ..sources.base import PATH_COLUMN
 from ..sources.cells import MAX_CELL_BYTES, NullCell, cell_text, require_small, without_nulls
@@ -31,6 +31,7 @@ from .step import Batch, Context, RowKey
 from .task import CONSTRAINT_FIELDS, RANDOM_FIELDS, TaskConfig, sampling_params_from
 from .template import Template, placeholders
 
+_OPTION_SPARE_TOKENS = 16
 _ROW_ERRORS = (ValueError, TypeError, OverflowError, RecursionError)
 
 
@@ -100,6 +101,8 @@ class RowReader:
         prompt = ChatPrompt(messages, task.chat_template_kwargs, self._context.now, bool(shown), images)
         prefix = self.prefix_of(params)
         prompt.answer_prefix = prefix.text
+        if question.options is not None:
+            return Request(prompt, _picking(question.options, params))
         # Rows that share one object of params have it encoded once.
         return Request(prompt, self._usual_params if params is task.sampling_params else prefix.closed(params))
 
@@ -197,6 +200,17 @@ class RowReader:
                     value = msgspec.structs.asdict(base.structured_outputs) | value
             fields[name] = value
         return sampling_params_from(fields)
+
+
+def _picking(options: list[str], params: SamplingParams) -> SamplingParams:
+    """Return greedy params that allow only the options. Each is part of an answer that max_tokens had room for."""
+    return SamplingParams(
+        temperature=0,
+        seed=params.seed,
+        max_tokens=params.max_tokens and params.max_tokens + _OPTION_SPARE_TOKENS,
+        thinking_token_budget=params.thinking_token_budget,
+        structured_outputs=StructuredOutputsParams(choice=options, score_choices=True),
+    )
 
 
 def _require_column(schema: pa.Schema, name: str | None, expected: str, *kinds: str) -> None:

@@ -34,7 +34,13 @@ from .layout import Layout
 from .manifest import FORMAT, Manifest
 from .summary import Summary
 
-_DEFAULTS_BEFORE_FORMAT_3 = {"temperature": 1.0, "seed": 0, "answer_prefix": "", "chunk_rows_repeat_the_text": True}
+_DEFAULTS_BEFORE_FORMAT_3 = {
+    "temperature": 1.0,
+    "seed": 0,
+    "answer_prefix": "",
+    "merge": "first",
+    "chunk_rows_repeat_the_text": True,
+}
 _UNREAD_BEFORE_FORMAT_3 = ("*.xlsx", "*.xlsm", "*.xlsb", "*.xls", "*.ods", "_*")  # Workbooks may hide the others.
 _MOST_LINES_ABOVE_A_HEADER = 64
 

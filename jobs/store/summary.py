@@ -8,7 +8,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_COUNTS = ("rows", "samples", "valid", "cut_off", "invalid", "failed", "input_tokens", "generated_tokens")
+_COUNTS = ("rows", "samples", "valid", "cut_off", "invalid", "failed", "conflicts", "input_tokens", "generated_tokens")
 _KEPT_CAUSES = 32
 _SHOWN_CAUSES = 3
 
@@ -29,6 +29,8 @@ class Summary(msgspec.Struct, kw_only=True):
     """Complete, but not valid."""
     failed: int = 0
     """No answer: `finish_reason` is "error"."""
+    conflicts: int = 0
+    """Fields on which the chunks of a long text disagreed."""
     input_tokens: int = 0
     generated_tokens: int = 0
     answered_by: dict[str, int] = {}
@@ -70,6 +72,7 @@ class Summary(msgspec.Struct, kw_only=True):
         for step in steps:
             summary.input_tokens += _total(step["num_input_tokens"].filter(is_first))
             summary.generated_tokens += _total(step["num_generated_tokens"])
+            summary.conflicts += _total(pc.list_value_length(step["conflicts"])) if "conflicts" in step else 0
             reasons = pc.coalesce(reasons, pc.if_else(step["valid"], None, step["finish_reason"]))
             if "answered_by" in step:
                 summary._add_answers(Counter(step["answered_by"].filter(step["valid"]).to_pylist()))
@@ -96,6 +99,8 @@ class Summary(msgspec.Struct, kw_only=True):
             lines.append(
                 "Valid answers: " + ", ".join(f"{count:,} by {name}" for name, count in self.answered_by.items())
             )
+        if self.conflicts:
+            lines.append(f"Chunks disagreed on {self.conflicts:,} field{'s' * (self.conflicts != 1)}; see `conflicts`")
         if self.retried:
             lines.append(f"Retried {self.retried:,} sample{'s' * (self.retried != 1)}, and mended {self.mended:,}")
         if self.estimated_seconds is not None:

@@ -74,7 +74,8 @@ class ChoiceScorer:
         self.sample = sample
         request = sample.request
         assert request.constraint is not None
-        labels = list(dict.fromkeys(request.constraint.params.choice or ()))
+        self._names = {label.text: name for name, label in request.constraint.labels.items()}
+        labels = list(self._names)
         self._spellings = {label: _spell(sample, label) for label in labels}
         ordered = sorted(labels)
         # A label that starts another one is told from it only by its end.
@@ -99,7 +100,7 @@ class ChoiceScorer:
     def choose(self, kernels: Kernels) -> None:
         """Draw a label as a token is drawn, with the labels' log-probabilities as the logits, on a CPU's kernels."""
         scores = torch.tensor([self._score(label) for label in self._spellings], dtype=torch.float64)
-        probabilities = dict(zip(self._spellings, scores.softmax(0).tolist(), strict=True))
+        probabilities = dict(zip(self._names.values(), scores.softmax(0).tolist(), strict=True))
         if any(map(math.isnan, probabilities.values())):
             self.sample.fail("the model's logits are not numbers, so the choices have no scores")
             return

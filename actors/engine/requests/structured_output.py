@@ -38,7 +38,7 @@ class StructuredOutputState:
         if not (self.must_close and self.scored):
             return self.closing_length()
         spell = self._request.vocabulary.spell
-        return max(len(spell(label.encode()) or ()) for label in self.constraint.params.choice or ())
+        return max(len(spell(label.text.encode()) or ()) for label in self.constraint.labels.values())
 
     def advance(self, tokens: list[int], room: int) -> list[int] | None:
         """Move past `tokens`. If they leave too little room to close the answer, return what closes it instead."""

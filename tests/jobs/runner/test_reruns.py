@@ -17,9 +17,9 @@ import tests.releases
 from rayform import LLM, BatchJob
 from rayform.cluster.deployment import Deployment
 from rayform.jobs.api.lent_engines import on_engines_of
-from rayform.jobs.runner.settings import Settings
 from rayform.jobs.cli.job_file import read_job
 from rayform.jobs.cli.main import main
+from rayform.jobs.runner.settings import Settings
 from tests.jobs.support import MODEL, numbered, output, run, shard_files, write_input
 from tests.releases.test_folder_of_0_1 import job, returned
 from tests.support.stub import Stub, prompt_text

@@ -1,5 +1,7 @@
 """The text that starts the model's turn: in the steps, and in the engine with and without thinking."""
 
+import json
+
 import pyarrow as pa
 import pytest
 
@@ -9,7 +11,7 @@ from rayform.actors.grammar.constraint import Constraint
 from rayform.jobs.steps.answer_prefix import CHOICE_PREFIX
 from rayform.params.config import EngineConfig
 from rayform.params.requests import ChatPrompt, Request
-from tests.actors.engine.support import encode, reference_logits, reference_model, save_tiny, script, start
+from tests.actors.engine.support import complete, encode, reference_logits, reference_model, save_tiny, script, start
 from tests.jobs.steps.support import answer_table, requests_of
 
 LABELS = ["yes", "yes no", "the"]
@@ -69,7 +71,7 @@ def test_a_labels_score_runs_from_the_prefix_to_the_closing_quote(folder):
 
 
 def test_a_max_tokens_that_just_fits_the_label_still_does(folder):
-    params = {"max_tokens": 1, "structured_outputs": {"choice": ["yes", "no"]}}
+    params = {"max_tokens": 2, "structured_outputs": {"choice": ["yes", "no"], "score_choices": True}}
     task = {"prompt": "{text}", "sampling_params": params, "chat_template_kwargs": {"chat_template": TEMPLATE}}
     table = answer_table(InProcess(start(folder)), pa.table({"text": ["a"]}), EngineConfig(model=str(folder)), **task)
     assert table["parsed"][0].as_py() in ("yes", "no")
@@ -94,3 +96,38 @@ def test_the_prefix_comes_after_any_thinking(folder, constraint, ending, wanted,
     [sample] = output.outputs
     assert (sample.reasoning, sample.text, sample.valid) == (thought, "no", True)
     assert engine.vocabulary.decode(output.prompt_token_ids + sample.token_ids).endswith("\n\nis: no")
+
+
+@pytest.mark.parametrize(
+    ("constraint", "kind", "names"),
+    [
+        ({"choice": [True, False]}, pa.bool_(), ["true", "false"]),
+        ({"choice": [1, 10]}, pa.int64(), ["1", "10"]),
+        ({"choice": [1, 0.5]}, pa.float64(), ["1", "0.5"]),
+        ({"json": {"type": "boolean"}}, pa.bool_(), ["true", "false"]),
+        ({"json": {"$ref": "#/$defs/a", "$defs": {"a": {"enum": ["yes", "no"]}}}}, pa.string(), ["yes", "no"]),
+    ],
+)
+@pytest.mark.parametrize("calibrate", [False, True])
+def test_booleans_numbers_and_enums_are_scored_and_keep_their_type(folder, constraint, kind, names, calibrate):
+    params = {"structured_outputs": constraint | {"score_choices": True}}
+    task = {"prompt": "{text}", "sampling_params": params, "chat_template_kwargs": {"chat_template": TEMPLATE}}
+    texts, config = pa.table({"text": ["the " * count for count in range(8)]}), EngineConfig(model=str(folder))
+    table = answer_table(InProcess(start(folder)), texts, config, calibrate=calibrate, **task)
+    assert table["parsed"].type == kind
+    for row in table.to_pylist(maps_as_pydicts="strict"):
+        assert list(row["probabilities"]) == names and row["confidence"] == max(row["probabilities"].values())
+        best = max(names, key=row["probabilities"].get)
+        assert row["parsed"] == (best if kind == pa.string() else json.loads(best))
+
+
+def test_a_request_keeps_the_type_of_its_choice_and_mixed_kinds_are_refused(folder):
+    assert complete(start(folder), "the", structured_outputs={"choice": [True, False]}).parsed in (True, False)
+    for bad in (
+        {"choice": [True, 1]},
+        {"choice": ["a", 1]},
+        {"choice": [float("nan")]},
+        {"json": {}, "score_choices": True},
+    ):
+        with pytest.raises(ValueError, match="choice"):
+            StructuredOutputsParams(**bad)
