@@ -129,7 +129,7 @@ def test_rows_do_not_depend_on_the_order_of_answers_and_bad_ones_fail_alone():
     assert first[2]["error"] == "column 'text' is null"
 
 
-def test_arrays_join_objects_merge_and_the_first_value_wins():
+def test_arrays_join_objects_merge_and_equally_likely_values_keep_the_first():
     answers = [
         '{"a": null, "b": {"x": [1], "y": null}, "c": 0.10}',
         '{"a": false, "b": null, "c": 2}',
@@ -137,7 +137,7 @@ def test_arrays_join_objects_merge_and_the_first_value_wins():
     ]
     row = in_chunks(answers, {"type": "object"})
     assert (
-        row["generated_text"] == '{"a": false, "b": {"x": [1, 1, 2], "y": "é"}, "c": 0.10, "d": 0.1234567890123456789}'
+        row["generated_text"] == '{"a": true, "b": {"x": [1, 1, 2], "y": "é"}, "c": 0.10, "d": 0.1234567890123456789}'
     )
 
 

@@ -51,7 +51,8 @@ def clauses(count):
 def test_the_model_chooses_among_quotes_on_the_passages_around_them():
     text = "Nothing here at all.\n\n" + "Filler words. " * 30 + "\n\n" + clauses(2) + "Again Land0."
     client = Judging(law, wanted="Land1")
-    [row] = answered([text], client, of(law=MAYBE), chunk_tokens=16, show_schema=True)
+    params = {"structured_outputs": {"json": of(law=MAYBE)}, "max_tokens": 16}
+    [row] = answered([text], client, sampling_params=params, chunk_tokens=16, show_schema=True)
     [second], [span] = client.second, row["spans"]
     assert (row["parsed"], text[span["start"] : span["end"]]) == ({"law": "Land1"}, "Land1")
     assert row["conflicts"] == [{"path": "/law", "candidates": ["Land0", "Land1"]}]
@@ -87,17 +88,9 @@ def test_an_object_never_mixes_the_values_of_chunks_that_conflict():
 
 def test_two_spellings_of_one_date_are_no_conflict():
     day = {"type": "string", "format": "date", "x-quote": True}
-    client = Judging(lambda chunk: {"day": chunk.strip()[3:-1]})
-    client._sample = lambda index, value, constraint: typed(
-        Scripted._sample(client, index, value, constraint), client, constraint
-    )
-    [row] = answered(["On 25/05/2031.\n\nOn 25 May 2031."], client, of(day=day), chunk_tokens=14)
+    client = Judging(lambda chunk: {"day": re.search("On (.*)\\.", chunk)[1]})
+    [row] = answered(["On 25/05/2031.\n\nOn 25 May 2031."], client, of(day=day), chunk_tokens=16)
     assert (str(row["parsed"]["day"]), row["conflicts"], client.second) == ("2031-05-25", [], [])
-
-
-def typed(sample, client, constraint):
-    sample.parsed = client._checker.parse(sample.text, constraint.source)
-    return sample
 
 
 def test_fields_without_quotes_take_the_likeliest_value_and_booleans_any_true():
