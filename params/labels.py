@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any, NamedTuple
 
 from .errors import ConstraintError
@@ -28,9 +28,7 @@ def checked_choices(values: Sequence[Any]) -> list[Any]:
     plain = [value.item() if hasattr(value, "item") else value for value in values]  # NumPy's scalars.
     kinds = [str if isinstance(each, str) else bool if isinstance(each, bool) else Real for each in plain]
     for index, (value, kind) in enumerate(zip(plain, kinds, strict=True)):
-        if not isinstance(value, kind) or (
-            kind is Real and not isinstance(value, Integral) and not math.isfinite(value)
-        ):
+        if not isinstance(value, kind) or (isinstance(value, float) and not math.isfinite(value)):
             raise ConstraintError(f"choice[{index}] must be a string, a boolean or a finite number, got {value!r:.80}")
         if kind is not kinds[0]:
             raise ConstraintError(f"choice[{index}] must be of the same kind as {plain[0]!r:.80}, got {value!r:.80}")

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -15,7 +16,7 @@ from ray.job_submission import JobSubmissionClient
 from rayform import BatchJob
 from tests.actors.engine.support import save_tiny
 from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, run, write_input
-from tests.support.clusters import autoscaling_cluster, fixed_cluster, wait_for
+from tests.support.clusters import add_node, autoscaling_cluster, fixed_cluster, wait_for
 
 
 @pytest.fixture
@@ -51,6 +52,33 @@ def test_a_job_on_s3_resumes_on_a_cluster_whose_cpus_its_replicas_take(s3, tmp_p
         with pytest.raises(ValueError, match=message) as refusal:
             plan(tmp_path, **job | change)
         assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.slow
+def test_shards_on_s3_run_on_several_nodes_and_survive_the_death_of_one(s3, tmp_path):
+    filesystem, uri = s3
+    pq.write_table(pa.table(numbered(120)), "bucket/in.parquet", filesystem=filesystem)
+
+    def parts():
+        files = filesystem.get_file_info(fs.FileSelector("bucket/out", allow_not_found=True))
+        return {int(file.base_name[5:11]) for file in files if file.base_name.startswith("part-")}
+
+    def shard_nodes():
+        actors = ray._private.state.actors(actor_state_name="ALIVE").values()
+        return {actor["Address"]["NodeID"] for actor in actors if "ShardFeeder" in actor["ActorClassName"]}
+
+    job = {"input": uri("bucket/in.parquet"), "output": uri("bucket/out"), "shard_rows": 1}
+    with fixed_cluster(cpus=0) as cluster, ThreadPoolExecutor() as threads:
+        workers = [add_node(cluster, cpus=1) for _ in range(2)]
+        running = threads.submit(run, tmp_path, engine={"replicas": 2, "cpus_per_replica": 1, "max_num_seqs": 1}, **job)
+        wait_for(lambda: running.done() or {0, 60} <= parts(), seconds=300)
+        assert shard_nodes() == {node.node_id for node in workers}
+        cluster.remove_node(workers[1], allow_graceful=False)
+        assert not set(range(60)) <= parts() and not set(range(60, 120)) <= parts()
+        assert running.result().valid == 120
+    rows = pq.read_table("bucket/out", filesystem=filesystem)
+    assert rows["row_index"].to_pylist() == list(range(120))
+    assert rows["text"].to_pylist() == numbered(120)["text"]
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import json
 import pyarrow as pa
 import pytest
 
+from tests.jobs.steps.support import answer_table, error_of
 from tests.jobs.steps.test_rows import requests
 
 QUOTE = {"type": "string", "x-quote": True}
@@ -15,7 +16,7 @@ CUSTOMERS = [{"name": "Ann", "home": {"zip code": 7}}, {"name": None, "home": No
 def test_a_template_reaches_into_structs():
     good, no_name, nobody = requests({"customer": CUSTOMERS}, prompt="{customer.name} {customer.home.zip code}")
     assert good.prompt.messages[0]["content"] == "Ann 7"
-    assert no_name.error == nobody.error == "column 'customer.name' is null"
+    assert error_of(no_name) == error_of(nobody) == "column 'customer.name' is null"
 
 
 def test_a_column_with_a_dot_in_its_name_comes_first():
@@ -55,7 +56,7 @@ def test_only_the_rows_whose_own_schema_has_quotes_get_a_source():
 
 def test_a_null_source_fails_its_row():
     [row] = requests({"id": [1], "text": pa.nulls(1)}, prompt="{id}", source_column="text", sampling_params=QUOTED)
-    assert row.error == "column 'text' is null"
+    assert error_of(row) == "column 'text' is null"
 
 
 @pytest.mark.parametrize(
@@ -73,4 +74,4 @@ def test_a_null_source_fails_its_row():
 )
 def test_a_mistake_is_explained(task, message):
     with pytest.raises(ValueError, match=message):
-        requests({"a": ["x"], "b": ["y"]}, **{"sampling_params": QUOTED} | task)
+        answer_table(None, pa.table({"a": ["x"], "b": ["y"]}), **{"sampling_params": QUOTED} | task)
