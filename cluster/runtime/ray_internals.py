@@ -7,6 +7,7 @@ import logging
 import os
 import pkgutil
 import site
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,7 @@ def init(*, verbose: bool, **options: Any) -> None:
     if verbose:
         ray.init(**options)
         return
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)  # Older releases print it.
     # That listener prints a paragraph on standard output for each worker that dies, whatever the options say.
     with _patch(_ERROR_LISTENER, lambda *_: None):
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
