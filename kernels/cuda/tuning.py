@@ -58,7 +58,8 @@ def attention_tile(gpu: Gpu, dtype: torch.dtype, layer: Attention, *, wide: bool
     keys, most_rows = (64, 128) if depth <= 128 else (32, 64) if depth <= 256 else (16, 32)
     rows = most_rows if wide else min(padded(layer.heads // layer.kv_heads), most_rows // 2)
     if rows == 128 and gpu.capability != 90:
-        keys = 32  # Only sm_90 multiplies queries that stay in shared memory. Beside them, 64 keys would spill.
+        # Only sm_90 multiplies queries that stay in shared memory. Beside them and a bias, more keys would spill.
+        keys = 16 if layer.biased else 32
     is_large = rows * depth > 4096
     return Tile(rows, keys, depth, 8 if is_large else 4, 2 if is_large and gpu.shared_bytes < 160 * 1024 else 3)
 
