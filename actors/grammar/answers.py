@@ -1,4 +1,4 @@
-"""Checks a finished JSON answer, and gives its value and the spans of its quotes. It needs no tokenizer."""
+"""Validates and parses a finished JSON answer, and finds the spans of its quotes. It needs no tokenizer."""
 
 import json
 from contextlib import suppress
@@ -24,12 +24,15 @@ _exact_encoder = msgspec.json.Encoder(decimal_format="number")
 
 
 def has_quotes(params: StructuredOutputsParams | None) -> bool:
-    """Tell whether a constraint needs a source. It reads the whole schema, and a malformed one is a ConstraintError."""
+    """Tell whether the constraint has a quote field, and so needs a source.
+
+    A malformed schema raises ConstraintError.
+    """
     return params is not None and params.json is not None and Document(params.schema()).has_quotes
 
 
 class JsonChecker:
-    """Build it once for a `json` or `json_object` constraint, and use it with any source."""
+    """Validates and parses the answers to one `json` or `json_object` constraint, against any source text."""
 
     def __init__(self, params: StructuredOutputsParams) -> None:
         schema, self._class, self._locale = params.schema(), None, params.locale
@@ -60,7 +63,7 @@ class JsonChecker:
 
     def class_error(self, text: str, source: str | None = None) -> str | None:
         """Say why the Pydantic class rejects an answer that meets the schema, or return None if it does not."""
-        with suppress(ValueError):  # The class then says what is wrong with the text.
+        with suppress(ValueError):  # The class reports any malformed JSON below.
             resolved = self._resolve(text, source)
             text = _exact_text(resolved.value) if resolved.quotes else text
         return self._class.error(text) if self._class else None
@@ -71,7 +74,7 @@ class JsonChecker:
         return parse_json(_exact_text(resolved.value) if resolved.quotes else text)
 
     def spans(self, text: str, source: str) -> list[Span]:
-        """Return where the quotes of a valid answer stand in `source`."""
+        """Return the position in `source` of each quote of a valid answer."""
         if not self.has_quotes:
             return []
         resolved = self._resolve(text, source)
@@ -81,7 +84,7 @@ class JsonChecker:
         return find_spans(parse_json(text), kinds, Source(source, self._locale))
 
     def with_spellings(self, answer: Any, source: str | None) -> Any:
-        """Return a copy of a JSON value in which each quoted date and number is as `source` spells it."""
+        """Return a copy of a JSON value, with each quoted date and number replaced by its spelling in `source`."""
         if self._resolver is None or source is None:
             return answer
         root = json.loads(json.dumps([answer]))
@@ -98,7 +101,7 @@ class JsonChecker:
 
 
 def with_values(text: str, parsed: Any) -> str:
-    """Return the JSON text of `parsed`, with every digit of `text`, which is the valid answer that it was read from."""
+    """Serialize `parsed` as JSON, taking its numbers at full precision from `text`, the answer it was parsed from."""
 
     def exact(written: Any, value: Any) -> Any:
         if isinstance(written, dict):
@@ -117,6 +120,6 @@ def _exact_text(value: Any) -> str:
 
 
 def _values(resolved: Resolved) -> set[str | float]:
-    """Return the values of the typed quotes, as the validator sees them."""
+    """Return the values of the quoted dates and numbers, as the ISO text and floats that the validator sees."""
     readings = (quote.readings[0] for quote in resolved.quotes.values())
     return {float(reading) if isinstance(reading, Decimal) else str(reading) for reading in readings}

@@ -1,4 +1,4 @@
-"""The byte automaton of an expression, from outlines-core."""
+"""Compiles an expression into a deterministic finite automaton (DFA) over bytes, with outlines-core."""
 
 from itertools import chain
 from typing import NamedTuple
@@ -23,7 +23,10 @@ class Automaton(NamedTuple):
 
 
 def has_small_dfa(texts: Expression) -> bool:
-    """Whether it is safe to build: some short regexes have millions of states, and outlines-core has no limit."""
+    """Estimate whether the expression's DFA is small enough to build.
+
+    Some short regexes have millions of states, and outlines-core sets no limit.
+    """
     derivatives = Derivatives(sketched=True)
     seen, pending = {texts}, [texts]
     while pending and len(seen) <= _MAX_SKETCH_STATES:
@@ -38,8 +41,8 @@ def build_automaton(texts: Expression) -> Automaton:
     cuts = _byte_cuts(texts)
     end = len(cuts)
     alphabet = outlines_core.Vocabulary(end, {bytes([byte]): [column] for column, byte in enumerate(cuts)})
-    # Without the anchor the leftmost match wins, and "art|artist" never reaches "artist".
-    # An anchor that can come first is refused, so a zero byte goes before it, and is stepped over.
+    # Without the end anchor the leftmost match wins, and "art|artist" never reaches "artist". outlines-core refuses an
+    # anchor that can match first, so the regex starts with a zero byte, which is skipped below.
     index = outlines_core.Index(rf"\x00(?:{write_regex(texts)})$", alphabet)
     moves = index.get_transitions()
     start = moves.pop(index.get_initial_state())[0]
@@ -58,7 +61,7 @@ def build_automaton(texts: Expression) -> Automaton:
 
 
 def _byte_cuts(texts: Expression) -> list[int]:
-    """The first of each run of bytes that the expression cannot tell apart. One byte then stands for its run."""
+    """Split the byte values into ranges that the expression treats alike, and return the first byte of each."""
     cuts = {0}
     for part in reachable(texts):
         if isinstance(part, Text):

@@ -1,4 +1,4 @@
-"""Finds a short way to complete an answer, for `finish_within_max_tokens`. It works the same beside either tier."""
+"""Finds a short way to complete an unfinished answer, for `finish_within_max_tokens`. Both tiers use it."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -11,12 +11,15 @@ from .language.expressions import Characters, Choice, Expression, Filter, Lexeme
 from .limits import MAX_SHORTEST_ANSWER_BYTES
 from .vocabulary import Vocabulary
 
-# What is remembered is dropped at this size, so that memory stays flat.
+# Caches are cleared at this many entries, to bound their memory.
 MAX_REMEMBERED = 20_000
 
 
 class Closer:
-    """Takes the alternative with the fewest tokens at each choice, and spells the whole in as few as it can."""
+    """Finds a short valid ending for an unfinished answer.
+
+    It takes the alternative with the fewest tokens at each choice, and encodes the ending in the fewest tokens.
+    """
 
     def __init__(self, texts: Expression, vocabulary: Vocabulary) -> None:
         self.texts = texts
@@ -48,7 +51,7 @@ class Closer:
         return ending is None or len(ending) <= budget or len(self._spell(ending) or ()) <= budget
 
     def _settle_rules(self, rules: list[Rule]) -> None:
-        """Rules refer to each other, so their endings are improved in turn until none changes."""
+        """Compute each rule's shortest ending. Rules refer to each other, so this iterates to a fixed point."""
         improved = True
         while improved:
             improved, self._endings = False, {}
@@ -60,7 +63,7 @@ class Closer:
     def _ending(self, rest: Expression) -> bytes | None:
         if rest.nullable:
             return b""
-        endings = self._endings  # Another thread may replace them meanwhile.
+        endings = self._endings  # Another thread may replace the cache meanwhile.
         if rest not in endings:
             endings[rest] = self._find_ending(rest)
         return endings[rest]
@@ -92,7 +95,7 @@ class Closer:
 
 
 class ClosingCursor(Cursor):
-    """The part of a cursor that the tiers share. Without a closer it knows no way to close."""
+    """The base of both tiers' cursors, which finds closing tokens with a `Closer`. Without one it finds none."""
 
     def __init__(self, closer: Closer | None) -> None:
         self._closer = closer
@@ -111,7 +114,10 @@ class ClosingCursor(Cursor):
 
 
 def _rank_bytes(vocabulary: Vocabulary) -> list[int]:
-    """Lowest for the bytes that make the best filler: visible ones with a token that repeats them the most times."""
+    """Rank each byte as filler for required text, lowest first.
+
+    The best filler is a visible byte that a single token repeats many times.
+    """
 
     def rank(byte: int) -> int:
         run = 0

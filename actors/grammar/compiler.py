@@ -1,4 +1,4 @@
-"""Turns a constraint into the form that travels to the workers, in the tier that suits it."""
+"""Compiles a constraint for the workers, in one of two tiers: a table of precomputed masks, or llguidance's matcher."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from .table import Table
 from .translation import translate
 from .vocabulary import Vocabulary
 
-# A table pays for its states once, and a matcher for every token of every request.
+# A table costs time once for each state, while a matcher costs time for every token of every request.
 _MIN_TABLE_USES = 8
 _TABLE_STATES_PER_USE = 150
 _MAX_TABLE_STATES = 60_000
@@ -17,15 +17,15 @@ _MAX_TABLE_STATES = 60_000
 
 @dataclass(frozen=True, eq=False)
 class Grammar:
-    """A checked constraint. It pickles, and `Constraint` puts it to use."""
+    """A compiled constraint that can be pickled and sent to a worker, where `Constraint` runs it."""
 
     params: StructuredOutputsParams
     unenforced: list[str]
-    """The keywords that only validation enforces, each with its place in the schema."""
+    """The keywords that only validation enforces, each with its location in the schema."""
     warnings: list[str]
-    """Of keywords that constrain nothing, such as a misspelt one."""
+    """Warnings about schema keywords that constrain nothing, such as a misspelt one."""
     masks: Table | str
-    """A table, or the Lark grammar for a matcher."""
+    """A table of precomputed masks, or the Lark grammar from which llguidance computes them."""
     source_bytes: int
     has_quotes: bool = False
 
@@ -40,7 +40,10 @@ def check_constraint(params: StructuredOutputsParams) -> list[str]:
 
 
 def compile_grammar(params: StructuredOutputsParams, vocabulary: Vocabulary, uses: int = 1) -> Grammar:
-    """`uses` is how many requests are known to share the constraint. It picks the tier, and changes no answer."""
+    """Compile a constraint into a table of masks or a Lark grammar.
+
+    `uses` is how many requests are known to share the constraint. Many uses favour a table. It changes no answer.
+    """
     texts, lark, unenforced, warnings, has_quotes = translate(params)
     masks: Table | str = lark
     affordable_states = min(uses * _TABLE_STATES_PER_USE, _MAX_TABLE_STATES)

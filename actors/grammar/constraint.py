@@ -1,4 +1,4 @@
-"""A constraint ready for use: masks for an answer in progress, and the check of a finished one."""
+"""A constraint ready for use: token masks for an answer in progress, and validation of a finished one."""
 
 import copy
 import logging
@@ -27,7 +27,7 @@ from .vocabulary import Vocabulary
 
 logger = logging.getLogger("rayform")
 
-# Resident memory for each byte of a source, and for each thing that a closer remembers.
+# Estimates of resident memory, per byte of a constraint's text and per cache entry.
 _MATCHER_BYTES, _MATCHER_BYTES_PER_BYTE = 100_000, 100
 _VALIDATOR_BYTES_PER_BYTE = 20
 _CLOSER_BYTES = 300 * MAX_REMEMBERED
@@ -35,20 +35,23 @@ _QUOTES_BYTES = 100 * MAX_STEPS_REMEMBERED
 
 
 class Constraint:
-    """One constraint, for one tokenizer. `compile_constraint` makes it."""
+    """A constraint compiled for one tokenizer, which masks tokens and validates answers.
+
+    `compile_constraint` creates it.
+    """
 
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
         self.params = grammar.params
         self.unenforced = grammar.unenforced
         """The keywords that masks cannot enforce, such as "uniqueItems at #/properties/tags". Validation still does."""
         self.nbytes = _estimate_bytes(grammar)
-        """Roughly the memory that it holds when in use."""
+        """The approximate memory that the constraint holds while in use, in bytes."""
         self._vocabulary = vocabulary
         masks = grammar.masks
         self._tier = Matcher(masks, vocabulary) if isinstance(masks, str) else TableMatcher(masks, vocabulary)
         self._quotes = QuotedSchema(self.params, self._tier, vocabulary) if grammar.has_quotes else None
         self._filled: FilledSkeleton | None = None
-        # Now, so that a class that cannot load fails before any sampling, and so that all sources share it.
+        # Built now, so that a Pydantic class that cannot load fails before sampling, and all sources share the checker.
         if isinstance(self.params.json, ClassSchema) or grammar.has_quotes:
             self._checker = JsonChecker(self.params)
 
@@ -56,7 +59,11 @@ class Constraint:
         return f"<Constraint {self.params.kind}, unenforced={self.unenforced}>"
 
     def with_source(self, source: str) -> Self:
-        """The same constraint for the quotes of another text. Nothing is compiled again."""
+        """Return this constraint for another source text, without compiling it again.
+
+        Args:
+            source: The text that quotes are copied from. A constraint without quotes ignores it.
+        """
         if self._quotes is None:
             return self
         bound = copy.copy(self)
@@ -65,7 +72,11 @@ class Constraint:
         return bound
 
     def start(self) -> Cursor:
-        """A cursor at the start of a new answer. A ConstraintError if the source cannot supply its quotes."""
+        """Return a cursor at the start of a new answer.
+
+        Raises:
+            ConstraintError: The schema has quotes, and the source is missing or cannot supply a required quote.
+        """
         if self._quotes is None:
             return self._tier.start(self._closer)
         if self.params.source is None:
@@ -75,7 +86,14 @@ class Constraint:
         return self._filled.start()
 
     def accepts(self, text: str) -> bool:
-        """Whether generation could write `text`: each of its tokens is in the mask before it, and it can end there."""
+        """Tell whether the token masks would let a model generate `text` as a complete answer.
+
+        Args:
+            text: The candidate answer. Masks may accept an answer that `validates` rejects; see `unenforced`.
+
+        Raises:
+            ConstraintError: The schema has quotes, and the source is missing or cannot supply a required quote.
+        """
         tokens = self._vocabulary.spell(text.encode(errors="surrogatepass"))
         if tokens is None:
             return False
@@ -89,11 +107,19 @@ class Constraint:
         return cursor.can_end()
 
     def validates(self, text: str) -> bool:
-        """Whether `text` is a valid answer, by unenforced keywords and a Pydantic class too."""
+        """Tell whether `text` is a valid answer, including by the unenforced keywords and any Pydantic class.
+
+        Args:
+            text: The complete answer.
+        """
         return self.error(text) is None
 
     def error(self, text: str) -> str | None:
-        """Why `text` is not a valid answer, in one line, or None if it is."""
+        """Return a one-line reason why `text` is not a valid answer, or None if it is valid.
+
+        Args:
+            text: The complete answer.
+        """
         if self.params.is_json:
             return self._checker.error(text, self.params.source)
         if self.params.choice is not None:
@@ -101,9 +127,12 @@ class Constraint:
         return self._mismatch(text)
 
     def parse(self, text: str) -> Any:
-        """The value of a valid answer: what its JSON stands for, its choice, or else the text itself.
+        """Return the value of a valid answer: its parsed JSON, its choice, or else the text itself.
 
-        A quoted date is given as ISO text, and a quoted number as a number.
+        A quoted date is returned as ISO text, and a quoted number as a number.
+
+        Args:
+            text: An answer that `validates` accepts.
         """
         if self._quotes is not None:
             return self._checker.parse(text, self.params.source)
@@ -112,7 +141,11 @@ class Constraint:
         return parse_json(text) if self.params.is_json else text
 
     def spans(self, text: str) -> list[Span] | None:
-        """Where the quotes of a valid answer stand in the source. None if the schema has no quotes."""
+        """Return the position in the source of each quote of an answer, or None without quotes or a source.
+
+        Args:
+            text: An answer that `validates` accepts.
+        """
         if self._quotes is None or self.params.source is None:
             return None
         return self._checker.spans(text, self.params.source)
@@ -130,7 +163,10 @@ class Constraint:
         return Closer(read_texts(self.params).texts, self._vocabulary) if self.params.finish_within_max_tokens else None
 
     def _mismatch(self, text: str) -> str | None:
-        """Masks enforce the whole of a regex or grammar, and in time that a backtracking matcher cannot promise."""
+        """Return why `text` does not match the regex or grammar, or None if it does.
+
+        This replays the text through a cursor, which is exact and, unlike a backtracking matcher, cannot blow up.
+        """
         kind, cursor = self.params.kind, self._tier.start(None)
         tokens = self._vocabulary.spell(text.encode(errors="surrogatepass"))
         if tokens is None:
@@ -144,10 +180,26 @@ class Constraint:
 
 
 def compile_constraint(params: StructuredOutputsParams, tokenizer: Any) -> Constraint:
-    """Compile a constraint for a transformers fast tokenizer, with no Ray and no model.
+    """Compile a constraint, to check it or to validate answers, with no Ray and no model.
 
-    Raises a ConstraintError if it is malformed, unsatisfiable or past a limit, or if its source cannot supply its
-    quotes. Keywords that constrain nothing are logged as warnings.
+    Schema keywords that constrain nothing are logged as warnings.
+
+    Args:
+        params: The constraint. A schema with quotes also needs its `source`.
+        tokenizer: A transformers fast tokenizer.
+
+    Returns:
+        The compiled constraint, with the methods `accepts`, `validates`, `error`, `parse` and `spans`.
+
+    Raises:
+        ConstraintError: The constraint is malformed, unsatisfiable or past a limit, or its source cannot supply a
+        required quote.
+
+    Example:
+        ```python
+        constraint = compile_constraint(StructuredOutputsParams(regex="[0-9]{4}"), tokenizer)
+        assert constraint.validates("2031")
+        ```
     """
     vocabulary = Vocabulary.from_tokenizer(tokenizer)
     grammar = compile_grammar(params, vocabulary)

@@ -1,6 +1,6 @@
-"""Where one answer stands in its constraint. This is all that the engine knows of a grammar.
+"""The interface through which the engine follows one answer through its constraint.
 
-It has the part of xgrammar's `GrammarMatcher` and llguidance's `LLMatcher`, for either tier.
+It plays the role of xgrammar's `GrammarMatcher` and llguidance's `LLMatcher`, and both tiers implement it.
 """
 
 from abc import ABC, abstractmethod
@@ -11,32 +11,38 @@ from numpy.typing import NDArray
 
 
 class Cursor(ABC):
-    """It deals in tokens of text only: the engine adds the end tokens, where `can_end` lets it."""
+    """Tracks an answer's position in its constraint, and tells which tokens may come next.
+
+    It handles text tokens only. The engine allows the end-of-sequence tokens wherever `can_end` is true.
+    """
 
     @abstractmethod
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:
-        """Overwrite `mask` with the allowed tokens in every spelling: token t is bit t % 32 of word t // 32."""
+        """Overwrite `mask` with the allowed tokens, under any tokenization: token t is bit t % 32 of word t // 32."""
 
     @abstractmethod
     def advance(self, tokens: Sequence[int]) -> None:
-        """Move past allowed tokens. A ConstraintError here or in `fill_mask` fails this request alone."""
+        """Consume `tokens`. A ConstraintError here or in `fill_mask` fails only this request."""
 
     @abstractmethod
     def can_end(self) -> bool:
-        """Whether the text so far is a complete answer."""
+        """Tell whether the text so far is a complete answer."""
 
     @abstractmethod
     def must_end(self) -> bool:
-        """Whether it is complete and nothing can follow."""
+        """Tell whether the answer is complete and no token can follow."""
 
     @abstractmethod
     def forced_tokens(self) -> list[int]:
-        """The text that must come next, spelled as the tokenizer would, less a tail that a longer token could span."""
+        """Return the tokens of the text that must come next, for jump-forward decoding.
+
+        Trailing tokens are left out if the model could write their text as part of a longer token.
+        """
 
     @abstractmethod
     def closing_tokens(self) -> list[int] | None:
-        """A shortest way to complete the answer, or None if none is known. For `finish_within_max_tokens` only."""
+        """Return the tokens of a shortest valid ending, or None if none is known. For `finish_within_max_tokens`."""
 
     @abstractmethod
     def can_close_after(self, tokens: Sequence[int], budget: int) -> bool:
-        """Whether, after `tokens`, `closing_tokens` would be None or at most `budget` long. It does not move."""
+        """Tell whether, after `tokens`, `closing_tokens` would be None or fit in `budget`. The cursor does not move."""

@@ -1,4 +1,4 @@
-"""Fast-forward (jump-forward) tokens. Both tiers use this, so that the tier cannot change an answer's tokens."""
+"""Tokenizes forced text for fast-forward (jump-forward) decoding. Both tiers use it, so they give the same tokens."""
 
 import codecs
 from collections.abc import Callable, Sequence
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from .vocabulary import Vocabulary
 
-# A token that reaches past the forced text is looked for this many tokens back.
+# How many trailing tokens are checked for a longer token that reaches past the forced text.
 _LOOKBACK_TOKENS = 4
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 
@@ -17,7 +17,7 @@ _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))
 def fast_forward_tokens(
     text: bytes, vocabulary: Vocabulary, allows_any_after: Callable[[Sequence[int], NDArray[np.int32]], bool]
 ) -> list[int]:
-    """The tokens of `text`, less those that the model might rather write as part of a longer token.
+    """Tokenize forced text, dropping trailing tokens that the model could write as part of a longer token.
 
     `allows_any_after(tokens, candidates)` says whether the constraint allows one of `candidates` after `tokens`.
     """
@@ -32,7 +32,7 @@ def fast_forward_tokens(
 
 @lru_cache(256)  # The answers to one schema force the same few texts.
 def _spell(text: bytes, vocabulary: Vocabulary) -> tuple[list[int], list[tuple[int, NDArray[np.int32]]]]:
-    """Its tokens, and after each number of them, the tokens that would reach past its end."""
+    """Return the tokens of `text`, and pairs of a count of tokens kept and the next tokens that would overrun it."""
     tokens = vocabulary.spell(_whole_characters(text)) or []
     counts = range(max(0, len(tokens) - _LOOKBACK_TOKENS), len(tokens))
     crossings = ((kept, vocabulary.extensions(text[len(vocabulary.join(tokens[:kept])) :])) for kept in counts)
@@ -44,7 +44,7 @@ def holds_any(mask: NDArray[np.uint32], tokens: NDArray[np.int32]) -> bool:
 
 
 def _whole_characters(text: bytes) -> bytes:
-    """`text` without an unfinished last character, which the tokenizer has no spelling for."""
+    """Return `text` without a trailing incomplete UTF-8 character, which the tokenizer cannot encode."""
     body = text.lstrip(_CONTINUATION_BYTES)
     _, finished = codecs.utf_8_decode(body, "ignore", False)
     return text[: len(text) - len(body) + finished]

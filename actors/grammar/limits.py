@@ -1,4 +1,4 @@
-"""How large a constraint may be. Past these it is refused, before it can cost much time or memory."""
+"""Size limits for constraints. A larger constraint is refused before it can cost much time or memory."""
 
 from ...params.structured import ConstraintError
 
@@ -13,13 +13,16 @@ MAX_COMPILE_STEPS = 400_000
 
 
 def check_shortest_answer(length: float) -> None:
-    """Forced text is computed whole, so an enormous answer would stall a worker."""
+    """Refuse a constraint whose shortest answer is too long, since computing its forced text would stall a worker."""
     if length > MAX_SHORTEST_ANSWER_BYTES:
         raise ConstraintError(f"the shortest answer is over the limit of {MAX_SHORTEST_ANSWER_BYTES:,} bytes")
 
 
 class Fuel:
-    """A limit on compile time, counted in work so that a busy machine refuses no more than an idle one."""
+    """A budget for compiling one constraint.
+
+    It counts steps and not seconds, so machine load cannot cause a refusal.
+    """
 
     def __init__(self) -> None:
         self.spent = 0

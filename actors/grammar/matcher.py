@@ -28,7 +28,7 @@ _LIMITS = LLParserLimits(
     max_grammar_size=2_000_000,
     verbose_errors=False,
 )
-# Up to this many tokens are quicker to try one by one than to find in a mask.
+# Up to this many candidate tokens, testing each is faster than computing a mask.
 _FEW_CANDIDATES = 24
 _SAFE_LINES = 256
 _MASK_THREADS = 8
@@ -47,7 +47,7 @@ def check_lark(lark: str) -> None:
 
 
 class Matcher:
-    """A grammar in Lark, ready to start answers."""
+    """A Lark grammar compiled by llguidance, which creates a cursor for each answer."""
 
     def __init__(self, lark: str, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
@@ -85,7 +85,7 @@ class MatcherCursor(ClosingCursor):
         self.advance(tokens)
 
     def copy(self) -> "MatcherCursor":
-        """Without a closer."""
+        """Return an independent cursor at the same position. The copy finds no closing tokens."""
         return MatcherCursor(self._matcher.deep_copy(), self._vocabulary, None)
 
     def can_end(self) -> bool:
@@ -118,25 +118,31 @@ class MatcherCursor(ClosingCursor):
 
 
 def compute_masks(cursors: Sequence[MatcherCursor]) -> None:
-    """On several threads, and outside the interpreter's lock, so that `fill_mask` only copies. One vocabulary."""
+    """Precompute the cursors' masks on several threads, outside the GIL, so that `fill_mask` only copies.
+
+    All cursors must share one vocabulary.
+    """
     wanted = [cursor for cursor in cursors if cursor._mask is None]
     if len(wanted) < 2:
         return
-    masks = np.empty((len(wanted), wanted[0]._vocabulary.mask_words + 1), np.int32)  # The last has the end token.
+    # The extra word is for llguidance's end token.
+    masks = np.empty((len(wanted), wanted[0]._vocabulary.mask_words + 1), np.int32)
     fill_next_token_bitmask_par(_executor(), [(cursor._matcher, row) for row, cursor in enumerate(wanted)], masks)
     for cursor, mask in zip(wanted, masks.view(np.uint32)[:, :-1], strict=True):
-        if not cursor._matcher.is_error():  # Or `fill_mask` raises it, for that answer alone.
+        if not cursor._matcher.is_error():  # `fill_mask` raises the error later, for that answer only.
             cursor._mask = mask
 
 
 @cache
 def _executor() -> LLExecutor:
-    os.environ.setdefault("RUST_MIN_STACK", str(2**23))  # As deep a stack as any other thread that computes masks.
+    os.environ.setdefault("RUST_MIN_STACK", str(2**23))  # Match the stack size of other threads that compute masks.
     return LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
 
 
 def _with_stack_for(lark: str, compile_lark: Callable[[], _T]) -> _T:
-    """llguidance recurses from rule to rule, and a long chain of them would overflow the stack and kill the process."""
+    """Run `compile_lark` with a stack large enough for the grammar. llguidance recurses from rule to rule, so a long
+    chain of rules would overflow the stack and kill the process.
+    """
     lines = lark.count("\n")
     if lines > MAX_GRAMMAR_LINES:
         raise ConstraintError(f"the constraint is too complex: its grammar is over {MAX_GRAMMAR_LINES:,} lines")
@@ -153,7 +159,9 @@ def _with_stack_for(lark: str, compile_lark: Callable[[], _T]) -> _T:
 
 
 def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
-    """llguidance insists on an end token, so it gets one past the last word of our masks."""
+    """Return the vocabulary as a cached llguidance tokenizer. llguidance requires an end token, so a dummy one is
+    placed just past the last word of our masks.
+    """
     if vocabulary not in _tokenizers:
         end = 32 * vocabulary.mask_words
         tokens = [*vocabulary.token_bytes, *[b""] * (end - vocabulary.size), b"\xff<end>"]
@@ -164,7 +172,7 @@ def _tokenizer(vocabulary: Vocabulary) -> LLTokenizer:
 
 class _TokenSource(SimpleNamespace):
     def __call__(self, text: bytes) -> list[int]:
-        """llguidance spells nothing for us: `fast_forward_tokens` does."""
+        """Return no tokens, because `fast_forward_tokens` tokenizes forced text instead of llguidance."""
         return []
 
 

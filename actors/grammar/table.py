@@ -1,4 +1,4 @@
-"""The table tier: every mask is computed beforehand, and an answer's place is one state of a byte automaton."""
+"""The table tier: every mask is precomputed, and an answer's position is a state of a byte automaton."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Self
@@ -21,9 +21,9 @@ class Table(NamedTuple):
     transitions: NDArray[np.int32]
     accepting: NDArray[np.bool_]
     forced_bytes: NDArray[np.int16]
-    """For each state, the byte that has to come next, if there is one."""
+    """For each state, the only byte that can come next, or `_NO_BYTE`."""
     masks: NDArray[np.uint32]
-    """The distinct masks. The first is empty."""
+    """The distinct token masks. Row 0 is the empty mask."""
     mask_rows: NDArray[np.int32]
 
     @classmethod
@@ -40,9 +40,9 @@ class Table(NamedTuple):
 
 
 class TableMatcher:
-    """What a table's cursors share, as `Matcher` is for llguidance's.
+    """Looks up transitions and masks in a `Table`, and creates a cursor for each answer.
 
-    It reads single entries through memoryviews, which are quicker than numpy.
+    It reads single entries through memoryviews, which are faster than numpy indexing.
     """
 
     def __init__(self, table: Table, vocabulary: Vocabulary) -> None:
@@ -87,12 +87,12 @@ class TableCursor(ClosingCursor):
 
     @property
     def masks(self) -> NDArray[np.uint32]:
-        """All masks of the table, the same array for each of its cursors, so that a device can keep a copy."""
+        """All masks of the table. Every cursor of the table returns the same array, so a device can cache it."""
         return self._table.masks
 
     @property
     def mask_row(self) -> int:
-        """The row of `masks` that applies now."""
+        """The row of `masks` for the current state."""
         row = self._table.mask_rows[self._state]
         if row == 0 and not self.can_end():
             raise ConstraintError("the constraint cannot go on: the tokenizer has no token for what must come next")
@@ -112,7 +112,7 @@ class TableCursor(ClosingCursor):
         self._state = self._table.state_after_text(self._state, text)
 
     def copy(self) -> "TableCursor":
-        """Without a closer."""
+        """Return an independent cursor at the same position. The copy finds no closing tokens."""
         return TableCursor(self._table, None, self._state)
 
     def can_end(self) -> bool:

@@ -1,7 +1,8 @@
-"""Finds the tokens that each state of an automaton allows, by walking tries of the tokens from many states at once.
+"""Computes the token mask of every state of an automaton, by walking tries of the tokens from many states at once.
 
-Most tokens are short, and to a short token most states of a length-bounded string look alike. So tokens are taken in
-bands of length, and a band is walked from only one of the states that it cannot tell apart.
+Most tokens are short, and most states of a length-bounded string allow the same short tokens. So tokens are grouped
+into bands by length, and each band is walked from only one of each group of states that allow the same texts of that
+length.
 """
 
 from bisect import bisect_left
@@ -27,10 +28,10 @@ class _Level(NamedTuple):
     """The nodes at one depth of a trie."""
 
     first_child: _Indexes
-    """For each node of the level above, and one more, where its children start in this level."""
+    """For each node of the parent level, where its children start in this level. A final entry marks the end."""
     byte: NDArray[np.uint8]
     token: _Indexes
-    """The place in the band of the token that ends at each node, or -1."""
+    """For each node, the index in the band of the token that ends there, or -1."""
 
 
 class _Band(NamedTuple):
@@ -42,7 +43,7 @@ _bands: WeakKeyDictionary[Vocabulary, list[_Band]] = WeakKeyDictionary()
 
 
 def token_masks(automaton: Automaton, vocabulary: Vocabulary) -> tuple[NDArray[np.uint32], NDArray[np.int32]]:
-    """The distinct masks, and each state's row among them. Row 0 is the empty mask."""
+    """Return the distinct token masks, and the row of each state's mask. Row 0 is the empty mask."""
     if vocabulary not in _bands:
         _bands[vocabulary] = _make_bands(vocabulary)
     signatures = _signatures(automaton, _BAND_LIMITS[-1])
@@ -62,7 +63,7 @@ def token_masks(automaton: Automaton, vocabulary: Vocabulary) -> tuple[NDArray[n
 
 
 def _signatures(automaton: Automaton, depth: int) -> list[NDArray[np.uint64]]:
-    """For each length up to `depth`, a 64-bit hash of the texts of at most that length that each state can read."""
+    """For each length up to `depth`, compute a 64-bit hash per state of the texts up to that length that it allows."""
     states, columns = automaton.transitions.shape
     sources, classes = np.nonzero(automaton.transitions)
     targets = automaton.transitions[sources, classes].astype(np.intp)
@@ -82,7 +83,7 @@ def _band_masks(automaton: Automaton, band: _Band, states: _Indexes, words: int)
     rows = []
     for start in range(0, len(states), _STATES_PER_WALK):
         chunk = states[start : start + _STATES_PER_WALK]
-        allowed = np.zeros((len(chunk), len(band.tokens) + 1), np.bool_)  # The last column takes the -1s.
+        allowed = np.zeros((len(chunk), len(band.tokens) + 1), np.bool_)  # The last column absorbs the token -1.
         for origins, tokens in _walk(automaton, band.levels, chunk):
             allowed[origins, tokens] = True
         rows += [distinct.setdefault(row.tobytes(), len(distinct)) for row in np.packbits(allowed[:, :-1], axis=1)]
@@ -95,7 +96,7 @@ def _band_masks(automaton: Automaton, band: _Band, states: _Indexes, words: int)
 
 
 def _walk(automaton: Automaton, levels: list[_Level], starts: _Indexes) -> Iterator[tuple[_Indexes, _Indexes]]:
-    """Pairs of an index into `starts` and a token that can be read from there."""
+    """Yield paired arrays of indexes into `starts` and the tokens of the trie that those states allow."""
     transitions, width = automaton.transitions.ravel(), automaton.transitions.shape[1]
     columns = [automaton.byte_classes[level.byte] for level in levels]
     pending = [(0, np.arange(len(starts)), starts, np.zeros(len(starts), np.intp))]
@@ -115,7 +116,10 @@ def _walk(automaton: Automaton, levels: list[_Level], starts: _Indexes) -> Itera
 
 
 def _make_bands(vocabulary: Vocabulary) -> list[_Band]:
-    """A token that repeats another's text goes in a band apart, so that at most one token ends at a node."""
+    """Group the tokens into bands by length, and build a trie for each band.
+
+    Tokens with the same text go into different bands, so that at most one token ends at a node.
+    """
     members: dict[tuple[int, int], list[int]] = defaultdict(list)
     previous, copies = b"", 0
     for token, text in zip(vocabulary.sorted_ids.tolist(), vocabulary.sorted_texts, strict=True):

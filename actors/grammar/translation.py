@@ -1,4 +1,4 @@
-"""Reads any kind of constraint into the language that its masks enforce. It needs no tokenizer."""
+"""Translates any kind of constraint into an expression of the texts that its masks allow. It needs no tokenizer."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -19,13 +19,13 @@ from .schema.reading.document import Document
 from .schema.writing.slots import Slot
 from .schema.writing.translator import translate_schema
 
-# A plain expression of this few states is far inside llguidance's limits, and a trial would double its compile time.
+# An expression with this few states is far inside llguidance's limits, so skip the check, which doubles compile time.
 _SURELY_COMPILES = 20_000
 
 
 class Translation(NamedTuple):
     texts: Expression | None
-    """None for a Lark grammar, which only llguidance reads."""
+    """The texts that masks allow. None for a user's Lark grammar, which only llguidance parses."""
     lark: str
     unenforced: list[str]
     warnings: list[str]
@@ -34,15 +34,18 @@ class Translation(NamedTuple):
 
 class Reading(NamedTuple):
     texts: Expression
-    """Those that masks allow."""
+    """The texts that masks allow."""
     unenforced: list[str]
     warnings: list[str]
     slots: list[Slot] | None = None
-    """What its quotes must meet. None if it has no need of a source."""
+    """The requirements on the schema's quotes, by placeholder number. None if the constraint needs no source."""
 
 
 def translate(params: StructuredOutputsParams) -> Translation:
-    """Raises a ConstraintError for a constraint that is malformed, unsatisfiable or past a limit."""
+    """Translate a constraint into an expression and a Lark grammar.
+
+    Raises a ConstraintError if the constraint is malformed, unsatisfiable or past a limit.
+    """
     _check_source(params)
     if params.grammar is not None and not is_gbnf(params.grammar):
         lark = params.grammar + LARK_OPTIONS
@@ -63,7 +66,7 @@ def translate(params: StructuredOutputsParams) -> Translation:
 
 
 def read_texts(params: StructuredOutputsParams) -> Reading:
-    """Not for a Lark grammar."""
+    """Parse a choice, regex, GBNF grammar or JSON schema into an expression. Lark grammars are not supported."""
     if params.choice is not None:
         return Reading(lexeme(choice(map(text, params.labels()))), [], [])
     if params.grammar is not None:
@@ -77,14 +80,14 @@ def read_texts(params: StructuredOutputsParams) -> Reading:
 
 
 def read_schema(params: StructuredOutputsParams, missing: Collection[Slot] = ()) -> Reading:
-    """`missing` has the slots that a source cannot fill."""
+    """Translate a JSON constraint into an expression, leaving out the `missing` quotes that a source cannot supply."""
     if isinstance(schema := params.schema(), ClassSchema):
         from .schema.checking.pydantic_classes import PydanticClass
 
         schema = PydanticClass(schema).schema_for_masks()
     document = Document(schema)
     texts, unenforced, slots = translate_schema(document, params, missing)
-    JsonValidator(document)  # It checks the parts of the schema that no answer reaches.
+    JsonValidator(document)  # This checks the parts of the schema that no answer reaches.
     return Reading(texts, unenforced, document.warnings(), slots if document.has_quotes else None)
 
 

@@ -1,4 +1,4 @@
-"""The bytes of a tokenizer's tokens, and the ways back from bytes to tokens."""
+"""Maps a tokenizer's tokens to their bytes, and bytes back to tokens."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from ...params.structured import ConstraintError
 
-# Qwen3's <think> and its like are added tokens that nothing flags as special.
+# Control tokens such as Qwen3's <think> are added tokens that are not flagged as special.
 _CONTROL_LIKE = re.compile(r"<.+>|\[.+\]")
 _BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -23,7 +23,10 @@ _vocabularies: WeakKeyDictionary[Any, dict[tuple[int, int], "Vocabulary"]] = Wea
 
 
 class Vocabulary:
-    """What constraints know of a tokenizer. It pickles, and needs no transformers."""
+    """The bytes of a tokenizer's tokens, and an encoder for forced text.
+
+    It can be pickled and needs no transformers.
+    """
 
     def __init__(self, token_bytes: list[bytes], encoder_json: str, key: str) -> None:
         self.token_bytes = token_bytes
@@ -31,12 +34,12 @@ class Vocabulary:
         self.size = len(token_bytes)
         self.mask_words = (self.size + 31) // 32
         self.key = key
-        """A hash that is equal for equal vocabularies, in any process."""
+        """A hash of the vocabulary that is the same in every process."""
         self._encoder_json = encoder_json
 
     @classmethod
     def from_tokenizer(cls, tokenizer: Any, size: int | None = None) -> "Vocabulary":
-        """The vocabulary of a transformers fast tokenizer. `size` is the width of the model's logits."""
+        """Return the cached vocabulary of a transformers fast tokenizer. `size` is the width of the model's logits."""
         known = _vocabularies.setdefault(tokenizer, {})
         variant = size or 0, len(tokenizer)
         if variant not in known:
@@ -54,18 +57,21 @@ class Vocabulary:
         return b"".join([self.token_bytes[token] for token in token_ids])
 
     def decode(self, token_ids: Iterable[int]) -> str:
-        """The text exactly as the masks saw it."""
+        """Decode tokens by joining their bytes, which gives exactly the text that the masks checked."""
         return self.join(token_ids).decode(errors="replace")
 
     def spell(self, text: bytes) -> list[int] | None:
-        """The tokenizer's own spelling of `text`, or the shortest where that is lossy. None if there is none."""
+        """Encode `text` as the tokenizer would, or in the fewest tokens if that is lossy.
+
+        Return None if neither works.
+        """
         tokens: list[int] = self._encoder.encode(text.decode(errors="ignore"), add_special_tokens=False).ids
         if all(token < self.size and self.token_bytes[token] for token in tokens) and self.join(tokens) == text:
             return tokens
         return self.spell_shortest(text)
 
     def spell_shortest(self, text: bytes) -> list[int] | None:
-        """A spelling of `text` in the fewest tokens, or None if it holds a byte that no token covers."""
+        """Encode `text` in the fewest tokens, or return None if it has a byte that no token covers."""
         best = {0: (0, 0, 0)}  # For each prefix: its count of tokens, where its last token starts, and that token.
         for start in range(len(text)):
             if start in best:
@@ -81,7 +87,7 @@ class Vocabulary:
         return tokens[::-1]
 
     def extensions(self, prefix: bytes) -> NDArray[np.int32]:
-        """The tokens that start with `prefix` and are longer."""
+        """Return the tokens that start with `prefix` and are longer than it."""
         texts = self.sorted_texts
         return self.sorted_ids[bisect_right(texts, prefix) : bisect_left(texts, prefix + b"\xff")]
 
@@ -91,12 +97,12 @@ class Vocabulary:
 
     @cached_property
     def token_of(self) -> dict[bytes, int]:
-        """The last token with each text, since byte-fallback tokens come before the pieces that repeat them."""
+        """The token for each text. Of duplicates the last wins, which prefers a piece to a byte-fallback token."""
         return {text: token for token, text in enumerate(self.token_bytes) if text}
 
     @cached_property
     def sorted_ids(self) -> NDArray[np.int32]:
-        """The tokens that have text, in the order of their text."""
+        """The ids of the tokens that have text, sorted by their text."""
         tokens = (token for token, text in enumerate(self.token_bytes) if text)
         return np.array(sorted(tokens, key=self.token_bytes.__getitem__), np.int32)
 
@@ -129,7 +135,7 @@ def _read_token_bytes(tokenizer: Any, description: dict[str, Any], size: int | N
 
 
 def _piece_reader(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
-    """How this kind of tokenizer writes bytes in its pieces."""
+    """Return a function that converts a vocabulary piece to bytes, for a byte-level BPE or SentencePiece decoder."""
     steps = {step["type"]: step for step in _steps(decoder)}
     if "ByteLevel" in steps:
         # Printable bytes stand for themselves, and the others take the code points from 256 up.
@@ -148,7 +154,7 @@ def _piece_reader(decoder: dict[str, Any] | None) -> Callable[[str], bytes]:
 
 
 def _for_continuations(description: dict[str, Any]) -> dict[str, Any]:
-    """The tokenizer, changed to encode the middle of a text: it adds no leading space, and cuts and pads nothing."""
+    """Change a tokenizer's description to encode mid-text: no leading space, truncation, padding or special tokens."""
     for step in [*_steps(description["normalizer"]), *_steps(description["pre_tokenizer"])]:
         if step["type"] == "Prepend":
             step.clear()

@@ -1,4 +1,4 @@
-"""The expression language that every constraint becomes, with its readers for regexes, GBNF and Lark.
+"""Expressions for sets of texts, into which constraints are translated, and parsers for regexes, GBNF and Lark.
 
 May import: actors.grammar.limits, params.
 Never imports: ray, torch, transformers.

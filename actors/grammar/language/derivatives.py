@@ -1,4 +1,7 @@
-"""Reads text through an expression a byte at a time. What is left to read after a byte is again an expression."""
+"""Brzozowski derivatives: matches text against an expression one byte at a time.
+
+The derivative of an expression by a byte is the expression for the text that may follow that byte.
+"""
 
 import heapq
 from collections.abc import Iterator
@@ -26,17 +29,17 @@ from .expressions import (
 )
 from .ranges import Ranges
 
-# The bytes at which the shape of UTF-8 changes.
+# The byte values at which UTF-8's rules for lead and continuation bytes change.
 _UTF8_CUTS = frozenset({0x80, 0x90, 0xA0, 0xC0, 0xC2, 0xE0, 0xE1, 0xED, 0xEE, 0xF0, 0xF1, 0xF4, 0xF5})
 _SEARCH_STATES = 2_000
 
 
 class SearchTooLong(Exception):
-    """A search gave up without an answer."""
+    """Raised when a search for a matching text visits too many states and gives up."""
 
 
 class Continuation(Expression):
-    """The last `length` bytes of a character, whose six-bit payloads together make a number in `ranges`."""
+    """The last `length` bytes of a UTF-8 character, whose six-bit payloads must together make a number in `ranges`."""
 
     def __init__(self, length: int, ranges: Ranges) -> None:
         self.length = self.min_bytes = length
@@ -44,7 +47,7 @@ class Continuation(Expression):
 
 
 class Derivatives:
-    """Remembers the steps that it has taken. It cannot read rules that recur at their left end."""
+    """Computes and caches the derivatives of expressions: what may follow a byte. Left recursion is not supported."""
 
     def __init__(self, *, sketched: bool = False) -> None:
         self._sketched = sketched
@@ -63,13 +66,16 @@ class Derivatives:
         return self.after(expression, value.encode()).nullable
 
     def moves(self, expression: Expression) -> Iterator[tuple[range, Expression]]:
-        """Each run of bytes that can come next, with what is left after one of them."""
+        """Yield each range of bytes that can come next, with the expression that remains after its first byte."""
         for low, high in pairwise(sorted(self._first_cuts(expression))):
             if (rest := self.step(expression, low)) is not NOTHING:
                 yield range(low, high), rest
 
     def search(self, start: Expression, byte_ranks: list[int] | None = None) -> bytes | None:
-        """A text of the fewest bytes, by A*, or None if there is none. Bytes of low rank are tried first."""
+        """Find a shortest text that matches `start` by A*, or None if there is none.
+
+        Bytes of low rank are tried first. Raises SearchTooLong after too many states.
+        """
         order, rank = count(), (byte_ranks or range(256)).__getitem__
         frontier = [(start.min_bytes, 0, 0, next(order), start, b"")]
         seen = set()
@@ -125,7 +131,7 @@ class Derivatives:
         return NOTHING
 
     def _first_cuts(self, expression: Expression) -> frozenset[int]:
-        """Bytes that part the next byte's values into runs that act alike."""
+        """Return the boundaries that split the next byte's values into ranges that the expression treats alike."""
         if expression not in self._cuts:
             match expression:
                 case Text(value=value):
@@ -151,7 +157,7 @@ class Derivatives:
 
 @lru_cache(maxsize=1024)
 def character_cuts(spans: Ranges) -> frozenset[int]:
-    """Bytes that part all bytes into runs which `spans` cannot tell apart, at any place in a character."""
+    """Return the boundaries that split byte values into ranges that `spans` treats alike, anywhere in a character."""
     cuts = set(_UTF8_CUTS if spans[-1][1] > 0x7F else ())
     for low, high in spans:
         cuts.update([low] if low < 0x80 else [byte + past for byte in chr(low).encode() for past in (0, 1)])
@@ -160,13 +166,13 @@ def character_cuts(spans: Ranges) -> frozenset[int]:
 
 
 def _may_start(option: Expression, byte: int) -> bool:
-    """A quick test, so that a long enum does not leave a step to remember for each value that a byte rules out."""
+    """Tell cheaply whether `option` might start with `byte`, to avoid a cache entry for each value of a long enum."""
     head = option.children[0] if isinstance(option, Sequence) else option
     return not isinstance(head, Text) or (not head.nullable and head.value[0] == byte)
 
 
 def _leading(parts: tuple[Expression, ...]) -> Iterator[Expression]:
-    """The parts that the first byte can belong to."""
+    """Yield the parts of a sequence that can match its first byte: up to the first that cannot be empty."""
     for part in parts:
         yield part
         if not part.nullable:
@@ -174,7 +180,7 @@ def _leading(parts: tuple[Expression, ...]) -> Iterator[Expression]:
 
 
 def _prepend(head: Expression, tail: tuple[Expression, ...]) -> Expression:
-    """Keeps what is left flat, a choice of sequences, so that equal states are found equal and depth stays low."""
+    """Concatenate `head` and `tail` as a flat choice of sequences, so equal states are identical and stay shallow."""
     if isinstance(head, Choice):
         return choice([_prepend(option, tail) for option in head.children])
     return sequence(*head.children, *tail) if isinstance(head, Sequence) else sequence(head, *tail)
@@ -190,7 +196,7 @@ def _after_first_byte(spans: Ranges, byte: int) -> Expression:
 
 
 def _narrow(spans: Ranges, payload: int, length: int) -> Expression:
-    """What is left of `spans` once the bits above the last `length` bytes are known to be `payload`."""
+    """Return the rest of a character in `spans`, given that its bits above the last `length` bytes are `payload`."""
     base = payload << 6 * length
     inside = ranges.intersection(spans, ((base, base + 64**length - 1),))
     if not inside:

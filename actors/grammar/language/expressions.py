@@ -1,7 +1,7 @@
-"""Expressions that stand for sets of texts. Every kind of constraint but Lark becomes one.
+"""Expressions that stand for sets of texts. Every kind of constraint except a Lark grammar is translated into one.
 
-Build them with the functions, which simplify and intern: equal expressions are one object, and one that plainly
-holds no text is `NOTHING`.
+Build them with the lower-case functions, which simplify and intern them: equal expressions are the same object, and an
+expression that obviously matches no text is `NOTHING`.
 """
 
 from collections import defaultdict
@@ -12,18 +12,18 @@ from weakref import WeakValueDictionary
 from .ranges import EVERY_CHARACTER, Ranges
 
 UNBOUNDED = float("inf")
-# Counts multiply, and a size must not overflow into infinity, which has a meaning of its own.
+# Nested repeats multiply sizes. They are capped here so as not to overflow to infinity, which means UNBOUNDED.
 _HUGE = 1e100
 
 
 class Expression:
     children: tuple["Expression", ...] = ()
     nullable = False
-    """It holds the empty text."""
+    """Whether the expression matches the empty text."""
     min_bytes: float = 0
-    """A lower bound on the bytes of its texts."""
+    """A lower bound on the length in bytes of any text that the expression matches."""
     states: float = 1
-    """Roughly the states of its automaton. It is infinite where no plain regex can write the expression."""
+    """The approximate number of states of the expression's automaton. Infinite if no plain regex can express it."""
 
 
 class Text(Expression):
@@ -34,7 +34,7 @@ class Text(Expression):
 
 
 class Characters(Expression):
-    """One character of a set."""
+    """Matches any one character in `ranges`."""
 
     def __init__(self, ranges: Ranges) -> None:
         self.ranges = ranges
@@ -69,7 +69,7 @@ class Repeat(Expression):
 
 
 class Filter(Expression):
-    """The texts that are in all of `required` and not in `excluded`."""
+    """Matches the texts that match all of `required` and do not match `excluded`."""
 
     def __init__(self, required: tuple[Expression, ...], excluded: Expression) -> None:
         self.required, self.excluded = required, excluded
@@ -80,18 +80,18 @@ class Filter(Expression):
 
 
 class Lexeme(Expression):
-    """A part with no rules in it, which llguidance's greedy lexer can safely read in one piece."""
+    """A subexpression without rules, which llguidance's greedy lexer can safely match as a single terminal."""
 
     def __init__(self, body: Expression, sketch: Expression) -> None:
         self.body = body
         self.sketch = sketch
-        """A smaller stand-in that overlaps with other lexemes as the body does, for sizing an automaton."""
+        """A smaller stand-in for the body, used to estimate DFA size. It overlaps other lexemes as the body does."""
         self.children = (body,)
         self.nullable, self.min_bytes, self.states = body.nullable, body.min_bytes, body.states
 
 
 class Rule(Expression):
-    """A name for a body that is set later, which is how an expression recurs."""
+    """A grammar rule, whose body is set after it is created, so that expressions can be recursive."""
 
     states = UNBOUNDED
 
@@ -100,7 +100,7 @@ class Rule(Expression):
 
 
 _E = TypeVar("_E", bound=Expression)
-# Keys hold ids, not children: through a rule, a key would keep its own value alive.
+# Keys hold the children's ids, not the children: with a recursive rule, a key would keep its own value alive.
 _interned: WeakValueDictionary[Hashable, Expression] = WeakValueDictionary()
 
 
@@ -177,7 +177,7 @@ def lexeme(body: Expression, sketch: Expression | None = None) -> Expression:
 
 
 def reachable(root: Expression, *, into_lexemes: bool = True) -> list[Expression]:
-    """Each distinct part of `root`, through rules too."""
+    """Return `root` and each of its distinct subexpressions, including those in the bodies of rules."""
     found, pending = {root: None}, [root]
     while pending:
         part = pending.pop()
@@ -195,7 +195,10 @@ def rules_of(root: Expression) -> list[Rule]:
 
 
 def shortest_lengths(rules: Iterable[Rule]) -> dict[Rule, float]:
-    """The fewest bytes that each rule derives, which is infinite if it never stops recurring. Other rules count 0."""
+    """Return the length in bytes of each rule's shortest text, or infinity if its recursion never ends.
+
+    A rule that is not in `rules` counts as empty.
+    """
     lengths = dict.fromkeys(rules, UNBOUNDED)
     users: dict[Rule, set[Rule]] = defaultdict(set)
 

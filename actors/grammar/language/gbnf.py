@@ -1,4 +1,4 @@
-"""Reads a grammar in GBNF, the dialect of EBNF that llama.cpp made common."""
+"""Parses a grammar in GBNF, llama.cpp's dialect of EBNF, into an expression."""
 
 import re
 
@@ -29,12 +29,12 @@ _NAME = re.compile(r"[\w-]+")
 _COUNTS = re.compile(r"\{ *(?:(\d+)|(\d*) *, *(\d*)) *\}", re.ASCII)
 _HEX = re.compile(r"x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})")
 _CONTROLS = {"t": "\t", "n": "\n", "r": "\r", "f": "\f", "v": "\v", "b": "\b", "a": "\a", "0": "\0"}
-# A rule this far down a chain of rules is not written into its user, which keeps expressions shallow.
+# A rule this deep in a chain of rules is not inlined, which keeps expressions shallow.
 _INLINE_DEPTH = 20
 
 
 def is_gbnf(source: str) -> bool:
-    """Only the first definition is looked at, since a literal may hold anything."""
+    """Tell whether a grammar is GBNF and not Lark. Only its first definition counts, since a literal may hold `::=`."""
     scanner = Scanner(source, "grammar")
     scanner.match(_LAYOUT)
     return scanner.match(_DEFINITION) is not None
@@ -140,7 +140,7 @@ class _Parser:
 
 
 def _inline(root: Rule, endless: set[Rule]) -> Expression:
-    """Keeps only the rules that recur, so that the rest of the grammar can be read as lexemes."""
+    """Inline all rules except recursive and deeply nested ones, so that most of the grammar can become lexemes."""
     done: dict[Expression, Expression] = dict.fromkeys(endless, NOTHING)
     kept: dict[Rule, Rule] = {}
     chain: list[Rule] = []

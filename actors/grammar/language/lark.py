@@ -1,4 +1,4 @@
-"""A Lark grammar goes to llguidance as it is. This checks for the faults that llguidance lets through."""
+"""Checks a user's Lark grammar for faults that llguidance accepts. The grammar itself goes to llguidance unchanged."""
 
 import re
 from collections import defaultdict
@@ -29,7 +29,7 @@ _COUNT = re.compile(r"[?*]|(\+)|\{ *(\d*)[ \d,]*\}|~ *(\d+)(?: *\.\. *\d+)?")
 
 
 def check_lark_ends(source: str) -> None:
-    """Refuse a well-formed grammar that names special tokens, or that has a rule which ends never or too late."""
+    """Refuse a well-formed grammar that names special tokens, or has a rule that never ends or is far too long."""
     outline = _Outline(source)
     outline.read()
     lengths = shortest_lengths(outline.rules[name] for name in outline.definitions)
@@ -40,7 +40,7 @@ def check_lark_ends(source: str) -> None:
 
 
 class _Outline:
-    """Reads which rules need which, and takes all else for a terminal."""
+    """A rough Lark parser that finds which rules depend on which, and treats everything else as a terminal."""
 
     def __init__(self, source: str) -> None:
         self.scanner = Scanner(source, "grammar")

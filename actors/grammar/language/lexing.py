@@ -1,7 +1,8 @@
-"""Chooses the lexemes of a grammar so that llguidance's greedy lexer loses no text.
+"""Chooses the lexemes of a grammar so that llguidance's greedy lexer rejects no valid text.
 
-The lexer never goes back. With the lexemes "in" and "info", it reads "inform" as "info" and then fails, although
-"in" "form" would do. Single characters are always safe but slow, so only lexemes that can overrun are split.
+The lexer never backtracks. With the lexemes "in" and "info", it reads "inform" as "info" and then fails, although "in"
+"form" would match: "info" overruns "in". Single characters are always safe but slow, so only lexemes that can overrun
+another are split.
 """
 
 from collections import defaultdict
@@ -30,7 +31,7 @@ from .expressions import (
     text,
 )
 
-# Past this much work, a lexeme is split without being asked whether it overruns.
+# Past these limits, a lexeme is assumed to overrun and is split.
 _MAX_STEPS = 100_000
 _MAX_PAIR_STATES = 500
 _MAX_ROUNDS = 20
@@ -48,7 +49,7 @@ def with_safe_lexemes(root: Expression) -> Expression:
 
 
 def _lex(root: Expression, split: set[Expression] | None) -> Expression:
-    """Makes lexemes of the largest parts without rules, but for those in `split`. None splits them all."""
+    """Turn the largest rule-free subexpressions into lexemes, except those in `split`. With None, split them all."""
     rules = {rule: Rule() for rule in rules_of(root)}
 
     @cache
@@ -78,7 +79,7 @@ def _lex(root: Expression, split: set[Expression] | None) -> Expression:
 
 
 def _overrunning(root: Expression, derivatives: Derivatives) -> set[Expression]:
-    """The lexemes that can go on past the end of a lexeme, with a byte that could instead start the next one."""
+    """Return the lexemes that can continue past the end of a lexeme with a byte that could start the next lexeme."""
     followers = _Followers(root, derivatives)
     bodies = {leaf: leaf.body if isinstance(leaf, Lexeme) else leaf for leaf in followers.leaves}
     ending = [leaf for leaf in bodies if followers.after[leaf]]
@@ -120,7 +121,7 @@ def _first_bytes(part: Expression, derivatives: Derivatives) -> int:
 
 
 class _Followers:
-    """The textbook FIRST and FOLLOW sets, as bit sets of bytes."""
+    """The FIRST and FOLLOW sets of each subexpression of a grammar, as bit sets of bytes."""
 
     def __init__(self, root: Expression, derivatives: Derivatives) -> None:
         self.leaves: list[Expression] = []

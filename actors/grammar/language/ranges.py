@@ -44,7 +44,7 @@ def holds(ranges: Ranges, code: int) -> bool:
 
 @lru_cache(maxsize=256)
 def matching(pattern: re.Pattern[str] | regex.Pattern[str]) -> Ranges:
-    """The characters in the runs that `pattern` finds, for classes that take Unicode's tables to list."""
+    """Return all characters that `pattern` matches, to list a Unicode class or property as ranges."""
     return union((run.start(), run.end() - 1) for run in pattern.finditer(_all_code_points()))
 
 

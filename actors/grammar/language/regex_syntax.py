@@ -16,14 +16,14 @@ from .scanner import Scanner
 @dataclass(frozen=True)
 class Assertion:
     kind: Literal["^", "$", "=", "!"]
-    """An anchor, or the sign of a lookahead."""
+    """Which assertion this is: a start or end anchor, or a positive or negative lookahead."""
     position: int
     body: "Syntax" = EMPTY
 
 
 @dataclass(frozen=True)
 class Compound:
-    """A sequence, choice or repeat that holds an assertion, so that it is not yet an expression."""
+    """A sequence, choice or repeat that contains an anchor or lookahead, and so is not yet a plain expression."""
 
     kind: Literal["sequence", "choice", "repeat"]
     parts: tuple["Syntax", ...]
@@ -59,7 +59,7 @@ class RegexParser:
     def __init__(self, source: str, name: str, *, ecma: bool) -> None:
         self.scanner = Scanner(source, name)
         self.loosened: list[tuple[str, int]] = []
-        """What masks cannot enforce, and its position. The syntax then matches more than the regex does."""
+        """The regex features that masks cannot enforce, with their positions. The parsed regex then matches more."""
         self._ecma = ecma
         self._flags = frozenset("a" if ecma else "")
         self._groups: dict[str, Syntax] = {}
@@ -73,7 +73,7 @@ class RegexParser:
         return syntax
 
     def strict_source(self) -> str:
-        """The source, with the lax spellings that browsers accept and jsonschema-rs does not written properly."""
+        """Return the regex with its lax syntax, which browsers accept and jsonschema-rs refuses, made strict."""
         source = self.scanner.source
         for start, end, replacement in sorted(self._repairs, reverse=True):
             source = source[:start] + replacement + source[end:]
@@ -201,7 +201,7 @@ class RegexParser:
         return self._escape() if self.scanner.take("\\") else self.scanner.next()
 
     def _escape(self) -> str | Ranges:
-        """The character or class that follows a backslash."""
+        """Parse the escape after a backslash, and return its character or character class."""
         scanner, start = self.scanner, self.scanner.position - 1
         try:
             if found := scanner.match(_PROPERTY):

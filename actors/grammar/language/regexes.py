@@ -1,4 +1,4 @@
-"""Regexes as expressions. Anchors and lookaheads become conditions on the text around them."""
+"""Converts regexes to expressions. Anchors and lookaheads become conditions on the text around them."""
 
 import re
 from typing import NamedTuple
@@ -25,23 +25,23 @@ _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?:\\.|[^\]\\])*\]", re.DOTALL)
 
 
 class Pattern(NamedTuple):
-    """A schema's pattern, which may match anywhere in a string."""
+    """A parsed JSON Schema `pattern`, which may match anywhere in a string."""
 
     strings: Expression
     exact: bool
-    """False if `strings` holds more than the pattern matches."""
+    """False if `strings` also includes strings that the pattern does not match."""
     strict_source: str
 
 
 class _Rest(NamedTuple):
-    """What can follow a point in a regex, if the point is at the start of the text and if it is later."""
+    """The texts that may follow a position in a regex: when it is at the start of the text, and when it is later."""
 
     at_start: Expression
     later: Expression
 
 
 def read_regex(source: str, name: str = "regex") -> Expression:
-    """The texts that Python's `re.fullmatch` would match."""
+    """Parse a Python regex into the expression of the texts that `re.fullmatch` would match."""
     parser = RegexParser(source, name, ecma=False)
     texts = _resolve(parser.parse(), _Rest(EMPTY, EMPTY), parser).at_start
     for feature, position in parser.loosened:
@@ -77,7 +77,7 @@ def with_unicode_words(source: str) -> str:
 
 
 def _resolve(syntax: Syntax, rest: _Rest, parser: RegexParser) -> _Rest:
-    """The texts of `syntax` followed by `rest`."""
+    """Return the texts that match `syntax` followed by `rest`, with the anchors and lookaheads of `syntax` applied."""
     match syntax:
         case Expression():
             if syntax.nullable and rest.later is ANY_TEXT:
@@ -106,7 +106,7 @@ def _look_ahead(assertion: Assertion, rest: _Rest, parser: RegexParser) -> _Rest
     ahead = _resolve(assertion.body, _Rest(ANY_TEXT, ANY_TEXT), parser)
     if assertion.kind == "=":
         return _Rest(filtered([rest.at_start, ahead.at_start]), filtered([rest.later, ahead.later]))
-    # `_resolve` counts on the start allowing all that a later point does, and a negated ^ would undo that.
+    # `_resolve` assumes that `at_start` includes all of `later`, and a negated ^ would break that.
     if len(parser.loosened) > loosened_before or ahead.at_start is not ahead.later:
         parser.loosened.append(("this lookahead", assertion.position))
         return rest

@@ -1,4 +1,4 @@
-"""The place reached in a source text, for the parsers of regexes and grammars."""
+"""A scanner that tracks the position in a regex or grammar being parsed, and reports syntax errors there."""
 
 import re
 from collections.abc import Iterator
@@ -51,7 +51,7 @@ class Scanner:
 
     @contextmanager
     def group(self, opened_at: int) -> Iterator[None]:
-        """Reads the closing parenthesis after the block has read what is inside."""
+        """Wrap the parsing of a group: check the nesting depth before it, and consume the closing parenthesis after."""
         self._depth += 1
         if self._depth > MAX_GROUP_NESTING:
             self.fail(f"groups nest more than {MAX_GROUP_NESTING} deep", opened_at)

@@ -5,14 +5,14 @@ from functools import lru_cache
 
 from .expressions import NOTHING, Characters, Choice, Expression, Filter, Lexeme, Repeat, Rule, Sequence, Text
 
-# Without this, llguidance's masks allow only one spelling of forced text.
+# Without this option, llguidance's masks allow only one tokenization of forced text.
 LARK_OPTIONS = '\n%llguidance {"no_forcing": true}'
-# A larger terminal is written in named parts, since a regex would repeat the parts that it shares.
+# A larger terminal is split into named terminals, since a single regex would repeat its shared subexpressions.
 _INLINE_STATES = 2_000
 
 
 def write_regex(expression: Expression) -> str:
-    """In the syntax of Rust's regex crate. The expression's `states` must be finite."""
+    """Write an expression as a regex in the syntax of Rust's regex crate. Its `states` must be finite."""
     match expression:
         case Text(value=value):
             return "".join(_escape(ord(character)) for character in value.decode())
@@ -68,7 +68,7 @@ class _LarkWriter:
         return separator.join([self._mention(part, lexical) for part in expression.children])
 
 
-# Strings, numbers and formats come back in schema after schema.
+# The regexes for strings, numbers and formats recur in many schemas.
 _cached_regex = lru_cache(maxsize=256)(write_regex)
 
 

@@ -1,4 +1,4 @@
-"""Multiplies out a schema's logic into disjunctive normal form: branches, each a plain conjunction of nodes."""
+"""Expands a schema's logic into disjunctive normal form: alternative branches, each a conjunction of nodes."""
 
 from collections.abc import Callable, Iterable
 from itertools import combinations
@@ -10,18 +10,18 @@ from ..reading.nodes import ANYTHING, Clause, Node, combined, only, synthetic
 from .conjunctions import contradict, only_keys, unlisted_schemas
 from .negation import failures, negated
 
-# A clause that would multiply the branches past this is left to validation.
+# A clause that would give more branches than this is left to validation.
 _MAX_BRANCHES = 128
-# So is every negation once this much work is done, which leaves the rest of the limit for the plain keywords.
+# After this many steps, negations are left to validation too, which saves the remaining budget for plain keywords.
 _NEGATION_STEPS = MAX_COMPILE_STEPS // 4
 _MAX_OVERLAPPING_OPTIONS = 6
 
 
 class Branch(NamedTuple):
     nodes: tuple[Node, ...] = ()
-    """All of these apply, less their clauses, which the branch has already settled."""
+    """The nodes that a value must all satisfy. Their clauses are already expanded, and are to be ignored."""
     declaring: tuple[Node, ...] = ()
-    """Those that the user wrote and no `not` holds. Only they declare and evaluate properties and items."""
+    """The nodes that the user wrote outside any `not`. Only these declare and evaluate properties and items."""
 
     def __and__(self, other: "Branch") -> "Branch":
         return Branch(
@@ -30,7 +30,10 @@ class Branch(NamedTuple):
 
 
 class Brancher:
-    """Its branches never hold less than the schema. Where they hold more, a node in them says so."""
+    """Expands schemas into branches, the alternatives of their disjunctive normal form.
+
+    The branches allow every valid value. A branch that also allows invalid ones has a node with `unenforced` keywords.
+    """
 
     def __init__(self, fuel: Fuel) -> None:
         self._fuel = fuel
@@ -44,7 +47,10 @@ class Brancher:
         return branches
 
     def _expand(self, node: Node, tracked: bool) -> list[Branch]:
-        """`tracked` means that an unevaluated keyword will ask which subschemas have matched."""
+        """Return the node's branches, cached.
+
+        With `tracked`, the branches record which subschemas matched, for an `unevaluated*` keyword.
+        """
         if node is ANYTHING:
             return [Branch()]
         if (node, tracked) not in self._expanded:
@@ -59,7 +65,7 @@ class Brancher:
         asks = bool(node.unevaluated_items or node.unevaluated_properties)
         own = Branch() if node.is_blank else Branch((node,), () if node.synthetic else (node,))
         branches = [] if contradict([node]) else [own]
-        # Negations go last, when most is known that can rule their cases out.
+        # Apply negations last, when the other clauses can rule out most of their cases.
         for clause in sorted(node.clauses, key=lambda clause: clause.logic == "not"):
             branches = self._apply(branches, clause, node.place, tracked or asks)
         return [branch & _unevaluated(node, branch) for branch in branches] if asks else branches
@@ -90,7 +96,7 @@ class Brancher:
         return exclusive
 
     def _overlaps(self, options: list[list[Branch]], place: str, keyword: str) -> list[Branch]:
-        """Each set of options that can match together, since together they evaluate more."""
+        """Return branches for every subset of `anyOf` options, since options that match together evaluate more."""
         if len(options) > _MAX_OVERLAPPING_OPTIONS:
             return _give_up(_flatten(options), place, keyword)
         union = []
@@ -102,7 +108,7 @@ class Brancher:
         return union
 
     def _exclude(self, branches: list[Branch], node: Node, place: str, keyword: str) -> list[Branch]:
-        """The branches, less the values that meet `node`."""
+        """Return the branches, narrowed to the values that do not satisfy `node`."""
         if self._fuel.spent > _NEGATION_STEPS:
             return _give_up(branches, place, keyword)
         meeting = self._expand(node, False)
@@ -132,7 +138,7 @@ class Brancher:
 
 
 def _split_by_faulty_key(branch: Branch) -> list[Branch]:
-    """Replaces "some member is refused" by a case for each key, once the keys are known."""
+    """Replace "some property is invalid" by one branch for each key, if the branch lists all of its keys."""
     vague = next((node for node in branch.nodes if node.breaks_members_of), None)
     if not vague or not vague.breaks_members_of or (keys := only_keys(branch.nodes)) is None:
         return [branch]
@@ -147,7 +153,7 @@ def _split_by_faulty_key(branch: Branch) -> list[Branch]:
 
 
 def _unevaluated(node: Node, branch: Branch) -> Branch:
-    """The node's unevaluated keywords as additional ones, which they are once it is known what has matched."""
+    """Rewrite the node's `unevaluated*` keywords as `additionalProperties` and `items` for one branch."""
     if any(part.synthetic and part.unenforced for part in branch.nodes):
         return Branch((synthetic(node.place, unenforced=[_unevaluated_keyword(node)]),))
     rest = synthetic(node.place)

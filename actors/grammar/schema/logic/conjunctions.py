@@ -1,4 +1,4 @@
-"""What can be told about nodes that all apply to one value, without building its text."""
+"""Queries on a conjunction of schema nodes, which all apply to one value: its types, enum, keys and contradictions."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache, reduce
@@ -9,7 +9,7 @@ import jsonschema_rs
 from ...language.regexes import Pattern
 from ..reading.nodes import ALL_TYPES, ANYTHING, Count, Node, Scalar
 
-# How many levels of required members are searched for a contradiction.
+# How many levels of nested required properties are searched for a contradiction.
 _DEPTH = 3
 
 
@@ -23,7 +23,7 @@ def common_types(nodes: Sequence[Node]) -> frozenset[str]:
 
 
 def common_values(nodes: Sequence[Node]) -> list[tuple[str, Scalar]] | None:
-    """The values that every enum lists and nothing bans, or None if there is no enum."""
+    """Return the values that every node's enum lists and no node bans, or None if no node has an enum."""
     enums = [node.values for node in nodes if node.values is not None]
     if not enums:
         return None
@@ -42,7 +42,7 @@ def required_keys(nodes: Sequence[Node]) -> dict[str, None]:
 
 
 def member_schemas(nodes: Iterable[Node], key: str) -> list[Node]:
-    """The nodes that apply to the value under `key`."""
+    """Return the subschemas of `nodes` that apply to the property `key`."""
     schemas = []
     for node in nodes:
         if node.properties and key in node.properties:
@@ -53,7 +53,7 @@ def member_schemas(nodes: Iterable[Node], key: str) -> list[Node]:
 
 
 def unlisted_schemas(node: Node, key: str) -> list[Node]:
-    """What the node's `patternProperties` and `additionalProperties` ask of the value under `key`."""
+    """Return the node's `patternProperties` or `additionalProperties` subschemas that apply to the property `key`."""
     matched = [schema for pattern, schema in node.pattern_properties.items() if finds(pattern, key)]
     if matched or not node.additional_properties or key in (node.properties or ()):
         return matched
@@ -61,7 +61,7 @@ def unlisted_schemas(node: Node, key: str) -> list[Node]:
 
 
 def only_keys(nodes: Sequence[Node]) -> list[str] | None:
-    """The keys that an object can have, if one of the nodes lists them all."""
+    """Return the only keys that an object may have, or None if no node forbids additional keys."""
     for node in nodes:
         if node.additional_properties and not node.additional_properties.types and not node.pattern_properties:
             return list(node.properties or ())
@@ -69,7 +69,7 @@ def only_keys(nodes: Sequence[Node]) -> list[str] | None:
 
 
 def contradict(nodes: Sequence[Node], depth: int = _DEPTH) -> bool:
-    """Whether it is plain that no value meets them all. False proves nothing."""
+    """Tell whether a quick check shows that no value satisfies all of `nodes`. False proves nothing."""
     if (values := common_values(nodes)) is not None:
         return not values
     types = common_types(nodes)
@@ -85,7 +85,7 @@ def _exclude_each_other(schemas: list[Node], depth: int) -> bool:
 
 
 def _unconditional(schemas: list[Node]) -> list[Node]:
-    """The schemas, with all that they bring in through `allOf` and references."""
+    """Return the schemas, plus every schema that they include through `allOf` and references."""
     nodes = [schema.canonical for schema in schemas]
     for node in nodes:
         nodes += [
@@ -100,5 +100,5 @@ def finds(pattern: Pattern, key: str) -> bool:
 
 @lru_cache(maxsize=256)
 def _pattern_validator(source: str) -> jsonschema_rs.Validator:
-    """The validator decides, since it is exact where masks are not."""
+    """Build a validator for a pattern. It is exact even for the regex features that masks cannot enforce."""
     return jsonschema_rs.validator_for({"pattern": source})

@@ -1,4 +1,4 @@
-"""The ways in which a value can fail a schema, each written as a schema of its own."""
+"""Negates a schema, by writing each way in which a value can fail it as a schema of its own."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,10 @@ from ..reading.nodes import ALL_TYPES, ANYTHING, NUMBERS, Bound, Clause, Count, 
 
 
 def failures(node: Node, place: str, keyword: str) -> list[Node]:
-    """Together these hold every value that fails `node`. One that holds more lists `keyword` as unenforced."""
+    """Return schemas whose union covers every value that fails `node`.
+
+    A schema that may also cover valid values lists `keyword` as unenforced.
+    """
     return list(_Negation(node, place, keyword).failures())
 
 
@@ -55,7 +58,7 @@ class _Negation:
             yield self._way(strings, length=length)
         if node.pattern:
             yield self._way(strings, banned_pattern=node.pattern) if node.pattern.exact else self._unknown(strings)
-        if node.quote:  # Masks know only that it contradicts a quote.
+        if node.quote:  # Masks can only tell that "not a quote" contradicts a quote.
             yield self._way(strings, quote=False, unenforced=[self._keyword])
         if node.format or node.number_in_string:
             yield self._unknown(strings)
@@ -86,7 +89,7 @@ class _Negation:
         for key, member in (node.properties or {}).items():
             yield self._way(objects, required=[key], properties={key: self._not(member)})
         if node.pattern_properties or node.additional_properties not in (None, ANYTHING):
-            # Where the branch turns out to list its keys, it is split by the key at fault and the note is dropped.
+            # If the branch lists all its keys, `_split_by_faulty_key` replaces this node, and enforces the keyword.
             yield self._way(objects, breaks_members_of=node, unenforced=[self._keyword])
         if node.property_names or node.unevaluated_properties:
             yield self._unknown(objects)
@@ -105,7 +108,7 @@ class _Negation:
 
 
 def negated(node: Node, place: str, keyword: str) -> Node:
-    """One node for each negation, so that the negation of a recursive schema recurs too."""
+    """Return the negation of `node`. It is cached on the node, so a recursive schema gets a recursive negation."""
     if (node := node.canonical) is ANYTHING:
         return never(place)
     if node.negation is None:

@@ -1,4 +1,4 @@
-"""What a branch of a schema asks of a quoted date or number. Its keywords apply to the value, not to the spelling."""
+"""A schema's requirements on a quoted date or number. Its keywords apply to the parsed value, not to the spelling."""
 
 import datetime
 from collections.abc import Sequence
@@ -12,12 +12,15 @@ from .conjunctions import common_count, common_types, common_values, finds
 
 
 class TypedQuote(NamedTuple):
-    """It holds no nodes, so that it is equal between two translations of one schema."""
+    """The bounds and other requirements on a quoted date or number.
+
+    It refers to no nodes, so it compares equal across two translations of one schema.
+    """
 
     kind: Kind
     types: frozenset[str]
     minimums: tuple[Bound, ...]
-    """A date's bounds are ordinals."""
+    """The lower bounds. Bounds on a date, here and in `maximums`, are day ordinals."""
     maximums: tuple[Bound, ...]
     values: frozenset[Scalar] | None
     banned_values: frozenset[Scalar]
@@ -26,11 +29,11 @@ class TypedQuote(NamedTuple):
     length: Count = Count()
 
     def admits(self, spelling: Spelling) -> bool:
-        """Tell whether masks allow the spelling: one of its readings is enough."""
+        """Tell whether masks allow the spelling, which they do if any of its readings meets the requirements."""
         return any(map(self.allows, spelling.readings))
 
     def allows(self, value: Value) -> bool:
-        """Tell whether the value meets the branch's keywords."""
+        """Tell whether a parsed date or number meets the requirements."""
         scalar: Scalar
         if isinstance(value, datetime.date):
             scalar, place = value.isoformat(), Fraction(value.toordinal())
@@ -50,7 +53,7 @@ class TypedQuote(NamedTuple):
 
 
 def typed_quotes(nodes: Sequence[Node]) -> list[TypedQuote]:
-    """Return the branch's quoted date and quoted number, where it has them."""
+    """Return the requirements on a quoted date and on a quoted number, for those that the branch allows."""
     if not any(node.quote for node in nodes):
         return []
     types, listed, found = common_types(nodes), common_values(nodes), []
@@ -62,7 +65,7 @@ def typed_quotes(nodes: Sequence[Node]) -> list[TypedQuote]:
         patterns = tuple(node.pattern for node in nodes if node.pattern)
         length = common_count(node.length for node in nodes)
         found.append(TypedQuote("date", frozenset({"string"}), earliest, latest, values, banned, (), patterns, length))
-    # Without a `type`, x-quote speaks of strings alone.
+    # Without a `type`, x-quote applies only to strings.
     if types & NUMBERS and any(node.types != ALL_TYPES and not node.synthetic for node in nodes):
         minimums = tuple(bound for node in nodes for bound in node.minimums)
         maximums = tuple(bound for node in nodes for bound in node.maximums)

@@ -1,6 +1,6 @@
 """Rewrites the keywords of OpenAPI, Gemini, Pydantic and the oldest drafts as those of standard JSON Schema.
 
-It runs before the schema is known to be well formed. What it does not recognise stays, to be refused or warned of.
+This runs before the schema is known to be well formed. Unrecognized keywords stay, for a later error or warning.
 """
 
 import json
@@ -15,7 +15,7 @@ _Schema = dict[str, Any]
 
 _NUMBER, _COUNT = (int, float), (int, str)
 _COUNTS = [(end, noun) for end in ("min", "max") for noun in ("Items", "Length", "Properties")]
-# Each with its standard name, and the types that its value can have.
+# For each nonstandard keyword: its standard name, and the types that its value may have.
 _SYNONYMS: dict[str, tuple[str, tuple[type, ...]]] = {
     "divisibleBy": ("multipleOf", _NUMBER),  # Draft 3.
     # Pydantic leaves these in the schema of a union, or of a type with a validator.
@@ -37,7 +37,7 @@ _CAN_REFUSE_NULL = ("$ref", "allOf", "anyOf", "oneOf", "not", "if", "then", "els
 
 
 def standardize(root: Any, declared_draft: int | None) -> list[Subschema]:
-    """Rewrites `root` in place. Returns its subschemas, each with the path that the user gave it."""
+    """Rewrite `root` in place into standard JSON Schema, and return its subschemas with their original paths."""
     found = []
     for path, schema in subschemas_and_targets(root):
         _rename(root, schema, declared_draft)
@@ -69,7 +69,7 @@ def _rename(root: Any, schema: _Schema, declared_draft: int | None) -> None:
 
 
 def _read_types(schema: _Schema) -> None:
-    """Gemini's are in upper case. Draft 3 has `any`, and schemas among the names."""
+    """Normalize `type`: Gemini's upper-case names, and draft 3's `any` and schemas in a list of types."""
     stated = schema.get("type")
     types = [each.lower() if isinstance(each, str) and each.lower() in _TYPES else each for each in _listed(stated)]
     if "any" in types or "TYPE_UNSPECIFIED" in types:
@@ -82,7 +82,7 @@ def _read_types(schema: _Schema) -> None:
 
 
 def _read_gemini_numbers(schema: _Schema) -> None:
-    """Protobuf writes a count as text, and so the values of any enum."""
+    """Convert to integers the counts and integer enum values that Gemini's protobuf format writes as strings."""
     with suppress(ValueError, TypeError):
         for keyword in (end + noun for end, noun in _COUNTS):
             if isinstance(schema.get(keyword), str):
@@ -107,7 +107,7 @@ def _read_draft_3(schema: _Schema) -> None:
 
 
 def _gather_required(root: Any, schemas: list[_Schema]) -> None:
-    """In draft 3, each property says whether it is required."""
+    """Convert draft 3's boolean `required` on each property into the parent's list of required keys."""
     flags = {id(schema): schema.pop("required") for schema in schemas if isinstance(schema.get("required"), bool)}
 
     def is_required(member: _Schema) -> bool:
@@ -124,14 +124,14 @@ def _is_past_draft_4(schema: _Schema) -> bool:
 
 
 def _read_exclusive_flags(schema: _Schema) -> None:
-    """Draft 4's and OpenAPI 3.0's, in a schema that has to be read by a later draft."""
+    """Convert the boolean `exclusiveMinimum` and `exclusiveMaximum` of draft 4 and OpenAPI 3.0 into numbers."""
     for exclusive, inclusive in _EXCLUSIVE.items():
         if isinstance(schema.get(exclusive), bool) and inclusive in schema and schema.pop(exclusive):
             schema[exclusive] = schema.pop(inclusive)
 
 
 def _spell_keys(root: Any, schema: _Schema) -> None:
-    """Pydantic gives the keys of a `dict[SomeIntEnum, ...]` as numbers, which JSON has to write as text."""
+    """Convert a numeric enum in `propertyNames` to strings. Pydantic writes one for `dict[SomeIntEnum, ...]`."""
     if isinstance(names := schema.get("propertyNames"), dict):
         names = _resolved(root, names)
         if names.get("type") in ("integer", "number") and isinstance(names.get("enum"), list):
@@ -139,7 +139,10 @@ def _spell_keys(root: Any, schema: _Schema) -> None:
 
 
 def _require_tag(root: Any, schema: _Schema) -> None:
-    """OpenAPI's discriminator: the tag is required even if it has a default, and `mapping` ties it to its option."""
+    """Rewrite OpenAPI's `discriminator` in standard keywords.
+
+    The tag property becomes required even if it has a default, and `mapping` fixes its value in each option.
+    """
     discriminator = schema.get("discriminator")
     if not isinstance(discriminator, dict) or not isinstance(tag := discriminator.get("propertyName"), str):
         return
@@ -163,7 +166,7 @@ def _require_tag(root: Any, schema: _Schema) -> None:
 
 
 def _declarations(root: Any, schema: Any, key: str) -> Iterator[_Schema]:
-    """The schemas that an object's own parts and options give to its `key`."""
+    """Yield each schema of the property `key` in `schema`, following `$ref`, `allOf`, `anyOf` and `oneOf`."""
     pending, seen = [schema], set()
     while pending:
         if isinstance(part := pending.pop(), dict) and id(part) not in seen:
@@ -175,7 +178,10 @@ def _declarations(root: Any, schema: Any, key: str) -> Iterator[_Schema]:
 
 
 def _allows_more(tag: _Schema, names: list[str]) -> bool:
-    """Whether a tag's own schema leaves it to the mapping. A mapping's keys are text even where tags are not."""
+    """Tell whether a tag property's schema allows all of `names` and more, so that the mapping should narrow it.
+
+    A mapping's keys are strings even if the tag is not, and then they do not apply.
+    """
     if "enum" in tag:
         return all(name in _listed(tag["enum"]) for name in names) and len(_listed(tag["enum"])) > len(names)
     return tag.get("type") == "string" and "const" not in tag

@@ -1,4 +1,4 @@
-"""A user's schema in standard keywords: its draft, its well-formedness, and where its references lead."""
+"""Normalizes a user's JSON schema: detects its draft, checks that it is well formed, and resolves its references."""
 
 import json
 import re
@@ -35,9 +35,9 @@ class Document:
         self._declared_draft = int(declared[1]) if declared else None
         self._as_written = standardize(self.root, self._declared_draft)
         self.patterns: dict[str, Pattern] = {}
-        """By their source, as it stands in `root`."""
+        """The parsed patterns, keyed by their text in `root`."""
         self.dynamic_anchors: dict[str, dict[str, Path]] = {}
-        """By resource and name. A recursive anchor has the empty name."""
+        """The paths of dynamic anchors, by resource URI and then name. A recursive anchor has the empty name."""
         self._targets: dict[str, Path] = {_ROOT_URI: ()}
         self._bases: dict[Path, str] = {}
         for path, subschema in list(subschemas(self.root)):
@@ -59,14 +59,17 @@ class Document:
 
     @cached_property
     def may_have_typed_quotes(self) -> bool:
-        """False only if it has no quoted date or number. Keywords that make one can stand in different subschemas."""
+        """Whether the schema might have a quoted date or number.
+
+        True may be a false alarm, because the keywords of one quote can be spread over several subschemas.
+        """
         return self.has_quotes and any(
             part.get("format") == "date" or (part.get(QUOTE_KEYWORD) and part.get("type") != "string")
             for _, part in subschemas_and_targets(self.root)
         )
 
     def warnings(self) -> list[str]:
-        """Of the keywords that constrain nothing, though they may look as if they did."""
+        """Return warnings about keywords that look like constraints but constrain nothing."""
         return ignored_keywords(self.root, self._as_written, self.draft)
 
     def at(self, path: Path) -> Any:
@@ -76,7 +79,7 @@ class Document:
         return value
 
     def base(self, path: Path) -> str:
-        """The URI of the resource that holds `path`."""
+        """Return the base URI of the schema resource that contains `path`."""
         while path and path not in self._bases:
             path = path[:-1]
         return self._bases.get(path, _ROOT_URI)
@@ -88,7 +91,7 @@ class Document:
         return self.patterns[source]
 
     def resolve(self, reference: str, path: Path) -> Path | None:
-        """Where the reference at `path` leads. None is a meta-schema, which only the validator has."""
+        """Return the path of the target of the reference at `path`, or None for a meta-schema, left to validation."""
         resource, fragment = urldefrag(reference)
         resource, fragment = _join(self.base(path), resource), unquote(fragment)
         if resource not in self._targets:
@@ -113,7 +116,7 @@ class Document:
             }
 
     def _settle_draft(self) -> int:
-        """The declared draft, or else the newest under which the schema is well formed."""
+        """Return the declared draft, or else the newest under which the schema is well formed, and set `$schema`."""
         if isinstance(self.root, bool):
             return 2020
         errors = []
@@ -150,7 +153,7 @@ _read_pattern = lru_cache(maxsize=256)(read_pattern)
 
 
 def _is_quote(schema: dict[str, Any]) -> bool:
-    """Tell whether the schema, or one of its options, is a quote."""
+    """Tell whether the schema, or one of its `anyOf`, `oneOf` or `allOf` subschemas, is marked as a quote."""
     options = [schema, *(each for key in ("anyOf", "oneOf", "allOf") for each in _listed(schema.get(key)))]
     return any(isinstance(option, dict) and option.get(QUOTE_KEYWORD) is True for option in options)
 
@@ -160,7 +163,7 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _plain_copy(schema: Any) -> Any:
-    """The schema in JSON's own types, and within the limits."""
+    """Check the schema's size, and return a deep copy that has only JSON types."""
     if not isinstance(schema, dict | bool):
         raise ConstraintError(f"a schema must be an object or a boolean, got {schema!r:.80}")
     _check_size(schema)
@@ -171,7 +174,10 @@ def _plain_copy(schema: Any) -> Any:
 
 
 def _check_size(schema: Any) -> None:
-    """Counts as it goes, since a dict that shares its parts can stand for more text than memory holds."""
+    """Refuse a schema that is too large or too deep.
+
+    It is measured without serializing it, since a dict with shared parts can expand to more text than memory holds.
+    """
     size = 0
     pending: list[tuple[Path, Any]] = [((), schema)]
     while pending:

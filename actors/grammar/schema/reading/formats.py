@@ -1,4 +1,7 @@
-"""The string formats. Each regex matches only what the validator accepts, and leaves out rarities."""
+"""Regexes for JSON Schema's string formats.
+
+Each matches only strings that the validator accepts, but not rare forms.
+"""
 
 from functools import cache
 
@@ -80,5 +83,5 @@ KNOWN_FORMATS = frozenset({*_REGEXES, "regex", "idn-email", "idn-hostname"})
 
 @cache
 def format_strings(name: str) -> Expression | None:
-    """None for a known format that only validation can check."""
+    """Return the expression for the strings of a known format, or None if only validation can check that format."""
     return read_regex(f"(?a){_REGEXES[name]}") if name in _REGEXES else None

@@ -1,4 +1,4 @@
-"""The keywords that rayform knows, and the warning of those in a schema that constrain nothing."""
+"""The schema keywords that rayform knows, and warnings about keywords that constrain nothing."""
 
 import difflib
 import re
@@ -10,7 +10,7 @@ from .....params.quote import DATE_BOUNDS, QUOTE_KEYWORD
 from .formats import KNOWN_FORMATS
 from .paths import APPLICATORS, SCHEMA_MAPS, Path, Subschema, local_target, pointer
 
-# Under an earlier draft these are unknown words, which the validator ignores.
+# The draft that introduced each keyword. Under an earlier draft, the validator ignores the keyword.
 FIRST_DRAFT = {
     **dict.fromkeys(("const", "contains", "propertyNames"), 6),
     **dict.fromkeys(("if", "then", "else"), 7),
@@ -19,11 +19,11 @@ FIRST_DRAFT = {
     **dict.fromkeys(("prefixItems", "$dynamicRef"), 2020),
 }
 
-# The masks of a Pydantic class use these two, for what no standard keyword can say. Validation ignores them.
+# These two keywords let masks enforce Pydantic rules that no standard keyword can express. Validation ignores them.
 NUMBER_IN_STRING = "x-rayform-number-in-string"
-"""The string spells an "integer" or a "number", to which the schema's bounds apply."""
+"""Keyword for a string that must spell an "integer" or a "number" within the schema's bounds."""
 NUMBER_PATTERN = "x-rayform-number-pattern"
-"""A pattern for the way that a number is spelled."""
+"""Keyword for a pattern that a number's JSON text must match."""
 
 _ASSERTIONS = {
     *APPLICATORS,
@@ -49,7 +49,7 @@ _ANNOTATIONS = {
 # These are annotations too, unless they hold a schema: then a `properties` around them was probably forgotten.
 _LABELS = {"id", "name", "version", "comment", "_comment", "label", "summary", "units", "unit", "discriminator"}
 _MEANT = {"choices": "enum", "options": "enum", "regex": "pattern", "elements": "items", "fields": "properties"}
-# Formats that others define, and that only look like a misspelling.
+# Formats that other tools define, which are not to be reported as misspellings.
 _OTHER_FORMATS = {*(f"uuid{version}" for version in range(1, 9)), "url", "guid", "date-time-local", "time-local"}
 _NO_KEY = "allows no key at all, since keys are strings; give it a pattern or an enum"
 _MAX_SHOWN = 5
@@ -57,7 +57,7 @@ _QUOTABLE = re.compile("string|number|integer")
 
 
 def ignored_keywords(root: Any, schemas: list[Subschema], draft: int) -> list[str]:
-    """One line for each of the first few, which names the first place where it stands."""
+    """Return warnings about the first few keywords that constrain nothing, each with its first location."""
     targets = filter(None, (local_target(root, schema.get("$ref")) for _, schema in schemas))
     containers = {path[:length] for path, _ in targets for length in range(1, len(path) + 1)}
     places: dict[tuple[str, str], list[Path]] = {}
@@ -65,7 +65,7 @@ def ignored_keywords(root: Any, schemas: list[Subschema], draft: int) -> list[st
         for keyword, reason in _ignored(root, schema, draft):
             if (*path, keyword) not in containers:
                 places.setdefault((keyword, reason), []).append(path)
-    # Misspellings come first, and a search for the nearest name takes time.
+    # Likely misspellings are listed first. Finding the nearest name is slow, so only 200 keywords are tried.
     warnings = [_warning(keyword, reason, paths) for (keyword, reason), paths in list(places.items())[:200]]
     warnings.sort(key=lambda warning: not warning.endswith("?"))
     rest = [f"{len(places) - _MAX_SHOWN} more keywords of the schema constrain nothing"] * (len(places) > _MAX_SHOWN)
@@ -73,7 +73,7 @@ def ignored_keywords(root: Any, schemas: list[Subschema], draft: int) -> list[st
 
 
 def _ignored(root: Any, schema: dict[str, Any], draft: int) -> Iterator[tuple[str, str]]:
-    """Each keyword with the reason, or with none if it is unknown."""
+    """Yield each keyword of `schema` that constrains nothing, with the reason (empty for an unknown keyword)."""
     for keyword, value in schema.items():
         if keyword not in _KEYWORDS:
             is_label = keyword in _LABELS and not isinstance(value, dict)
@@ -98,7 +98,7 @@ def _ignored(root: Any, schema: dict[str, Any], draft: int) -> Iterator[tuple[st
 
 
 def _is_extension(keyword: str) -> bool:
-    """Another tool's keyword, and not a misspelling of ours."""
+    """Tell whether an `x-` keyword belongs to another tool, and is not a misspelling of `x-quote`."""
     return keyword.lower().startswith("x-") and keyword.lower() not in ("x-quote", "x-quotes", "x-quoted", "x-qoute")
 
 

@@ -1,4 +1,4 @@
-"""Reads a document's keywords into nodes."""
+"""Converts a normalized schema document into a graph of `Node` objects."""
 
 import datetime
 from fractions import Fraction
@@ -13,12 +13,15 @@ from .keywords import FIRST_DRAFT, NUMBER_IN_STRING, NUMBER_PATTERN
 from .nodes import ANYTHING, Bound, Clause, Count, Node, combined, never, only, synthetic, typed
 from .paths import Path, pointer
 
-# For each dynamic anchor, the outermost place that has defined it on the way here.
+# The dynamic scope: for each dynamic anchor, the outermost path that defined it on the way to the current node.
 _Scope = tuple[tuple[str, Path], ...]
 
 
 def load(document: Document, fuel: Fuel, *, ignore_draft: bool = False) -> Node:
-    """`ignore_draft` also reads what an old draft passes over: later keywords, and those beside a `$ref`."""
+    """Convert the document into nodes, and return the root.
+
+    `ignore_draft` also reads what an old draft ignores: newer keywords, and keywords beside a `$ref`.
+    """
     return _Loader(document, fuel, max(FIRST_DRAFT.values()) if ignore_draft else document.draft).load()
 
 
@@ -39,7 +42,7 @@ class _Loader:
             except ConstraintError:
                 raise
             except (TypeError, AttributeError, LookupError, ValueError):
-                # The meta-schema has checked every place but one that only a reference shows to be a schema.
+                # The meta-schema does not check a subschema that is reached only through a reference.
                 raise ConstraintError(f"the schema is malformed at {node.place}") from None
         return root
 
@@ -58,7 +61,7 @@ class _Loader:
 
 
 class _Reader:
-    """Fills in one node."""
+    """Reads the keywords of one subschema into its `Node`."""
 
     def __init__(self, loader: _Loader, node: Node, path: Path, scope: _Scope) -> None:
         self._loader, self._document = loader, loader.document
@@ -202,7 +205,7 @@ class _Reader:
         return limit
 
     def _count(self, noun: str, default: int = 0) -> Count:
-        high = self._schema.get(f"max{noun}", MAX_REPEAT)  # No answer comes near so high a maximum.
+        high = self._schema.get(f"max{noun}", MAX_REPEAT)  # No answer comes near MAX_REPEAT, so it means no limit.
         return Count(
             min(int(self._schema.get(f"min{noun}", default)), MAX_REPEAT), int(high) if high < MAX_REPEAT else None
         )
@@ -218,7 +221,10 @@ class _Reader:
 
 
 def _one_of_values(values: list[Any], place: str) -> Node:
-    """Arrays and objects become the schemas that only they meet, so that they combine with other keywords."""
+    """Return a node that allows exactly the values of an `enum` or `const`.
+
+    Each array or object becomes a schema that matches only that value, so that it combines with other keywords.
+    """
     scalars = dict.fromkeys(typed(value) for value in values if not isinstance(value, list | dict))
     options = [synthetic(place, values=scalars)]
     for value in values:

@@ -1,4 +1,4 @@
-"""A schema in one vocabulary whatever its draft, with references followed and conditions written as logic."""
+"""The draft-independent form of a schema: nodes with references resolved, and conditions rewritten as boolean logic."""
 
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -32,7 +32,7 @@ class Count(NamedTuple):
 
 
 class Clause(NamedTuple):
-    """Other schemas that apply to the same value."""
+    """Subschemas that apply to the same value as their parent node, joined by allOf, anyOf, oneOf or not."""
 
     logic: Literal["all", "any", "one", "not"]
     nodes: list["Node"]
@@ -41,22 +41,22 @@ class Clause(NamedTuple):
 
 @dataclass(eq=False)
 class Node:
-    """One schema. Each field's default allows everything."""
+    """One subschema, with its keywords as fields. Each field's default allows every value."""
 
     place: str
     synthetic: bool = False
-    """It comes from a rewriting, so the properties and items that it names do not count as declared."""
+    """Whether rayform generated this node. The properties and items of such a node do not count as declared."""
     clauses: list[Clause] = field(default_factory=list)
     unenforced: list[str] = field(default_factory=list)
-    """Keywords that were left out, so that the node allows more than its schema."""
+    """The keywords that this node does not express, so that it allows more values than its schema."""
     negation: "Node | None" = None
-    """Made when it is first needed."""
+    """The cached negation of this node, set by `negated`."""
     reference: str | None = None
-    """Its `$ref` as written. The target is among the clauses."""
+    """The node's `$ref` as written. The target is among the clauses."""
 
     types: frozenset[str] = ALL_TYPES
     values: dict[tuple[str, Scalar], None] | None = None
-    """The only values allowed, by `typed`."""
+    """The only values allowed (`enum` or `const`), as keys from `typed`. None allows any value."""
     banned_values: dict[tuple[str, Scalar], None] = field(default_factory=dict)
 
     minimums: list[Bound] = field(default_factory=list)
@@ -64,19 +64,19 @@ class Node:
     multiple_of: Fraction | None = None
     number_pattern: Pattern | None = None
     decimal: tuple[int | None, int | None] = (None, None)
-    """The most digits and the most decimal places of a Decimal."""
+    """The maximum number of digits and the maximum number of decimal places of a Decimal."""
 
     length: Count = field(default_factory=Count)
     pattern: Pattern | None = None
     banned_pattern: Pattern | None = None
     format: str | None = None
     quote: bool | None = None
-    """Whether a string, or a number under a `type`, has to be a quote, or has to be none."""
+    """True if the value must be a quote, False if it must not be. This applies to numbers only under a `type`."""
     earliest: list[Bound] = field(default_factory=list)
-    """The bounds of a quoted date, as ordinals."""
+    """The lower bounds of a quoted date, as day ordinals. `latest` has the upper bounds."""
     latest: list[Bound] = field(default_factory=list)
     number_in_string: frozenset[str] | None = None
-    """A string has to spell a number of these types, which meets this node's bounds."""
+    """If set, a string must spell a number of one of these types, within this node's numeric bounds."""
 
     item_count: Count = field(default_factory=Count)
     prefix_items: list["Node"] = field(default_factory=list)
@@ -89,26 +89,29 @@ class Node:
     property_count: Count = field(default_factory=Count)
     properties: dict[str, "Node"] | None = None
     property_order: list[str] = field(default_factory=list)
-    """The keys that are written first."""
+    """The keys that are generated first, from Gemini's `propertyOrdering`."""
     required: list[str] = field(default_factory=list)
     pattern_properties: dict[Pattern, "Node"] = field(default_factory=dict)
     additional_properties: "Node | None" = None
     property_names: "Node | None" = None
     unevaluated_properties: "Node | None" = None
     breaks_members_of: "Node | None" = None
-    """Some member is one that this other node's `pattern_properties` or `additional_properties` refuses."""
+    """If set, some property must violate that node's `pattern_properties` or `additional_properties`."""
 
     def clauses_of(self, *keywords: str) -> list[Clause]:
         return [clause for clause in self.clauses if clause.keyword in keywords]
 
     @cached_property
     def is_blank(self) -> bool:
-        """Whether it asks nothing of a value, its clauses aside. Only for a node that is filled in."""
+        """Whether the node has no constraint other than its clauses.
+
+        Cached, so read it only once the node is loaded.
+        """
         return all(getattr(self, name) == default for name, default in _DEFAULTS.items())
 
     @cached_property
     def canonical(self) -> "Node":
-        """The node less what only wraps it, such as a reference, so that equal schemas are translated once."""
+        """The node without wrappers such as a bare `$ref`, so that equal schemas are translated only once."""
         node, seen = self, set()
         while node.is_blank and node not in seen:
             seen.add(node)
@@ -137,7 +140,7 @@ def only(type_name: str) -> frozenset[str]:
 
 
 def typed(value: Scalar) -> tuple[str, Scalar]:
-    """A key under which values are equal as JSON has them: 1 is 1.0, and is not true."""
+    """Return a (type, value) key that compares as JSON values do: 1 equals 1.0, and does not equal true."""
     if isinstance(value, bool):
         return "boolean", value
     if isinstance(value, int | float):

@@ -1,4 +1,4 @@
-"""Places in a schema's JSON, and walks over its subschemas."""
+"""Paths and JSON pointers into a schema, and traversal of its subschemas."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -20,7 +20,7 @@ def pointer(path: Path | list[str | int]) -> str:
 
 
 def follow(value: Any, json_pointer: str) -> tuple[Path, Any] | None:
-    """The steps that a JSON pointer takes from `value`, and what it finds there, if anything."""
+    """Follow a JSON pointer from `value`, and return its path and the value there, or None if there is none."""
     path: Path = ()
     try:
         for step in json_pointer.split("/")[1:]:
@@ -32,15 +32,15 @@ def follow(value: Any, json_pointer: str) -> tuple[Path, Any] | None:
 
 
 def local_target(root: Any, reference: Any) -> Subschema | None:
-    """Where a reference such as `#/components/schemas/Pet` leads."""
+    """Return the path and schema that a local reference such as `#/components/schemas/Pet` points to, or None."""
     found = follow(root, unquote(reference[1:])) if isinstance(reference, str) and reference[:2] == "#/" else None
     return found if found and isinstance(found[1], dict) else None
 
 
 def subschemas(schema: Any, path: Path = ()) -> Iterator[Subschema]:
-    """Parents first, and a parent may be changed before its children are read.
+    """Yield each subschema with its path, parents first. The caller may edit a parent before its children are read.
 
-    A property that is named like a keyword is not taken for one.
+    A property that is named like a keyword is not mistaken for that keyword.
     """
     if isinstance(schema, list):
         for index, item in enumerate(schema):
@@ -56,7 +56,7 @@ def subschemas(schema: Any, path: Path = ()) -> Iterator[Subschema]:
 
 
 def subschemas_and_targets(root: Any) -> Iterator[Subschema]:
-    """Also the schemas that only a reference shows to be one, such as those under OpenAPI's `components`."""
+    """Yield each subschema with its path, including those reached only by `$ref`, as under OpenAPI's `components`."""
     seen: set[Path] = set()
     starts: dict[Path, Any] = {(): root}
     while starts:

@@ -1,4 +1,4 @@
-"""The APIs of hosted models wrap a schema in an object that names it. As a schema, that would allow any answer."""
+"""Unwraps a schema from the envelope that hosted model APIs put around it, which as a schema would allow any answer."""
 
 from typing import Any
 
@@ -15,7 +15,10 @@ _WRAPPER_TYPES = (None, "json_schema", "json_object", "function")
 
 
 def unwrapped(schema: Any) -> Any:
-    """The schema inside any wrappers. A wrapper holds nothing but labels and the one thing that it wraps."""
+    """Return the schema inside any API wrappers.
+
+    A wrapper has only metadata, such as a name, and one wrapped object.
+    """
     while isinstance(schema, dict) and schema.get("type") in _WRAPPER_TYPES:
         contents = [key for key, value in schema.items() if key not in _LABELS or isinstance(value, dict)]
         if not contents and schema.get("type") == "json_object":

@@ -1,4 +1,4 @@
-"""The JSON texts of a branch's arrays."""
+"""Builds the expression for the JSON arrays that a branch of a schema allows."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -67,11 +67,14 @@ class _Arrays:
         return (self._last_distinct_index() + 1) * (max(node.contains_count.low, node.contains_count.high or 0) + 1)
 
     def _last_distinct_index(self) -> int:
-        """From here on, one place in the array is like another."""
+        """Return the index from which all positions in the array have the same constraints."""
         return max(self._prefix_length, self._count.low, self._count.high or 0, 1)
 
     def _counted(self, node: Node) -> Expression:
-        """Follows how many items so far meet `contains`. Without a maximum, an item need not be counted."""
+        """Build the items of an array, tracking how many match `contains`.
+
+        Without `maxContains`, a matching item may go uncounted, so no negation is needed.
+        """
         assert node.contains
         wanted, hit = node.contains_count, [node.contains]
         miss = [] if wanted.high is None else [negated(node.contains, node.place, "maxContains")]
@@ -95,7 +98,7 @@ class _Arrays:
 
 
 def few_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | None:
-    """The values that meet all of `nodes`, if they are few enough for `distinct`."""
+    """Return the values that satisfy all of `nodes`, or None unless they are an enum small enough for `distinct`."""
     values: dict[tuple[str, Scalar], Scalar] = {}
     for branch in builder.brancher.branches(nodes):
         listed = listed_values(builder, branch.nodes)
@@ -106,7 +109,7 @@ def few_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | None:
 
 
 def distinct(builder: Builder, options: list[Expression], count: Count, place: str) -> Expression:
-    """At least one of `options`, in any order and with commas between them, and none of them twice."""
+    """Build a comma-separated list of `options` in any order, without repeats, of a nonzero length within `count`."""
     builder.fuel.spend(2 ** len(options), place)
 
     @cache

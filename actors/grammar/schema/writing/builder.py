@@ -1,4 +1,4 @@
-"""What the writers of scalars, arrays and objects share while one schema is translated."""
+"""The interface through which the builders of scalars, arrays and objects call back into the schema's translator."""
 
 from collections.abc import Iterable
 from typing import Protocol
@@ -20,12 +20,15 @@ class Builder(Protocol):
     fuel: Fuel
 
     def value(self, nodes: Iterable[Node], *, needed: bool = False) -> Expression:
-        """The JSON texts that meet all of `nodes`. If a `needed` value has none, it takes the blame for its parent."""
+        """Return the expression for the JSON values that satisfy all of `nodes`.
+
+        If a `needed` value is unsatisfiable, the error names its location instead of its parent's.
+        """
 
     def quote(self, slot: Slot) -> Expression:
-        """The text that stands for the slot's quotes."""
+        """Return the placeholder that stands in the grammar for a quote with the requirements of `slot`."""
 
     def leave_unenforced(self, keyword: str, place: str) -> None: ...
 
     def is_empty(self, strings: Expression, place: str) -> bool:
-        """Whether a search shows that a filter lets nothing through."""
+        """Tell whether `strings` provably matches no text. A search that gives up counts as False."""

@@ -1,4 +1,4 @@
-"""The keys that an object may have besides those that its schema names."""
+"""Works out which keys an object may have besides its named properties, and the schemas of their values."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,19 +11,19 @@ from .arrays import few_values
 from .builder import Builder
 from .scalars import strings
 
-# Overlapping patterns part the keys into regions. Past this many, their overlaps are left to validation.
+# Overlapping patterns partition the keys into regions. Past this many, their overlaps are left to validation.
 _MAX_REGIONS = 32
 
 
 class Region(NamedTuple):
-    """Keys whose values all have to meet the same schemas."""
+    """A set of object keys whose values must all satisfy the same schemas."""
 
     keys: Expression
     schemas: list[Node]
 
 
 def allowed_keys(builder: Builder, nodes: Sequence[Node]) -> Expression:
-    """What `propertyNames` allows."""
+    """Return the expression for the keys that `propertyNames` allows."""
     names = [node.property_names for node in nodes if node.property_names]
     if not names:
         return ANY_TEXT
@@ -38,7 +38,7 @@ def allowed_keys(builder: Builder, nodes: Sequence[Node]) -> Expression:
 
 
 def few_keys(builder: Builder, nodes: Sequence[Node]) -> list[str] | None:
-    """The keys that `propertyNames` allows, if they are so few that masks can keep each from coming twice."""
+    """Return the keys that `propertyNames` allows, or None if they are too many for masks to prevent duplicates."""
     names = [node.property_names for node in nodes if node.property_names]
     values = few_values(builder, names) if names else None
     return None if values is None else [value for value in values if isinstance(value, str)]
@@ -47,7 +47,10 @@ def few_keys(builder: Builder, nodes: Sequence[Node]) -> list[str] | None:
 def unnamed_regions(
     builder: Builder, nodes: Sequence[Node], allowed: Expression, named: Sequence[str], closed: bool
 ) -> list[Region]:
-    """In a `closed` object, a key has to match a pattern."""
+    """Partition the `allowed` keys other than `named` by the `patternProperties` that they match.
+
+    In a `closed` object, keys that match no pattern are left out.
+    """
     patterns = list(dict.fromkeys(pattern for node in nodes for pattern in node.pattern_properties))
     place = nodes[0].place if nodes else "#"
 

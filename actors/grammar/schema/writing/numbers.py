@@ -1,4 +1,4 @@
-"""The JSON spellings of the numbers in a range, digit by digit."""
+"""Builds the expression for the JSON numbers in a range, digit by digit."""
 
 import math
 import sys
@@ -28,7 +28,7 @@ _INT64 = -(2**63), 2**63 - 1
 _ALL_NINES = 10**19 - 1
 _MAX_WHOLE_DIGITS = 40
 _FRACTION_DIGITS = 20
-# A decimal with no more digits than this comes back unchanged from a float64.
+# A decimal with at most this many digits survives a round trip through float64.
 _EXACT_DIGITS = 15
 _MAX_REMAINDERS = 4_000
 
@@ -45,7 +45,7 @@ def within(value: float, low: Bound | None, high: Bound | None) -> bool:
 
 
 def can_enforce(step: Fraction, low: Bound | None, high: Bound | None) -> bool:
-    """Whether few enough remainders have to be told apart, over all places of the digits."""
+    """Tell whether masks can enforce `multipleOf` in this range without tracking too many remainders."""
     scale = _decimal_places(step)
     modulus = int(step * 10**scale)
     digits = len(str(max(map(abs, _whole_range(low, high))))) + scale
@@ -55,8 +55,11 @@ def can_enforce(step: Fraction, low: Bound | None, high: Bound | None) -> bool:
 
 @lru_cache(maxsize=256, typed=True)
 def numbers(types: frozenset[str], low: Bound | None, high: Bound | None, step: Fraction | None) -> Expression:
-    """An integer is never written with a point or an exponent, unless fractions are allowed too."""
-    # Where an answer is a float anyway, a count of digits is bound enough, and much quicker to compile than int64's.
+    """Build the expression for the multiples of `step`, or all numbers, between `low` and `high`.
+
+    An integer is never written with a decimal point or an exponent, unless fractions are allowed too.
+    """
+    # If the answer may be a float anyway, limit only the digit count, which compiles much faster than int64's range.
     reach = (-_ALL_NINES, _ALL_NINES) if "fraction" in types else _INT64
     whole = _integers(*_whole_range(low, high, reach), step) if "integer" in types else NOTHING
     pointed = _floats(low, high, step) if "fraction" in types else NOTHING
@@ -73,7 +76,10 @@ def _integers(first: int, last: int, step: Fraction | None) -> Expression:
 
 
 def _whole_range(low: Bound | None, high: Bound | None, reach: tuple[int, int] = _INT64) -> tuple[int, int]:
-    """An open end stops at `reach`, or further out if the other end is beyond that."""
+    """Return the first and last integer within the bounds.
+
+    A missing bound defaults to `reach`, or to ten times the other bound if that lies beyond `reach`.
+    """
     first = low and (math.floor(low.value) + 1 if low.exclusive else math.ceil(low.value))
     last = high and (math.ceil(high.value) - 1 if high.exclusive else math.floor(high.value))
     if first is None:
@@ -101,7 +107,7 @@ def _floats(low: Bound | None, high: Bound | None, step: Fraction | None) -> Exp
 
 
 def _nearest_float(bound: Bound | None, inward: float) -> float:
-    """The outermost float that the bound allows."""
+    """Return the outermost float that the bound allows. `inward` is +inf for a lower bound, -inf for an upper one."""
     largest = sys.float_info.max
     if bound is None:
         return math.copysign(largest, -inward)
@@ -111,7 +117,7 @@ def _nearest_float(bound: Bound | None, inward: float) -> float:
 
 
 def _scientific(first: Fraction, last: Fraction) -> Expression:
-    """The positive numbers with one digit before the point, in each decade that lies wholly in the range."""
+    """Build the positive numbers in scientific notation, for each exponent whose decade lies wholly in the range."""
     if last <= 0:
         return NOTHING
     lowest, highest = -307, len(str(last.numerator)) - len(str(last.denominator))
@@ -138,7 +144,10 @@ def _decimal_places(step: Fraction) -> int:
 
 
 class _Digits:
-    """Spells the multiples of `modulus`, with a point before their last `scale` digits. Zeros at the end can go."""
+    """Builds expressions for the multiples of `modulus` in a range, written with `scale` decimal places.
+
+    Trailing zeros after the point are optional.
+    """
 
     def __init__(self, scale: int, modulus: int) -> None:
         self._scale, self._modulus = scale, modulus
@@ -168,7 +177,7 @@ class _Digits:
                     yield self._tail(length, max(first, 10 ** (length - 1) if length > self._scale + 1 else 0), last, 0)
 
     def _tail(self, length: int, first: int, last: int, remainder: int) -> Expression:
-        """`length` digits whose value is in the range and leaves `remainder`."""
+        """Return the expression for `length` digits whose value is in the range and is `remainder` mod the modulus."""
         key = length, max(first, 0), min(last, 10**length - 1), remainder % self._modulus
         if key not in self._tails:
             self._tails[key] = self._spell(*key)

@@ -1,4 +1,4 @@
-"""The JSON texts of a branch's objects: the named members in order, and any others that it allows."""
+"""Builds the expression for the JSON objects that a branch allows: its named properties in order, and any others."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -24,7 +24,10 @@ class _Member(NamedTuple):
 
 
 def objects(builder: Builder, branch: Branch, sibling_keys: Mapping[str, list[Node]]) -> Expression:
-    """`sibling_keys` has the keys that any branch of the schema names, with the schemas that they are given there."""
+    """Build the expression for the JSON objects that `branch` allows.
+
+    `sibling_keys` maps each key that any branch of the schema names to the schemas that it has there.
+    """
     nodes, separators = branch.nodes, builder.separators
     closed = _is_closed(builder.close_objects, branch)
     required = required_keys(nodes)
@@ -69,7 +72,7 @@ def objects(builder: Builder, branch: Branch, sibling_keys: Mapping[str, list[No
         return separators.enclose("{}", NOTHING, may_be_empty)
     as_standard = builder.close_objects is False
     orders = [members]
-    # A required key that no `properties` declares has no place in their order, so it may also come first.
+    # A required key that is not in `properties` has no defined position, so it may also come first.
     if as_standard and (undeclared := required.keys() - _declared_keys(branch)):
         orders.append([by_key[key] for key in sorted(by_key, key=lambda key: key not in undeclared)])
     contents = choice(_in_order(separators, _with_others(separators, order, other, as_standard))[0] for order in orders)
@@ -95,14 +98,17 @@ def _named_keys(branch: Branch) -> dict[str, None]:
 
 
 def _ordered(keys: list[str], branch: Branch) -> list[str]:
-    """Gemini's `propertyOrdering` puts some of them first."""
+    """Move the keys listed in Gemini's `propertyOrdering` to the front."""
     known = set(keys)
     first = [key for node in branch.declaring for key in node.property_order if key in known]
     return list(dict.fromkeys([*first, *keys]))
 
 
 def _with_others(separators: Separators, members: list[_Member], other: Expression, anywhere: bool) -> list[_Member]:
-    """Unless allowed `anywhere`, other keys wait for the last required one, which a model might never come to."""
+    """Allow `other`, the undeclared properties, between the members.
+
+    Unless `anywhere`, they may only follow the last required member, or a model might never reach that member.
+    """
     split = 0 if anywhere else max((index + 1 for index, member in enumerate(members) if member.required), default=0)
     trailing = repeat(sequence(separators.comma, other))
     followed = [_Member(sequence(texts, trailing), required) for texts, required in members[split:]]
@@ -110,9 +116,9 @@ def _with_others(separators: Separators, members: list[_Member], other: Expressi
 
 
 def _in_order(separators: Separators, members: Sequence[_Member]) -> tuple[Expression, Expression]:
-    """The members as the start of an object, with at least one present, and as they follow another member.
+    """Build the members in order, both as an object's non-empty start and as they follow an earlier member.
 
-    Halving keeps the expression shallow and small, however many members are optional.
+    Splitting the list in halves keeps the expression shallow and small, however many members are optional.
     """
     if len(members) == 1:
         texts, required = members[0]
@@ -126,7 +132,7 @@ def _in_order(separators: Separators, members: Sequence[_Member]) -> tuple[Expre
 
 
 def _counted(separators: Separators, members: Sequence[_Member], other: Expression, count: Count) -> Expression:
-    """At least one member, and as many as `count` allows."""
+    """Build an object's members, at least one, with their number within `count` (`minProperties`, `maxProperties`)."""
 
     @cache
     def rest(index: int, written: int) -> Expression:

@@ -1,4 +1,4 @@
-"""The JSON texts of a branch's nulls, booleans, numbers and strings."""
+"""Builds the expression for the JSON nulls, booleans, numbers and strings that a branch of a schema allows."""
 
 import math
 from collections.abc import Sequence
@@ -55,7 +55,7 @@ def _untyped_scalars(builder: Builder, nodes: Sequence[Node], types: frozenset[s
 
 
 def listed_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | None:
-    """The values of the branch's enum that meet its other keywords, or None if it has no enum."""
+    """Return the values of the branch's enum that satisfy its other keywords, or None if it has no enum."""
     if (values := common_values(nodes)) is None:
         return None
     builder.fuel.spend(len(values) // 4, nodes[0].place)
@@ -73,7 +73,7 @@ def listed_values(builder: Builder, nodes: Sequence[Node]) -> list[Scalar] | Non
 
 
 def strings(builder: Builder, nodes: Sequence[Node]) -> Expression:
-    """The branch's strings themselves, without quotes or escapes."""
+    """Return the expression for the strings that the branch allows, without JSON's quotation marks or escapes."""
     if (values := listed_values(builder, nodes)) is not None:
         return choice(text(value) for value in values if isinstance(value, str))
     return _described_strings(builder, nodes) if "string" in common_types(nodes) else NOTHING
@@ -83,7 +83,7 @@ def _quotes(builder: Builder, nodes: Sequence[Node]) -> Expression:
     allowed, length = _strings_of_any_length(builder, nodes), common_count([Count(1), *(node.length for node in nodes)])
     if builder.is_empty(with_length(allowed, length), nodes[0].place):
         return NOTHING
-    # A source is searched in each state of a pattern, so one that only counts is cheaper as a length.
+    # The source is searched once for each state of a pattern, so turn a counted repeat into a cheaper length limit.
     if isinstance(allowed, Repeat) and isinstance(allowed.item, Characters):
         return builder.quote(TextQuote(repeat(allowed.item), length & Count(allowed.low, allowed.high)))
     return builder.quote(TextQuote(allowed, length))
@@ -115,7 +115,7 @@ def _strings_of_any_length(builder: Builder, nodes: Sequence[Node]) -> Expressio
 
 
 def _numbers(builder: Builder, nodes: Sequence[Node], types: frozenset[str]) -> list[Expression]:
-    """The spellings of each stretch between two banned values."""
+    """Return the expressions for the branch's numbers, one for each interval between banned values."""
     low, high, step = _number_range(nodes)
     if step and not can_enforce(step, low, high):
         step = None

@@ -43,14 +43,14 @@ class Separators(NamedTuple):
         return sequence(text(brackets[0]), self.gap, inside, text(brackets[1]))
 
     def listed(self, item: Expression, low: int, high: int | None) -> Expression:
-        """At least one item, with commas between."""
+        """Build a comma-separated list of `item`, repeated from `low` (but at least once) to `high` times."""
         if high == 0:
             return NOTHING
         return sequence(item, repeat(sequence(self.comma, item), max(low - 1, 0), high and high - 1))
 
 
 def _read_whitespace(source: str) -> Expression:
-    """The part of the pattern that is whitespace to JSON, since \\s matches more."""
+    r"""Parse `whitespace_pattern`, and restrict it to JSON's four whitespace characters, since `\s` matches more."""
     gap = read_regex(source, "whitespace_pattern")
     derivatives = Derivatives()
     if derivatives.proves_empty(filtered([gap], [repeat(_WHITESPACE)])):

@@ -1,4 +1,4 @@
-"""A quote's place in a grammar. The grammar is the same for every source, so it holds a placeholder there."""
+"""Slots, the placeholders for quotes in a grammar. They let one compiled grammar serve every source text."""
 
 import re
 from typing import NamedTuple
@@ -8,22 +8,22 @@ from ..logic.typed_quotes import TypedQuote
 from ..reading.nodes import Count
 
 PLACEHOLDER_START = b"\n"
-"""No JSON string can hold a raw line break, so after an opening quotation mark this begins nothing else."""
+"""The first byte of a placeholder. No JSON string can hold a raw line break, so it is unambiguous there."""
 PLACEHOLDER = re.compile(rb'(?:^|(?<="))\n(\d+)"')
 
 
 class TextQuote(NamedTuple):
-    """What a schema asks of a quote that stays text."""
+    """A schema's requirements on a quote that is a plain string, and not a date or number."""
 
     strings: Expression
-    """By patterns, formats and enums, without escapes."""
+    """The strings that its patterns, formats and enums allow, without JSON escapes."""
     length: Count
 
 
 Slot = TextQuote | TypedQuote
-"""Quotes of which a schema asks the same share a slot."""
+"""The requirements on a quote. Quotes with equal requirements share a slot."""
 
 
 def placeholder(number: int) -> bytes:
-    """What follows the opening quotation mark of a slot, with the closing one."""
+    """Return the placeholder for slot `number`: the bytes after the opening quotation mark, up to the closing one."""
     return b'\n%d"' % number

@@ -1,4 +1,4 @@
-"""The JSON spellings of sets of strings."""
+"""Converts expressions for strings into expressions for their JSON form, with quotation marks and escapes."""
 
 import json
 from functools import lru_cache
@@ -41,7 +41,7 @@ def literal(value: object) -> Expression:
 
 
 def with_length(strings: Expression, length: Count) -> Expression:
-    """Avoids a filter where it can, since a table cannot hold one."""
+    """Restrict `strings` to a range of lengths. Avoid a `Filter` if possible, since the table tier cannot run one."""
     shortest, longest = _length_range(strings)
     if shortest >= length.low and (length.high is None or longest <= length.high):
         return strings
@@ -53,14 +53,17 @@ def with_length(strings: Expression, length: Count) -> Expression:
 
 
 def quoted(strings: Expression) -> Expression:
-    """Free text may use any escape. Other strings are spelled as `json.dumps` would, so that a filter is exact."""
+    """Return the expression for `strings` as JSON string literals.
+
+    Free text may use any escape. Other strings are escaped only as `json.dumps` would, so that filters stay exact.
+    """
     if isinstance(strings, Repeat) and strings.item is ANY_CHARACTER:
         return lexeme(sequence(_QUOTE, repeat(_ANY_SPELLING, strings.low, strings.high), _QUOTE), _SKETCH)
     return lexeme(_in_quotes(strings))
 
 
 def _in_quotes(strings: Expression) -> Expression:
-    if isinstance(strings, Filter):  # llguidance is quickest with a filter that is outermost.
+    if isinstance(strings, Filter):  # llguidance is fastest when the filter is outermost.
         return filtered(map(_in_quotes, strings.required), [_in_quotes(strings.excluded)])
     return sequence(_QUOTE, escaped(strings), _QUOTE)
 
@@ -93,7 +96,7 @@ def _escape_characters(members: Characters) -> Expression:
 
 @lru_cache(maxsize=4096)
 def _length_range(strings: Expression) -> tuple[float, float]:
-    """Bounds on the number of characters."""
+    """Return a lower and an upper bound on the number of characters in `strings`."""
     match strings:
         case Text(value=value):
             return len(value.decode()), len(value.decode())

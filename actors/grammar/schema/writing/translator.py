@@ -1,4 +1,4 @@
-"""Translates a whole schema into the expression of its JSON texts."""
+"""Translates a whole schema into the expression for the JSON texts that it allows."""
 
 from collections.abc import Collection, Iterable
 
@@ -26,9 +26,9 @@ _Nodes = tuple[Node, ...]
 def translate_schema(
     document: Document, params: StructuredOutputsParams, missing: Collection[Slot] = ()
 ) -> tuple[Expression, list[str], list[Slot]]:
-    """The texts that masks allow, the keywords that they do not enforce, and the slots by their placeholders' numbers.
+    """Return the expression for a schema's JSON texts, its unenforced keywords, and its quote slots by number.
 
-    The texts have no quote in a slot that is `missing`.
+    Quotes whose slots are in `missing` are left out of the expression.
     """
     translator = _Translator(params, missing)
     return translator.translate(load(document, translator.fuel)), list(translator.unenforced), list(translator.slots)
@@ -52,7 +52,11 @@ class _Translator:
         self._searched: dict[Expression, bool] = {}
 
     def translate(self, root: Node) -> Expression:
-        """A rule that derives nothing would lead an answer into a dead end, so it starts again without such rules."""
+        """Translate the root schema, or raise a ConstraintError if it is unsatisfiable.
+
+        A rule whose recursion never ends would lead an answer into a dead end, so translation repeats without such
+        rules.
+        """
         impossible: dict[_Nodes, Expression] = {}
         while True:
             self._values, self._rules = dict(impossible), {}
@@ -105,7 +109,7 @@ class _Translator:
         sibling_keys = {} if self.close_objects is False else _keys_named_anywhere(key)
         options = []
         if not (branches := self.brancher.branches(key)):
-            for name in required_keys(key):  # Only to find the member at fault.
+            for name in required_keys(key):  # Only to find which property to name in the error.
                 self.value(member_schemas(key, name), needed=True)
         for branch in branches:
             types = set() if any(node.values is not None for node in branch.nodes) else common_types(branch.nodes)
@@ -134,7 +138,7 @@ def _key(nodes: Iterable[Node]) -> _Nodes:
 
 
 def _keys_named_anywhere(roots: _Nodes) -> dict[str, list[Node]]:
-    """The keys that any branch names, with the schemas that declare them."""
+    """Return the keys that any branch of the schemas declares or requires, each with the schemas that declare it."""
     keys: dict[str, list[Node]] = {}
     pending, seen = list(reversed(roots)), set(roots)
     while pending:
