@@ -3,10 +3,10 @@
 import copy
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from typing import Any, cast
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoModelForImageTextToText
 
 from ....kernels.reference import Kernels
@@ -26,6 +26,8 @@ BATCH_BYTES = {"cpu": 2**22, "cuda": 2**27}
 """Of pixels. A CPU gains nothing from a batch whose activations outgrow its caches."""
 LARGEST_SIDE = 4096
 PIXELS_PER_TOKEN = 28 * 28
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN's, which torch prefers on an H100, and which builds a plan for each new size of image."""
 
 
 class Tower:
@@ -109,7 +111,7 @@ class Tower:
         device = self._kernels.device
         inputs = {name: torch.cat([image.pixels[name].to(device) for image in images]) for name in images[0].pixels}
         inputs["pixel_values"] = inputs["pixel_values"].to(self._kernels.dtype)
-        with TowerAttention(self._kernels) if self._is_tuned else nullcontext():
+        with TowerAttention(self._kernels) if self._is_tuned else sdpa_kernel(ATTENTION_BACKENDS):
             output = self._model.get_image_features(**inputs, return_dict=True)
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         features = torch.stack([torch.cat(list(level)) for level in levels], dim=1)

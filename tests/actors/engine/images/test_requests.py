@@ -314,3 +314,11 @@ def test_the_tower_counts_as_weights(path):
     configs = [EngineConfig(model=path, limit_mm_per_prompt={"image": limit}) for limit in (1, 0)]
     seeing, blind = (Estimate.of(config, Checkpoint(config)).weight_bytes for config in configs)
     assert seeing - blind == 4 * reference_model(path).model.visual.num_parameters()
+
+
+def test_a_tower_on_torchs_attention_keeps_clear_of_cudnn(engine, monkeypatch):
+    tower, allowed = engine._runner.tower, []
+    monkeypatch.setattr(tower, "_is_tuned", False)  # As on a GPU.
+    with tower._model.visual.register_forward_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled())):
+        assert error_of(engine, chat(noise(4321))) is None
+    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
