@@ -11,6 +11,7 @@ import ray.data
 
 from ...actors.grammar.compiler import check_constraint
 from ...cluster.client import Client
+from ...params.errors import InputError
 from ..runner.feeder import Feeder, map_with_feeder
 from ..sources.tables import take
 from ..steps.binding import bind, choose_defaults
@@ -29,6 +30,8 @@ IMAGE_ROWS = 32
 
 def map_dataset(dataset: ray.data.Dataset, tasks: TaskList, clients: Mapping[str, Client]) -> ray.data.Dataset:
     """Return the dataset's rows with their answers. Nothing runs until those are consumed, unless a step calibrates."""
+    if any(task.min_agreement is not None for task in tasks.tasks.values()):
+        raise InputError("min_agreement needs all rows before it answers any, so use a BatchJob or map_table")
     contexts = {name: Context(defaults=choose_defaults(task)) for name, task in tasks.tasks.items()}
     known = dataset.schema(fetch_if_missing=False)
     schema = known.base_schema if known is not None and isinstance(known.base_schema, pa.Schema) else None

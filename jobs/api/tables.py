@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import pyarrow as pa
@@ -41,7 +42,8 @@ def map_table(table: Any, tasks: TaskList, clients: Mapping[str, Engines], *, us
         bar.update(len(keys) - bar.n)
     answers = answered.select([*pipeline.changed_columns, *(field.name for field in pipeline.fields)])
     summary = Summary.of_shard(answers, pipeline.prefix)
-    if summary.valid < summary.samples:
+    summary.guarantees = [lesson.guarantee for each in pipeline.students.values() for lesson in each.state.lessons]
+    if summary.valid < summary.samples or summary.guarantees:
         logger.warning("%s", summary)
     data = {name: task.as_data() for name, task in tasks.tasks.items()}
     counters, counts = StepCounters(data, tasks.is_named, pipeline.prefix), dict[str, AnswerCounts]()
@@ -63,7 +65,20 @@ def answer_rows(
         return pa.schema([*rows.schema, *pipeline.fields], rows.schema.metadata).empty_table()
     for stage in pipeline.stages:
         engines = clients[stage.names[0]]
-        rows = pa.concat_tables(
-            pipeline.run(stage, [rows], Work.of(keys), engines, expected=len(keys), on_output=on_output)
-        )
+        with ExitStack() as stack:
+            for name in filter(pipeline.students.__contains__, stage.names):
+                _teach(pipeline, name, Batch(pipeline.needed(rows), keys), engines, stack)
+            rows = pa.concat_tables(
+                pipeline.run(stage, [rows], Work.of(keys), engines, expected=len(keys), on_output=on_output)
+            )
     return rows
+
+
+def _teach(pipeline: Pipeline, name: str, table: Batch, engines: Engines, stack: ExitStack) -> None:
+    """Train and test a step's student on a whole table. Its embedding model runs until `stack` closes."""
+    from ..runner.students import start_embedder
+
+    student = pipeline.students[name]
+    if engine := pipeline.tasks.tasks[name].student_engine:
+        student.state.embedder = start_embedder(engine, stack)
+    student.teach(range(len(table.keys)), lambda rows: pipeline.reaching(name, table.take(rows)), engines)

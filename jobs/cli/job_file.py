@@ -38,7 +38,7 @@ def _resolve_paths(job: dict[str, Any], folder: Path) -> None:
         # An empty one allows no folder, as in vLLM.
         if isinstance(section.get(key), str) and (section is job or section[key]):
             section[key] = absolute(section[key], folder)
-    for section, key in ((job, "model"), (job, "lora"), (engine, "tokenizer")):
+    for section, key in ((job, "model"), (job, "lora"), (job, "student_model"), (engine, "tokenizer")):
         if isinstance(section.get(key), str):
             section[key] = model_location(section[key], folder)
     if isinstance(template := engine.get("chat_template"), str) and "{" not in template:

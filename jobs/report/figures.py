@@ -4,12 +4,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow.compute as pc
 
 from ...params.errors import InputError
 from ...params.spelling import require_known
 from ..store.answer_counts import WHOLE, AnswerCounter, AnswerCounts, FieldCounts
+from ..student.guarantee import STUDENT
 from .accuracy import Accuracy, Judge
 from .answers import Answers, Batch
 from .comparison import Comparison
@@ -70,6 +72,12 @@ class Figures:
         """Return the accuracy of the rows with this `answered_by`."""
         return self._right_by[answerer] / self._judged_by[answerer] if self._judged_by[answerer] else None
 
+    def student_lines(self) -> Iterator[str]:
+        """Yield what a student saved, and its promises and test in the latest run."""
+        for guarantee in self.step.guarantees[-1:]:
+            yield f"The student saved {counted(self.answered_by[STUDENT], 'model call')}."
+            yield from guarantee.lines()
+
     def thresholds(self, curve: LabelCurve) -> list[tuple[Goal, Point | None]]:
         """Return the best point of a label's curve for each goal."""
         finders = {"precision": curve.for_precision, "recall": curve.for_recall}
@@ -106,6 +114,8 @@ class Figures:
         }
         if self.answered_by:
             figures["answered_by"] = dict(self.answered_by.most_common())
+        if self.step.guarantees:
+            figures["guarantees"] = msgspec.to_builtins(self.step.guarantees)
         if self.accuracy is not None:
             figures |= self._gold_figures(self.accuracy)
         if self.confidence.spread.count:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from ...params.structured import KINDS
 from ..store.manifest import Manifest, StepRecord
+from ..student.guarantee import Guarantee
 
 
 @dataclass
@@ -21,12 +22,14 @@ class Step:
     retries: list[dict[str, Any]] = field(default_factory=list)
     """The sampling params of each retry."""
     context: int | None = None
+    guarantees: list[Guarantee] = field(default_factory=list)
+    """What its student was tested for in each run."""
 
     @classmethod
     def of_record(cls, name: str, record: StepRecord) -> Self:
         retries = [retry.sampling_params for retry in record.retries]
         context = record.context or record.engine.get("max_model_len")
-        return cls(name, record.model, record.engine, record.lora, record.task, retries, context)
+        return cls(name, record.model, record.engine, record.lora, record.task, retries, context, record.guarantees)
 
     @property
     def params(self) -> dict[str, Any]:

@@ -33,6 +33,7 @@ def _step(figures: Figures) -> Iterator[str]:
     if len(figures.answered_by) > 1:
         yield "Answered by:"
         yield from _table([(name, _share_of(figures, name)) for name, _ in figures.answered_by.most_common()])
+    yield from figures.student_lines()
     for name, spread in (("Prompt", figures.prompt_tokens), ("Answer", figures.answer_tokens)):
         if spread.count:
             yield f"{name} tokens: {number(spread.min)} to {number(spread.max)}, median {number(spread.quantile(0.5))}"

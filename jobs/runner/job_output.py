@@ -20,6 +20,7 @@ from ..store.manifest import NO_CLASS, Retry
 from ..store.migrations import adopt_parts
 from ..store.parts import DamagedPart, Stamp, interim_name, part_name, row_groups
 from ..store.stored_answers import answers_of, cells_of
+from ..store.students import forget_stale
 from ..store.summary import Summary
 from ..store.widening import rewrite_parts
 from ..store.writer import PartWriter
@@ -79,6 +80,7 @@ class JobOutput:
             manifest.new_schema = self.writer.input_schema.serialize().to_pybytes()
         if self._plan.pipeline.carried:
             manifest.input_folder = recorded_folder(job_input.listing.folder, self._folder.name)
+        forget_stale(self._folder, manifest, job_input.layout)
         self._folder.write_manifest(manifest)
         rewrite_parts(self._folder, manifest)
 
@@ -105,6 +107,7 @@ class JobOutput:
             for step in self._manifest.steps.values():
                 step.retries[-1].finished = True
             folder.write_manifest(self._manifest)
+        summary.guarantees = [each for step in self._manifest.steps.values() for each in step.guarantees[-1:]]
         summary.input_rows, summary.retried = layout.input_rows, self._retried
         summary.mended = sum(self._stamps[shard].summary.valid - valid for shard, valid in self._valid_before.items())
         latest = [stamp.answers for shard, stamp in self._stamps.items() if shard >= layout.newest_shard > 0]

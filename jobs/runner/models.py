@@ -10,12 +10,13 @@ import msgspec
 import ray
 
 from ...actors.engine.models.identity import ModelIdentity, identify
-from ...actors.engine.pooling.recipe import require_generative
+from ...actors.engine.pooling.recipe import require_generative, require_recipe
 from ...actors.worker import EngineFactory
 from ...cluster.client import Client
 from ...cluster.deployment import Deployment
 from ...params.config import EngineConfig
 from ..steps.pipeline import Stage
+from ..steps.task import STUDENT_POOLING
 from .plan import Plan
 
 logger = logging.getLogger("rayform")
@@ -49,6 +50,8 @@ class Models:
         for name, checkpoint in checkpoints.items():
             if self._plan.tasks.tasks[name].embed is None:
                 require_generative(checkpoint.base)
+            if engine := self._plan.tasks.tasks[name].student_engine:
+                require_recipe(engine, STUDENT_POOLING)
         return {name: checkpoint.max_model_len for name, checkpoint in checkpoints.items()}
 
     def require_same_folders(self, *, is_finished: bool) -> None:

@@ -1,9 +1,10 @@
 """Runs a job: takes its missing shards, and those of a retry, through each stage, and marks its end."""
 
+import dataclasses
 import logging
 import time
 from collections.abc import Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import msgspec
 import pyarrow as pa
@@ -133,9 +134,18 @@ class _Run:
         # With append or retry, the earlier rows would fill the bar from the start.
         done = 0 if plan.settings.append or plan.settings.retry else plan.layout.rows - rows
         per_row = 0 if any(plan.tasks.tasks[name].chunk_tokens for name in stage.names) else len(stage.names)
-        with closing(self._pool(client, pipeline.task_of(stage).engine, assignment)) as reports:
+        with ExitStack() as stack:
+            teaching_seconds = 0.0
+            if not pipeline.students.keys().isdisjoint(stage.names):
+                from .students import ready_students  # It loads SciPy.
+
+                started, per_row = time.monotonic(), 0
+                students = ready_students(plan, stage, set(shards).difference(output.flawed), client, stack)
+                assignment = dataclasses.replace(assignment, students=students)
+                teaching_seconds = time.monotonic() - started
+            reports = stack.enter_context(closing(self._pool(client, pipeline.task_of(stage).engine, assignment)))
             next(reports)
-            started, sent = time.monotonic(), 0
+            started, sent = time.monotonic() - teaching_seconds, 0
             with Progress(client.stats, done + rows, done, shown=self._use_tqdm, per_row=per_row) as bar:
                 for report in filter(None, reports):
                     output.next_stage[report.shard] += not is_last

@@ -1,9 +1,10 @@
 """Takes one shard through one stage: reads its rows, has them answered, and commits the file."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import msgspec
 import pyarrow as pa
@@ -21,6 +22,9 @@ from ..store.writer import PartWriter
 from .plan import Plan
 from .spool import Spool
 
+if TYPE_CHECKING:
+    from ..steps.student import StudentState
+
 
 @dataclass(frozen=True)
 class Assignment:
@@ -35,6 +39,7 @@ class Assignment:
     retry: int
     rows: int
     """How many run in the whole stage."""
+    students: Mapping[str, "StudentState"] = field(default_factory=dict)
 
 
 class ShardReport(msgspec.Struct):
@@ -50,6 +55,8 @@ class ShardRunner:
     def __init__(self, engines: Engines, assignment: Assignment) -> None:
         self._engines, self._assignment, self._plan = engines, assignment, assignment.plan
         self._pipeline = self._plan.bind(assignment.writer.stored_fields)
+        for name, state in assignment.students.items():
+            self._pipeline.students[name].state = state
         self._stage = self._pipeline.stages[assignment.stage]
         self._is_last = self._stage == self._pipeline.stages[-1]
         # Ray starts an actor again if it dies, and repeats its calls.

@@ -69,6 +69,10 @@ class NamedSteps(Pipeline):
         keys = {at: RowKey(row, attempt=attempt) for at, (row, runs) in pairs if runs and row not in skip}
         return Work(keys, keys)
 
+    def reaching(self, name: str, batch: Batch) -> Batch:
+        batch, due = self._start(batch)
+        return batch.take(self._select(name, batch, due)[1])
+
     def dry_run(self, name: str, batch: Batch) -> Round:
         """A placeholder stands for each earlier answer, and a `where` that needs one counts as true."""
         condition, failed, rows = self.conditions.get(name), list[tuple[RowKey, RequestOutput]](), batch.rows
@@ -124,6 +128,8 @@ class NamedSteps(Pipeline):
             stages.append(Stage(len(stages), []))
             model = models[left[0]]
             while wave := [name for name in left if models[name] == model and self._waits_for[name].isdisjoint(left)]:
+                if stages[-1].waves and not self.students.keys().isdisjoint(wave):
+                    break  # A student is tested on the rows that reach it, so the steps before must have finished.
                 stages[-1].waves.append(wave)
                 left = [name for name in left if name not in wave]
         return stages

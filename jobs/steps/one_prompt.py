@@ -43,7 +43,8 @@ class OnePrompt(Pipeline):
         for each in taken:
             name = self.prefix + each.name
             self.warnings.append(f"the input has a column {name!r}, so none is added; output_prefix keeps both")
-        self._set_fields((each for each in step.fields if each not in taken), stored, with_row_index)
+        fields = [each for each in step.fields if each not in taken]
+        self._set_fields(fields + [pa.field("answered_by", pa.string())] * bool(self.students), stored, with_row_index)
         self._cut: FieldPath = ()
         if not task.merge_chunks and not contexts[ONLY_STEP].defaults.get("chunk_rows_repeat_the_text"):
             self._cut = field_paths(schema)[source_name(task.prompt, task.source_column, schema) or ""]

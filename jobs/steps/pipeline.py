@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
@@ -21,6 +21,9 @@ from .step import POSITION, Batch, Context, Round, Rounds, RowKey, Step
 from .stored_types import conformed
 from .task import TaskConfig
 from .task_list import TaskList
+
+if TYPE_CHECKING:
+    from .student import Student
 
 BATCH_BYTES = 4 * 2**20
 PIECE_BYTES = 64 * 2**20
@@ -72,6 +75,8 @@ class Pipeline(ABC):
     def __init__(self, tasks: TaskList, schema: pa.Schema, contexts: Mapping[str, Context]) -> None:
         self.tasks, self.prefix, self._schema = tasks, tasks.first.output_prefix, schema
         self.steps: dict[str, Step] = {}
+        self.students: dict[str, Student] = {}
+        """They wrap the steps that have `min_agreement`, by those steps' names."""
         self.warnings: list[str] = []
         self._contexts = dict(contexts)
         self.carried = CARRIED if any(context.has_pdfs for context in contexts.values()) else ()
@@ -108,6 +113,15 @@ class Pipeline(ABC):
             attempt: The number of the retry, or 0.
             skip: The row_index of each row that must stay failed.
         """
+
+    def needed(self, table: pa.Table) -> pa.Table:
+        """Return the columns that a batch needs, of rows from the input or from the stage before."""
+        names = {*self.columns, *self.carried, *(each.name for each in self.fields_after(self.stages[0]))}
+        return table.select([name for name in table.column_names if name in names])
+
+    def reaching(self, name: str, batch: Batch) -> Batch:
+        """Return the rows that a step runs on, as it gets them. The step must be in the first wave of its stage."""
+        return batch
 
     def dry_run(self, name: str, batch: Batch) -> Round:
         """Return a step's first requests for rows of the input, without sending them."""
@@ -158,6 +172,10 @@ class Pipeline(ABC):
         self.steps[name] = (Generate if task.embed is None else Embed)(
             msgspec.structs.replace(task, engine=context.engine or task.engine), schema, context
         )
+        if task.min_agreement is not None:
+            from .student import Student  # It loads SciPy.
+
+            self.students[name] = Student(name, self.steps[name], task, schema, context)
         return self.steps[name]
 
     def _fit(self, name: str, sample: Batch, engines: Callable[[], Engines]) -> dict[str, Any]:
@@ -181,7 +199,7 @@ class Pipeline(ABC):
 
     def _run_step(self, name: str, batch: Batch, errors: Mapping[int, str], runs: list[int]) -> Rounds[pa.Table]:
         """Return a step's answers for the rows at the positions `runs`, and its failures for those in `errors`."""
-        step = self.steps[name]
+        step = self.students.get(name) or self.steps[name]
         tables = [_moved((yield from step.run(batch.take(runs))), runs)]
         if not errors:
             return tables[0]
@@ -189,10 +207,8 @@ class Pipeline(ABC):
 
     def _batches(self, tables: Iterable[pa.Table], keys: Mapping[int, RowKey]) -> Iterator[tuple[list[int], Batch]]:
         """Yield batches of the rows that run, with their positions. Each is a copy of just the columns it needs."""
-        needed = {*self.columns, *self.carried, *(each.name for each in self.fields_after(self.stages[0]))}
         most_rows, start = min(step.batch_rows for step in self.steps.values()), 0
-        for table in tables:
-            table = table.select([name for name in table.column_names if name in needed])
+        for table in map(self.needed, tables):
             places = np.array([place for place in range(len(table)) if start + place in keys], np.int64)
             for part in _parts(row_bytes(table)[places], BATCH_BYTES, most_rows):
                 positions = (places[part] + start).tolist()

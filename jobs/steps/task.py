@@ -11,6 +11,7 @@ from ...params.class_schema import ClassSchema
 from ...params.config import EngineConfig
 from ...params.errors import InputError
 from ...params.keywords import EngineArguments, list_keywords
+from ...params.labels import label_name
 from ...params.lora import adapter_path
 from ...params.pooling import PoolingParams
 from ...params.sampling import SamplingParams
@@ -29,6 +30,7 @@ FOR_EMBED = (
 )
 SAMPLING_FOR_EMBED = ("seed", "truncate_prompt_tokens")
 """A task with `embed` takes and inherits only these arguments and sampling params. The seed draws `sample_rows`."""
+STUDENT_POOLING = PoolingParams().replace(task="embed", truncate_prompt_tokens=-1)
 
 
 class TaskArguments(TypedDict, total=False):
@@ -52,6 +54,9 @@ class TaskArguments(TypedDict, total=False):
     chunk_overlap: int
     merge_chunks: bool
     calibrate: bool
+    min_agreement: float | None
+    min_recall: Mapping[Any, float] | None
+    student_model: str | os.PathLike[str] | None
     examples: Any
     lora: str | os.PathLike[str] | None
     where: str | None
@@ -104,6 +109,12 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     """Merge the answers of a row's chunks. It is on by default, and otherwise each chunk gets a row."""
     calibrate: bool = False
     """With score_choices, remove the bias toward some labels that a sample of the input shows."""
+    min_agreement: float | None = None
+    """Let a student answer the easy rows, while at least this share of all rows gets the model's choice: 0.95."""
+    min_recall: dict[str, float] = {}
+    """With min_agreement, the share of a label's rows that must keep it, by label: {"fraud": 0.9}."""
+    student_model: str | None = None
+    """With min_agreement, an embedding model for the student, which otherwise reads n-grams."""
     examples: list[dict[str, str]] | None = None
     """Few-shot examples: rows with the prompt's columns and an `answer`, or a file of them."""
     lora: str | None = None
@@ -143,6 +154,27 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
         if constraint and constraint.source is not None and (self.source_column or self.chunk_tokens):
             raise InputError("the constraint's source is one text for all rows; leave it out to quote each row's own")
         self._check_chunks()
+        self._check_student()
+
+    def _check_student(self) -> None:
+        if self.min_agreement is None:
+            if self.min_recall or self.student_model is not None:
+                raise InputError(f"{'min_recall' if self.min_recall else 'student_model'} needs min_agreement")
+            return
+        if self.constraint is None or self.constraint.choice is None:
+            raise InputError("min_agreement needs a choice, since a student answers only with labels")
+        if self.messages_column or self.image_columns or self.params_column:
+            raise InputError(
+                "a student reads only the prompt's cells, so min_agreement cannot go with messages_column, "
+                "image_columns or params_column"
+            )
+        if self.replaces is not None:
+            raise InputError("min_agreement is for a step with columns of its own, so it cannot go with replaces")
+        if self.sampling_params.n > 1 or not self.merge_chunks:
+            raise InputError("min_agreement needs one answer for each row, so n > 1 and merge_chunks=False are refused")
+        self.min_agreement = _share("min_agreement", self.min_agreement)
+        self.min_recall = {label_name(label): _share("min_recall", share) for label, share in self.min_recall.items()}
+        require_known("label for min_recall", self.min_recall, self.constraint.labels())
 
     def _check_embed(self) -> None:
         if self.embed is None:
@@ -195,6 +227,8 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
             unset |= {"seed"} - engine_arguments.keys()
         if isinstance(given.get("pooling_params"), PoolingParams):
             given["pooling_params"] = msgspec.to_builtins(given["pooling_params"])
+        if "student_model" in given:
+            given["student_model"] = _engine_config(given["student_model"], {}).model
         if "lora" in given:
             given["lora"] = model_location(adapter_path("lora", given["lora"]))
         examples = given.pop("examples", None)
@@ -220,6 +254,14 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     def template(self) -> str:
         """The text whose {column}s are filled for each row. It is empty for a column of conversations."""
         return self.prompt or self.embed or ""
+
+    @property
+    def student_engine(self) -> EngineConfig | None:
+        """The engine of `student_model`. It runs on CPUs, since the task's own model may need every GPU."""
+        if self.student_model is None:
+            return None
+        own = self.engine
+        return EngineConfig(model=self.student_model, device="cpu", secrets=own.secrets, download_dir=own.download_dir)
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Return the task with `defaults` for the settings that were left unset."""
@@ -304,6 +346,12 @@ def sampling_params_from(fields: Mapping[str, Any]) -> SamplingParams:
     if not params.detokenize:
         checks.refuse("detokenize", "True, since the output columns hold text", False)
     return params
+
+
+def _share(name: str, value: Any) -> float:
+    if not 0 < (share := checks.number(name, value, 0, 1)) < 1:
+        checks.refuse(name, "above 0 and below 1, such as 0.95", value)
+    return share
 
 
 def _engine_config(model: Any, arguments: Any) -> EngineConfig:

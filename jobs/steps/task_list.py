@@ -23,6 +23,8 @@ Steps = Mapping[str, Mapping[str, Any]]
 _RESERVED_NAMES = ("row_index", "sample_index", "valid", "error", "student")
 _OF_ONE_MODEL = ("revision", "tokenizer", "tokenizer_revision", "reasoning_parser", "chat_template", "hf_overrides")
 """Engine arguments that a step with a model of its own does not inherit."""
+_NOT_INHERITED = dict.fromkeys(["where", "min_agreement", "min_recall", "student_model"])
+"""Arguments that a step does not take from the one that it replaces."""
 
 
 class TaskList(msgspec.Struct):
@@ -84,7 +86,7 @@ def read_tasks(arguments: Mapping[str, Any]) -> TaskList:
                 raise InputError("output_prefix is the whole job's, so set it beside steps")
             if (replaced := own.get("replaces")) is not None:
                 require_known("earlier step", [replaced], list(complete))
-            complete[name] = _over(own, defaults if replaced is None else complete[replaced] | {"where": None})
+            complete[name] = _over(own, defaults if replaced is None else complete[replaced] | _NOT_INHERITED)
             task = result.tasks[name] = TaskConfig.from_arguments(complete[name])
             if task.sampling_params.n > 1 or not task.merge_chunks:
                 raise InputError("steps give one row for each input row, so n > 1 and merge_chunks=False are refused")

@@ -41,6 +41,9 @@ class OutputFolder:
         """Return the shards whose file exists, even if it is corrupt."""
         return {shard for shard in map(shard_of, self._store.listing()) if shard is not None}
 
+    def names(self) -> list[str]:
+        return list(self._store.listing())
+
     def interim_files(self) -> list[str]:
         return list(filter(interim_of, self._store.listing()))
 

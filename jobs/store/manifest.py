@@ -15,6 +15,7 @@ from ...params.fingerprint import fingerprint, rough_fingerprint
 from ..sources.source import InputFile
 from ..steps.task import TaskConfig
 from ..steps.task_list import ONLY_STEP
+from ..student.guarantee import Guarantee
 
 FORMAT = 3
 NO_CLASS = "no class"
@@ -26,6 +27,21 @@ class Retry(msgspec.Struct, kw_only=True):
     """As `StepRecord.retry_params` gives them."""
     finished: bool = False
     """Until then, a retry with the same params goes on with this one."""
+
+
+class StudentRun(msgspec.Struct):
+    guarantee: Guarantee
+    answers: str
+    """The digest of the file with the model's answers to the training and test rows."""
+
+
+class StudentRecord(msgspec.Struct):
+    weights: str | None = None
+    """The digest of the classifier's file, once a run has had enough rows to train it."""
+    model_identity: dict[str, str | None] | None = None
+    """That of `student_model`."""
+    runs: dict[str, StudentRun] = {}
+    """The test of the first run and of each append, in order, by `students.run_key`."""
 
 
 class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -48,6 +64,7 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     """The model's, in tokens, if a run has looked it up."""
     task_state: dict[str, Any] = {}
     """What `Step.fit` returned, such as the means of a calibration."""
+    student: StudentRecord | None = None
     retries: list[Retry] = []
     """An output file's footer has the number of the last that went over it, from 1."""
 
@@ -63,6 +80,11 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
         schema = task.constraint and task.constraint.json
         record.validator = fingerprint(schema.load_class()) if isinstance(schema, ClassSchema) else NO_CLASS
         return record
+
+    @property
+    def guarantees(self) -> list[Guarantee]:
+        """What the step's student was tested for in each run, in order."""
+        return [run.guarantee for run in self.student.runs.values()] if self.student else []
 
     def retry_params(self) -> dict[str, Any]:
         """Return the sampling params that a retry may change: those that shape neither the rows nor their columns."""

@@ -8,6 +8,8 @@ import msgspec
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from ..student.guarantee import STUDENT, Guarantee
+
 _COUNTS = ("rows", "samples", "valid", "cut_off", "invalid", "failed", "conflicts", "input_tokens", "generated_tokens")
 _KEPT_CAUSES = 32
 _SHOWN_CAUSES = 3
@@ -34,7 +36,11 @@ class Summary(msgspec.Struct, kw_only=True):
     input_tokens: int = 0
     generated_tokens: int = 0
     answered_by: dict[str, int] = {}
-    """With steps, how many of the valid answers each one gave."""
+    """With steps or a student, how many of the valid answers each one gave."""
+    student_rows: int = 0
+    """The answers that a student gave, each in place of a call of the model."""
+    guarantees: list[Guarantee] = []
+    """For each step with `min_agreement`, the promises for the latest append or the first run, and their test."""
     causes: dict[str, int] = {}
     """The commonest errors, commonest first. Of errors that differ only in numbers, the first stands for all."""
     seconds: float = 0.0
@@ -101,6 +107,10 @@ class Summary(msgspec.Struct, kw_only=True):
             )
         if self.conflicts:
             lines.append(f"Chunks disagreed on {self.conflicts:,} field{'s' * (self.conflicts != 1)}; see `conflicts`")
+        if self.student_rows:
+            lines.append(f"The student saved {self.student_rows:,} model call{'s' * (self.student_rows != 1)}")
+        for each in self.guarantees:
+            lines += (f"{each.step}: " * (len(self.guarantees) > 1) + line for line in each.lines())
         if self.retried:
             lines.append(f"Retried {self.retried:,} sample{'s' * (self.retried != 1)}, and mended {self.mended:,}")
         if self.estimated_seconds is not None:
@@ -111,6 +121,7 @@ class Summary(msgspec.Struct, kw_only=True):
 
     def _add_answers(self, more: dict[str, int]) -> None:
         self.answered_by = dict(Counter(self.answered_by) + Counter(more))
+        self.student_rows = self.answered_by.get(STUDENT, 0)
 
     def _add_causes(self, more: dict[str, int]) -> None:
         examples: dict[str, str] = {}
