@@ -1,4 +1,4 @@
-"""What this process has done so far, which tells an engine that is slow to start from one that hangs."""
+"""Measures a worker's CPU time and I/O, to tell an engine that is slow to start from one that hangs."""
 
 import resource
 from pathlib import Path
@@ -10,7 +10,7 @@ from ..params.config import EngineConfig
 class Activity(NamedTuple):
     cpu_seconds: float = 0
     nbytes: int = 0
-    """Read, written, downloaded or taken into memory. Only its growth has a meaning."""
+    """Bytes read, written, downloaded or made resident so far. Only its growth is meaningful, not its value."""
 
 
 def measure_activity(config: EngineConfig) -> Activity:
@@ -21,12 +21,15 @@ def measure_activity(config: EngineConfig) -> Activity:
 
 
 def _downloaded_bytes(config: EngineConfig) -> int:
-    """By any process: of the replicas that share a cache, one downloads a file while the others wait idle."""
+    """Return the size of the model's files in the Hub cache, whichever process downloads them.
+
+    When replicas share a cache, one downloads a file while the others wait idle.
+    """
     from huggingface_hub.constants import HF_HUB_CACHE
 
     try:
         cache = Path(config.download_dir or HF_HUB_CACHE).expanduser()
         files = (cache / f"models--{config.model.replace('/', '--')}" / "blobs").iterdir()
         return sum(512 * file.stat().st_blocks for file in files)
-    except OSError:  # It is a folder, or a download has just got its final name.
+    except OSError:  # The model is a local folder, or a finished download has just been renamed.
         return 0

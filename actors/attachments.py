@@ -1,4 +1,4 @@
-"""A worker's copies of the attachments of its open requests."""
+"""A worker's copies of the attachments (images, long prompts, adapters) of its unfinished requests."""
 
 import threading
 from collections.abc import Iterable
@@ -9,7 +9,10 @@ from ..params.attachments import Attachment, Holdings
 
 
 class WorkerAttachments:
-    """Requests with the same image share one copy. The engine's thread never waits for a transfer."""
+    """Fetches attachments from Ray's object store, and keeps one copy of each while any request uses it.
+
+    Fetching happens outside the lock, so the engine's thread never waits for a transfer.
+    """
 
     def __init__(self) -> None:
         self._holdings: Holdings[bytes] = Holdings()
@@ -24,7 +27,7 @@ class WorkerAttachments:
             return self._holdings.hold(request_id, attachments, lambda attachment: files[attachment.key])
 
     def end(self, request_ids: Iterable[int]) -> None:
-        if self._holdings:  # Text pays nothing.
+        if self._holdings:  # Requests without attachments skip the lock.
             with self._lock:
                 for request_id in request_ids:
                     self._holdings.release(request_id)

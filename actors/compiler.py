@@ -1,4 +1,4 @@
-"""The actor that turns constraints into grammars, away from the engines."""
+"""The Ray actor that compiles constraints into grammars, in its own process so that engines are not stalled."""
 
 import importlib
 import pickle
@@ -30,7 +30,10 @@ class Compiler:
         self._vocabulary: Vocabulary = pickle.loads(pickled_vocabulary)
 
     def compile(self, orders: list[tuple[bytes, int]], seconds: float) -> Iterator[wire.Compiled]:
-        """A result for each constraint and number of uses, until the time is up and others may take the rest."""
+        """Compile each (constraint, number of uses) in turn, and yield the results.
+
+        Stops once `seconds` have passed, so that other compilers can take the remaining orders.
+        """
         started = time.monotonic()
         for constraint, uses in orders:
             yield self._compile_one(constraint, uses)

@@ -1,4 +1,4 @@
-"""The actor that owns one device and runs one engine, or one rank of it, on a thread of its own."""
+"""The Ray actor that owns one device and runs an engine, or one tensor-parallel rank of it, on its own thread."""
 
 import functools
 import gc
@@ -33,25 +33,25 @@ if TYPE_CHECKING:
 
 EngineFactory = Callable[[EngineConfig], Any]
 
-# Each report costs a few milliseconds in three processes, so outputs that nobody is waiting for go together.
+# Each report costs a few milliseconds in three processes, so outputs that are not urgent are batched for this long.
 REPORT_SECONDS = 0.5
-# Enough for a thread to stay awake from one kernel to the next. With OpenMP's own 300,000, a waiting thread keeps
-# the core from the one that it waits for, and one busy process beside the engine makes a step 20 times as slow.
+# Enough spinning to keep a thread awake between kernels. With OpenMP's default of 300,000, a waiting thread takes the
+# core from the thread it waits for, and one busy process beside the engine makes a step 20 times as slow.
 OPENMP_SPINS = 10_000
 OBJECTS_PER_COLLECTION = 50_000
 SWITCH_SECONDS = 0.001
 
 
 def real_engine(config: EngineConfig) -> "AnyEngine":
-    gc.disable()  # torch and transformers make many objects that last, and collections would keep walking them.
+    gc.disable()  # Importing torch and transformers creates many long-lived objects, which each GC would scan.
     from .engine.engine import new_engine
 
     gc.freeze()
     gc.enable()
     usual = gc.get_threshold()
-    gc.set_threshold(OBJECTS_PER_COLLECTION)  # So does numba, as the engine is built.
+    gc.set_threshold(OBJECTS_PER_COLLECTION)  # numba also creates many while the engine is built.
     engine = new_engine(config)
-    if config.device == "cuda":  # A GPU has one step queued, so it idles through any longer pause of the engine.
+    if config.device == "cuda":  # A GPU has only one step queued, so it idles if the engine waits long for the GIL.
         sys.setswitchinterval(SWITCH_SECONDS)
     else:
         gc.set_threshold(*usual)
@@ -59,7 +59,10 @@ def real_engine(config: EngineConfig) -> "AnyEngine":
 
 
 class Worker:
-    """The driver keeps one `report` call open, and makes one `accept` call at a time, so that they stay in order."""
+    """Runs an engine on a thread, takes requests through `accept`, and returns outputs through `report`.
+
+    The driver keeps one `report` call open, and makes one `accept` call at a time, so that both stay in order.
+    """
 
     def __init__(self, config: EngineConfig, rank: int, constraint_bytes: int, log_level: int) -> None:
         self._config = config
@@ -94,12 +97,12 @@ class Worker:
         return measure_activity(self._config)
 
     def open_rendezvous(self) -> int:
-        """A port on which the other ranks find this one. They share its node."""
+        """Listen on a loopback port, and return it, for the other tensor-parallel ranks on this node to connect to."""
         self._listener = socket.create_server(("127.0.0.1", 0))
         return int(self._listener.getsockname()[1])
 
     def start(self, pinned_config: EngineConfig, pickled_factory: bytes, rendezvous_port: int | None) -> list[str]:
-        """Returns once the engine is built, with each way in which it has fallen back."""
+        """Build the engine on its thread, and wait for it. Return the messages of any fallbacks that it took."""
         self._config = pinned_config
         built: Future[None] = Future()
         threading.Thread(target=self._run, args=(pickled_factory, rendezvous_port, built), daemon=True).start()
@@ -115,7 +118,10 @@ class Worker:
     def accept(
         self, data: bytes, grammars: dict[str, "bytes | ray.ObjectRef[bytes]"], attached: dict[int, list[Attachment]]
     ) -> list[str]:
-        """Takes `wire.Work` and the grammars that are new here. Returns the keys of those that it has dropped."""
+        """Apply the aborts and add the requests of an encoded `wire.Work`, with any grammars new to this worker.
+
+        Returns the keys of the grammars that the worker does not keep, which the driver must send again when needed.
+        """
         work = msgspec.msgpack.decode(data, type=wire.Work)
         for request_id in work.aborts:
             self._engine.abort(request_id)
@@ -125,7 +131,7 @@ class Worker:
         for request_id, body, index, seed in work.requests:
             packed = work.params[index]
             try:
-                # Processors may keep state, so each request gets its own.
+                # Logits processors may keep state, so each request gets its own copy.
                 params = wire.unpack_params(packed) if packed.processors else shared_params(packed)
                 constraint = self._constraint(packed.constraint_key, pickled)
                 files = self._attachments.load(request_id, attached[request_id]) if request_id in attached else ()
@@ -134,13 +140,17 @@ class Worker:
                 self._publish([RequestOutput.failed(request_id, wire.describe(error), packed.samples)], flush=True)
             else:
                 self._engine.add(request_id, request, seed, constraint)
-                if files:  # These may be slow to arrive, so the engine does not wait for the rest.
+                if files:  # Attachments may be slow to arrive, so start the engine without waiting for the rest.
                     self._has_work.set()
         self._has_work.set()  # Only now, so that an idle engine starts on the whole batch.
         return [key for key in grammars if key not in self._constraints] + self._constraints.trim()
 
     def report(self, timeout: float) -> bytes:
-        """A `wire.Report`, once there is news and well within `timeout` seconds. Raises if the engine is broken."""
+        """Wait briefly for outputs and notices, and return them as an encoded `wire.Report`.
+
+        Returns well within `timeout` seconds. Raises a RunError if the engine has failed, or one step has taken longer
+        than `timeout`.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._running or self._should_flush or self._failure, timeout / 4)
             self._changed.wait_for(lambda: self._should_flush or self._failure, REPORT_SECONDS)
@@ -154,7 +164,7 @@ class Worker:
         return msgspec.msgpack.encode(report)
 
     def _set_up_process(self, log_level: int) -> None:
-        # Ray derives this from the CPUs that the actor itself holds, and here its placement group holds them.
+        # Ray sets OMP_NUM_THREADS from the actor's own CPUs, but here the placement group holds them.
         threads = (self._config.cpus_per_replica or 1) // self._config.tensor_parallel_size
         os.environ["OMP_NUM_THREADS"] = str(max(threads, 1))
         os.environ.setdefault("GOMP_SPINCOUNT", str(OPENMP_SPINS))  # It is read when torch or numba loads.
@@ -178,7 +188,7 @@ class Worker:
                 self._run_engine_loop()
             self._engine.follow()
             raise RunError(f"rank {self._rank} has stopped following")
-        except BaseException as error:  # The actor outlives this thread, so nobody else would notice.
+        except BaseException as error:  # The actor outlives this thread, so record the failure for `report`.
             traceback.print_exc()
             if not built.done():
                 kind = ValueError if isinstance(error, ValueError) else RuntimeError
@@ -217,7 +227,7 @@ class Worker:
         self._attachments.end(request_id for request_id, finished, _ in encoded if finished)
         with self._changed:
             self._outputs += encoded
-            # The driver must hear of free places before the engine runs out of waiting requests.
+            # The driver must learn of free slots before the engine runs out of waiting requests.
             if flush or 2 * len(self._outputs) >= self._config.max_num_seqs:
                 self._should_flush = True
                 self._changed.notify()
@@ -239,7 +249,7 @@ def _encode(output: RequestOutput) -> tuple[int, bool, bytes]:
 
 
 class ConstraintCache:
-    """The constraints that were used last. A running request keeps its own alive."""
+    """An LRU cache of constraints, limited in bytes. A running request keeps its constraint alive after eviction."""
 
     def __init__(self, limit: int) -> None:
         self._limit = limit

@@ -1,4 +1,4 @@
-"""A running model: the driver and its replicas, from start to shutdown."""
+"""Starts and stops a running model: its driver actor and the driver's replicas."""
 
 import contextlib
 import copy
@@ -27,18 +27,22 @@ from .runtime.secrets import Secrets
 
 logger = logging.getLogger("rayform")
 
-MAX_OPEN_CALLS = 100_000  # Each run keeps two open.
+MAX_OPEN_CALLS = 100_000  # Each run keeps two calls to the driver open.
 
 
 class Deployment:
-    """It lasts until `shutdown`, the end of the process, or the last use of its `client`."""
+    """A model running on Ray, with a `client` that sends it requests.
+
+    It runs until `shutdown` is called, the process ends, or its `client` is garbage-collected.
+    """
 
     def __init__(
         self, config: EngineConfig, engine_factory: EngineFactory | None = None, policy: Policy | None = None
     ) -> None:
-        """Returns when the minimum of replicas is ready.
+        """Start the driver, and wait until the minimum number of replicas is ready.
 
-        `engine_factory` and `policy` are for tests. A factory's model is sought on the Hub only if it sets `uses_hub`.
+        `engine_factory` and `policy` are for tests. With a factory, the model is looked up on the Hugging Face Hub only
+        if the factory sets `uses_hub`.
         """
         secrets = Secrets.read(config.secrets)
         connection.connect()
@@ -63,12 +67,13 @@ class Deployment:
         return self.client.stats()
 
     def shutdown(self) -> None:
-        """Frees the replicas and compilers. Ray itself keeps running."""
+        """Stop the driver, its replicas and its compilers. Ray itself keeps running."""
         self._monitor.request_stop()
         if self._monitor.is_alive():
             self._monitor.join()
         if self.client.is_connected:
-            placement.remove_groups(self._group_prefix)  # Those of a driver that died would last as long as the job.
+            # If the driver died, its placement groups would last until the Ray job ends.
+            placement.remove_groups(self._group_prefix)
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +83,7 @@ class Deployment:
 
 
 class DriverMonitor(threading.Thread):
-    """Logs the driver's notices in this process, and in the end shuts the driver down."""
+    """A thread that logs the driver's notices in this process, and shuts the driver down after `request_stop`."""
 
     def __init__(self, driver: Any, client: Client) -> None:
         super().__init__(name="rayform-monitor", daemon=True)
@@ -87,13 +92,13 @@ class DriverMonitor(threading.Thread):
         self._events: queue.SimpleQueue[Future[list[wire.Notice]] | None] = queue.SimpleQueue()
 
     def request_stop(self) -> None:
-        """Takes no lock, so the garbage collector may call it."""
+        """Ask the thread to shut the driver down. This takes no lock, so a finalizer may call it."""
         self._events.put(None)
 
     def run(self) -> None:
         with contextlib.suppress(RuntimeError, ray.exceptions.RayError):  # The driver, or Ray, has gone already.
             while True:
-                # Not `ray.get`: a thread that is inside it when Ray shuts down ends the process.
+                # Avoid `ray.get`: if Ray shuts down while a thread is inside it, the whole process exits.
                 self._client.call("notices").future().add_done_callback(self._events.put)
                 if (notices := self._events.get()) is None:
                     break
@@ -113,7 +118,7 @@ def _log(notices: list[wire.Notice]) -> None:
 
 
 def with_absolute_paths(config: EngineConfig) -> EngineConfig:
-    """Workers do not share this process's working directory."""
+    """Make local model and tokenizer folders absolute, since workers do not share this process's working directory."""
     names = {"model": config.model, "tokenizer": config.tokenizer}
     folders = {field: str(Path(name).resolve()) for field, name in names.items() if name and Path(name).is_dir()}
     return msgspec.structs.replace(config, **folders)

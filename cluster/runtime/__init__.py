@@ -1,4 +1,4 @@
-"""Starting or joining Ray, and placing replicas on its nodes. Only `ray_internals` knows Ray's private names.
+"""Starts or joins Ray, and places replicas on its nodes. Only `ray_internals` uses Ray's private APIs.
 
 May import: params.
 Never imports: torch.

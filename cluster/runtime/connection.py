@@ -1,4 +1,4 @@
-"""Starting a private Ray, or joining the one that is there."""
+"""Starts a private, local Ray, or joins an existing cluster."""
 
 import contextlib
 import logging
@@ -28,7 +28,10 @@ _connected_pid: int | None = None
 
 
 def connect() -> None:
-    """Joins the Ray that is initialised or that RAY_ADDRESS names. Otherwise starts one that ends with the process."""
+    """Connect to the Ray that is already initialized or that RAY_ADDRESS names, or else start a private one.
+
+    A private Ray stops when this process ends.
+    """
     global _connected_pid
     if ray_internals.is_ray_client():
         raise InputError("rayform does not run under Ray Client (ray://); run this on a node, or submit a job")
@@ -45,23 +48,26 @@ def connect() -> None:
 
 
 def is_private() -> bool:
-    """Whether rayform started the Ray that this process is connected to."""
+    """Tell whether rayform started the Ray that this process is connected to."""
     return any(PRIVATE_LABEL in node["Labels"] for node in ray.nodes())
 
 
 def is_local() -> bool:
-    """Whether replicas would run on a Ray of rayform's own, which may have yet to start."""
+    """Tell whether replicas would run on rayform's private Ray, whether or not that has started yet."""
     return is_private() if ray.is_initialized() else os.environ.get("RAY_ADDRESS", "") in ("", "local")
 
 
 def driver_options() -> dict[str, Any]:
-    """Options for an actor or task that holds no CPU and stays on this node, where it keeps no other node up."""
+    """Return Ray options that pin an actor or task to this node and reserve no CPU.
+
+    Pinning keeps it from stopping an autoscaler from removing other nodes.
+    """
     node_id = ray.get_runtime_context().get_node_id()
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
 def cause_of(error: RayError) -> str:
-    """One line on why a call failed, without Ray's traceback."""
+    """Return a one-line reason why a Ray call failed, without Ray's traceback."""
     if isinstance(error, RayTaskError):
         return str(error.cause)
     return "the node ran out of memory" if isinstance(error, OutOfMemoryError) else "its process or node died"
@@ -76,12 +82,12 @@ def _join(address: str) -> None:
 
 def _start_private() -> None:
     if "RAY_AUTH_TOKEN_PATH" not in os.environ and not (Path.home() / ".ray" / "auth_token").exists():
-        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Or Ray would write that file.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))  # Otherwise Ray would write that file.
     ray_internals.start_private({PRIVATE_LABEL: "true"}, verbose=logger.isEnabledFor(logging.DEBUG))
 
 
 def _on_lasting_thread(function: Callable[[], None]) -> None:
-    """Linux ends Ray's processes with the thread that started them, so that one must last as long as the process."""
+    """Run `function` on a thread that never exits, because Linux kills Ray's processes with their starting thread."""
     done: Future[None] = Future()
 
     def run() -> None:
@@ -99,7 +105,7 @@ def _on_lasting_thread(function: Callable[[], None]) -> None:
 
 @contextlib.contextmanager
 def _own_sigterm_handler() -> Iterator[None]:
-    """Undoes Ray's handler, which prints a native stack trace."""
+    """Restore the SIGTERM handler after the block, since the one that Ray installs prints a native stack trace."""
     handler = signal.getsignal(signal.SIGTERM)
     yield
     if handler is not None and threading.current_thread() is threading.main_thread():

@@ -1,4 +1,4 @@
-"""Which device the replicas use, what each reserves of the cluster, and whether they can ever fit."""
+"""Decides which device the replicas use, which resources each reserves, and whether they can fit in the cluster."""
 
 import math
 import os
@@ -17,7 +17,7 @@ UNLIMITED = 10**6
 
 
 class Size(NamedTuple):
-    """Of a node or a replica."""
+    """The CPUs and GPUs that a node has, or that a replica needs."""
 
     cpus: int
     gpus: int = 0
@@ -25,7 +25,7 @@ class Size(NamedTuple):
 
 @dataclass(frozen=True)
 class Capacity:
-    """The nodes that are there now. Ray does not tell which others an autoscaler may add."""
+    """The CPUs and GPUs of the cluster's live nodes. Ray does not reveal which nodes an autoscaler could add."""
 
     nodes: list[Size]
     may_grow: bool = False
@@ -36,7 +36,7 @@ class Capacity:
         resources = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         nodes = [Size(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in resources]
         if connection.is_private():
-            # Ray counts the machine's CPUs, also those that this process may not run on.
+            # Ray counts all of the machine's CPUs, including those outside this process's affinity mask.
             usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else UNLIMITED
             return cls([Size(min(nodes[0].cpus, usable), nodes[0].gpus)], private=True)
         return cls(nodes, may_grow=ray_internals.has_autoscaler())
@@ -50,14 +50,17 @@ class Capacity:
         return sum(node.gpus for node in self.nodes)
 
     def room(self, replica: Size) -> int:
-        """For how many replicas, each of which lies on one node. A private Ray never runs out of CPUs."""
+        """Return how many replicas of this size fit, each on a single node. On a private Ray, CPUs set no limit."""
         by_cpus = [UNLIMITED if self.private else node.cpus // replica.cpus for node in self.nodes]
         by_gpus = [node.gpus // replica.gpus if replica.gpus else UNLIMITED for node in self.nodes]
         return sum(map(min, by_cpus, by_gpus))
 
 
 def resolve(config: EngineConfig, capacity: Capacity) -> EngineConfig:
-    """The config with its device and CPUs decided. An InputError if the cluster can never hold its replicas."""
+    """Return the config with `device` and `cpus_per_replica` filled in for this cluster.
+
+    Raises an InputError if the cluster can never hold the minimum number of replicas.
+    """
     device = config.device if config.device != "auto" else "cuda" if capacity.gpus else "cpu"
     default_cpus = config.tensor_parallel_size if device == "cuda" else _even_share(config, capacity)
     config = msgspec.structs.replace(config, device=device, cpus_per_replica=config.cpus_per_replica or default_cpus)
@@ -67,7 +70,7 @@ def resolve(config: EngineConfig, capacity: Capacity) -> EngineConfig:
 
 
 def shortage(config: EngineConfig, capacity: Capacity) -> str | None:
-    """Why the nodes that are there cannot hold the minimum of replicas."""
+    """Return why the current nodes cannot hold the minimum number of replicas, or None if they can."""
     size, replicas = _size(config), max(config.replica_range[0], 1)
     if capacity.room(size) >= replicas:
         return None
@@ -84,23 +87,23 @@ def shortage(config: EngineConfig, capacity: Capacity) -> str | None:
 
 
 def reservation(config: EngineConfig, capacity: Capacity, replicas: int, taken_cpus: float) -> dict[str, float] | None:
-    """The bundle of a replica that joins `replicas` others, or None if it has to wait for a node to join."""
+    """Return the placement group bundle for a new replica beside `replicas` others, or None to wait for a new node."""
     cpus, gpus = size = _size(config)
     if capacity.private:
-        cpus = 0  # There is nobody to keep out, and Ray Data and other LLMs must run beside it.
+        cpus = 0  # A private Ray has no other users, and Ray Data and other LLMs must run beside the replica.
     elif replicas < capacity.room(size):
-        # The cluster's last CPU stays free, or the tasks that feed the replicas would wait for ever.
-        # Among several nodes a replica must reserve something, since that is what spreads them.
+        # Leave the cluster's last CPU free, or the tasks that feed the replicas would wait forever. With several nodes,
+        # a replica must reserve something, since reservations are what spread the replicas.
         least = 0 if gpus or (len(capacity.nodes) == 1 and not capacity.may_grow) else 1
         cpus = max(least, min(cpus, math.floor(capacity.cpus - taken_cpus) - 1))
     elif replicas and not gpus and not capacity.may_grow:
-        return None  # It might get that last CPU.
+        return None  # The new replica might take the cluster's last CPU.
     bundle: dict[str, float] = {name: count for name, count in (("CPU", cpus), ("GPU", gpus)) if count}
     return bundle or {"memory": 1}  # Ray refuses an empty bundle.
 
 
 def group_prefix(driver: Any) -> str:
-    """How the names of a driver's placement groups start."""
+    """Return the prefix of the names of a driver's placement groups."""
     return f"rayform-{ray_internals.actor_id(driver)}-"
 
 
@@ -116,7 +119,7 @@ def _size(config: EngineConfig) -> Size:
 
 
 def _even_share(config: EngineConfig, capacity: Capacity) -> int:
-    """The most CPUs each with which the maximum of replicas fits."""
+    """Return the most CPUs per replica with which the maximum number of replicas still fits, and at least 1."""
     for cpus in range(max(node.cpus for node in capacity.nodes), 1, -1):
         if sum(node.cpus // cpus for node in capacity.nodes) >= config.replica_range[1]:
             return cpus

@@ -1,4 +1,4 @@
-"""Every private name of Ray's that rayform uses. Each is looked up when it is needed, and none is taken on trust."""
+"""All of rayform's uses of Ray's private APIs. Each name is looked up on use, and a missing one is a clear error."""
 
 import contextlib
 import inspect
@@ -25,11 +25,11 @@ PRIVATE_ENVIRONMENT = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # Workers share this process's packages.
-    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # How often Ray's agent surveys the machine.
+    "REPORTER_UPDATE_INTERVAL_MS": "60000",  # How often Ray's agent collects machine statistics.
 }
 PRIVATE_SETTINGS = {
     "worker_niceness": 0,
-    # Each of Ray's timers interrupts an engine that uses every core, and these serve a dashboard or other nodes.
+    # Ray's timers interrupt an engine that uses every core, and these only serve a dashboard or other nodes.
     "task_events_report_interval_ms": 0,
     "event_stats": False,
     "raylet_report_resources_period_milliseconds": 1000,
@@ -54,21 +54,21 @@ def init(*, verbose: bool, **options: Any) -> None:
         ray.init(**options)
         return
     warnings.filterwarnings("ignore", "Tip: In future versions of Ray", FutureWarning)  # Older releases print it.
-    # That listener prints a paragraph on standard output for each worker that dies, whatever the options say.
+    # Ray's error listener prints a paragraph to standard output for each worker that dies, whatever the options.
     with _patch(_ERROR_LISTENER, lambda *_: None):
         ray.init(logging_level=logging.ERROR, log_to_driver=False, **options)
 
 
 def start_private(labels: dict[str, str], *, verbose: bool) -> None:
-    """Starts a Ray that listens on loopback only and contacts nobody, or else none."""
+    """Start a local Ray that listens only on loopback and contacts no other host, or raise a RunError."""
     _find(_NODE)
     with (
         _environment(PRIVATE_ENVIRONMENT),
-        # Ray read two of those variables when it was imported.
+        # Ray already read two of those variables at import, so patch its copies too.
         _patch(_CLUSTER_SWITCH, False),
         _patch(_UV_SWITCH, False),
         _without_cloud_probe() as dashboard_homes,
-        # One machine has nothing to autoscale, and the workers' logs are in files all the same.
+        # One machine has nothing to autoscale, and workers write their log files without the log monitor.
         _patch(_START_AUTOSCALER, mock.Mock()),
         contextlib.nullcontext() if verbose else _patch(_START_LOG_MONITOR, mock.Mock()),
     ):
@@ -87,12 +87,12 @@ def start_private(labels: dict[str, str], *, verbose: bool) -> None:
 
 
 def is_ray_client() -> bool:
-    """Whether this process reaches its cluster through ray://."""
+    """Tell whether this process is connected through Ray Client (ray://)."""
     return bool(_find("ray.util.client.ray.is_connected")())
 
 
 def session_name() -> str:
-    """Return what tells this cluster from an earlier one. Only newer releases of Ray have a public call for it."""
+    """Return Ray's session name, which tells this cluster from an earlier one. Only newer Ray has a public call."""
     return str(_find("ray._private.worker.global_worker").node.session_name)
 
 
@@ -101,20 +101,20 @@ def actor_id(actor: Any) -> str:
 
 
 def has_autoscaler() -> bool:
-    """Only `ray up` and KubeRay give nodes an instance id."""
+    """Tell whether the cluster autoscales, by its nodes' instance ids, which only `ray up` and KubeRay assign."""
     return any(node.instance_id for node in _cluster_status().cluster_resource_state.node_states)
 
 
 def is_refused_by_autoscaler(group_id: str) -> bool:
-    """Whether it has no node to offer for this placement group, for want of a node type or within its limits."""
+    """Tell whether the autoscaler cannot add a node for this placement group: no type fits, or it is at its limit."""
     refused = _cluster_status().autoscaling_state.infeasible_gang_resource_requests
     return any(request.details.startswith(group_id) for request in refused)
 
 
 def deposit(jobs_client: Any, name: str, data: bytes) -> None:
-    """Leaves data in the memory of a cluster's head, as a package that no job lists. Ray drops it in ten minutes."""
+    """Upload a job's secrets to the head node's memory, as a package that no job lists. Ray drops it in ten minutes."""
     _find("ray.job_submission.JobSubmissionClient._do_request")
-    # Asking for a package starts its expiry. A redirect would take the data to a host that the user has not named.
+    # The GET starts the package's expiry timer. A redirect would send the data to a host that the user has not named.
     for method, body, expected in (("GET", None, 404), ("PUT", data, 200)):
         reply = jobs_client._do_request(method, f"/api/packages/gcs/{name}.zip", data=body, allow_redirects=False)
         if reply.status_code != expected:
@@ -122,7 +122,7 @@ def deposit(jobs_client: Any, name: str, data: bytes) -> None:
 
 
 def withdraw(name: str) -> bytes | None:
-    """In a submitted job: what `deposit` has left, which is then gone from the cluster."""
+    """Fetch and delete the data that `deposit` uploaded, from inside the submitted job. Return None if it is gone."""
     store, key = _find("ray._raylet.GcsClient")(address=os.environ["RAY_ADDRESS"]), f"gcs://{name}.zip".encode()
     data: bytes | None = store.internal_kv_get(key, namespace=None)
     store.internal_kv_del(key, del_by_prefix=False, namespace=None)
@@ -136,7 +136,10 @@ def _cluster_status() -> Any:
 
 @contextlib.contextmanager
 def _without_cloud_probe() -> Iterator[list[str]]:
-    """The dashboard's process asks cloud metadata services where it runs, unless its home holds a cluster file."""
+    """Keep Ray's dashboard process from querying cloud metadata services, and yield the home folders given to it.
+
+    The process skips those queries if its home folder holds a cluster config file.
+    """
     start_dashboard, homes = _find(_START_DASHBOARD), []
     signature = inspect.signature(start_dashboard)
     if "session_dir" not in signature.parameters:
@@ -145,7 +148,7 @@ def _without_cloud_probe() -> Iterator[list[str]]:
     def start(*args: Any, **kwargs: Any) -> Any:
         homes.append(home := signature.bind(*args, **kwargs).arguments["session_dir"])
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
-        user_packages = site.getuserbase()  # Python looks for them in the home.
+        user_packages = site.getuserbase()  # Python derives this from HOME, which is about to change.
         with _environment({"HOME": home, "PYTHONUSERBASE": user_packages}):
             return start_dashboard(*args, **kwargs)
 
@@ -154,7 +157,7 @@ def _without_cloud_probe() -> Iterator[list[str]]:
 
 
 def _listening_addresses() -> list[str]:
-    """Of the processes that Ray has started, as the operating system sees them."""
+    """Return the IP addresses on which Ray's processes listen, according to the operating system."""
     psutil = _find("ray._private.services.psutil")
     addresses = []
     for started in (each for kind in _find(f"{_NODE}.all_processes").values() for each in kind):

@@ -1,6 +1,6 @@
-"""Environment variables that workers need and that nobody else may read.
+"""Secret environment variables, such as HF_TOKEN, that workers need.
 
-Ray shows a runtime_env in its listings and logs, so they travel only as arguments of calls.
+Ray shows a runtime_env in its listings and logs, so secrets are passed only as arguments of remote calls.
 """
 
 import os
@@ -17,7 +17,7 @@ class Secrets:
 
     @classmethod
     def read(cls, names: Iterable[str]) -> Self:
-        """Only those that the user has named leave this process."""
+        """Read the environment variables that the user named. No others are sent to workers."""
         return cls({name: _value(name) for name in names})
 
     def install(self) -> None:
@@ -31,7 +31,7 @@ def _value(name: str) -> str:
 
         value = get_token()  # What `hf auth login` has stored.
     if not value:
-        # `--secrets $HF_TOKEN` makes a name of the token itself.
+        # `--secrets $HF_TOKEN` passes the token itself as the name, so hide a name that could be a secret.
         is_plain_name = name.isupper() and "_" in name
         shown = name if is_plain_name else f"{name[:3]}..."
         raise InputError(f"secrets names the environment variable {shown}, which is not set")
