@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from ...params.class_schema import ClassSchema
 from ...params.structured import StructuredOutputsParams
 from .automaton import build_automaton, has_small_dfa
-from .table import Table
+from .table import MaskTable
 from .translation import translate
 from .vocabulary import Vocabulary
 
@@ -24,7 +24,7 @@ class Grammar:
     """The keywords that only validation enforces, each with its location in the schema."""
     warnings: list[str]
     """Warnings about schema keywords that constrain nothing, such as a misspelt one."""
-    masks: Table | str
+    masks: MaskTable | str
     """A table of precomputed masks, or the Lark grammar from which llguidance computes them."""
     source_bytes: int
     has_quotes: bool = False
@@ -45,10 +45,10 @@ def compile_grammar(params: StructuredOutputsParams, vocabulary: Vocabulary, use
     `uses` is how many requests are known to share the constraint. Many uses favour a table. It changes no answer.
     """
     texts, lark, unenforced, warnings, has_quotes = translate(params)
-    masks: Table | str = lark
+    masks: MaskTable | str = lark
     affordable_states = min(uses * _TABLE_STATES_PER_USE, _MAX_TABLE_STATES)
     if texts and uses >= _MIN_TABLE_USES and texts.states <= affordable_states and has_small_dfa(texts):
-        masks = Table.build(build_automaton(texts), vocabulary)
+        masks = MaskTable.build(build_automaton(texts), vocabulary)
     source_bytes = len(str(getattr(params, params.kind)))
     if isinstance(params.json, ClassSchema) and isinstance(params.json.model, bytes):
         source_bytes += len(params.json.model)

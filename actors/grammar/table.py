@@ -16,7 +16,7 @@ from .vocabulary import Vocabulary
 _NO_BYTE = -1
 
 
-class Table(NamedTuple):
+class MaskTable(NamedTuple):
     byte_classes: NDArray[np.uint8]
     transitions: NDArray[np.int32]
     accepting: NDArray[np.bool_]
@@ -40,12 +40,12 @@ class Table(NamedTuple):
 
 
 class TableMatcher:
-    """Looks up transitions and masks in a `Table`, and creates a cursor for each answer.
+    """Looks up transitions and masks in a `MaskTable`, and creates a cursor for each answer.
 
     It reads single entries through memoryviews, which are faster than numpy indexing.
     """
 
-    def __init__(self, table: Table, vocabulary: Vocabulary) -> None:
+    def __init__(self, table: MaskTable, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.masks = table.masks
         self.mask_rows = table.mask_rows.data

@@ -32,7 +32,7 @@ class Translation(NamedTuple):
     has_quotes: bool = False
 
 
-class Reading(NamedTuple):
+class ParsedConstraint(NamedTuple):
     texts: Expression
     """The texts that masks allow."""
     unenforced: list[str]
@@ -65,21 +65,21 @@ def translate(params: StructuredOutputsParams) -> Translation:
     return Translation(texts, lark, unenforced, warnings, slots is not None)
 
 
-def read_texts(params: StructuredOutputsParams) -> Reading:
+def read_texts(params: StructuredOutputsParams) -> ParsedConstraint:
     """Parse a choice, regex, GBNF grammar or JSON schema into an expression. Lark grammars are not supported."""
     if params.choice is not None:
-        return Reading(lexeme(choice(map(text, params.labels()))), [], [])
+        return ParsedConstraint(lexeme(choice(map(text, params.labels()))), [], [])
     if params.grammar is not None:
-        return Reading(with_safe_lexemes(read_gbnf(params.grammar)), [], [])
+        return ParsedConstraint(with_safe_lexemes(read_gbnf(params.grammar)), [], [])
     if params.regex is not None:
         texts = read_regex(params.regex)
         if texts is NOTHING or (texts.states == UNBOUNDED and Derivatives().proves_empty(texts)):
             raise ConstraintError(f"no text can satisfy the regex {params.regex!r:.200}")
-        return Reading(lexeme(texts), [], [])
+        return ParsedConstraint(lexeme(texts), [], [])
     return read_schema(params)
 
 
-def read_schema(params: StructuredOutputsParams, missing: Collection[Slot] = ()) -> Reading:
+def read_schema(params: StructuredOutputsParams, missing: Collection[Slot] = ()) -> ParsedConstraint:
     """Translate a JSON constraint into an expression, leaving out the `missing` quotes that a source cannot supply."""
     if isinstance(schema := params.schema(), ClassSchema):
         from .schema.checking.pydantic_classes import PydanticClass
@@ -88,7 +88,7 @@ def read_schema(params: StructuredOutputsParams, missing: Collection[Slot] = ())
     document = Document(schema)
     texts, unenforced, slots = translate_schema(document, params, missing)
     JsonValidator(document)  # This checks the parts of the schema that no answer reaches.
-    return Reading(texts, unenforced, document.warnings(), slots if document.has_quotes else None)
+    return ParsedConstraint(texts, unenforced, document.warnings(), slots if document.has_quotes else None)
 
 
 def _check_source(params: StructuredOutputsParams) -> None:

@@ -23,7 +23,7 @@ from .expressions import (
 )
 from .scanner import Scanner
 
-_LAYOUT = re.compile(r"(?:\s|#.*)*+")
+_SPACE_OR_COMMENTS = re.compile(r"(?:\s|#.*)*+")
 _DEFINITION = re.compile(r"([\w-]++)\s*::=")
 _NAME = re.compile(r"[\w-]+")
 _COUNTS = re.compile(r"\{ *(?:(\d+)|(\d*) *, *(\d*)) *\}", re.ASCII)
@@ -36,7 +36,7 @@ _INLINE_DEPTH = 20
 def is_gbnf(source: str) -> bool:
     """Tell whether a grammar is GBNF and not Lark. Only its first definition counts, since a literal may hold `::=`."""
     scanner = Scanner(source, "grammar")
-    scanner.match(_LAYOUT)
+    scanner.match(_SPACE_OR_COMMENTS)
     return scanner.match(_DEFINITION) is not None
 
 
@@ -61,7 +61,7 @@ class _Parser:
 
     def parse(self) -> dict[str, Rule]:
         scanner, defined = self._scanner, set()
-        while self._skip_layout():
+        while self._skip_space():
             definition = scanner.match(_DEFINITION) or scanner.fail("a rule should start here")
             if definition[1] in defined:
                 scanner.fail(f"the rule {definition[1]} is defined twice", definition.start())
@@ -73,8 +73,8 @@ class _Parser:
                 scanner.fail(f"the rule {name} is not defined", position)
         return self._rules
 
-    def _skip_layout(self) -> str:
-        self._scanner.match(_LAYOUT)
+    def _skip_space(self) -> str:
+        self._scanner.match(_SPACE_OR_COMMENTS)
         return self._scanner.peek()
 
     def _alternatives(self) -> Expression:
@@ -85,9 +85,9 @@ class _Parser:
 
     def _sequence(self) -> Expression:
         scanner, parts = self._scanner, []
-        while self._skip_layout() not in ("", "|", ")") and not _DEFINITION.match(scanner.source, scanner.position):
+        while self._skip_space() not in ("", "|", ")") and not _DEFINITION.match(scanner.source, scanner.position):
             part = self._atom()
-            while self._skip_layout() and (bounds := scanner.quantifier(_COUNTS)):
+            while self._skip_space() and (bounds := scanner.quantifier(_COUNTS)):
                 part = repeat(part, *bounds)
             parts.append(part)
         return sequence(*parts)

@@ -20,7 +20,7 @@ from .expressions import (
 from .regexes import read_regex
 from .scanner import Scanner
 
-_LAYOUT = re.compile(r"(?:\s|#.*|//.*)*+")
+_SPACE_OR_COMMENTS = re.compile(r"(?:\s|#.*|//.*)*+")
 _DEFINITION = re.compile(r"[?!]?([\w-]++)(?:\.-?\d+)?(?:\[[^\]\n]*\])? *(?:::_ *)?:(?!:)")
 _STATEMENT = re.compile(r"%(?:ignore|import|declare|llguidance)\b")
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*+"[a-z]*|/(?:\\.|[^/\\])++/[a-z]*', re.DOTALL)
@@ -48,7 +48,7 @@ class _Outline:
         self.definitions: dict[str, int] = {}
 
     def read(self) -> None:
-        while self._skip_layout():
+        while self._skip_space():
             if definition := self.scanner.match(_DEFINITION):
                 self.definitions[definition[1]] = definition.start()
                 self.rules[definition[1]].body = self._alternatives()
@@ -56,14 +56,14 @@ class _Outline:
                 self.scanner.match(_STATEMENT)
                 self._atom()
 
-    def _skip_layout(self) -> str:
-        self.scanner.match(_LAYOUT)
+    def _skip_space(self) -> str:
+        self.scanner.match(_SPACE_OR_COMMENTS)
         return self.scanner.peek()
 
     def _alternatives(self) -> Expression:
         scanner = self.scanner
         options: list[list[Expression]] = [[]]
-        while self._skip_layout() not in ("", ")", "]") and not self._at_statement():
+        while self._skip_space() not in ("", ")", "]") and not self._at_statement():
             if scanner.take("|"):
                 options.append([])
             elif options[-1] and (count := scanner.match(_COUNT)):
@@ -78,7 +78,7 @@ class _Outline:
 
     def _atom(self) -> Expression:
         scanner = self.scanner
-        self._skip_layout()
+        self._skip_space()
         if name := scanner.match(_NAME):
             return self.rules[name[0]]
         if literal := scanner.match(_LITERAL):
@@ -92,7 +92,7 @@ class _Outline:
                 scanner.next()
                 return inside if bracket == "(" else optional(inside)
             case "{":  # Inline JSON, or a nested grammar.
-                while self._skip_layout() and not scanner.take("}"):
+                while self._skip_space() and not scanner.take("}"):
                     self._atom()
             case "<":
                 scanner.fail("an answer cannot hold a special token", scanner.position - 1)

@@ -45,7 +45,7 @@ _FLAGS = re.compile(r"\?([aimsux]*)(?:-([imsx]+))?([:)])")
 _GROUP_NAME = re.compile(r"\?P?<(\w+)>")
 _LOOKAROUND = re.compile(r"\?(<?)([=!])")
 _COMMENT = re.compile(r"\(\?#[^)]*\)")
-_LAYOUT = re.compile(r"(?:\s|#.*)+", re.ASCII)
+_SPACE_OR_COMMENTS = re.compile(r"(?:\s|#.*)+", re.ASCII)
 _BACKREFERENCE = re.compile(r"\\(?![0-7]{3})([1-9]\d?)|\\k<(\w+)>|\(\?P=(\w+)\)")
 _PROPERTY = re.compile(r"[pP](\{[^}]*\}|[A-Z])")
 _SURROGATE_PAIR = re.compile(r"u([dD][89abAB][0-9a-fA-F]{2})\\u([dD][c-fC-F][0-9a-fA-F]{2})")
@@ -88,18 +88,18 @@ class RegexParser:
 
     def _sequence(self) -> Syntax:
         parts = []
-        while self._skip_layout() not in ("", "|", ")"):
+        while self._skip_space() not in ("", "|", ")"):
             parts.append(self._quantified(self._atom()))
         plain = [part for part in parts if isinstance(part, Expression)]
         return sequence(*plain) if len(plain) == len(parts) else Compound("sequence", tuple(parts))
 
-    def _skip_layout(self) -> str:
-        while self.scanner.match(_COMMENT) or ("x" in self._flags and self.scanner.match(_LAYOUT)):
+    def _skip_space(self) -> str:
+        while self.scanner.match(_COMMENT) or ("x" in self._flags and self.scanner.match(_SPACE_OR_COMMENTS)):
             pass
         return self.scanner.peek()
 
     def _quantified(self, atom: Syntax) -> Syntax:
-        self._skip_layout()
+        self._skip_space()
         start = self.scanner.position
         if not (bounds := self.scanner.quantifier()):
             return atom
