@@ -170,7 +170,7 @@ class Constraint:
         kind, cursor = self.params.kind, self._tier.start(None)
         tokens = self._vocabulary.spell(text.encode(errors="surrogatepass"))
         if tokens is None:
-            return f"the answer cannot be checked against the {kind}: the tokenizer cannot spell it"
+            return f"the answer cannot be checked against the {kind}: the tokenizer cannot encode it"
         for count, token in enumerate(tokens):
             try:
                 cursor.advance([token])

@@ -81,7 +81,7 @@ class MatcherCursor(ClosingCursor):
 
     def read(self, text: bytes) -> None:
         if (tokens := self._vocabulary.spell_shortest(text)) is None:
-            raise ConstraintError(f"the constraint cannot go on: the tokenizer cannot spell {text!r:.80}")
+            raise ConstraintError(f"the answer cannot be continued: the tokenizer cannot encode {text!r:.80}")
         self.advance(tokens)
 
     def copy(self) -> "MatcherCursor":
@@ -178,7 +178,9 @@ class _TokenSource(SimpleNamespace):
 
 def _raise_if_failed(matcher: LLMatcher) -> None:
     if matcher.is_error():
-        raise ConstraintError(f"the constraint cannot go on: {_first_line(matcher.get_error())}")
+        raise ConstraintError(
+            f"the answer cannot be continued under the constraint: {_first_line(matcher.get_error())}"
+        )
 
 
 def _first_line(message: str) -> str:

@@ -95,7 +95,7 @@ class TableCursor(ClosingCursor):
         """The row of `masks` for the current state."""
         row = self._table.mask_rows[self._state]
         if row == 0 and not self.can_end():
-            raise ConstraintError("the constraint cannot go on: the tokenizer has no token for what must come next")
+            raise ConstraintError("the answer cannot be continued: the tokenizer has no token for the required text")
         return row
 
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:

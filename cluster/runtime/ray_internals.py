@@ -118,7 +118,7 @@ def deposit(jobs_client: Any, name: str, data: bytes) -> None:
     for method, body, expected in (("GET", None, 404), ("PUT", data, 200)):
         reply = jobs_client._do_request(method, f"/api/packages/gcs/{name}.zip", data=body, allow_redirects=False)
         if reply.status_code != expected:
-            raise ConnectionError(f"it answered {reply.status_code} when it was offered the job's secrets")
+            raise ConnectionError(f"uploading the job's secrets failed with HTTP status {reply.status_code}")
 
 
 def withdraw(name: str) -> bytes | None:
