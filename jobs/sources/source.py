@@ -30,6 +30,7 @@ logger = logging.getLogger("rayform")
 
 TAIL_BYTES = 64 * 1024
 HASHED_AT_ONCE = 4 * 2**20
+FILE_ROWS_BYTES = 4 * 2**20  # Of the tables of documents, whose rows are large.
 KEPT_BYTES = 64 * 2**20
 PIECE_BYTES = 32 * 2**20
 """Of the tables in which a span of rows comes. The last batch may take one past it."""
@@ -215,10 +216,10 @@ class Source:
         """
         spans, ahead = itertools.tee(spans)
         if self._format.is_row_per_file:
-            slices = self._file_rows(itertools.chain.from_iterable(ahead), KEPT_BYTES * keep)
-        else:
-            slices = self._slices(itertools.chain.from_iterable(map(_runs, ahead)))
-        return (_pieces(slices, len(span)) for span in spans)
+            rows = self._file_rows(itertools.chain.from_iterable(ahead), KEPT_BYTES * keep)
+            return (map(pa.Table.combine_chunks, _pieces(rows, len(span), FILE_ROWS_BYTES)) for span in spans)
+        slices = self._slices(itertools.chain.from_iterable(map(_runs, ahead)))
+        return (_pieces(slices, len(span), PIECE_BYTES) for span in spans)
 
     def _file_rows(self, positions: Iterable[int], room: int) -> Iterator[pa.Table]:
         """Yield the rows of files that have one each, reading several at once. Keep `room` bytes of them."""
@@ -310,11 +311,11 @@ def _runs(span: Sequence[int]) -> Iterator[range]:
         yield range(rows[0], rows[-1] + 1)
 
 
-def _pieces(slices: Iterator[pa.Table], rows: int) -> Iterator[pa.Table]:
-    """The next `rows` rows."""
+def _pieces(slices: Iterator[pa.Table], rows: int, most_bytes: int) -> Iterator[pa.Table]:
+    """Yield the next `rows` rows, in tables of about `most_bytes`."""
     while rows:
         piece, size = [], 0
-        while rows and size < PIECE_BYTES:
+        while rows and size < most_bytes:
             piece.append(table := next(slices))
             rows -= len(table)
             size += table.get_total_buffer_size()
