@@ -17,7 +17,7 @@ import ray
 
 from ...params.errors import RunError
 
-TESTED_RAY = ">=2.61,<2.62"
+TESTED_RAY = ">=2.53,<2.62"
 JOBS_CLIENT_LOGGER = "ray.dashboard.modules.dashboard_sdk"
 
 PRIVATE_ENVIRONMENT = {

@@ -3,6 +3,8 @@
 import itertools
 import os
 import urllib.request
+from contextlib import suppress
+from urllib.error import URLError
 
 import pytest
 import ray
@@ -21,7 +23,8 @@ def live_nodes():
 def metrics():
     url = f"http://127.0.0.1:{live_nodes()[0]['MetricsExportPort']}/metrics"
     request = urllib.request.Request(url, headers={"Authorization": f"Bearer {os.environ['RAY_AUTH_TOKEN']}"})
-    with urllib.request.urlopen(request) as response:
+    lines = []
+    with suppress(URLError), urllib.request.urlopen(request) as response:  # Ray's agent may have yet to listen.
         lines = [line for line in response.read().decode().splitlines() if line.startswith("ray_rayform_")]
     return {line.partition("{")[0]: float(line.rpartition(" ")[2]) for line in lines}
 
