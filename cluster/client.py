@@ -109,6 +109,14 @@ class Client:
     def reset_prefix_cache(self) -> None:
         result(self.call("reset_prefix_cache"))
 
+    def wait_for_interrupt(self, seconds: float) -> None:
+        """Return after `seconds`, or as soon as any client calls `interrupt`."""
+        result(self.call("wait_for_interrupt", seconds))
+
+    def interrupt(self, seconds: float) -> None:
+        """Wake the clients in `wait_for_interrupt`, and wait up to `seconds` until they are all back in it."""
+        result(self.call("interrupt", seconds))
+
     def backlog(self) -> int:
         """Return how many requests, of all clients, are waiting or running."""
         count: int = result(self.call("backlog"))

@@ -1,5 +1,6 @@
 """Turns a client's requests into a submission to the driver."""
 
+import datetime
 import functools
 import hashlib
 import zlib
@@ -32,10 +33,10 @@ def pack(
     """Takes requests with their positions, until it has enough bytes. Those that cannot be encoded fail."""
     submission, attached, failures = wire.Submission(expected=expected), {}, []
     # It holds the params, so that no others get their id.
-    by_identity: dict[int, tuple[int, SamplingParams | None]] = {}
+    by_identity: dict[int, tuple[int, bytes | None, SamplingParams | None]] = {}
     index_by_value: dict[wire.PackedParams, int] = {}
     pickle_once, attach_once = functools.cache(pickle_class), functools.cache(_attachment)
-    nbytes, sizes = 0, {}
+    greedy_key, nbytes, sizes = functools.cache(_greedy_key), 0, {}
     for position, request in requests:
         if isinstance(request, RequestOutput):
             failures.append(msgspec.structs.replace(request, request_id=str(position)))
@@ -43,7 +44,8 @@ def pack(
         try:
             if id(request.params) not in by_identity:
                 packed, constraint = wire.pack_params(request.params, pickle_once)
-                by_identity[id(request.params)] = index_by_value.setdefault(packed, len(index_by_value)), request.params
+                index = index_by_value.setdefault(packed, len(index_by_value))
+                by_identity[id(request.params)] = index, greedy_key(packed), request.params
                 if packed.constraint_key and constraint:
                     submission.constraints[packed.constraint_key] = constraint
             body, prefixes = wire.encode_body(request), _prefixes(request.prompt)
@@ -56,7 +58,10 @@ def pack(
                 prefixes = [zlib.crc32(adapter.key.encode(), prefix) for prefix in prefixes]
                 # One copy serves any number of requests, so it counts toward no window of bytes.
                 attached.setdefault(position, []).append(Attachment(adapter.key.encode(), 0, adapter.data))
-            submission.requests.append((position, body, by_identity[id(request.params)][0], prefixes))
+            index, params_key, _ = by_identity[id(request.params)]
+            if (params_key or request.pooling) and not request.stream:
+                submission.shared_keys[position] = _shared_key(request, params_key or b"", attach_once)
+            submission.requests.append((position, body, index, prefixes))
             nbytes += len(body)
         except Exception as error:  # Pickling a logits processor can raise anything.
             failures.append(RequestOutput.failed(position, wire.describe(error), _samples(request.params)))
@@ -64,6 +69,24 @@ def pack(
             break
     submission.params = list(index_by_value)
     return submission, attached, failures
+
+
+def _greedy_key(packed: wire.PackedParams) -> bytes | None:
+    """Hash all of greedy params but their seed. Params that sample, or have a logits processor, have no key."""
+    if packed.fields is None or packed.processors is not None:
+        return None
+    fields = msgspec.msgpack.decode(packed.fields)
+    fields.pop("seed", None)
+    # A chat template may print the date.
+    described = msgspec.msgpack.encode((fields, packed.constraint_key, datetime.date.today()))
+    return hashlib.blake2b(described, digest_size=16).digest() if fields.get("temperature") == 0 else None
+
+
+def _shared_key(request: Request, params_key: bytes, attach: Callable[[bytes], Attachment]) -> bytes:
+    digest = hashlib.sha256(params_key + wire.encode_body(msgspec.structs.replace(request, salt=0)))
+    for image in request.prompt.images:
+        digest.update(attach(image).key)
+    return digest.digest()
 
 
 def _detach(

@@ -80,6 +80,8 @@ class RequestOutput(WithVars, msgspec.Struct, omit_defaults=True):
     """Always None, as in vLLM's offline API by default."""
     pooled: bytes | None = None
     """The vector of a pooling request, in float32. Its one sample has no text, and tells whether it failed."""
+    resampled: bool = False
+    """Whether a first answer was rejected, so that it was sampled again."""
 
     @classmethod
     def failed(cls, request_id: int, error: str, samples: int = 1) -> Self:
@@ -166,6 +168,8 @@ class Stats(TokenCounts):
     """Deliveries of one grammar to one worker."""
     retried_requests: int = 0
     """Requests sent again because their worker died."""
+    deduplicated_requests: int = 0
+    """Greedy requests that got the output of an equal one, and so never reached an engine."""
     replicas: list[ReplicaStats] = []
     """The replicas that are ready now."""
     fallbacks: list[str] = []

@@ -43,6 +43,8 @@ class Submission(msgspec.Struct):
     constraints: dict[str, bytes] = {}
     expected: int = 0
     """How many rows the whole job has, if that is known."""
+    shared_keys: dict[int, bytes] = {}
+    """By position, for the requests whose output does not depend on chance: a hash that equal requests share."""
 
 
 class Work(msgspec.Struct):

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import time
 from collections import deque
 from collections.abc import Awaitable
 
@@ -21,6 +22,7 @@ from .requests import Run
 from .startup import EngineRecipe
 
 MAX_UNREAD_NOTICES = 1000
+_POLL_SECONDS = 0.05
 SHUT_DOWN = "this LLM has been shut down"
 
 
@@ -31,6 +33,7 @@ class Driver:
         self._runs: dict[str, Run] = {}
         self._notices: deque[wire.Notice] = deque(maxlen=MAX_UNREAD_NOTICES)
         self._has_notices = asyncio.Event()
+        self._interrupted, self._listeners = asyncio.Event(), 0
         self._dispatcher = Dispatcher(config, policy, recipe, log_level, self._notify)
         gc.freeze()  # Requests set off full collections, which need not walk all of Ray each time.
 
@@ -80,8 +83,27 @@ class Driver:
         return self._dispatcher.stats()
 
     async def reset_prefix_cache(self) -> None:
+        self._dispatcher.duplicates.forget()
         resets = (replica.reset_prefix_cache() for replica in self._dispatcher.replicas.ready)
         await asyncio.gather(*resets, return_exceptions=True)  # A replica that has died has lost its cache anyway.
+
+    async def wait_for_interrupt(self, seconds: float) -> None:
+        """Return after `seconds`, or as soon as somebody calls `interrupt`."""
+        self._listeners += 1
+        try:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._interrupted.wait(), seconds)
+        finally:
+            self._listeners -= 1
+
+    async def interrupt(self, seconds: float) -> None:
+        """Wake the callers of `wait_for_interrupt`, and wait up to `seconds` until they have all called it again."""
+        listeners, deadline = self._listeners, time.monotonic() + seconds
+        self._interrupted.set()
+        self._interrupted = asyncio.Event()
+        await asyncio.sleep(_POLL_SECONDS)
+        while self._listeners < listeners and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def backlog(self) -> int:
         return self._dispatcher.backlog

@@ -17,6 +17,7 @@ from ...params.config import EngineConfig
 from ...params.errors import RunError
 from ...params.outputs import ReplicaStats, RequestOutput, Stats
 from .compiler_pool import CompilerPool
+from .duplicates import Duplicates
 from .mask_cache import MaskCache
 from .metrics import Metrics
 from .policy import Policy, max_running
@@ -66,6 +67,7 @@ class Dispatcher:
         self._poison_requests = 0
         self._has_answered = False
         self._broken: Exception | None = None
+        self.duplicates = Duplicates(policy.remembered_output_bytes)
         self.masks = MaskCache(policy.driver_mask_bytes, notify)
         self.compilers = CompilerPool(policy, self.spawn, self._forget_mask_if_unused, self._on_compiled)
         self.replicas = ReplicaPool(self, config, policy, recipe, log_level)
@@ -120,10 +122,12 @@ class Dispatcher:
         self._compile_grammars(requests, submission)
         for request in requests:
             self._requests[request.id] = run.requests[request.id] = request
+            request.shared_key = submission.shared_keys.get(request.position)
             if request.params.constraint_key is not None:
                 request.mask = self.masks.acquire(request.params.constraint_key)
         self._expected = submission.expected
-        self._admit(requests)
+        self._go_on(*self.duplicates.sort(requests))
+        self._dispatch()
         self.replicas.allow_starts()
         self._rescale()
 
@@ -140,6 +144,7 @@ class Dispatcher:
     def stats(self) -> Stats:
         replicas = [ReplicaStats(replica.pid, replica.node_id, replica.finished) for replica in self.replicas.ready]
         totals: dict[str, Any] = dict(self.replicas.totals(), fallbacks=list(self._fallbacks))
+        totals["deduplicated_requests"] = self.duplicates.count
         return Stats(**totals, grammars_compiled=self.masks.compiled, retried_requests=self._retried, replicas=replicas)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -171,7 +176,7 @@ class Dispatcher:
             if finished:
                 self._has_answered = True
                 replica.complete(request)
-                self._finish(request)
+                self._finish(request, output)
             elif not request.has_streamed:
                 request.has_streamed = True
                 _keep_only(request, replica)
@@ -231,6 +236,7 @@ class Dispatcher:
             self.masks.store(key, compiled)
             requests += [request for request in self._awaiting_masks.pop(key, ()) if not request.done]
         self._admit(sorted(requests, key=lambda request: request.id))
+        self._dispatch()
 
     def _forget_mask_if_unused(self, key: str) -> bool:
         if is_forgotten := self.masks.forget_if_unused(key):
@@ -247,18 +253,25 @@ class Dispatcher:
             else:
                 self._awaiting_masks.setdefault(request.mask.key, []).append(request)
         self._router.add(runnable)
-        self._dispatch()
 
     def _dispatch(self) -> None:
         self._router.dispatch(self.replicas.ready)
 
     def _fail(self, request: PendingRequest, error: str) -> None:
-        output = RequestOutput.failed(request.id, error, request.params.samples)
-        request.run.outputs.append((request.position, wire.encode_output(output)))
-        request.run.changed.set()
-        self._finish(request)
+        self._answer(request, wire.encode_output(RequestOutput.failed(request.id, error, request.params.samples)))
 
-    def _finish(self, request: PendingRequest) -> None:
+    def _answer(self, request: PendingRequest, output: bytes) -> None:
+        request.run.outputs.append((request.position, output))
+        request.run.changed.set()
+        self._finish(request, b"")  # It is not an engine's own, so it is not remembered.
+
+    def _go_on(self, to_run: list[PendingRequest], answered: list[tuple[PendingRequest, bytes]]) -> None:
+        for request, output in answered:
+            self._answer(request, output)
+        if to_run:
+            self._admit(to_run)
+
+    def _finish(self, request: PendingRequest, output: bytes | None = None) -> None:
         request.done = True
         del self._requests[request.id], request.run.requests[request.id]
         for replica in request.replicas:
@@ -266,6 +279,8 @@ class Dispatcher:
         request.attachments = ()  # A list of those that wait for a grammar may hold the request for long.
         if request.mask is not None:
             self.masks.release(request.mask)
+        if request.shared_key is not None:
+            self._go_on(*self.duplicates.release(request, output))
 
     def _end_all(self, error: Exception) -> None:
         for run in {request.run for request in self._requests.values()}:

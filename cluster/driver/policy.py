@@ -38,6 +38,8 @@ class Policy:
     """Whether one comes up while the first replica loads, so that the first constraint need not wait for a process."""
     compiler_idle_seconds: float = 120
     driver_mask_bytes: int = 512 * 2**20
+    remembered_output_bytes: int = 64 * 2**20
+    """The outputs of greedy requests that are kept for equal ones."""
     worker_mask_bytes: int = 256 * 2**20
     replica_attached_bytes: int = 128 * 2**20
     """A replica gets no new images while its requests have this many bytes of them."""

@@ -45,6 +45,8 @@ class PendingRequest:
     seed: int
     arrived_at: float
     attachments: Sequence[Attachment] = ()
+    shared_key: bytes | None = None
+    """Set while equal requests may wait for this one."""
     mask: Mask | None = None
     replicas: list[Abortable] = field(default_factory=list)
     """The replica that runs it, and a second one if the first is slow."""

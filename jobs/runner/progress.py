@@ -25,7 +25,7 @@ class Progress:
         self._stats, self._total, self._resumed = stats, total, resumed
         self._unsent = self._committed = 0
         before = stats() if shown else Stats()  # The engines may have worked for others.
-        self._earlier_requests = sum(replica.requests for replica in before.replicas)
+        self._earlier_requests = sum(replica.requests for replica in before.replicas) + before.deduplicated_requests
         self._answered: dict[tuple[str, int], int] = {}  # By replica, so that those that have left still count.
         self._history = deque([(time.monotonic(), resumed, before.generated_tokens)], maxlen=SPEED_WINDOW)
         self._stopped = threading.Event()
@@ -61,7 +61,8 @@ class Progress:
     def _status(self) -> tuple[int, str]:
         stats = self._stats()
         self._answered |= {(replica.node_id, replica.pid): replica.requests for replica in stats.replicas}
-        answered = (sum(self._answered.values()) - self._earlier_requests) // self._per_row if self._per_row else 0
+        requests = sum(self._answered.values()) + stats.deduplicated_requests - self._earlier_requests
+        answered = requests // self._per_row if self._per_row else 0
         rows = min(self._total, self._resumed + max(self._committed, self._unsent + answered))
         now, tokens = time.monotonic(), stats.generated_tokens
         since, rows_before, tokens_before = self._history[0]

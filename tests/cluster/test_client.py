@@ -227,3 +227,34 @@ def test_a_deployment_lasts_as_long_as_its_client():
     assert next(client.run([ask("alive")])).outputs[0].text == "alive"
     del client
     wait_for(lambda: not is_running(pid))
+
+
+def engine_requests(deployment):
+    return sum(replica.requests for replica in deployment.stats().replicas)
+
+
+def test_equal_greedy_requests_run_once_together_or_far_apart(deployment):
+    requests = [ask(f"duplicate {number % 3}", temperature=0, seed=number) for number in range(3000)]
+    requests[-1].salt = 7
+    ran, shared = engine_requests(deployment), deployment.stats().deduplicated_requests
+    for _ in range(2):
+        assert texts(deployment, requests) == prompts(requests)
+    assert engine_requests(deployment) - ran == 3
+    assert deployment.stats().deduplicated_requests - shared == 5997
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda _: ask("sampled", seed=1),
+        lambda _: ask("streamed", stream=True, temperature=0, output_kind=RequestOutputKind.FINAL_ONLY),
+        lambda _: ask("processed", temperature=0, logits_processors=[max]),
+        lambda _: ask("!fail", temperature=0),
+        lambda number: ask("other params", temperature=0, max_tokens=number + 1),
+        lambda number: Request(TextPrompt("other image", images=[bytes(number)]), SamplingParams(temperature=0)),
+    ],
+)
+def test_other_requests_are_never_merged(deployment, make):
+    ran = engine_requests(deployment)
+    answers(deployment, list(map(make, range(4))))
+    assert engine_requests(deployment) - ran == 4

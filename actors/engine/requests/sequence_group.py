@@ -91,9 +91,11 @@ class SequenceGroup:
                 samples, prompt_logprobs = deltas, None if self._prompt_reported else prompt_logprobs
                 self._prompt_reported = True
         cached = self._cached_tokens or 0
-        return RequestOutput(
+        output = RequestOutput(
             str(request.id), request.prompt_text, request.prompt, samples, self.finished, prompt_logprobs, cached
         )
+        output.resampled = any(sample.attempt for sample in self._samples)
+        return output
 
     def _score(self, sample: Sample) -> list[Sequence]:
         scorer = self._scorers.get(sample.index)

@@ -1,0 +1,91 @@
+"""Lets equal greedy requests share one computation, whether they are in flight together or far apart."""
+
+from collections import OrderedDict
+
+import msgspec
+
+from .requests import PendingRequest
+
+_ENTRY_BYTES = 200  # Python's own share of a remembered output.
+
+
+class _Sample(msgspec.Struct):
+    valid: bool = False
+
+
+class _Outcome(msgspec.Struct):
+    """The little of an encoded RequestOutput that tells whether it may be shared."""
+
+    outputs: list[_Sample]
+    resampled: bool = False
+
+
+_outcome_decoder = msgspec.msgpack.Decoder(_Outcome)
+
+
+class Duplicates:
+    """The first request with a key leads, and the others wait for it. The most recently used outputs are kept."""
+
+    def __init__(self, most_bytes: int) -> None:
+        self.count = 0
+        """The requests that got another's output."""
+        self._most_bytes, self._nbytes = most_bytes, 0
+        self._outputs: OrderedDict[bytes, bytes] = OrderedDict()
+        self._followers: dict[bytes, list[PendingRequest]] = {}
+
+    def sort(self, requests: list[PendingRequest]) -> tuple[list[PendingRequest], list[tuple[PendingRequest, bytes]]]:
+        """Return the requests that must run, and those whose output is known. The rest wait for their leaders."""
+        to_run, answered = [], []
+        for request in requests:
+            if (key := request.shared_key) is None:
+                to_run.append(request)
+            elif (output := self._outputs.get(key)) is not None:
+                self._outputs.move_to_end(key)
+                request.shared_key = None
+                if _is_shareable(output):
+                    answered.append((request, output))
+                else:
+                    to_run.append(request)
+            elif key in self._followers:
+                request.shared_key = None
+                self._followers[key].append(request)
+            else:
+                self._followers[key] = []
+                to_run.append(request)
+        self.count += len(answered)
+        return to_run, answered
+
+    def release(
+        self, leader: PendingRequest, output: bytes | None
+    ) -> tuple[list[PendingRequest], list[tuple[PendingRequest, bytes]]]:
+        """Sort the followers of a request that has ended. `output` is None if it was aborted, and empty if it failed."""
+        key, leader.shared_key = leader.shared_key, None
+        assert key is not None
+        followers = [each for each in self._followers.pop(key) if not (each.done or each.run.is_over)]
+        if output is None:
+            for follower in followers:
+                follower.shared_key = key
+            return self.sort(followers)
+        if not output:
+            return followers, []
+        self._remember(key, output)
+        if not followers or not _is_shareable(output):
+            return followers, []
+        self.count += len(followers)
+        return [], [(follower, output) for follower in followers]
+
+    def forget(self) -> None:
+        self._outputs.clear()
+        self._nbytes = 0
+
+    def _remember(self, key: bytes, output: bytes) -> None:
+        self._outputs[key] = output
+        self._nbytes += len(output) + _ENTRY_BYTES
+        while self._nbytes > self._most_bytes:
+            self._nbytes -= len(self._outputs.popitem(last=False)[1]) + _ENTRY_BYTES
+
+
+def _is_shareable(output: bytes) -> bool:
+    """Only a valid first attempt is: a later one depends on its request's own seed."""
+    outcome = _outcome_decoder.decode(output)
+    return not outcome.resampled and all(sample.valid for sample in outcome.outputs)
