@@ -58,7 +58,7 @@ class Duplicates:
     def release(
         self, leader: PendingRequest, output: bytes | None
     ) -> tuple[list[PendingRequest], list[tuple[PendingRequest, bytes]]]:
-        """Sort the followers of a request that has ended. `output` is None if it was aborted, and empty if it failed."""
+        """Sort the followers of a request that has ended. `output` is None after an abort, and empty after a fault."""
         key, leader.shared_key = leader.shared_key, None
         assert key is not None
         followers = [each for each in self._followers.pop(key) if not (each.done or each.run.is_over)]

@@ -30,6 +30,7 @@ _GROUPS: list[tuple[str, type[msgspec.Struct], Section]] = [
 _SPECIAL: dict[str, dict[str, Any]] = {
     "input": {"metavar": "PATH"},
     "output": {"metavar": "FOLDER"},
+    "reuse": {"metavar": "FOLDER"},
     "input_exclude": {"metavar": "GLOB"},
     "csv_skip_lines": {"type": int},
     "json": {"type": str, "metavar": "FILE", "help": "Every answer's JSON Schema, or a Pydantic class: module:Class."},

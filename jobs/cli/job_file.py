@@ -34,7 +34,13 @@ def read_job(path: Path) -> dict[str, Any]:
 def _resolve_paths(job: dict[str, Any], folder: Path) -> None:
     """Make the paths of a job or one of its steps absolute, and read the schema or grammar that it names."""
     engine, params = _section(job, "engine"), _section(job, "sampling_params")
-    for section, key in ((job, "input"), (job, "output"), (job, "examples"), (engine, "allowed_local_media_path")):
+    for section, key in (
+        (job, "input"),
+        (job, "output"),
+        (job, "reuse"),
+        (job, "examples"),
+        (engine, "allowed_local_media_path"),
+    ):
         # An empty one allows no folder, as in vLLM.
         if isinstance(section.get(key), str) and (section is job or section[key]):
             section[key] = absolute(section[key], folder)

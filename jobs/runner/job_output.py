@@ -70,7 +70,7 @@ class JobOutput:
         return self.flawed.get(shard) or len(self._plan.layout.span(shard))
 
     def begin(self) -> None:
-        self._delete_stale_files()
+        self._delete_stale_files(keeps_saved=not self._plan.is_new)
         job_input, manifest = self._plan.input, self._manifest
         manifest.input, manifest.appended_from = job_input.layout.files, job_input.appended_from
         # A file that has vanished is remembered until rows come, which may be its own after a compaction.
@@ -227,12 +227,14 @@ class JobOutput:
         unreadable = len(stamp.unreadable) * self._plan.tasks.first.sampling_params.n
         return stamp.summary.samples - stamp.summary.valid - unreadable
 
-    def _delete_stale_files(self) -> None:
+    def _delete_stale_files(self, *, keeps_saved: bool = True) -> None:
         folder, stale = self._folder, list[str]()
         if self.next_stage:
             folder.mark_changing()
             intact = set(self._plan.layout.shards).difference(self.missing)
             stale += map(part_name, sorted(folder.finished_shards() - intact))
+        for shard, names in folder.saved_files().items():
+            stale += () if keeps_saved and shard in self.next_stage else names
         in_use = {interim_name(shard, stage - 1) for shard, stage in self.next_stage.items() if stage}
         for name in [*stale, *(name for name in folder.interim_files() if name not in in_use)]:
             folder.delete(name)

@@ -25,14 +25,14 @@ _MEDIA = "allowed_local_media_path"
 class JobSecrets(msgspec.Struct):
     variables: dict[str, str]
     locations: dict[str, str]
-    """The input, the output and each step's folder of images, where their URIs may hold keys."""
+    """The input, the outputs and each step's folder of images, where their URIs may hold keys."""
     key_file: bytes | None = None
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         engines = {name: task.engine for name, task in settings.steps.tasks.items()}
         variables = Secrets.read(name for engine in engines.values() for name in engine.secrets).variables
-        locations = {"input": settings.input, "output": settings.output}
+        locations = {"input": settings.input, "output": settings.output, "reuse": settings.reuse or ""}
         locations |= {f"{_MEDIA} {name}": engine.allowed_local_media_path or "" for name, engine in engines.items()}
         secrets = cls(variables, {name: uri for name, uri in locations.items() if uri != without_secrets(uri)})
         if path := variables.get(KEY_FILE_VARIABLE):

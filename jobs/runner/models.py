@@ -15,6 +15,7 @@ from ...actors.worker import EngineFactory
 from ...cluster.client import Client
 from ...cluster.deployment import Deployment
 from ...params.config import EngineConfig
+from ...params.errors import InputError
 from ..steps.pipeline import Stage
 from ..steps.task import STUDENT_POOLING
 from .plan import Plan
@@ -67,6 +68,20 @@ class Models:
             ):
                 checked.append(engine)
                 self._record(name, identify(engine))
+
+    def identify(self, stage: Stage, rows: int) -> None:
+        """Record which model a stage has. It is started for that only if this machine cannot see it."""
+        name = stage.names[0]
+        if name not in self._lent:
+            uses_hub = self._engine_factory is None or getattr(self._engine_factory, "uses_hub", False)
+            try:
+                identity = identify(self._plan.engine_of(name), uses_hub=uses_hub)
+            except InputError:
+                pass
+            else:
+                self._record(name, identity)
+                return
+        self.client(stage, rows)
 
     def client(self, stage: Stage, rows: int) -> Client:
         """Return the client of a stage's model and adapter, and start the model for `rows` rows if it is not up."""

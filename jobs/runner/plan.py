@@ -55,6 +55,8 @@ class Plan:
         self.folder = OutputFolder(settings.output)
         if any(self.folder.holds(listing.path_of(name)) for name in listing.versions):
             raise InputError(f"the input is in the output {self.folder.name}; choose another output")
+        if settings.reuse is not None:
+            self._require_reusable(OutputFolder(settings.reuse))
         self.refresh()
         for warning in self.pipeline.warnings:
             logger.warning("%s", warning)
@@ -64,7 +66,26 @@ class Plan:
 
     def refresh(self) -> None:
         """Read the output's manifest again. What the plan says lasts only while the job owns its folder."""
-        settings, earlier = self.settings, self.folder.manifest(overwrite=self.settings.overwrite)
+        earlier = self.folder.manifest(overwrite=self.settings.overwrite)
+        if earlier is not None and not self.folder.finished_shards() and not self.folder.interim_files():
+            # A few saved requests are worth a resume, but not a refusal of a job that has been changed.
+            with suppress(InputError):
+                self._follow(earlier)
+                if [file.name for file in self.layout.segments[0].files] == list(self.input.listing.versions):
+                    return
+            earlier = None
+        self._follow(earlier)
+
+    def _require_reusable(self, earlier: OutputFolder) -> None:
+        if self.folder.is_same_as(earlier):
+            raise InputError(
+                "reuse names the job's own output, which is resumed anyway; to write a new one, set another output"
+            )
+        if not earlier.exists():
+            raise MissingInput(f"reuse names {earlier.name}, which is not the output of a job")
+
+    def _follow(self, earlier: Manifest | None) -> None:
+        settings = self.settings
         if earlier is not None and settings.append and not any(file.rows for file in earlier.input):
             earlier = None  # Files with no rows only guess their types, and no answer is lost.
         if earlier is not None:

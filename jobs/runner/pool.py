@@ -29,6 +29,7 @@ from ...params.errors import RayformError, RunError
 from ..files.paths import is_shared
 from .feeder import Feeder, map_with_feeder
 from .quiet import quiet, without_false_alarm
+from .saved_answers import LAST_SAVE_SECONDS, SAVE_SECONDS, before_stopping
 from .shards import Assignment, ShardReport, ShardRunner
 
 logger = logging.getLogger("rayform")
@@ -49,9 +50,9 @@ def on_ray_data(client: Client, engine: EngineConfig, assignment: Assignment) ->
     settings = assignment.plan.settings
     images = [task.engine.allowed_local_media_path for task in settings.steps.tasks.values()]
     is_spread = not connection.is_private() and all(
-        map(is_shared, filter(None, [settings.input, settings.output, *images]))
+        map(is_shared, filter(None, [settings.input, settings.output, settings.reuse, *images]))
     )
-    with quiet("ray.data"):
+    with quiet("ray.data"), before_stopping(lambda: client.interrupt(LAST_SAVE_SECONDS)):
         pool = _Actors(client, engine, assignment)
         with closing(pool.spread() if is_spread else pool.reports(assignment.shards, None)) as reports:
             with without_false_alarm():
@@ -64,6 +65,13 @@ class ShardFeeder(Feeder):
     def __init__(self, client: Client, assignment: Assignment) -> None:
         super().__init__()
         self._run = ShardRunner(client, assignment)
+        threading.Thread(target=self._keep_saving, args=(client,), name="rayform-saving", daemon=True).start()
+
+    def _keep_saving(self, client: Client) -> None:
+        with suppress(RunError):  # The job is over.
+            while True:
+                client.wait_for_interrupt(SAVE_SECONDS)
+                self._run.save()
 
     def __call__(self, block: pa.Table) -> pa.Table:
         return pa.table({"outcome": [pickle.dumps(self._outcome(shard)) for shard in block["shard"].to_pylist()]})

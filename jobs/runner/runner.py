@@ -3,8 +3,9 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import msgspec
 import pyarrow as pa
@@ -12,7 +13,10 @@ import pyarrow as pa
 from ...actors.worker import EngineFactory
 from ...cluster.client import Client
 from ...params.errors import RunError
+from ...params.outputs import RequestOutput
+from ...params.requests import Request
 from ..sources.sampling import sample_positions
+from ..sources.tables import Digest
 from ..steps.pipeline import Stage
 from ..steps.step import Batch, RowKey
 from ..store.parts import part_name
@@ -22,7 +26,8 @@ from .models import Models
 from .plan import Plan
 from .pool import Pool, on_ray_data
 from .progress import Progress
-from .shards import Assignment
+from .reuse import Reuse
+from .shards import Assignment, ShardRunner
 
 logger = logging.getLogger("rayform")
 
@@ -78,13 +83,15 @@ class _Run:
         self._plan, self._output, self._models, self._pool, self._use_tqdm = plan, output, models, pool, use_tqdm
         self._rows = sum(map(output.rows_to_run, output.next_stage))
         self._fallbacks: dict[str, None] = {}
+        self._reuse = Reuse(plan) if plan.settings.reuse and output.missing else None
 
     def finish_shards(self) -> None:
         plan, output, stages = self._plan, self._output, self._plan.pipeline.stages
         is_trial = plan.layout.rows < plan.layout.input_rows and not output.flawed
         self._announce()
         # Earlier answers are deleted only once an engine runs, so a mistake in its settings loses none.
-        self._models.client(stages[min(output.next_stage.values())], self._rows)
+        start = self._models.identify if self._reuse else self._models.client
+        start(stages[min(output.next_stage.values())], self._rows)
         if plan.is_new:
             self._fit()
         output.begin()
@@ -93,7 +100,7 @@ class _Run:
             passes.append(sum(map(self._run_stage, stages)))
             output.check()
         output.summary.fallbacks = list(self._fallbacks)
-        if is_trial:
+        if is_trial and not output.summary.reused_rows:
             output.summary.estimated_seconds = passes[0] * plan.layout.input_rows / self._rows
 
     def _announce(self) -> None:
@@ -116,6 +123,14 @@ class _Run:
         rows = pa.concat_tables(table.select(names) for table in (source.row_schema.empty_table(), *pieces))
         readable = [place for place, row in enumerate(positions) if row not in source.faults]
         sample = Batch(rows, list(map(RowKey, positions))).take(readable)
+        if pipeline.sample_rows:
+            (digest := Digest()).add(sample.rows)
+            plan.manifest.sample_digest = str(digest)
+            if self._reuse:
+                for stage in pipeline.stages:
+                    self._models.identify(stage, self._rows)
+                if self._reuse.adopt_fit():
+                    return
         for name, state in pipeline.fit(sample, lambda stage: self._models.client(stage, self._rows)).items():
             plan.manifest.steps[name].task_state = state
 
@@ -124,12 +139,38 @@ class _Run:
         plan, output, pipeline = self._plan, self._output, self._plan.pipeline
         if not (shards := [shard for shard, number in output.next_stage.items() if number == stage.number]):
             return 0
-        rows, is_last = sum(map(output.rows_to_run, shards)), stage == pipeline.stages[-1]
+        rows = sum(map(output.rows_to_run, shards))
+        assignment = Assignment(plan, output.writer, stage.number, shards, frozenset(output.flawed), output.retry, rows)
+        if self._reuse is None:
+            return self._run_shards(stage, assignment)
+        with ExitStack() as stack:
+            self._models.identify(stage, rows)
+            plan.folder.write_manifest(plan.manifest)  # It now has this stage's model.
+            assignment = replace(assignment, earlier=self._reuse.load(pipeline, stage.names, stack))
+            if left := self._copy_shards(stage, assignment):
+                return self._run_shards(
+                    stage, replace(assignment, shards=left, rows=sum(map(output.rows_to_run, left)))
+                )
+        return 0
+
+    def _copy_shards(self, stage: Stage, assignment: Assignment) -> list[int]:
+        """Write shards here for as long as none needs the model, and return the rest."""
+        run_shard = ShardRunner(_NoEngines(), assignment)
+        for place, shard in enumerate(assignment.shards):
+            try:
+                run_shard(shard)
+            except _NeedsModel:
+                return assignment.shards[place:]
+            self._output.next_stage[shard] += stage != self._plan.pipeline.stages[-1]
+        return []
+
+    def _run_shards(self, stage: Stage, assignment: Assignment) -> float:
+        plan, output, pipeline = self._plan, self._output, self._plan.pipeline
+        rows, is_last = assignment.rows, stage == pipeline.stages[-1]
         client = self._models.client(stage, rows)
         if len(pipeline.stages) > 1:
             logger.info("stage %d of %d: %s", stage.number + 1, len(pipeline.stages), ", ".join(stage.names))
             plan.folder.write_manifest(plan.manifest)  # It now has this stage's model.
-        assignment = Assignment(plan, output.writer, stage.number, shards, frozenset(output.flawed), output.retry, rows)
         summary = msgspec.structs.replace(output.summary, resumed_rows=output.summary.rows)
         # With append or retry, the earlier rows would fill the bar from the start.
         done = 0 if plan.settings.append or plan.settings.retry else plan.layout.rows - rows
@@ -157,6 +198,20 @@ class _Run:
                 seconds = time.monotonic() - started
         self._fallbacks |= dict.fromkeys(client.stats().fallbacks)
         return seconds
+
+
+class _NeedsModel(Exception):
+    pass
+
+
+class _NoEngines:
+    def run(
+        self, requests: Iterable[Request | RequestOutput], expected: int | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        for position, request in enumerate(requests):
+            if isinstance(request, Request):
+                raise _NeedsModel
+            yield msgspec.structs.replace(request, request_id=str(position))
 
 
 def _stop_if_hopeless(summary: Summary) -> None:

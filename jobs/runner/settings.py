@@ -39,6 +39,7 @@ class JobArguments(TaskArguments, ReadArguments, total=False):
     append: bool
     retry: bool
     min_valid: float | None
+    reuse: str | os.PathLike[str] | None
 
 
 class Settings(msgspec.Struct, kw_only=True):
@@ -62,9 +63,12 @@ class Settings(msgspec.Struct, kw_only=True):
     """Run again the samples that are not valid. Sampling params may differ from the first run's."""
     min_valid: float | None = None
     """Fail unless this share of the latest append or first run is valid, such as 0.95. By default one is enough."""
+    reuse: str | None = None
+    """Another job's output, whose valid answers are copied where the step, its model and its cells are the same."""
 
     def __post_init__(self) -> None:
         self.input, self.output = _location("input", self.input), _location("output", self.output)
+        self.reuse = None if self.reuse is None else _location("reuse", self.reuse)
         self.shard_rows = checks.integer("shard_rows", self.shard_rows, 1)
         self.limit = checks.optional_integer("limit", self.limit, 0)
         self.sample_rows = checks.optional_integer("sample_rows", self.sample_rows, 1)

@@ -1,6 +1,8 @@
 """Takes one shard through one stage: reads its rows, has them answered, and commits the file."""
 
+import logging
 import threading
+import time
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -9,21 +11,26 @@ from typing import TYPE_CHECKING
 import msgspec
 import pyarrow as pa
 
-from ...params.errors import InputError
+from ...params.errors import InputError, RayformError
 from ..sources.documents import LAYOUT
 from ..steps.pipeline import Work
+from ..steps.reusing import Earlier, Notes, wrapper
 from ..steps.rounds import Engines
 from ..steps.step import RowKey
+from ..store.earlier_answers import EarlierAnswers
 from ..store.inputs import JobInput
 from ..store.migrations import with_adopted_stamp
 from ..store.parts import DamagedPart, Stamp, interim_name, part_name, row_groups
 from ..store.summary import Summary
 from ..store.writer import PartWriter
 from .plan import Plan
+from .saved_answers import QUICK_SECONDS, SavedAnswers
 from .spool import Spool
 
 if TYPE_CHECKING:
     from ..steps.student import StudentState
+
+logger = logging.getLogger("rayform")
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,8 @@ class Assignment:
     rows: int
     """How many run in the whole stage."""
     students: Mapping[str, "StudentState"] = field(default_factory=dict)
+    earlier: Mapping[str, EarlierAnswers] = field(default_factory=dict)
+    """What `reuse` has for each step."""
 
 
 class ShardReport(msgspec.Struct):
@@ -66,6 +75,17 @@ class ShardRunner:
         ]
         self._reader = ShardReader(self._plan.input, unread)
         self._turn = threading.Lock()
+        self._earlier = {name: Earlier(each.find, each.match.is_trusted) for name, each in assignment.earlier.items()}
+        self._saved_files, self._is_quick = self._plan.folder.saved_files(), False
+        self._open: dict[int, SavedAnswers] = {}
+
+    def save(self) -> None:
+        """Save the finished requests of the open shards. A folder that cannot be written ends the job elsewhere."""
+        for saved in list(self._open.values()):
+            try:
+                saved.save()
+            except (RayformError, OSError) as error:
+                logger.debug("cannot save finished answers: %s", error)
 
     def __call__(self, shard: int) -> ShardReport:
         if (stamp := self._stamp(self._target(shard), shard)) and stamp.retry == self._assignment.retry:
@@ -117,12 +137,34 @@ class ShardRunner:
         return report
 
     def _run(self, shard: int, stamp: Stamp, rows: Iterable[pa.Table], work: Work) -> ShardReport:
-        assignment, pipeline, keys = self._assignment, self._pipeline, list[RowKey]()
+        plan, started = self._plan, time.monotonic()
+        files, delay = self._saved_files.get(shard, []), QUICK_SECONDS * self._is_quick
+        saved = self._open[shard] = SavedAnswers(self._engines, plan.folder, plan.manifest.id, shard, files, delay)
+        try:
+            report = self._answer(shard, stamp, rows, work, saved)
+        except BaseException:
+            with suppress(RayformError, OSError):
+                saved.save()
+            raise
+        finally:
+            del self._open[shard]
+        saved.discard()
+        self._is_quick = time.monotonic() - started < QUICK_SECONDS
+        return report
+
+    def _answer(self, shard: int, stamp: Stamp, rows: Iterable[pa.Table], work: Work, engines: Engines) -> ShardReport:
+        assignment, keys, notes = self._assignment, list[RowKey](), Notes(stamp.hidden, {*stamp.copied})
+        pipeline = self._pipeline.wrapped(wrapper(self._pipeline, self._earlier, notes))
         answered = pipeline.run(
-            self._stage, rows, work, self._engines, expected=assignment.rows, on_output=keys.append, turn=self._turn
+            self._stage, rows, work, engines, expected=assignment.rows, on_output=keys.append, turn=self._turn
         )
         done = [] if self._is_last else pipeline.done_after(self._stage)
-        stamp = msgspec.structs.replace(stamp, summary=Summary(), retry=assignment.retry, done=done)
+        asked = {*stamp.asked, *(key.row or 0 for key in keys)} if self._plan.settings.reuse else set()
+        summary = Summary(reused_rows=stamp.summary.reused_rows + len(notes.copied - asked) * self._is_last)
+        stamp = msgspec.structs.replace(stamp, summary=summary, retry=assignment.retry, done=done, hidden=notes.hidden)
+        stamp.asked, stamp.copied = ([], []) if self._is_last else (sorted(asked), sorted(notes.copied))
+        if assignment.retry and stamp.retried is not None:
+            stamp.retried = stamp.retried | {assignment.retry: [key.row or 0 for key in work.keys.values()]}
         for_later_stages = [LAYOUT] * (LAYOUT.name in pipeline.carried and not self._is_last)
         added = [*pipeline.fields_after(self._stage), *for_later_stages]
         summary = assignment.writer.commit(self._target(shard), stamp, answered, added)

@@ -44,7 +44,7 @@ def row_bytes(table: pa.Table) -> NDArray[np.int64]:
     return sizes
 
 
-def take(table: pa.Table, positions: Sequence[int]) -> pa.Table:
+def take(table: pa.Table, positions: Sequence[int] | NDArray[np.int64]) -> pa.Table:
     """The rows at ascending positions. Arrow's own `take` first joins a column's chunks, which can overflow."""
     wanted = np.asarray(positions, np.int64)
 

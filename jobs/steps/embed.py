@@ -35,8 +35,8 @@ class Embed:
     def __init__(self, task: TaskConfig, schema: pa.Schema, context: Context) -> None:
         self._params = task.pooling
         as_prompt = msgspec.structs.replace(task, prompt=task.embed, embed=None, pooling_params={})
-        self._reader = RowReader(as_prompt, schema, context)
-        self.columns, self.warnings = self._reader.columns, self._reader.warnings
+        self.reader = RowReader(as_prompt, schema, context)
+        self.columns, self.warnings = self.reader.columns, self.reader.warnings
         if isinstance(context.answer_type, pa.FixedSizeListType):  # A finished output needs no model to open.
             self._size = context.answer_type.list_size
         else:
@@ -50,7 +50,7 @@ class Embed:
         return {}
 
     def run(self, batch: Batch) -> Rounds[pa.Table]:
-        return self._table((yield zip(batch.keys, map(self._request, self._reader.questions(batch)), strict=True)))
+        return self._table((yield zip(batch.keys, map(self._request, self.reader.questions(batch)), strict=True)))
 
     def fail(self, errors: Sequence[str]) -> pa.Table:
         return self._table([RequestOutput.failed(0, error) for error in errors])
@@ -58,7 +58,7 @@ class Embed:
     def _request(self, question: Question) -> Request | RequestOutput:
         if question.error is not None:
             return RequestOutput.failed(0, question.error)
-        return Request(TextPrompt(self._reader.template.fill(question.texts)), pooling=self._params)
+        return Request(TextPrompt(self.reader.template.fill(question.texts)), pooling=self._params)
 
     def _table(self, outputs: list[RequestOutput]) -> pa.Table:
         samples, blank, zeros = [output.outputs[0] for output in outputs], bytes(4 * self._size), [0] * len(outputs)

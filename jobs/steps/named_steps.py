@@ -8,18 +8,22 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
 from ...params.errors import InputError
 from ...params.outputs import RequestOutput
 from .condition import Condition
 from .pipeline import Pipeline, Stage, Work
 from .rounds import Engines, drive, together
-from .step import POSITION, Batch, Context, Round, Rounds, RowKey
+from .step import COPIED, POSITION, Batch, Context, Round, Rounds, RowKey
 from .stored_types import conformed
 from .task_list import TaskList
 
 DUE = "due steps"
 """A column of the files between two stages: the steps that each row has yet to go through."""
+
+Due = dict[str, NDArray[np.bool_]]
+"""For each step, whether it has yet to run on each row of a batch."""
 
 
 class NamedSteps(Pipeline):
@@ -45,6 +49,9 @@ class NamedSteps(Pipeline):
         self._targets = [name for name, task in tasks.tasks.items() if task.replaces is None]
         self._waits_for = {name: self._predecessors(name) for name in tasks.tasks}
         self.stages = self._schedule()
+
+    def condition_columns(self, name: str) -> list[str]:
+        return self.conditions[name].columns if name in self.conditions else []
 
     def fields_after(self, stage: Stage) -> list[pa.Field]:
         return self.fields + [pa.field(self.prefix + DUE, pa.list_(pa.string()))] * (stage != self.stages[-1])
@@ -80,7 +87,7 @@ class NamedSteps(Pipeline):
             rows = rows.append_column(column, pa.repeat(pa.scalar(_placeholder(column, each.type)), len(rows)))
         batch = Batch(rows, batch.keys)
         if condition is not None and self._own.keys().isdisjoint(condition.columns):
-            errors, runs = self._select(name, batch, [{name} for _ in batch.keys])
+            errors, runs = self._select(name, batch, {name: np.ones(len(batch.keys), bool)})
             failed = [(batch.keys[place], RequestOutput.failed(0, error)) for place, error in errors.items()]
             batch = batch.take(runs)
         return itertools.chain(failed, super().dry_run(name, batch))
@@ -96,7 +103,7 @@ class NamedSteps(Pipeline):
         self.warnings += [f"step {name!r}: {warning}" for warning in step.warnings]
         if task.where is not None:
             self.conditions[name] = Condition(task.where, schema)
-        columns = [*step.columns, *(self.conditions[name].columns if name in self.conditions else ())]
+        columns = [*step.columns, *self.condition_columns(name)]
         self.columns += [column for column in columns if column not in self._own and column not in self.columns]
         self.reads[name] = {each for each in self.steps if each in columns or f"{each}_info" in columns}
         kind = pa.schema(step.fields).field(step.answer_column).type
@@ -115,7 +122,8 @@ class NamedSteps(Pipeline):
     def _predecessors(self, name: str) -> set[str]:
         """Return the earlier steps that write what this one reads or writes, or read what it writes."""
         target, names = self.tasks.target, list(self.steps)
-        touched = {*self.reads[name], target(name)}
+        # A step's answer is reused along with those that replace it, so it waits for what they read too.
+        touched = {target(name)}.union(*(self.reads[each] for each in (name, *self.tasks.replacers(name))))
         return {
             each for each in names[: names.index(name)] if target(each) in touched or target(name) in self.reads[each]
         }
@@ -138,10 +146,10 @@ class NamedSteps(Pipeline):
         batch, due = self._start(batch)
         # A fault is known only to the first stage, so the row fails in every step at once.
         if broken := batch.among(faults):
-            for place in broken:
-                due[place].clear()
+            for is_due in due.values():
+                is_due[list(broken)] = False
             for name in self._targets:
-                batch = self._store(name, batch, [], (yield from self._run_step(name, batch, broken, [])), broken)
+                batch = self._store(name, batch, {}, (yield from self._run_step(name, batch, broken, [])), broken)
         for wave in stage.waves:
             chosen = [self._select(name, batch, due) for name in wave]
             results = yield from together(
@@ -153,11 +161,14 @@ class NamedSteps(Pipeline):
             pc.binary_join_element_wise(f"{name}: ", self._detail(batch, name, "error"), "") for name in self._targets
         ]
         error = pc.coalesce(*problems)
-        columns = {POSITION: np.arange(len(due))} | {name: batch.rows[name] for name in self._own}
-        return pa.table(columns | {"valid": error.is_null(), "error": error, DUE: [sorted(names) for names in due]})
+        columns = {POSITION: np.arange(len(batch.keys))} | {name: batch.rows[name] for name in self._own}
+        is_due = np.column_stack(list(due.values()))
+        offsets = pa.array(np.concatenate([[0], is_due.sum(axis=1).cumsum()]), pa.int32())
+        names = pa.ListArray.from_arrays(offsets, pa.array(list(due)).take(np.nonzero(is_due)[1]))
+        return pa.table(columns | {"valid": error.is_null(), "error": error, DUE: names})
 
-    def _start(self, batch: Batch) -> tuple[Batch, list[set[str]]]:
-        """Give the batch a column for each step under its plain name, and return the steps that are due in each row."""
+    def _start(self, batch: Batch) -> tuple[Batch, Due]:
+        """Give the batch a column for each step under its plain name, and return the rows where each is due."""
         rows, count = batch.rows, len(batch.keys)
         earlier = {
             name: rows[self.prefix + name] for name in [*self._own, DUE] if self.prefix + name in rows.column_names
@@ -168,58 +179,70 @@ class NamedSteps(Pipeline):
         }
         kept = [*self.columns, *(name for name in self.carried if name in rows.column_names)]
         batch = Batch(pa.table({name: rows[name] for name in kept} | own), batch.keys)
+        due = {name: np.full(count, not earlier and name in self._targets) for name in self.steps}
         if DUE in earlier:
-            return batch, list(map(set, earlier[DUE].to_pylist()))
-        if not earlier:
-            return batch, [set(self._targets) for _ in range(count)]
+            lists = earlier[DUE].combine_chunks()
+            for name, is_due in due.items():
+                is_due[pc.list_parent_indices(lists).filter(pc.equal(lists.flatten(), name)).to_numpy()] = True
+        if DUE in earlier or not earlier:
+            return batch, due
         # In a retry, an answer is also open if a step that may replace it depends on an invalid one.
-        due: list[set[str]] = [set() for _ in range(count)]
         group_reads = {name: set[str]() for name in self._targets}
         for name, reads in self.reads.items():
             group_reads[self.tasks.target(name)] |= reads
         for name in self._targets:
             causes = {name} if group_reads[name] - {name} == self.reads[name] else {name, *_closure(name, group_reads)}
             for cause in causes:
-                for place in np.flatnonzero(self._detail(batch, cause, "error").is_valid()):
-                    due[place].add(name)
+                due[name] |= np.asarray(self._detail(batch, cause, "error").is_valid())
         return batch, due
 
-    def _select(self, name: str, batch: Batch, due: list[set[str]]) -> tuple[dict[int, str], list[int]]:
+    def _select(self, name: str, batch: Batch, due: Due) -> tuple[dict[int, str], list[int]]:
         """Return the rows where the step's `where` fails, with the errors, and those where the step runs."""
-        places = [place for place, names in enumerate(due) if name in names]
+        places: list[int] = np.flatnonzero(due[name]).tolist()
         if name not in self.conditions or not places:
             return {}, places
         verdicts = dict(zip(places, self.conditions[name].evaluate(batch.take(places)), strict=True))
         errors = {place: verdict for place, verdict in verdicts.items() if isinstance(verdict, str)}
         return errors, [place for place, verdict in verdicts.items() if verdict is True]
 
-    def _store(
-        self, name: str, batch: Batch, due: list[set[str]], answers: pa.Table, errors: Mapping[int, str]
-    ) -> Batch:
+    def _store(self, name: str, batch: Batch, due: Due, answers: pa.Table, errors: Mapping[int, str]) -> Batch:
         """Write a step's answers into the batch, and make the steps due that follow from them."""
         target, count = self.tasks.target(name), len(batch.keys)
-        places, is_valid = answers[POSITION].to_pylist(), answers["valid"].to_pylist()
-        sources: list[int | None] = list(range(count))  # Into the old cells, and after those the new ones.
-        for place, names in enumerate(due):
-            sources[place] = None if name in names and name == target else place
-        for number, (place, valid) in enumerate(zip(places, is_valid, strict=True)):
-            if valid or name == target or place in errors:
-                sources[place] = count + number
-        if "answered_by" not in answers.column_names:
-            answers = answers.append_column("answered_by", pa.repeat(name, len(answers)))
+        places = answers[POSITION].to_numpy()
+        has_failed = np.isin(places, list(errors))
+        sources = np.arange(count)  # Into the old cells, and after those the new ones. -1 is null.
+        if due and name == target:
+            sources[due[name]] = -1
+        stands = np.asarray(answers["valid"]) | has_failed | (name == target)
+        sources[places[stands]] = count + np.flatnonzero(stands)
+        authors = (
+            answers["answered_by"] if "answered_by" in answers.column_names else pa.nulls(len(answers), pa.string())
+        )
+        answers = pa.table(
+            dict(zip(answers.column_names, answers.columns, strict=True)) | {"answered_by": authors.fill_null(name)}
+        )
         details = conformed(answers, pa.schema(self._own[f"{target}_info"].type)).to_struct_array()
         rows = batch.rows
         for column, new in ((target, answers[self.steps[name].answer_column]), (f"{target}_info", details)):
             cells = pa.chunked_array([*rows[column].chunks, *new.chunks], rows[column].type)
-            rows = rows.set_column(rows.column_names.index(column), column, cells.take(pa.array(sources, pa.int64())))
-        before, batch = self._detail(batch, target, "valid").to_pylist(), Batch(rows, batch.keys)
-        after, ran = self._detail(batch, target, "valid").to_pylist(), set(places).difference(errors)
-        readers = {each for each in self._targets if name in self._waits_for[each] and target in self.reads[each]}
-        replacers = {each for each, task in self.tasks.tasks.items() if task.replaces == name}
-        for place, names in enumerate(due):
-            is_changed = sources[place] != place and (after[place] or after[place] != before[place])
-            names.discard(name)
-            names.update(readers if is_changed else (), replacers if place in ran else ())
+            rows = rows.set_column(
+                rows.column_names.index(column), column, cells.take(pa.array(sources, mask=sources < 0))
+            )
+        old, batch = batch, Batch(rows, batch.keys)
+        if not due:
+            return batch
+        before, after = (
+            np.asarray(self._detail(each, target, "valid").cast(pa.int8()).fill_null(-1)) for each in (old, batch)
+        )
+        is_changed = (sources != np.arange(count)) & ((after == 1) | (after != before))
+        # A copied answer is final: the steps that may replace it had their turn in the earlier output.
+        is_copied = np.asarray(answers[COPIED].fill_null(False)) if COPIED in answers.column_names else False
+        due[name][:] = False
+        for each, task in self.tasks.tasks.items():
+            if task.replaces == name:
+                due[each][places[~(has_failed | is_copied)]] = True
+            elif task.replaces is None and name in self._waits_for[each] and target in self.reads[each]:
+                due[each] |= is_changed
         return batch
 
     def _detail(self, batch: Batch, name: str, detail: str) -> pa.ChunkedArray:

@@ -1,10 +1,12 @@
 """A list of steps, bound to the types of its rows. Jobs, tables, datasets and `rayform check` all go through it."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from operator import attrgetter
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 import numpy as np
@@ -77,6 +79,8 @@ class Pipeline(ABC):
         self.steps: dict[str, Step] = {}
         self.students: dict[str, Student] = {}
         """They wrap the steps that have `min_agreement`, by those steps' names."""
+        self.plain_steps: dict[str, Generate | Embed] = {}
+        """The steps without what wraps them."""
         self.warnings: list[str] = []
         self._contexts = dict(contexts)
         self.carried = CARRIED if any(context.has_pdfs for context in contexts.values()) else ()
@@ -86,6 +90,23 @@ class Pipeline(ABC):
     def task_of(self, stage: Stage) -> TaskConfig:
         """Return a task that has the stage's model and adapter."""
         return self.tasks.tasks[stage.names[0]]
+
+    def condition_columns(self, name: str) -> list[str]:
+        """Return the columns that a step's `where` reads."""
+        return []
+
+    def binding_of(self, name: str) -> tuple[TaskConfig, pa.Schema, Context]:
+        """Return what a step is bound with."""
+        context = self._contexts[name]
+        task = self.tasks.tasks[name].with_defaults(context.defaults)
+        return msgspec.structs.replace(task, engine=context.engine or task.engine), self._schemas[name], context
+
+    def wrapped(self, wrap: Callable[[str, Step], Step]) -> Self:
+        """Return a copy in which `wrap`, given a step's name and the step, has made what runs in its place."""
+        pipeline = copy.copy(self)
+        pipeline.steps = {name: wrap(name, self.students.get(name) or step) for name, step in self.steps.items()}
+        pipeline.students = {}
+        return pipeline
 
     def fields_after(self, stage: Stage) -> list[pa.Field]:
         """Return the columns that follow the input's once a stage has run."""
@@ -153,7 +174,7 @@ class Pipeline(ABC):
 
         def pieces() -> Any:
             with turn or nullcontext():
-                for positions, batch in self._batches(tables, work.keys):
+                for positions, batch in self._batches(stage, tables, work.keys):
                     yield self._placed(self._answer(batch, stage, work.faults), positions, batch.keys, fields)
 
         schema = pa.schema([(POSITION, pa.int64()), *fields])
@@ -167,11 +188,9 @@ class Pipeline(ABC):
 
     def _bind(self, name: str, schema: pa.Schema, **changes: Any) -> Step:
         self._schemas[name] = schema
-        context = self._contexts[name] = replace(self._contexts[name], **changes)
-        task = self.tasks.tasks[name].with_defaults(context.defaults)
-        self.steps[name] = (Generate if task.embed is None else Embed)(
-            msgspec.structs.replace(task, engine=context.engine or task.engine), schema, context
-        )
+        self._contexts[name] = replace(self._contexts[name], **changes)
+        task, _, context = self.binding_of(name)
+        self.steps[name] = self.plain_steps[name] = (Generate if task.embed is None else Embed)(task, schema, context)
         if task.min_agreement is not None:
             from .student import Student  # It loads SciPy.
 
@@ -203,16 +222,20 @@ class Pipeline(ABC):
         tables = [_moved((yield from step.run(batch.take(runs))), runs)]
         if not errors:
             return tables[0]
-        return pa.concat_tables([*tables, _moved(step.fail(list(errors.values())), list(errors))]).sort_by(POSITION)
+        tables.append(_moved(step.fail(list(errors.values())), list(errors)))
+        return pa.concat_tables(tables, promote_options="default").sort_by(POSITION)
 
-    def _batches(self, tables: Iterable[pa.Table], keys: Mapping[int, RowKey]) -> Iterator[tuple[list[int], Batch]]:
+    def _batches(
+        self, stage: Stage, tables: Iterable[pa.Table], keys: Mapping[int, RowKey]
+    ) -> Iterator[tuple[list[int], Batch]]:
         """Yield batches of the rows that run, with their positions. Each is a copy of just the columns it needs."""
-        most_rows, start = min(step.batch_rows for step in self.steps.values()), 0
+        most_rows, start = min(self.steps[self.tasks.target(name)].batch_rows for name in stage.names), 0
+        running = np.fromiter(keys, np.int64, len(keys))
         for table in map(self.needed, tables):
-            places = np.array([place for place in range(len(table)) if start + place in keys], np.int64)
+            places = running[slice(*np.searchsorted(running, [start, start + len(table)]))] - start
             for part in _parts(row_bytes(table)[places], BATCH_BYTES, most_rows):
                 positions = (places[part] + start).tolist()
-                yield positions, Batch(take(table, places[part].tolist()), [keys[position] for position in positions])
+                yield positions, Batch(take(table, places[part]), list(map(keys.__getitem__, positions)))
             start += len(table)
 
     def _placed(
@@ -220,23 +243,23 @@ class Pipeline(ABC):
     ) -> Rounds[pa.Table]:
         """Give a batch's answers their final columns, and the positions of their rows in the tables."""
         answers = yield from answering
-        own = answers[POSITION].to_pylist()
+        own = answers[POSITION].to_numpy()
         places = np.array(positions)[own]
-        if any(key.samples for key in keys):  # A sample that is run alone takes the place of that very sample.
+        if any(map(attrgetter("samples"), keys)):  # A sample that is run alone takes the place of that very sample.
             places += np.where([bool(keys[each].samples) for each in own], answers["sample_index"], 0)
-        answers = answers.append_column("row_index", pa.array([keys[each].row for each in own], pa.int64()))
+        answers = answers.append_column("row_index", pa.array(list(map(attrgetter("row"), keys)), pa.int64()).take(own))
         answers = conformed(
             answers.rename_columns([self.prefix + name for name in answers.column_names]), pa.schema(fields)
         )
         return answers.add_column(0, POSITION, pa.array(places))
 
     def _joined(self, tables: Iterable[pa.Table], answers: pa.Table, replaced: Collection[int]) -> Iterator[pa.Table]:
-        positions, start = answers.column(0).to_numpy(), 0
+        positions, gone, start = answers.column(0).to_numpy(), np.fromiter(replaced, np.int64), 0
         added = {each.name for each in self.fields_after(self.stages[0])}
         for table in tables:
             first, stop = np.searchsorted(positions, [start, start + len(table)])
             places, new = positions[first:stop] - start, answers.slice(first, stop - first).remove_column(0)
-            if kept := [place for place in range(len(table)) if start + place not in replaced]:
+            if len(kept := np.flatnonzero(~np.isin(np.arange(start, start + len(table)), gone))):
                 places = np.concatenate([places, kept])
                 order = np.argsort(places, kind="stable")
                 old = take(conformed(table, new.schema), kept)
@@ -258,7 +281,7 @@ class Pipeline(ABC):
 
 def _moved(answers: pa.Table, positions: Sequence[int]) -> pa.Table:
     """Turn positions in a selection of a batch into positions in the batch."""
-    return answers.set_column(0, POSITION, pa.array(positions, pa.int64()).take(answers[POSITION]))
+    return answers.set_column(0, POSITION, pa.array(np.asarray(positions, np.int64)).take(answers[POSITION]))
 
 
 def _parts(sizes: NDArray[np.int64], most_bytes: int, most_rows: int) -> Iterator[slice]:

@@ -16,6 +16,9 @@ from ..sources.tables import take
 POSITION = "position"
 """The first column of a step's answers: the position in the batch of the row that each one answers."""
 
+COPIED = "copied"
+"""A column that a step's answers may have besides its fields: true where the answer is an earlier output's."""
+
 T = TypeVar("T")
 
 
@@ -70,7 +73,7 @@ class Batch:
 
     def among(self, by_row: Mapping[Any, T]) -> dict[int, T]:
         """Turn a mapping by row_index into one by the positions of this batch's rows."""
-        return {place: by_row[key.row] for place, key in enumerate(self.keys) if key.row in by_row}
+        return {place: by_row[key.row] for place, key in enumerate(self.keys if by_row else ()) if key.row in by_row}
 
     def take(self, positions: Sequence[int]) -> "Batch":
         """Return the rows at these ascending positions."""

@@ -43,6 +43,10 @@ class TaskList(msgspec.Struct):
         """Return the step whose columns hold the answers of step `name`."""
         return name if (replaced := self.tasks[name].replaces) is None else self.target(replaced)
 
+    def replacers(self, name: str) -> list[str]:
+        """Return the steps that replace step `name`, or one that does, in order."""
+        return [each for each in self.tasks if each != name and self.target(each) == name]
+
     def replace(self, tasks: Mapping[str, TaskConfig]) -> "TaskList":
         return TaskList(self.tasks | dict(tasks), self.is_named)
 

@@ -4,6 +4,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pyarrow as pa
 
 from ...params.errors import InputError
@@ -136,7 +137,7 @@ class Audit:
         if (stamp := self._own_stamp(shard, footer)) is None or stamp.done:
             self.damaged[shard] = _other_rows(self._layout.span(shard))
             return
-        self.stamps[shard] = stamp
+        self.stamps[shard] = msgspec.structs.replace(stamp, hidden={}, retried=None)  # These grow with the rows.
         # A thousand parts would otherwise hold a thousand copies.
         footer.schema = self._schemas[shard] = self._distinct.setdefault(footer.schema, footer.schema)
 

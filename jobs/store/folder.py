@@ -15,7 +15,7 @@ from .directory import Content, Store
 from .lock import Claim, ownership
 from .manifest import Manifest
 from .migrations import read_manifest
-from .parts import DamagedPart, Footer, interim_of, part_name, shard_of
+from .parts import DamagedPart, Footer, interim_of, part_name, saved_shard, shard_of
 from .summary import Summary
 
 MANIFEST = "_manifest.json"
@@ -47,6 +47,20 @@ class OutputFolder:
     def interim_files(self) -> list[str]:
         return list(filter(interim_of, self._store.listing()))
 
+    def saved_files(self) -> dict[int, list[str]]:
+        """Return the files of finished requests that open shards have left, by shard."""
+        files: dict[int, list[str]] = {}
+        for name in self._store.listing():
+            if (shard := saved_shard(name)) is not None:
+                files.setdefault(shard, []).append(name)
+        return files
+
+    def is_same_as(self, other: "OutputFolder") -> bool:
+        return self.holds(f"{other._store.path}/{part_name(0)}") and self._store.is_local == other._store.is_local
+
+    def exists(self) -> bool:
+        return self._store.has(MANIFEST)
+
     def parquet_files(self) -> list[str]:
         """What readers of the folder take for its rows."""
         files = (name for name, info in self._store.listing().items() if info.is_file)
@@ -71,7 +85,11 @@ class OutputFolder:
                         f"the output {self.name} holds {foreign[0]}, which rayform did not write; choose another folder"
                     )
             elif not overwrite:
-                files = [info for name, info in listing.items() if shard_of(name) is not None or interim_of(name)]
+                files = [
+                    info
+                    for name, info in listing.items()
+                    if (shard_of(name), interim_of(name), saved_shard(name)) != (None,) * 3
+                ]
                 return self._read_manifest(min(info.mtime_ns or 0 for info in files) / 1e9) if files else None
         except OSError as error:
             raise InputError(f"cannot use the output {self.name}: {error}") from None

@@ -3,7 +3,7 @@
 import copy
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Any, Self
 
@@ -18,6 +18,7 @@ from ..steps.task_list import ONLY_STEP
 from ..student.guarantee import Guarantee
 
 FORMAT = 3
+_NO_PART_OF_AN_ANSWER = ("where", "replaces", "output_prefix", "min_agreement", "min_recall", "student_model")
 NO_CLASS = "no class"
 _FINISH = "finish_within_max_tokens"  # It is a field of the constraint, but allows the same answers.
 
@@ -110,6 +111,29 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
         )
         yield from _changed_settings(old, now)
 
+    def answer_differences(self, new: Self, ignored: Collection[str], *, is_retry: bool) -> Iterator[str]:
+        """Yield each way in which `new` may answer the same cells differently. `ignored` names model settings."""
+
+        def reduced(step: Self) -> Self:
+            task = {name: value for name, value in step.task.items() if name not in _NO_PART_OF_AN_ANSWER}
+            if (step.task["sampling_params"].get("structured_outputs") or {}).get("choice"):
+                task.setdefault("answer_prefix", step.defaults.get("answer_prefix", ""))
+            task["answer_prefix"] = task.get("answer_prefix") or None
+            task["the rule for merging chunks"] = step.defaults.get("merge") if "chunk_tokens" in task else None
+            if "params_column" in task:  # A row's own constraint takes these.
+                task["defaults"] = {name: step.defaults.get(name) for name in ("temperature", "answer_prefix")}
+                task["defaults"]["answer_prefix"] = step.task.get("answer_prefix", task["defaults"]["answer_prefix"])
+            engine = {name: value for name, value in step.engine.items() if name not in ignored}
+            return msgspec.structs.replace(
+                step, model="" if "model" in ignored else step.model, engine=engine, task=task
+            )
+
+        yield from reduced(self).differences(reduced(new), is_retry=is_retry)
+        if new.processors and not self.processors and not is_retry:
+            yield "its logits processors are known only by their names"
+        if self.task_state != new.task_state:
+            yield "the calibration or the size of chunks differs"
+
     def _without_retry_params(self, constraint_fields: list[str]) -> dict[str, Any]:
         params = {name: copy.copy(self.task["sampling_params"].get(name)) for name in ("n", "structured_outputs")}
         for name in constraint_fields:
@@ -137,6 +161,8 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
     """For each append, the place of its first file in `input`."""
     input_versions: dict[str, str] = {}
     """Each input file's version when it was last known to have the rows that the output was made from."""
+    sample_digest: str | None = None
+    """Of the rows that the steps were fitted to, if any were."""
     moved_from: dict[str, str] = {}
     """The first name of each input file that has moved, which its path and partition cells keep."""
     new_schema: bytes | None = None
@@ -192,6 +218,13 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
     @property
     def prefix(self) -> str:
         return str(self.first.task.get("output_prefix", ""))
+
+    def group_of(self, step: str) -> list[str]:
+        """Return a step and those that replace it, or one that does, in order."""
+        group = [step]
+        for name, record in self.steps.items():
+            group += [name] * (record.task.get("replaces") in group)
+        return group
 
     def differences(self, new: Self, *, is_retry: bool = False) -> list[str]:
         """Return each way in which `new` is another job, apart from its input files, in a few words."""

@@ -164,6 +164,14 @@ def with_adopted_stamp(footer: parts.Footer, manifest: Manifest) -> parts.Footer
     return footer
 
 
+def own_stamp(footer: parts.Footer, manifest: Manifest) -> parts.Stamp | None:
+    """Return a file's metadata if the file is this output's. One of format 1 that was never adopted gets a bare one."""
+    if (stamp := with_adopted_stamp(footer, manifest).stamp) is not None:
+        return stamp if stamp.output == manifest.id and stamp.first_row >= 0 else None
+    is_own = manifest.format < 2 and f"{manifest.prefix}row_index" in footer.schema.names
+    return parts.Stamp(output=manifest.id, first_row=0, digests=[]) if is_own else None
+
+
 def _stamp_from_rows(manifest: Manifest, content: bytes, schema: pa.Schema, layout: Layout, shard: int) -> parts.Stamp:
     """A file without its shard's rows gets a stamp that says so, and the audit then has those rows run again."""
     prefix, task, span = manifest.prefix, manifest.first.task, layout.span(shard)

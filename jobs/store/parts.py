@@ -5,6 +5,7 @@ import bisect
 import hashlib
 import itertools
 import re
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Self
 
@@ -18,6 +19,7 @@ from .summary import Summary
 
 _PART = re.compile(r"part-([0-9]{6,})\.parquet")
 _INTERIM = re.compile(r"\.part-([0-9]{6,})\.stage-([0-9]+)")
+_SAVED = re.compile(r"\.part-([0-9]{6,})\.saved-[0-9a-f]+")
 _STAMP = b"rayform"
 _MAGIC = b"PAR1"
 _TRAILER_BYTES = 8  # The footer's length, and the magic.
@@ -45,6 +47,13 @@ class Stamp(msgspec.Struct, kw_only=True):
     """The row_index of each row that the input's reader refused. Its cells may be in the wrong columns."""
     done: list[str] = []
     """In an interim file, the steps that have run."""
+    asked: list[int] = []
+    copied: list[int] = []
+    """In an interim file of a job with `reuse`, the rows that have needed a request, and those that got an answer."""
+    retried: dict[int, list[int]] | None = None
+    """The rows that each retry ran, if that is known."""
+    hidden: dict[str, dict[int, str]] = {}
+    """By step and row_index, a digest of what the step read that the cells do not hold, such as an image's bytes."""
     hashed_as: bytes | None = None
     """The input's columns as `digests` took them, in Arrow's format, if the file has been given wider types since."""
 
@@ -104,6 +113,15 @@ def interim_name(shard: int, stage: int) -> str:
 def interim_of(name: str) -> tuple[int, int] | None:
     """Return the shard and the stage of an interim file."""
     return (int(match[1]), int(match[2])) if (match := _INTERIM.fullmatch(name)) else None
+
+
+def saved_name(shard: int) -> str:
+    """Make up a name for a hidden file with some finished requests of a shard that is still open."""
+    return f".part-{shard:06}.saved-{uuid.uuid4().hex}"
+
+
+def saved_shard(name: str) -> int | None:
+    return int(match[1]) if (match := _SAVED.fullmatch(name)) else None
 
 
 def row_digests(files: Mapping[str, Sequence[int]], rows: Iterable[pa.Table]) -> dict[str, str]:

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 
 from ..student.guarantee import STUDENT, Guarantee
 
-_COUNTS = ("rows", "samples", "valid", "cut_off", "invalid", "failed", "conflicts", "input_tokens", "generated_tokens")
+_OUTCOMES = ("valid", "cut_off", "invalid", "failed")
+_COUNTS = ("rows", "reused_rows", "samples", *_OUTCOMES, "conflicts", "input_tokens", "generated_tokens")
 _KEPT_CAUSES = 32
 _SHOWN_CAUSES = 3
 
@@ -22,6 +23,8 @@ class Summary(msgspec.Struct, kw_only=True):
     """Rows of the input."""
     resumed_rows: int = 0
     """Those that earlier runs had finished."""
+    reused_rows: int = 0
+    """Those that needed no request, since `reuse` had their answers."""
     samples: int = 0
     """Rows of the output."""
     valid: int = 0
@@ -101,6 +104,8 @@ class Summary(msgspec.Struct, kw_only=True):
         resumed = f" ({self.resumed_rows:,} from earlier runs)" if self.resumed_rows else ""
         causes = [f"  {count:,} like: {cause:.200}" for cause, count in list(self.causes.items())[:_SHOWN_CAUSES]]
         lines = [f"{self.rows:,} row{'s' * (self.rows != 1)}{resumed}{samples}: {outcome}", *causes]
+        if self.reused_rows:
+            lines.append(f"Reused the answers of {self.reused_rows:,} row{'s' * (self.reused_rows != 1)}")
         if self.answered_by:
             lines.append(
                 "Valid answers: " + ", ".join(f"{count:,} by {name}" for name, count in self.answered_by.items())

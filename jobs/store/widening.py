@@ -45,7 +45,9 @@ def _rewrite(folder: OutputFolder, manifest: Manifest, name: str, inputs: pa.Sch
     if footer.stamp is None or footer.stamp.output != manifest.id or footer.schema == schema:
         return
     hashed_as = footer.stamp.digest_schema(footer.schema, prefix).remove_metadata().serialize().to_pybytes()
-    stamp = msgspec.structs.replace(footer.stamp, summary=Summary(), hashed_as=hashed_as)
+    stamp = msgspec.structs.replace(
+        footer.stamp, summary=Summary(reused_rows=footer.stamp.summary.reused_rows), hashed_as=hashed_as
+    )
     with folder.open(name) as old:
         tables = (conformed(table, schema) for table in parts.row_groups(old))
         folder.commit(name, lambda file: parts.write(file, tables, schema, stamp, prefix))

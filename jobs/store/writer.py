@@ -63,7 +63,7 @@ class PartWriter:
         """Make the footer metadata of a shard from all its rows, in any pieces."""
         first_row = next(iter(self._input.layout.span(shard)), 0)
         digests = list(self.digests(shard, rows).values())
-        return parts.Stamp(output=self._manifest.id, first_row=first_row, digests=digests, retry=retry)
+        return parts.Stamp(output=self._manifest.id, first_row=first_row, digests=digests, retry=retry, retried={})
 
     def digests(
         self, shard: int, rows: Iterable[pa.Table], unread: Collection[str] = (), schema: pa.Schema | None = None

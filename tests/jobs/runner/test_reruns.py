@@ -3,6 +3,9 @@
 import json
 import os
 import shutil
+import signal
+import threading
+import time
 from pathlib import Path
 
 import datasets
@@ -19,9 +22,12 @@ from rayform.cluster.deployment import Deployment
 from rayform.jobs.api.lent_engines import on_engines_of
 from rayform.jobs.cli.job_file import read_job
 from rayform.jobs.cli.main import main
+from rayform.jobs.runner import runner
 from rayform.jobs.runner.settings import Settings
-from tests.jobs.support import MODEL, numbered, output, run, shard_files, write_input
+from tests.jobs.runner.support import Engines, in_this_process
+from tests.jobs.support import MODEL, numbered, output, plan, run, shard_files, write_input
 from tests.releases.test_folder_of_0_1 import job, returned
+from tests.support.clusters import wait_for
 from tests.support.stub import Stub, prompt_text
 
 
@@ -104,3 +110,26 @@ def test_datasets_tells_the_parts_from_the_json_files(tmp_path, run_here, monkey
     main(["report", str(out := tmp_path / "out")])
     assert list(datasets.load_dataset(str(out), split="train", cache_dir=str(tmp_path / "cache"))["id"]) == [0, 1]
     assert len(pd.read_parquet(out)) == 2
+
+
+def test_ctrl_c_saves_the_finished_answers_of_an_open_shard_and_reuse_reaches_the_actors(tmp_path):
+    def answer(request, seed, sample):
+        with (tmp_path / "answered").open("a") as file:
+            file.write("x")
+        return "yes"
+
+    def interrupt():
+        wait_for(lambda: (tmp_path / "answered").exists() and (tmp_path / "answered").stat().st_size >= 24)
+        time.sleep(0.5)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    texts = [f"row {row}" for row in range(24)]
+    write_input(tmp_path, {"text": [*texts, "!hang"]})
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path, Stub(answer=answer))
+    engines = Engines()
+    runner.run(plan(tmp_path), use_tqdm=False, client=engines, pool=in_this_process)
+    assert len(engines.requests) == 1
+    write_input(tmp_path, {"text": ["new", *texts]})
+    assert run(tmp_path, output=tmp_path / "new", reuse=tmp_path / "out").reused_rows == 24
