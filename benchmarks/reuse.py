@@ -47,7 +47,7 @@ import rayform.jobs.steps.generate
 
 def echo(self, batch):
     yield from ()
-    cells = {"sample_index": 0, "valid": True, "finish_reason": "stop", "num_input_tokens": 9, "num_generated_tokens": 9}
+    cells = dict(sample_index=0, valid=True, finish_reason="stop", num_input_tokens=9, num_generated_tokens=9)
     columns = {name: pa.repeat(cell, len(batch.keys)) for name, cell in cells.items()}
     columns |= {POSITION: range(len(batch.keys)), "generated_text": batch.rows["text"]}
     return conformed(pa.table(columns), pa.schema([(POSITION, pa.int64()), *self.fields]))
