@@ -45,10 +45,10 @@ class InstantEngine:
         return [RequestOutput(str(request_id), INSTRUCTIONS, PROMPT_TOKENS, samples, True) for request_id in finished]
 
 
-def requests(count: int) -> Iterator[Request]:
+def requests(count: int, word: str = "Venue") -> Iterator[Request]:
     params = SamplingParams(temperature=0, max_tokens=160)
     for index in range(count):
-        messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": f"Venue {index}."}]
+        messages = [{"role": "system", "content": INSTRUCTIONS}, {"role": "user", "content": f"{word} {index}."}]
         yield Request(ChatPrompt(messages), params, salt=index)
 
 
@@ -59,7 +59,7 @@ def main() -> None:
     arguments = parser.parse_args()
     config = EngineConfig(model="instant", device="cpu", replicas=arguments.replicas, cpus_per_replica=1)
     with Deployment(config, InstantEngine) as deployment:
-        list(deployment.client.run(requests(2000)))
+        list(deployment.client.run(requests(2000, "Warm-up")))  # Equal requests would not be sent again.
         started = time.perf_counter()
         answered = sum(output.outputs[0].valid for output in deployment.client.run(requests(arguments.requests)))
         seconds = time.perf_counter() - started

@@ -15,6 +15,7 @@ from ...actors.grammar.constraint import compile_constraint
 from ...params.sampling import SamplingParams
 from ...params.structured import ConstraintError
 from ..runner.plan import Plan
+from ..runner.reuse import count_reused
 from ..steps.fields import field_paths, source_name
 from ..steps.generate import Generate
 from ..steps.instructions import plain_dates
@@ -55,6 +56,9 @@ def report(plan: Plan) -> Iterator[str]:
             if advice := _reordering(plan, {name: surveys[name] for name in (first, second)}):
                 logger.warning("%s", advice)
                 break
+    if plan.settings.reuse is not None and (sample := sorted(surveys[stage.names[0]].tokens)):
+        scope = f"{'all' if len(sample) == len(plan.positions) else 'a sample of'} {len(sample):,} rows"
+        yield f"Reused: {count_reused(plan, sample):,} of {scope} would need no request"
 
 
 def _heading(name: str, task: TaskConfig) -> str:
@@ -116,6 +120,8 @@ def _prompts(task: TaskConfig, survey: Survey) -> Iterator[str]:
     if survey.lengths:
         prompts = scope if task.chunk_tokens is None else f"the {len(survey.lengths):,} chunks of {scope}"
         yield f"Prompt tokens in {prompts}: {_spread(survey.lengths)}; the context is {survey.context:,}"
+    if survey.duplicates:
+        yield f"Duplicates: {survey.duplicates:,} of {scope} repeat another of them, and are computed once"
     if lengths := survey.image_lengths:
         yield f"Image tokens in the {len(lengths):,} rows that have images: {_spread(lengths)}"
     if survey.requests:
@@ -140,7 +146,8 @@ def _estimate(survey: Survey, *, has_prefix_cache: bool) -> Iterator[str]:
         left = tokens - shared * (survey.requests - 1 / survey.scale)
         yield f"  The first {shared:,} of each prompt are the same and are computed once, which leaves {scaled(left)}."
     if survey.most_generated:
-        yield f"  max_tokens allows {scaled(survey.most_generated)} more. A run with --sample-rows tells the real cost."
+        limit = "The longest label" if survey.has_labels else "max_tokens"
+        yield f"  {limit} allows {scaled(survey.most_generated)} more. A run with --sample-rows tells the real cost."
 
 
 def _spread(counts: list[int]) -> str:

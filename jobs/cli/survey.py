@@ -7,12 +7,16 @@ import math
 import statistics
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from ...actors.engine.models.checkpoint import Checkpoint
 from ...actors.engine.pooling.recipe import require_recipe
 from ...actors.engine.pooling.texts import TextEncoder
 from ...actors.engine.requests.tokenization import PromptEncoder
 from ...params.errors import InputError
 from ...params.requests import Request
+from ...params.sampling import SamplingParams
+from ...params.wire import encode_body
 from ..runner.plan import Plan
 from ..sources.sampling import sample_positions
 from ..steps.step import Batch, RowKey
@@ -54,6 +58,11 @@ class Survey:
         self.tokens: dict[int, int] = {}
         """Those that each row of the sample gives the model to read."""
         self.requests = self.most_generated = 0
+        self.has_labels = False
+        """Whether `most_generated` counts a choice's longest label."""
+        self._longest = functools.cache(self._count_longest)
+        self._seen: set[int] = set()
+        self._is_duplicate: dict[int, bool] = {}
         self.prefix: list[int] | None = None
         """The tokens that all prompts start with."""
         self.is_uniform = True
@@ -70,6 +79,12 @@ class Survey:
     def scale(self) -> float:
         """How many of the job's rows each of the sample stands for."""
         return len(self._plan.positions) / len(self.tokens)
+
+    @property
+    def duplicates(self) -> int:
+        """The rows of the sample whose greedy requests all equal those of earlier rows in it."""
+        reads_input_only = set(self._plan.pipeline.steps[self._step].columns) <= set(self._plan.schema.names)
+        return sum(self._is_duplicate.values()) * reads_input_only  # Any earlier answer is just a placeholder here.
 
     @property
     def margin(self) -> float:
@@ -118,8 +133,33 @@ class Survey:
                     if not isinstance(request, Request):
                         raise InputError(request.outputs[0].error)
                     (self._add_text if request.pooling else self._add)(key.row, request)
+                    self._is_duplicate[key.row] = self._repeats(request) and self._is_duplicate.get(key.row, True)
                 except ValueError as error:
                     self.failures.setdefault(key.row, str(error))
+
+    def _repeats(self, request: Request) -> bool:
+        params = request.params and msgspec.structs.replace(request.params, seed=None)
+        if params and (params.temperature or params.logits_processors):
+            return False
+        count = len(self._seen)
+        self._seen.add(hash((repr(params), encode_body(request), *request.prompt.images)))
+        return len(self._seen) == count
+
+    def _most_tokens(self, params: SamplingParams) -> int | None:
+        """Return the most tokens of an answer. A model that thinks first may use all of max_tokens for a label."""
+        constraint = params.structured_outputs
+        if constraint is None or constraint.choice is None or self._thinks:
+            return params.max_tokens
+        self.has_labels = True
+        longest = self._longest(tuple(constraint.labels())) + 1  # The end token follows.
+        return min(longest, params.max_tokens or longest)
+
+    def _count_longest(self, labels: tuple[str, ...]) -> int:
+        return max(len(self._checkpoint.tokenizer.encode(label, add_special_tokens=False)) for label in labels)
+
+    @functools.cached_property
+    def _thinks(self) -> bool:
+        return self._checkpoint.thinks(self._task.chat_template_kwargs)
 
     def _add_text(self, position: int, request: Request) -> None:
         assert request.pooling is not None
@@ -150,7 +190,7 @@ class Survey:
             raise InputError(f"its prompt has {len(tokens):,} tokens, and the context is {context:,}")
         self.requests += 1
         self.tokens[position] += len(tokens)
-        self.most_generated += params.n * min(params.max_tokens or context, context - len(tokens))
+        self.most_generated += params.n * min(self._most_tokens(params) or context, context - len(tokens))
         # Images have the same tokens whatever they show.
         self.prefix = [] if files else shared_start(tokens, tokens if self.prefix is None else self.prefix)
 

@@ -16,10 +16,12 @@ from ...params.errors import InputError
 from ..files.paths import without_secrets
 from ..sources.documents import is_pdf_name
 from ..sources.options import ReadOptions
+from ..sources.sampling import sample_positions
 from ..sources.source import MissingInput, Source
+from ..sources.tables import Digest
 from ..steps.binding import bind, choose_defaults, needed_columns
 from ..steps.pipeline import Pipeline
-from ..steps.step import Context
+from ..steps.step import Batch, Context, RowKey
 from ..steps.task import TaskConfig
 from ..store.folder import OutputFolder
 from ..store.inputs import JobInput
@@ -137,6 +139,20 @@ class Plan:
             for name, step in self.manifest.steps.items()
         }
         return bind(self.tasks, self.schema, contexts, stored)
+
+    def draw_sample(self, pipeline: Pipeline) -> Batch:
+        """Read the random rows that the steps are fitted to, and record their digest in the manifest."""
+        source = self.source
+        positions = sample_positions(source.rows, pipeline.sample_rows, self.tasks.first.sampling_params.seed)
+        [pieces] = source.read_in_pieces([positions], keep=True)
+        names = [name for name in source.row_schema.names if name in (*pipeline.columns, *pipeline.carried)]
+        rows = pa.concat_tables(table.select(names) for table in (source.row_schema.empty_table(), *pieces))
+        readable = [place for place, row in enumerate(positions) if row not in source.faults]
+        sample = Batch(rows, list(map(RowKey, positions))).take(readable)
+        if pipeline.sample_rows:
+            (digest := Digest()).add(sample.rows)
+            self.manifest.sample_digest = str(digest)
+        return sample
 
     def engine_of(self, step: str) -> EngineConfig:
         """Return a step's engine. A name on the Hub may have moved on, and a resume stays at the recorded commit."""

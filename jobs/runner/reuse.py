@@ -2,17 +2,21 @@
 
 import logging
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, suppress
 
 import msgspec
+import pyarrow as pa
 
-from ...actors.engine.models.identity import ModelIdentity
+from ...actors.engine.models.identity import ModelIdentity, identify
 from ...params.errors import RayformError
+from ...params.outputs import RequestOutput
 from ...params.reasoning import NO_PARSER
+from ...params.requests import Request
 from ..steps.fields import field_paths
-from ..steps.pipeline import Pipeline
-from ..steps.reusing import REBUILT_COLUMNS, Reads
+from ..steps.pipeline import Pipeline, Work
+from ..steps.reusing import REBUILT_COLUMNS, Earlier, Notes, Reads, wrapper
+from ..steps.step import RowKey
 from ..store.earlier_answers import EarlierAnswers, Match
 from ..store.folder import OutputFolder
 from ..store.manifest import StepRecord
@@ -149,6 +153,50 @@ class Reuse:
             engine = msgspec.structs.replace(self._plan.engine_of(name), reasoning_parser=None)
             return Checkpoint(engine).reasoning_parser(self._plan.tasks.tasks[name].chat_template_kwargs) is None
         return False
+
+
+def count_reused(plan: Plan, positions: list[int]) -> int:
+    """Count the rows at these positions of the input that `reuse` would answer in every step. No model is needed."""
+    reuse, source = Reuse(plan), plan.source
+    for name, step in plan.manifest.steps.items():
+        step.model_identity = step.model_identity or msgspec.to_builtins(identify(plan.engine_of(name)))
+    if plan.is_new and plan.pipeline.sample_rows:
+        plan.draw_sample(plan.pipeline)
+        reuse.adopt_fit()
+    pipeline, notes, asked = plan.bind(None), Notes(), list[RowKey]()
+    tables, first = list(next(source.read_in_pieces([positions]))), plan.layout.segments[-1].starts[0]
+    work = Work.of(RowKey(first + position) for position in positions)
+    with ExitStack() as stack:
+        loaded = reuse.load(pipeline, list(pipeline.steps), stack)
+        earlier = {name: Earlier(each.find, each.match.is_trusted) for name, each in loaded.items()}
+        pipeline = pipeline.wrapped(wrapper(pipeline, earlier, notes))
+        for stage in pipeline.stages:
+            if stage.number:
+                work = pipeline.unfinished(pa.concat_tables(tables).select, stage, 0, set())
+            tables = list(pipeline.run(stage, tables, work, NoEngines(fails=True), on_output=asked.append))
+    return len(notes.copied.difference(key.row for key in asked))
+
+
+class NeedsModel(Exception):
+    """A row has no earlier answer."""
+
+
+class NoEngines:
+    """Stands in for a model that has not been started. A request raises NeedsModel, or with `fails` just fails."""
+
+    def __init__(self, *, fails: bool = False) -> None:
+        self._fails = fails
+
+    def run(
+        self, requests: Iterable[Request | RequestOutput], expected: int | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        for position, request in enumerate(requests):
+            if isinstance(request, RequestOutput):
+                yield msgspec.structs.replace(request, request_id=str(position))
+            elif self._fails:
+                yield RequestOutput.failed(position, "it needs the model")
+            else:
+                raise NeedsModel
 
 
 def _entanglement(pipeline: Pipeline, name: str, reads: Reads) -> str | None:

@@ -3,22 +3,16 @@
 import dataclasses
 import logging
 import time
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import msgspec
-import pyarrow as pa
 
 from ...actors.worker import EngineFactory
 from ...cluster.client import Client
 from ...params.errors import RunError
-from ...params.outputs import RequestOutput
-from ...params.requests import Request
-from ..sources.sampling import sample_positions
-from ..sources.tables import Digest
 from ..steps.pipeline import Stage
-from ..steps.step import Batch, RowKey
 from ..store.parts import part_name
 from ..store.summary import Summary
 from .job_output import JobOutput
@@ -26,7 +20,7 @@ from .models import Models
 from .plan import Plan
 from .pool import Pool, on_ray_data
 from .progress import Progress
-from .reuse import Reuse
+from .reuse import NeedsModel, NoEngines, Reuse
 from .shards import Assignment, ShardRunner
 
 logger = logging.getLogger("rayform")
@@ -115,22 +109,14 @@ class _Run:
 
     def _fit(self) -> None:
         """Fit the steps to a sample of the whole input, so that a trial gives the answers of the whole job."""
-        plan, source = self._plan, self._plan.source
+        plan = self._plan
         pipeline = plan.bind(None)  # Its models may have been pinned since the plan was made.
-        positions = sample_positions(source.rows, pipeline.sample_rows, plan.tasks.first.sampling_params.seed)
-        [pieces] = source.read_in_pieces([positions], keep=True)
-        names = [name for name in source.row_schema.names if name in (*pipeline.columns, *pipeline.carried)]
-        rows = pa.concat_tables(table.select(names) for table in (source.row_schema.empty_table(), *pieces))
-        readable = [place for place, row in enumerate(positions) if row not in source.faults]
-        sample = Batch(rows, list(map(RowKey, positions))).take(readable)
-        if pipeline.sample_rows:
-            (digest := Digest()).add(sample.rows)
-            plan.manifest.sample_digest = str(digest)
-            if self._reuse:
-                for stage in pipeline.stages:
-                    self._models.identify(stage, self._rows)
-                if self._reuse.adopt_fit():
-                    return
+        sample = plan.draw_sample(pipeline)
+        if pipeline.sample_rows and self._reuse:
+            for stage in pipeline.stages:
+                self._models.identify(stage, self._rows)
+            if self._reuse.adopt_fit():
+                return
         for name, state in pipeline.fit(sample, lambda stage: self._models.client(stage, self._rows)).items():
             plan.manifest.steps[name].task_state = state
 
@@ -155,11 +141,11 @@ class _Run:
 
     def _copy_shards(self, stage: Stage, assignment: Assignment) -> list[int]:
         """Write shards here for as long as none needs the model, and return the rest."""
-        run_shard = ShardRunner(_NoEngines(), assignment)
+        run_shard = ShardRunner(NoEngines(), assignment)
         for place, shard in enumerate(assignment.shards):
             try:
                 run_shard(shard)
-            except _NeedsModel:
+            except NeedsModel:
                 return assignment.shards[place:]
             self._output.next_stage[shard] += stage != self._plan.pipeline.stages[-1]
         return []
@@ -198,20 +184,6 @@ class _Run:
                 seconds = time.monotonic() - started
         self._fallbacks |= dict.fromkeys(client.stats().fallbacks)
         return seconds
-
-
-class _NeedsModel(Exception):
-    pass
-
-
-class _NoEngines:
-    def run(
-        self, requests: Iterable[Request | RequestOutput], expected: int | None = None
-    ) -> Generator[RequestOutput, None, None]:
-        for position, request in enumerate(requests):
-            if isinstance(request, Request):
-                raise _NeedsModel
-            yield msgspec.structs.replace(request, request_id=str(position))
 
 
 def _stop_if_hopeless(summary: Summary) -> None:

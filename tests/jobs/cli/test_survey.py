@@ -9,8 +9,12 @@ import pytest
 from transformers import AutoTokenizer
 
 from rayform.actors.engine.models.checkpoint import Checkpoint
+from rayform.actors.engine.models.identity import identify
 from rayform.jobs.cli import survey
 from rayform.jobs.cli.check import report
+from rayform.jobs.runner import runner
+from rayform.params.config import EngineConfig
+from tests.jobs.runner.support import Engines, in_this_process
 from tests.jobs.support import MODEL, plan, write_input
 from tests.support.quiet import ROOT
 
@@ -47,6 +51,21 @@ def test_a_small_job_is_counted_whole(tmp_path, tokens_of):
     assert shared == tokens_of([""]) - 6  # The end of the user's turn and the start of the answer follow the cell.
     assert figure("which leaves N", lines) == total - 2 * shared
     assert figure("max_tokens allows N more", lines) == 3 * 2 * 10
+
+
+def test_duplicates_reused_rows_and_the_longest_label_are_counted(tmp_path):
+    class OnTheHub(Engines):
+        def model_identity(self, expected):
+            return identify(EngineConfig(model=MODEL))
+
+    task = {"sampling_params": {"structured_outputs": {"choice": ["no", "one two three"]}}}
+    write_input(tmp_path, {"text": ["a", "b"]})
+    runner.run(plan(tmp_path, **task), use_tqdm=False, client=OnTheHub(), pool=in_this_process)
+    write_input(tmp_path, {"text": ["b", "c", "b", "c", "b"]})
+    lines = list(report(plan(tmp_path, output=tmp_path / "new", reuse=tmp_path / "out", **task)))
+    assert (figure("Duplicates: N of all 5", lines), figure("Reused: N of all 5", lines)) == (3, 3)
+    assert figure("The longest label allows N more", lines) == 5 * 4
+    assert not any("Duplicates" in line for line in report(plan(tmp_path, output=tmp_path / "sampled")))
 
 
 def test_the_sample_is_of_the_whole_input(tmp_path, tokens_of):

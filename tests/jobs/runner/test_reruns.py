@@ -1,4 +1,4 @@
-"""Jobs that come back, on real Ray with stub engines."""
+"""Incremental runs and retries, on real Ray with stub engines."""
 
 import json
 import os
