@@ -19,10 +19,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import ray  # noqa: F401  # It bundles psutil.
+
+import psutil  # isort: skip
 
 ROOT = Path(__file__).parents[1]
 LEAST_ROWS_PER_SECOND, MOST_GROWTH, MOST_REPEATED_SECONDS, MOST_SLOWDOWN = 50_000, 1.25, 65, 1.05
