@@ -15,7 +15,7 @@ from ...params.reasoning import NO_PARSER
 from ...params.requests import Request
 from ..steps.fields import field_paths
 from ..steps.pipeline import Pipeline, Work
-from ..steps.reusing import REBUILT_COLUMNS, Earlier, Notes, Reads, wrapper
+from ..steps.reusing import REBUILT_COLUMNS, Earlier, Notes, Reads, with_reuse
 from ..steps.step import RowKey
 from ..store.earlier_answers import EarlierAnswers, Match
 from ..store.folder import OutputFolder
@@ -169,7 +169,7 @@ def count_reused(plan: Plan, positions: list[int]) -> int:
     with ExitStack() as stack:
         loaded = reuse.load(pipeline, list(pipeline.steps), stack)
         earlier = {name: Earlier(each.find, each.match.is_trusted) for name, each in loaded.items()}
-        pipeline = pipeline.wrapped(wrapper(pipeline, earlier, notes))
+        pipeline = with_reuse(pipeline, earlier, notes)
         for stage in pipeline.stages:
             if stage.number:
                 work = pipeline.unfinished(pa.concat_tables(tables).select, stage, 0, set())

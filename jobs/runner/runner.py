@@ -1,6 +1,5 @@
 """Runs a job: takes its missing shards, and those of a retry, through each stage, and marks its end."""
 
-import dataclasses
 import logging
 import time
 from collections.abc import Mapping
@@ -141,6 +140,8 @@ class _Run:
 
     def _copy_shards(self, stage: Stage, assignment: Assignment) -> list[int]:
         """Write shards here for as long as none needs the model, and return the rest."""
+        if not self._plan.pipeline.students.keys().isdisjoint(stage.names):
+            return assignment.shards  # A student is tested on all the shards of a run, before any is written.
         run_shard = ShardRunner(NoEngines(), assignment)
         for place, shard in enumerate(assignment.shards):
             try:
@@ -168,7 +169,7 @@ class _Run:
 
                 started, per_row = time.monotonic(), 0
                 students = ready_students(plan, stage, set(shards).difference(output.flawed), client, stack)
-                assignment = dataclasses.replace(assignment, students=students)
+                assignment = replace(assignment, students=students)
                 teaching_seconds = time.monotonic() - started
             reports = stack.enter_context(closing(self._pool(client, pipeline.task_of(stage).engine, assignment)))
             next(reports)

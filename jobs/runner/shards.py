@@ -14,7 +14,7 @@ import pyarrow as pa
 from ...params.errors import InputError, RayformError
 from ..sources.documents import LAYOUT
 from ..steps.pipeline import Work
-from ..steps.reusing import Earlier, Notes, wrapper
+from ..steps.reusing import Earlier, Notes, with_reuse
 from ..steps.rounds import Engines
 from ..steps.step import RowKey
 from ..store.earlier_answers import EarlierAnswers
@@ -154,7 +154,7 @@ class ShardRunner:
 
     def _answer(self, shard: int, stamp: Stamp, rows: Iterable[pa.Table], work: Work, engines: Engines) -> ShardReport:
         assignment, keys, notes = self._assignment, list[RowKey](), Notes(stamp.hidden, {*stamp.copied})
-        pipeline = self._pipeline.wrapped(wrapper(self._pipeline, self._earlier, notes))
+        pipeline = with_reuse(self._pipeline, self._earlier, notes)
         answered = pipeline.run(
             self._stage, rows, work, engines, expected=assignment.rows, on_output=keys.append, turn=self._turn
         )

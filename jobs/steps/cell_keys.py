@@ -33,10 +33,10 @@ def scratch_database(folder: str, *, read_only: bool = False) -> "duckdb.DuckDBP
 
     settings = {"memory_limit": MEMORY_LIMIT, "threads": "1", "temp_directory": str(Path(folder, "spill"))}
     database = duckdb.connect(config={**settings})
-    database.execute("SET enable_progress_bar = false")
+    database.execute("SET enable_progress_bar = false; SET GLOBAL dynamic_or_filter_threshold = 500")
     path = str(Path(folder, "keys.duckdb")).replace("'", "''")
-    # A lookup skips the row groups that cannot hold its keys, so small ones make it fast.
-    database.execute(f"ATTACH '{path}' AS keys ({'READ_ONLY' if read_only else 'ROW_GROUP_SIZE 16384'})")
+    # A lookup of up to 500 keys skips the row groups that cannot hold any, so small ones make it fast.
+    database.execute(f"ATTACH '{path}' AS keys ({'READ_ONLY' if read_only else 'ROW_GROUP_SIZE 8192'})")
     return database
 
 

@@ -25,6 +25,7 @@ from .task import TaskConfig
 from .task_list import TaskList
 
 if TYPE_CHECKING:
+    from .reusing import Reusing
     from .student import Student
 
 BATCH_BYTES = 4 * 2**20
@@ -76,11 +77,10 @@ class Pipeline(ABC):
 
     def __init__(self, tasks: TaskList, schema: pa.Schema, contexts: Mapping[str, Context]) -> None:
         self.tasks, self.prefix, self._schema = tasks, tasks.first.output_prefix, schema
-        self.steps: dict[str, Step] = {}
+        self.steps: dict[str, Generate | Embed] = {}
         self.students: dict[str, Student] = {}
         """They wrap the steps that have `min_agreement`, by those steps' names."""
-        self.plain_steps: dict[str, Generate | Embed] = {}
-        """The steps without what wraps them."""
+        self._wrappers: Mapping[str, Reusing] = {}
         self.warnings: list[str] = []
         self._contexts = dict(contexts)
         self.carried = CARRIED if any(context.has_pdfs for context in contexts.values()) else ()
@@ -101,11 +101,10 @@ class Pipeline(ABC):
         task = self.tasks.tasks[name].with_defaults(context.defaults)
         return msgspec.structs.replace(task, engine=context.engine or task.engine), self._schemas[name], context
 
-    def wrapped(self, wrap: Callable[[str, Step], Step]) -> Self:
-        """Return a copy in which `wrap`, given a step's name and the step, has made what runs in its place."""
+    def wrapped(self, wrappers: Mapping[str, "Reusing"]) -> Self:
+        """Return a copy in which these run in place of the steps that they wrap, by those steps' names."""
         pipeline = copy.copy(self)
-        pipeline.steps = {name: wrap(name, self.students.get(name) or step) for name, step in self.steps.items()}
-        pipeline.students = {}
+        pipeline._wrappers = wrappers
         return pipeline
 
     def fields_after(self, stage: Stage) -> list[pa.Field]:
@@ -190,7 +189,7 @@ class Pipeline(ABC):
         self._schemas[name] = schema
         self._contexts[name] = replace(self._contexts[name], **changes)
         task, _, context = self.binding_of(name)
-        self.steps[name] = self.plain_steps[name] = (Generate if task.embed is None else Embed)(task, schema, context)
+        self.steps[name] = (Generate if task.embed is None else Embed)(task, schema, context)
         if task.min_agreement is not None:
             from .student import Student  # It loads SciPy.
 
@@ -218,7 +217,7 @@ class Pipeline(ABC):
 
     def _run_step(self, name: str, batch: Batch, errors: Mapping[int, str], runs: list[int]) -> Rounds[pa.Table]:
         """Return a step's answers for the rows at the positions `runs`, and its failures for those in `errors`."""
-        step = self.students.get(name) or self.steps[name]
+        step = self._wrappers.get(name) or self.students.get(name) or self.steps[name]
         tables = [_moved((yield from step.run(batch.take(runs))), runs)]
         if not errors:
             return tables[0]
@@ -229,7 +228,8 @@ class Pipeline(ABC):
         self, stage: Stage, tables: Iterable[pa.Table], keys: Mapping[int, RowKey]
     ) -> Iterator[tuple[list[int], Batch]]:
         """Yield batches of the rows that run, with their positions. Each is a copy of just the columns it needs."""
-        most_rows, start = min(self.steps[self.tasks.target(name)].batch_rows for name in stage.names), 0
+        steps = (self._wrappers.get(name) or self.steps[name] for name in map(self.tasks.target, stage.names))
+        most_rows, start = min(step.batch_rows for step in steps), 0
         running = np.fromiter(keys, np.int64, len(keys))
         for table in map(self.needed, tables):
             places = running[slice(*np.searchsorted(running, [start, start + len(table)]))] - start

@@ -24,7 +24,7 @@ from .fields import FieldPath, cell_at
 from .generate import Generate
 from .pipeline import Pipeline
 from .revalidation import Revalidator
-from .step import COPIED, POSITION, Batch, Round, Rounds, RowKey, Step
+from .step import COPIED, POSITION, Batch, Round, Rounds, RowKey
 from .stored_types import conformed
 
 BATCH_ROWS = 8192
@@ -51,11 +51,11 @@ class Reads:
 
     @classmethod
     def of(cls, pipeline: Pipeline, name: str) -> Self:
-        task, step = pipeline.tasks.tasks[name], pipeline.plain_steps[name]
+        task, step = pipeline.tasks.tasks[name], pipeline.steps[name]
         cells = dict(step.reader.fields)
         for other in pipeline.tasks.replacers(name):
             conditions = {column: (column,) for column in pipeline.condition_columns(other)}
-            cells |= pipeline.plain_steps[other].reader.fields | conditions
+            cells |= pipeline.steps[other].reader.fields | conditions
         own = (name, f"{name}_info") if pipeline.tasks.is_named else ()
         cut = None if task.merge_chunks else step.reader.source
         return cls(
@@ -114,25 +114,19 @@ class Earlier:
 
 
 class Reusing:
-    """A `Step` that runs only the rows for which it finds no valid earlier answer."""
+    """Runs a step, or its student, on only the rows for which it finds no valid earlier answer."""
 
-    def __init__(
-        self, pipeline: Pipeline, name: str, step: Step, reads: Reads, earlier: Earlier | None, notes: Notes
-    ) -> None:
-        self._pipeline, self._name, self._step, self._reads = pipeline, name, step, reads
-        self._earlier, self._notes, self._reader = earlier, notes, pipeline.plain_steps[name].reader
-        self.columns, self.fields, self.answer_column = step.columns, step.fields, step.answer_column
-        self.sample_rows, self.warnings = step.sample_rows, step.warnings
+    def __init__(self, pipeline: Pipeline, name: str, reads: Reads, earlier: Earlier | None, notes: Notes) -> None:
+        self._pipeline, self._name, self._reads, self._earlier, self._notes = pipeline, name, reads, earlier, notes
+        step = pipeline.steps[name]
+        self._step, self._reader = pipeline.students.get(name) or step, step.reader
         self.batch_rows = BATCH_ROWS if earlier and not reads.has_hidden else step.batch_rows
-
-    def fit(self, sample: Batch) -> Rounds[dict[str, Any]]:
-        return self._step.fit(sample)
 
     def fail(self, errors: Sequence[str]) -> pa.Table:
         return self._step.fail(errors)
 
     def run(self, batch: Batch) -> Rounds[pa.Table]:
-        copies = self.copies(batch)
+        copies = self._copies(batch)
         if copies is None or not len(copies):
             return (yield from self._run(batch))
         places = copies[POSITION].to_numpy()
@@ -147,7 +141,7 @@ class Reusing:
             answers = answers.append_column("answered_by", pa.repeat(self._name, len(answers)))
         return pa.concat_tables([copies, conformed(answers, copies.schema)]).sort_by(POSITION)
 
-    def copies(self, batch: Batch) -> pa.Table | None:
+    def _copies(self, batch: Batch) -> pa.Table | None:
         """Return the earlier answers that are valid for these rows, or None if there are none to look up."""
         if self._earlier is None or not batch.keys or batch.keys[0].attempt:
             return None
@@ -159,11 +153,11 @@ class Reusing:
             )
             hidden = [self._note(batch, place, digests) for place, digests in enumerate(images)]
         found = self._earlier.find(self._reads.keys(batch.rows, hidden), _row_indexes(batch))
-        step = self._pipeline.plain_steps[self._name]
+        step = self._pipeline.steps[self._name]
         if isinstance(step, Generate):
             found = self._checked(batch, found, step)
         extra = {"answered_by": pa.string(), COPIED: pa.bool_()}
-        fields = {POSITION: pa.int64()} | {each.name: each.type for each in self.fields} | extra
+        fields = {POSITION: pa.int64()} | {each.name: each.type for each in step.fields} | extra
         return conformed(found.append_column(COPIED, pa.repeat(True, len(found))), pa.schema(fields))
 
     def _checked(self, batch: Batch, found: pa.Table, step: Generate) -> pa.Table:
@@ -181,7 +175,7 @@ class Reusing:
             return found.drop_columns([name for name in stale if name in types])
         pieces = []
         for author in pc.unique(found["answered_by"]).to_pylist():
-            own, writer = found.filter(pc.equal(found["answered_by"], author)), self._pipeline.plain_steps[author]
+            own, writer = found.filter(pc.equal(found["answered_by"], author)), self._pipeline.steps[author]
             assert isinstance(writer, Generate)
             places = own[POSITION].to_pylist()
             answers = Revalidator(writer).checked(take(batch.rows, places), own)
@@ -243,20 +237,11 @@ class Reusing:
             yield repr(layout["pages"]).encode() + (layout["boxes"] or b"")
 
 
-def wrapper(pipeline: Pipeline, earlier: Mapping[str, Earlier], notes: Notes) -> Callable[[str, Step], Step]:
-    """Return what wraps the steps of one shard, for `Pipeline.run`. A step that replaces another stays as it is."""
-
-    def wrap(name: str, step: Step) -> Step:
-        if pipeline.tasks.tasks[name].replaces:
-            return step
-        reads = Reads.of(pipeline, name)
-        return (
-            Reusing(pipeline, name, step, reads, earlier.get(name), notes)
-            if name in earlier or reads.has_hidden
-            else step
-        )
-
-    return wrap
+def with_reuse(pipeline: Pipeline, earlier: Mapping[str, Earlier], notes: Notes) -> Pipeline:
+    """Return the pipeline for one shard. Steps are wrapped if they have earlier answers or anything to note."""
+    reads = {name: Reads.of(pipeline, name) for name, task in pipeline.tasks.tasks.items() if not task.replaces}
+    wanted = (name for name, each in reads.items() if name in earlier or each.has_hidden)
+    return pipeline.wrapped({name: Reusing(pipeline, name, reads[name], earlier.get(name), notes) for name in wanted})
 
 
 def _row_indexes(batch: Batch) -> NDArray[np.int64]:

@@ -167,6 +167,21 @@ def test_another_calibration_is_another_answer(job):
     assert job("new", reuse="old", params=CHOICE, calibrate=True) == fresh
 
 
+def test_the_answers_of_a_student_are_never_copied(job):
+    class ByTheFirstWord(Greedy):
+        def sample(self, request, index):
+            label = prompt_text(request).split()[0]
+            return CompletionOutput(index, label, [7], finish_reason="stop", valid=True, parsed=label)
+
+    task = {"params": {"structured_outputs": {"choice": ["yes", "no"]}}, "shard_rows": 1000}
+    texts = [f"{['yes', 'no'][row % 2]} {row}" for row in range(1000)]
+    old = job("old", texts, engines=ByTheFirstWord(), min_agreement=0.9, **task).to_pylist()
+    job("new", reuse="old", engines=ByTheFirstWord(), **task)
+    assert job.asked == [row["text"] for row in old if row["answered_by"] == "student"] != []
+    job("again", reuse="new", engines=ByTheFirstWord(), min_agreement=0.9, **task)
+    assert (job.summary.reused_rows, job.summary.student_rows) == (1000, 0)
+
+
 def test_only_valid_answers_to_the_same_cells_are_copied(job):
     rows = {"a": ["x", "xy", "!fail", "x"], "b": [{"c": "yz", "d": 1}, {"c": "z", "d": 1}, {"c": "", "d": 1}, None]}
     job("old", rows, prompt="{a}|{b.c}")
