@@ -168,7 +168,7 @@ class _Run:
                 from .students import ready_students  # It loads SciPy.
 
                 started, per_row = time.monotonic(), 0
-                students = ready_students(plan, stage, set(shards).difference(output.flawed), client, stack)
+                students = ready_students(plan, stage, set(assignment.shards) - assignment.flawed, client, stack)
                 assignment = replace(assignment, students=students)
                 teaching_seconds = time.monotonic() - started
             reports = stack.enter_context(closing(self._pool(client, pipeline.task_of(stage).engine, assignment)))
