@@ -64,7 +64,7 @@ def test_duplicates_reused_rows_and_the_longest_label_are_counted(tmp_path):
     write_input(tmp_path, {"text": ["b", "c", "b", "c", "b"]})
     lines = list(report(plan(tmp_path, output=tmp_path / "new", reuse=tmp_path / "out", **task)))
     assert (figure("Duplicates: N of all 5", lines), figure("Reused: N of all 5", lines)) == (3, 3)
-    assert figure("The longest label allows N more", lines) == 5 * 4
+    assert figure("The longest label allows N more", lines) == 5 * 5  # Three words, a quote and the end.
     assert not any("Duplicates" in line for line in report(plan(tmp_path, output=tmp_path / "sampled")))
 
 

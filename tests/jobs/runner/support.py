@@ -31,7 +31,8 @@ class Engines:
         needs = [int(word) for word in needs.split() if word.isdigit()] or [1]
         fits = needs[index % len(needs)] <= request.params.max_tokens
         outcome = {"finish_reason": "stop", "valid": True} if fits else {"finish_reason": "length", "error": "cut off"}
-        return CompletionOutput(index, f"{name} {request.salt} {index}", [7], **outcome)
+        text, constraint = f"{name} {request.salt} {index}", request.params.structured_outputs
+        return CompletionOutput(index, text, [7], parsed=text if fits and constraint else None, **outcome)
 
     def model_identity(self, expected):
         return ModelIdentity()

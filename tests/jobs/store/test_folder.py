@@ -163,7 +163,7 @@ def test_probabilities_and_logprobs_are_there_only_when_asked_for(tmp_path):
         tmp_path, sampling_params={"logprobs": 1, "structured_outputs": {"choice": ["a"], "score_choices": True}}
     )
     step = {7: Logprob(-2.0, 3, "a"), 8: Logprob(-0.5, 1, "b")}
-    write_all(job, engines=Fixed(outputs=[answered("a", logprobs=[step], probabilities={"a": 1.0})]))
+    write_all(job, engines=Fixed(outputs=[answered("a", parsed="a", logprobs=[step], probabilities={"a": 1.0})]))
     [row] = output(tmp_path).to_pylist(maps_as_pydicts="strict")
     top = {"token_id": 8, "token": "b", "logprob": -0.5, "rank": 1}
     assert row["logprobs"] == [{"token_id": 7, "token": "a", "logprob": -2.0, "rank": 3, "top": [top]}]
@@ -198,6 +198,7 @@ def test_the_manifest_has_the_promised_format(tmp_path):
     assert datetime.datetime.fromisoformat(manifest.pop("started_at")).tzinfo is not None
     assert manifest == {
         "validator": "no class",
+        "defaults": {"answer_prefix": 'Label: "'},
         "format": 3,
         "model": MODEL,
         "engine": {"dtype": "float32"},
