@@ -1,4 +1,4 @@
-"""The loop: schedule, run the model, sample, report."""
+"""The engine's main loop: schedule a batch, run the model, sample tokens and report outputs."""
 
 import os
 import threading
@@ -39,14 +39,14 @@ from .scheduling.sequence import Sequence
 from .scheduling.speculation import Draft, propose, verify
 
 IMAGE_BYTES_PER_TOKEN = 2**16
-"""For each token of a step, of the pixels that are decoded ahead, and again of the tower's outputs that are cached."""
+"""Bytes per token of a step's limit. This sizes two budgets: pixels decoded ahead, and cached image features."""
 LEAST_IMAGE_BYTES = 2**26
 IMAGE_THREADS = 8
 IMAGE_WAIT_SECONDS = 0.1
 
 
 class Step(NamedTuple):
-    """A batch that the device has been given."""
+    """A batch that has been launched on the device."""
 
     chunks: list[Chunk]
     drafts: list[Draft[Sample]]
@@ -55,14 +55,14 @@ class Step(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    """A request with images, which may have been aborted while they were decoded."""
+    """A request whose images have been decoded. It may have been aborted in the meantime."""
 
     request_id: int
     prepared: SequenceGroup | RequestOutput
 
 
 class Engine:
-    """One copy of a model. Build it and step it on one thread; any thread may add and abort requests."""
+    """Generates text with one replica of a model. Build and step it on one thread; any thread may add or abort."""
 
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint | None = None) -> None:
@@ -75,7 +75,7 @@ class Engine:
         self._images = ImageCache(max(IMAGE_BYTES_PER_TOKEN * runner.max_tokens, LEAST_IMAGE_BYTES))
         self._lookahead = Lookahead(self._images, min(IMAGE_THREADS, config.cpus_per_replica or os.cpu_count() or 1))
         self._decoding: set[int] = set()
-        """The requests with images that have yet to come out of the inbox."""
+        """The ids of requests with images that have not been read from the inbox yet."""
         self._decoded = threading.Event()
         self._inputs.context = runner.context
         self._inputs.take_adapters(runner.model.adapters)
@@ -116,10 +116,10 @@ class Engine:
 
     @torch.inference_mode()
     def step(self) -> list[RequestOutput]:
-        """Run one batch. Returns the requests that finished, and the progress of those that are streamed.
+        """Run one batch. Return the requests that finished, and the progress of those that are streamed.
 
-        A GPU gets its next batch before the last one's tokens are read, so that it need not wait for the host.
-        Unless it is short of requests, new ones are tokenized only while the host waits for it.
+        A GPU gets its next batch before the last batch's tokens are read, so that it never waits for the host. While
+        enough requests are queued, new ones are tokenized only when the host is waiting for the GPU.
         """
         is_stocked = self._overlapped and 4 * len(self.scheduler.waiting) >= self.scheduler.max_sequences
         with self._gate.held(is_open=not is_stocked):
@@ -127,7 +127,10 @@ class Engine:
 
     @torch.inference_mode()
     def follow(self) -> NoReturn:
-        """In place of `step`, on every rank but 0: run this rank's part of the steps that rank 0 takes."""
+        """Run this tensor-parallel rank's share of rank 0's steps, forever.
+
+        Other ranks call this in place of `step`.
+        """
         self._runner.follow()
 
     def _step(self) -> list[RequestOutput]:
@@ -168,7 +171,7 @@ class Engine:
             self._decoded.wait(IMAGE_WAIT_SECONDS)
 
     def _encode_images(self, tower: Tower, chunks: list[Chunk]) -> list[RequestOutput]:
-        """Run the tower on the step's new images. If it fails on any, their requests fail and the step is dropped."""
+        """Encode the step's new images. Return the requests whose image failed; the caller then drops the step."""
         shown = [(sequence, image) for sequence, count in chunks for image in shown_images(sequence, count)]
         causes = tower.encode(dict.fromkeys(image for _, image in shown if image.features is None))
         failures = []
@@ -212,10 +215,10 @@ class Engine:
         return outputs
 
     def _schedule(self) -> list[Chunk]:
-        """From the sequences that are not in flight, and if those are too few, from all."""
+        """Schedule the sequences that are not in flight. If that leaves the step small, add those in flight too."""
         scheduler, preemptions = self.scheduler, self.scheduler.preemptions
         chunks, draws = scheduler.schedule(), self._in_flight and self._in_flight.draws
-        # A sequence that has just been preempted must not come back before its token does.
+        # A sequence that was just preempted must not be readmitted before its sampled token arrives.
         if draws and not is_nearly_full(scheduler, chunks) and scheduler.preemptions == preemptions:
             self._ahead = RunAhead(scheduler, draws.rows)
             return scheduler.schedule()
@@ -240,7 +243,7 @@ class Engine:
             rows = [sample if sample in drawing else None for sample in rows]
         else:
             states = self._runner.forward(inputs)
-        self.scheduler.advance(chunks)  # A GPU is still on the forward pass during this, and while masks are filled.
+        self.scheduler.advance(chunks)  # On a GPU this, and filling the masks, overlaps the forward pass.
         readback = Readback(self._runner.kernels, partial(self._gate.held, is_open=True))
         if not rows:
             return Step(chunks, [], readback)
@@ -262,7 +265,7 @@ class Engine:
         changed: dict[int, SequenceGroup] = {}
         for sequence, _ in step.chunks:
             assert isinstance(sequence, Sample | ScoredSequence)
-            if group := self._groups.get(sequence.request.id):  # It may have ended while the step ran.
+            if group := self._groups.get(sequence.request.id):  # The request may have ended while the step ran.
                 group.note_reuse(sequence)
                 if not sequence.active or sequence.request.streamed:
                     changed[sequence.request.id] = group
@@ -293,7 +296,7 @@ def new_engine(config: EngineConfig) -> AnyEngine:
 def _rows_of_logits(
     chunks: list[Chunk], drafted: dict[Sequence, list[int]]
 ) -> tuple[Rows, list[tuple[Sequence, slice]]]:
-    """Who draws from each row, and whose the other rows are."""
+    """Return the sample for each row of logits (or None), and the rows that belong to drafts and to scoring."""
     rows: Rows = []
     unsampled: list[tuple[Sequence, slice]] = []
     for sequence, count in chunks:

@@ -1,4 +1,4 @@
-"""The images that requests show, so that each is decoded and encoded once, and the latest of those that ended."""
+"""Caches the images of running and recently finished requests, so that each is decoded and encoded once."""
 
 import threading
 from collections import OrderedDict, defaultdict
@@ -18,7 +18,7 @@ class _File:
 
 
 class ImageCache:
-    """Several threads may share one. The images that no request holds take at most `capacity` bytes."""
+    """A thread-safe LRU cache of decoded images. Those that no request holds take at most `capacity` bytes."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -26,18 +26,21 @@ class ImageCache:
         self._files: dict[bytes, _File] = {}
         self._held: dict[int, list[bytes]] = defaultdict(list)
         self._idle: OrderedDict[bytes, int] = OrderedDict()
-        """Their sizes, oldest first."""
+        """The size of each file that no request holds, least recently used first."""
         self._idle_bytes = 0
         self._unencoded: set[Image] = set()
 
     def pixel_bytes(self) -> int:
-        """Of the images that requests hold, and that the tower has not seen yet."""
+        """Return the size of the images that requests hold and that the vision tower has not encoded yet."""
         with self._lock:
             self._unencoded = {image for image in self._unencoded if image.features is None}
             return sum(image.nbytes for image in self._unencoded)
 
     def hold(self, request_id: int, key: bytes, read: Read) -> list[Image]:
-        """A file's pages. They are kept until the request is released, which it must be even if this fails."""
+        """Return a file's pages, calling `read` on a miss, and keep them until the request is released.
+
+        The caller must `release` the request even if this raises.
+        """
         with self._lock:
             file = self._files.setdefault(key, _File())
             file.users += 1

@@ -1,4 +1,4 @@
-"""Encoded files into upright RGB pictures. The limits are checked on the headers, before any pixel is decoded."""
+"""Decodes image files into upright RGB images. Limits are checked on the headers, before any pixel is decoded."""
 
 import contextlib
 import io
@@ -10,7 +10,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from ....params import media
 from ....params.errors import InputError
 
-# No others: some of Pillow's readers are little tested, and that of EPS starts Ghostscript.
+# Only these formats: some of Pillow's other readers are little tested, and its EPS reader starts Ghostscript.
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF")
 
 _SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"II*\0", b"MM\0*", b"II+\0", b"MM\0+", b"BM", b"GIF8")
@@ -29,7 +29,7 @@ _MAX_TIFF_DIRECTORIES = 4096
 
 
 def decode(data: bytes) -> list[Image.Image]:
-    """A picture for each page of a TIFF. Of an animation, it is the first frame. A bad file is an InputError."""
+    """Decode a file into one image per TIFF page, or an animation's first frame. Raise InputError if it is bad."""
     check([data], _MAX_TIFF_DIRECTORIES)
     with _opened(data) as file:
         pictures = (upright_rgb(page) for page in _pages(file))
@@ -38,7 +38,7 @@ def decode(data: bytes) -> list[Image.Image]:
 
 
 def check(files: Sequence[bytes], max_images: int) -> list[int]:
-    """How many pages each of a request's files has. It reads only headers, and refuses what is past a limit."""
+    """Return the page count of each of a request's files, from headers alone. Raise InputError past a limit."""
     media.check_count(len(files), max_images)
     counts, pixels = [], 0
     for data in files:
@@ -60,7 +60,7 @@ def check_size(width: int, height: int) -> None:
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:
-    """As a viewer shows it on white. It is `image` itself if that needs no change."""
+    """Return the image in RGB, turned upright and with transparency on white. It is not copied if unchanged."""
     image.load()  # Before the orientation is read: a TIFF turns itself as it loads.
     turn = _TURNS.get(orientation(image))
     if image.mode.startswith(("I", "F")):
@@ -73,12 +73,12 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         image = image.convert("RGB")
     if turn is not None:
         image = image.transpose(turn)
-        image.info = {}  # Or whoever reads its EXIF would turn it again.
+        image.info = {}  # Drop the EXIF, or a later reader would rotate the image again.
     return image
 
 
 def orientation(image: Image.Image) -> int:
-    """By the metadata that has been read so far. Damaged EXIF does not spoil the picture."""
+    """Return the EXIF orientation from the metadata read so far, or 1 (upright) if it is missing or damaged."""
     try:
         return int(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))  # A PNG's own method would load it.
     except Exception:
@@ -87,7 +87,7 @@ def orientation(image: Image.Image) -> int:
 
 @contextlib.contextmanager
 def naming_damage() -> Iterator[None]:
-    """Pillow's readers raise all kinds of errors on a bad file."""
+    """Convert the many kinds of exception that Pillow raises on a bad file into InputError."""
     try:
         yield
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
@@ -110,7 +110,7 @@ def _opened(data: bytes) -> Iterator[Image.Image]:
 
 
 def _pages(file: Image.Image) -> Iterator[Image.Image]:
-    """Yields the file itself, moved to each page in turn."""
+    """Seek to each page in turn, and yield the same file object. Skips TIFF thumbnails and masks."""
     yield file
     if file.format != "TIFF":
         return
@@ -125,10 +125,10 @@ def _pages(file: Image.Image) -> Iterator[Image.Image]:
 
 
 def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which makes a 16-bit scan white."""
+    """Scale a 16- or 32-bit image to 8-bit grey. Pillow's conversion clips at 255, which turns a scan white."""
     stored = np.asarray(image)
     values = np.nan_to_num(stored.astype(np.float32), copy=False, posinf=0, neginf=0)
-    # Integers and floats of 32 bits have no agreed white, so it is the first usual one that holds the values.
+    # 32-bit integers and floats have no standard white level, so take the first usual one that covers the values.
     tags = getattr(image, "tag_v2", {})
     bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
     whites = {"I": (255, 65535), "F": (1, 255, 65535)}.get(image.mode, (2**bits - 1,))

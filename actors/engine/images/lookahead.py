@@ -1,4 +1,4 @@
-"""Prepares the requests that have images in threads, a bounded number of bytes ahead of the steps."""
+"""Prepares requests with images in background threads, a bounded number of bytes ahead of the engine's steps."""
 
 import threading
 from collections import deque
@@ -9,7 +9,10 @@ from .cache import ImageCache
 
 
 class Lookahead:
-    """The others wait as encoded bytes, since pixels take hundreds of times as much."""
+    """A thread pool that prepares requests with images while their decoded pixels fit the cache's capacity.
+
+    Other requests wait as encoded bytes, since pixels take hundreds of times as much memory.
+    """
 
     def __init__(self, cache: ImageCache, threads: int) -> None:
         self._cache, self._idle_threads = cache, threads
@@ -22,7 +25,7 @@ class Lookahead:
         self.advance()
 
     def advance(self) -> None:
-        """Start as many as there is room for. Call it when pixels may have been freed."""
+        """Start as many waiting requests as threads and memory allow. Call this when pixels may have been freed."""
         with self._lock:
             while self._waiting and self._idle_threads and self._cache.pixel_bytes() < self._cache.capacity:
                 self._idle_threads -= 1

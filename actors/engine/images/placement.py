@@ -8,7 +8,7 @@ from ..scheduling.images import Image, Run
 
 
 def find_runs(prompt: list[int], images: list[Image], start: int) -> list[Run]:
-    """Their places once the prompt is truncated to its tokens from `start` on. Images before that are dropped."""
+    """Return the spans of image tokens in `prompt[start:]`, the truncated prompt. Earlier images are dropped."""
     places = [place - start for place, token in enumerate(prompt) if token == images[0].token]
     if len(places) != (expected := sum(image.tokens for image in images)):
         raise InputError(f"the prompt has {len(places)} image tokens, and its images have {expected}")

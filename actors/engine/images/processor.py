@@ -1,4 +1,4 @@
-"""From an image's file to its pixels and its tokens. It needs no weights."""
+"""Turns an image file into the model's pixel tensors and prompt tokens. Needs no model weights."""
 
 import functools
 import hashlib
@@ -24,12 +24,12 @@ Read = Callable[[], list[Image]]
 
 
 class ImageProcessor:
-    """Any model has one, and several threads may share it."""
+    """Preprocesses a prompt's images. Thread-safe. A text-only model has one too, which refuses images."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self._config, self._checkpoint = config, checkpoint
         self.refusal = _refusal(config, checkpoint)
-        """Why the model takes no images, if it takes none."""
+        """The error message if the model takes no images, or None if it takes them."""
         if self.refusal is None:
             from transformers import AutoImageProcessor  # It takes long to import, and text models need none.
 
@@ -46,7 +46,7 @@ class ImageProcessor:
     def read(
         self, prompt: Prompt, cached: Callable[[bytes, Read], list[Image]] = lambda key, read: read()
     ) -> list[list[Image]]:
-        """The pages of each of a prompt's files. A bad one is an InputError."""
+        """Return the preprocessed pages of each of a prompt's image files. Raise InputError for a bad file."""
         if not prompt.images:
             return []
         if self.refusal:
@@ -80,7 +80,10 @@ class ImageProcessor:
         return pages
 
     def _take_room(self, room: int, images: list[Image]) -> int:
-        """It is checked as they come, since the pixels of too many would not fit in memory."""
+        """Subtract the images' tokens from the `room` left in the context, and raise InputError if they do not fit.
+
+        This is checked page by page, since the pixels of too many pages would not fit in memory.
+        """
         if (room := room - sum(image.tokens for image in images)) < 0:
             context = self._checkpoint.max_model_len
             raise InputError(

@@ -1,4 +1,4 @@
-"""The vision half of a model. It is transformers' own, and only the first rank has it."""
+"""The vision tower (image encoder) of a model. It runs transformers' implementation, on rank 0 only."""
 
 import copy
 import math
@@ -23,15 +23,15 @@ from .tower_attention import TowerAttention
 from .tower_linear import pack_linear_layers
 
 BATCH_BYTES = {"cpu": 2**22, "cuda": 2**27}
-"""Of pixels. A CPU gains nothing from a batch whose activations outgrow its caches."""
+"""The most bytes of pixels in a batch. A CPU gains nothing from a batch whose activations outgrow its caches."""
 LARGEST_SIDE = 4096
 PIXELS_PER_TOKEN = 28 * 28
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""All but cuDNN's, which torch prefers on an H100, and which builds a plan for each new size of image."""
+"""Every backend but cuDNN, which torch prefers on an H100 but which builds a plan for each new image size."""
 
 
 class Tower:
-    """Making one reads no weights."""
+    """A model's vision encoder, which turns pixels into embeddings. It has no weights until `load` is called."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, processor: ImageProcessor) -> None:
         self._config, self._checkpoint, self._processor = config, checkpoint, processor
@@ -48,7 +48,8 @@ class Tower:
     def load(self, kernels: Kernels) -> None:
         self._kernels, model = kernels, self._model.eval().requires_grad_(False)
         stored = model.state_dict()
-        # Buffers that no checkpoint has, such as frequencies, are worked out while the rest has no values to fill.
+        # Compute the buffers that checkpoints lack, such as rotary frequencies, while the weights are still meta
+        # tensors.
         for name, buffer in list(model.named_buffers()):
             if name not in stored:
                 owner, _, attribute = name.rpartition(".")
@@ -74,7 +75,7 @@ class Tower:
             pack_linear_layers(model, kernels)
 
     def encode(self, images: Iterable[Image]) -> dict[Image, str]:
-        """Turn their pixels into features. Returns why it failed for those for which it did."""
+        """Replace each image's pixels by its features. Return an error message for each image that failed."""
         failures: dict[Image, str] = {}
         for batch in self._batches(images):
             try:
@@ -90,7 +91,7 @@ class Tower:
         return failures
 
     def rehearse(self) -> None:
-        """A full batch of the largest images that fit the context. Only its memory matters."""
+        """Encode a full batch of the largest images that fit the context, so that peak memory can be measured."""
         image = self._processor.blank(min(LARGEST_SIDE, math.isqrt(self._checkpoint.max_model_len * PIXELS_PER_TOKEN)))
         self._run([image] * max(self._batch_bytes() // image.nbytes, 1))
 

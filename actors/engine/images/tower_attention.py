@@ -1,4 +1,4 @@
-"""A tower's attention on the CPU's kernels, which take about a third of the time of torch's."""
+"""Runs a vision tower's attention on rayform's CPU kernels, which take about a third of torch's time."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,11 +14,11 @@ from ....kernels.reference import Kernels
 from ....kernels.specs import Attention, Rotary
 
 LEAST_PATCHES = 256
-"""With fewer, laying out the keys costs more than it saves."""
+"""With fewer patches, laying out the keys for the kernels costs more than it saves."""
 
 
 class TowerAttention(TorchFunctionMode):
-    """Within it, attention in which every patch sees every other goes to the kernels, and any other stays torch's."""
+    """A context in which unmasked, non-causal attention runs on rayform's kernels. Other attention stays in torch."""
 
     def __init__(self, kernels: Kernels) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""A tower's linear layers on the CPU's kernels, whose weights are packed once."""
+"""Runs a vision tower's linear layers on rayform's CPU kernels, with weights that are packed once."""
 
 from torch import Tensor, nn
 
@@ -10,7 +10,7 @@ class PackedLinear(nn.Module):
         super().__init__()
         self._kernels, self._packed = kernels, kernels.pack(layer.weight, layer.bias)
         self.weight = layer.weight.new_empty(0)
-        """Towers ask it for the type and the device of their inputs."""
+        """An empty tensor, from which vision towers read the dtype and the device for their inputs."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.to(self._kernels.dtype).reshape(-1, inputs.shape[-1]).contiguous()

@@ -1,4 +1,4 @@
-"""The model types that take images. A row says how an image is written into a prompt, and what its tower is given.
+"""The vision model types: how each writes an image into the prompt, and which tensors its vision tower takes.
 
 transformers' processors know the same, but most of them cannot be loaded without torchvision.
 """
@@ -12,12 +12,12 @@ from torch import Tensor
 
 
 class Page(NamedTuple):
-    """What transformers' image processor has made of one image."""
+    """The output of transformers' image processor for one image, with the model's config."""
 
     outputs: dict[str, Any]
     config: Any
     spell: Callable[[int], str]
-    """The text of a token."""
+    """Returns the text of a token id."""
 
     def tokens(self, count: int) -> str:
         return self.spell(self.config.image_token_id) * int(count)
@@ -26,7 +26,7 @@ class Page(NamedTuple):
 class Layout(NamedTuple):
     text: str
     pixels: dict[str, Tensor]
-    """The arguments of `get_image_features`. Those of several images are joined on their first axis."""
+    """The arguments of `get_image_features`. Those of several images are concatenated on their first axis."""
     grid_width: int | None = None
 
 
@@ -34,9 +34,9 @@ class Layout(NamedTuple):
 class VisionType:
     lay_out: Callable[[Page], Layout]
     options: Callable[[Any], dict[str, Any]] = lambda config: {}
-    """What the model's processor tells its image processor."""
+    """Returns the image processor's options for a model config, as transformers' own processor would pass them."""
     marker: str = "image_token_id"
-    """The key of the config that has the placeholder."""
+    """The config attribute that holds the token id of the image placeholder."""
     batched: bool = True
 
 

@@ -1,4 +1,4 @@
-"""Which added tokens steer a model, and how a user's text is kept from spelling them."""
+"""Finds a tokenizer's control tokens, and keeps users' text from being tokenized as one (token injection)."""
 
 import functools
 import itertools
@@ -15,15 +15,16 @@ _MARKUP = re.compile(r"[|\uff5c]|think|tool|function|arg_|(start|end|begin)_of_"
 
 
 def chat_templates(tokenizer: Any) -> str:
-    """The source of all the tokenizer's templates."""
+    """Return the source of all the tokenizer's chat templates, joined by newlines."""
     templates = tokenizer.chat_template or ""
     return "\n".join(templates.values()) if isinstance(templates, dict) else str(templates)
 
 
 def control_tokens(tokenizer: Any, other_template: str = "") -> dict[str, int]:
-    """The special tokens, and the tags that a chat template writes or that are markup by their name.
+    """Return the id of each control token: special tokens, and added tags that a chat template writes or that are named
+    like markup.
 
-    Qwen3's <think> is not flagged as special, and neither is Gemma's <table>, which is only text.
+    The special flag is not enough: Qwen3's <think> lacks it, and so does Gemma's <table>, which is only text.
     """
     templates = chat_templates(tokenizer) + other_template
     return {
@@ -39,7 +40,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 class Escaper:
-    """Puts stand-ins for the control tokens in a user's text, and tokenizes what a template makes of that."""
+    """Replaces control tokens in users' text by stand-ins, so that after templating they tokenize as plain text."""
 
     def __init__(self, backend: Any, controls: Iterable[str]) -> None:
         self._backend = backend
@@ -52,7 +53,7 @@ class Escaper:
         self._stand_ins = {control: f"{self._mark}{place}_" for place, control in enumerate(self._controls)}
 
     def escape(self, value: Any) -> Any:
-        """Every text in a JSON value, keys included."""
+        """Replace control tokens by stand-ins in every string of a JSON value, keys included."""
         if isinstance(value, str):
             return self._any_control.sub(self._stand_in, value)
         if isinstance(value, dict):
@@ -71,14 +72,17 @@ class Escaper:
         return joined
 
     def escape_special(self, text: str) -> str:
-        """Leaves markup such as <think>."""
+        """Replace only special tokens by stand-ins, and leave markup such as <think>."""
         return self._any_special.sub(self._stand_in, text)
 
     def unescape(self, text: str) -> str:
         return re.sub(f"{self._mark}([0-9]+)_", lambda found: self._controls[int(found[1])], text)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        """The template's control tokens get secret names, and a tokenizer that knows only those reads the text."""
+        """Tokenize a rendered template so that its own control tokens stay tokens and escaped ones become text.
+
+        The template's control tokens get secret names, and a tokenizer that knows only those names reads the text.
+        """
         renamed = self._any_control.sub(lambda found: self._secret_name(found[0]), text)
         return self._secret_encoder(self.unescape(renamed), add_special_tokens)
 
@@ -96,7 +100,7 @@ class Escaper:
             if token["content"] in self._stand_ins:
                 token["content"] = self._secret_name(token["content"])
             true_ids[token["content"]] = token["id"]
-        description["post_processor"] = None  # It knows the true ids, which may mean other tokens here.
+        description["post_processor"] = None  # It inserts the original ids, which may mean other tokens here.
         backend = Tokenizer.from_str(json.dumps(description))
         to_true_id = {backend.token_to_id(name): token for name, token in true_ids.items()}
         bare, wrapped = (self._backend.encode("a", add_special_tokens=wrap).ids for wrap in (False, True))

@@ -1,4 +1,4 @@
-"""From tokens to text."""
+"""Decodes tokens to text, incrementally."""
 
 import codecs
 from collections.abc import Callable
@@ -11,13 +11,13 @@ Decode = Callable[[list[int]], str]
 DecodeToken = Callable[[int], str | None]
 
 CONTEXT_TOKENS = 4
-"""Some decoders treat the start of a text specially, so new tokens are decoded behind this many old ones."""
+"""Some decoders treat the start of a text specially, so new tokens are decoded after this many earlier ones."""
 LONGEST_WAIT = 16
-"""Tokens to wait for a character's last byte, before its first ones count as garbage."""
+"""How many tokens to wait for the rest of a UTF-8 character before its first bytes count as invalid."""
 
 
 class Detokenizer:
-    """The text of a growing list of tokens. Reading it costs only the tokens that are new since the last read."""
+    """Decodes a growing list of tokens. Each read decodes only the tokens appended since the last one."""
 
     def __init__(self, decode: Decode, context: list[int], *, skip_newlines: bool = False, start: str = "") -> None:
         self._decode = decode
@@ -30,7 +30,7 @@ class Detokenizer:
         self.append = self._pending.append
 
     def read(self, *, final: bool = False) -> str:
-        """Unless `final`, a last character that is not complete yet is left for later."""
+        """Return the whole text so far. Unless `final`, an incomplete last character is left out."""
         if self._pending:
             before, after = self._decode(self._context), self._decode(self._context + self._pending)
             new = after[common_length(before, after) :]
@@ -61,9 +61,10 @@ def decoder(tokenizer: Any, skip_special_tokens: bool, spaces_between_special_to
 
 
 def token_decoder(tokenizer: Any, vocabulary: Vocabulary, before: list[int]) -> DecodeToken:
-    """For logprobs: the text that a token adds to those `before` it. Special tokens show too.
+    """Return a function that gives the text that a token adds after the tokens `before`, for logprobs.
 
-    The token that completes a character carries it, so that the texts of the chosen tokens join up.
+    Special tokens are shown too. A character that spans tokens goes to the token that completes it, so that the texts
+    of the chosen tokens join up.
     """
     tail = vocabulary.join(before[-3:])  # A character has at most four bytes.
     unfinished = tail[codecs.utf_8_decode(tail, "replace", False)[1] :]

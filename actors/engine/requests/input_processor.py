@@ -28,7 +28,7 @@ from .request import EngineRequest
 from .tokenization import PromptEncoder
 
 MAX_LOGPROBS = 2**24
-"""Entries in one request's output."""
+"""The most logprob entries in one request's output."""
 
 _NOT_FOR_SCORING = (
     "presence_penalty",
@@ -42,7 +42,7 @@ _NOT_FOR_SCORING = (
 
 
 class InputProcessor:
-    """Several threads may share one."""
+    """Validates and tokenizes requests into `EngineRequest`s. Thread-safe."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint) -> None:
         self._checkpoint = checkpoint
@@ -58,12 +58,12 @@ class InputProcessor:
         self._adapters: AdapterCache | None = None
 
     def take_adapters(self, slots: AdapterSlots | None) -> None:
-        """From now on a request may bring an adapter that fits these slots."""
+        """Allow later requests to bring a LoRA adapter that fits `slots`."""
         if slots and slots.count:
             self._adapters = AdapterCache(slots)
 
     def forget_prefixes(self) -> None:
-        """Give later requests empty trees of prefixes. The blocks of the old ones are evicted as room is needed."""
+        """Start empty prefix cache trees for later requests. The old trees' blocks are evicted as memory is needed."""
         self._shared_root = self._shared_root and PrefixNode()
         if self._adapters:
             self._adapters.forget_prefixes()
@@ -71,7 +71,7 @@ class InputProcessor:
     def build(
         self, request_id: int, request: Request, seed: int, constraint: Constraint | None, files: Files = ()
     ) -> EngineRequest:
-        """A request that cannot run is an InputError."""
+        """Tokenize and validate a request. Raise InputError if it cannot run."""
         params = request.params or self._checkpoint.default_params()
         adapter = self._load(request.adapter) if request.adapter else None
         shared_root = adapter.root if adapter and self._shared_root else self._shared_root
@@ -177,7 +177,7 @@ class InputProcessor:
                     raise InputError(f"{field} cannot be combined with score_choices, which samples no tokens")
 
     def _spellings(self, word: str) -> list[list[int]]:
-        """A bad word is also banned after a space, where that only changes its first token."""
+        """Return a bad word's tokens, and also its tokens after a space if only the first one differs."""
         bare, spaced = (
             self._tokenizer.backend_tokenizer.encode(text, add_special_tokens=False).ids
             for text in (word.lstrip() or word, f" {word.lstrip()}")

@@ -1,4 +1,4 @@
-"""A conversation in OpenAI's form, made into what chat templates expect."""
+"""Converts a conversation in OpenAI's format to what chat templates expect."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ IMAGE_PART = {"type": "image"}
 
 
 def read_message(index: int, message: Message) -> Message:
-    """As vLLM hands it to a template: with text as its content unless it has images, and no fields that are null."""
+    """Validate a message and normalize it as vLLM does: no null fields, and string content unless it has images."""
     if not isinstance(message.get("role"), str):
         raise InputError(f"message {index} has no role")
     message = {field: value for field, value in message.items() if value is not None}
@@ -27,7 +27,7 @@ def read_message(index: int, message: Message) -> Message:
 
 
 def read_content(index: int, content: Any) -> Content:
-    """The one place that knows the kinds of content parts."""
+    """Return a message's content as one string, or as text and image parts if it has images."""
     if isinstance(content, list) and IMAGE_PART in content:
         return [part if part == IMAGE_PART else _text_part(_read_part(index, part)) for part in content]
     if isinstance(content, list):
@@ -42,14 +42,14 @@ def as_parts(content: Content) -> list[dict[str, str]]:
 
 
 def with_parsed_arguments(message: Message) -> Message:
-    """OpenAI's tool calls have their arguments as JSON text, and templates walk them as dicts."""
+    """Return the message with its tool calls' arguments parsed: OpenAI sends JSON text, and templates need dicts."""
     if "tool_calls" not in message:
         return message
     return message | {"tool_calls": [_with_parsed_arguments(call) for call in message["tool_calls"]]}
 
 
 def without_system_role(messages: list[Message]) -> list[Message]:
-    """The conversation with its first message, the system's, moved to the start of the user's first."""
+    """Return the conversation with its leading system message moved to the start of the first user message."""
     system, *rest = messages
     for place, message in enumerate(rest):
         if message["role"] == "user":

@@ -1,4 +1,4 @@
-"""A prompt has a placeholder for each image, which stands for as many tokens as the image turns out to have."""
+"""Expands each image placeholder in a prompt into that image's tokens."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ..scheduling.images import Image
 
 Files = Sequence[list["Image"]]
-"""The pages of each of a prompt's images."""
+"""For each image file of a prompt, its pages."""
 
 
 def with_a_part_for_each_page(messages: list[Message], files: Files) -> list[Message]:
@@ -35,7 +35,10 @@ def expand_text(text: str, files: Files) -> str:
 
 
 def expand_tokens(tokens: list[int], files: Files, encode: Callable[[str], list[int]]) -> list[int]:
-    """Tokens that have been expanded already, such as an output's `prompt_token_ids`, stay as they are."""
+    """Replace each image placeholder token by the image's tokens.
+
+    Tokens that are already expanded, such as an output's `prompt_token_ids`, are returned unchanged.
+    """
     images = [image for pages in files for image in pages]
     if not images or tokens.count(images[0].token) == sum(image.tokens for image in images):
         return list(tokens)

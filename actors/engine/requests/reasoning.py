@@ -1,4 +1,4 @@
-"""One sample's way to its answer: the markers that it writes, its thinking, and the budget that ends that."""
+"""Tracks a sample's reasoning before its answer: markers such as <think>, the thinking text and its budget."""
 
 from .detokenizer import Detokenizer
 from .reasoning_parser import Phase, ReasoningParser
@@ -7,7 +7,10 @@ from .structured_output import StructuredOutputState
 
 
 class ReasoningState:
-    """Where a method takes `room`, that is how many more tokens the sample may generate."""
+    """Follows one sample through its thinking to the start of its answer.
+
+    In every method, `room` is how many more tokens the sample may generate.
+    """
 
     def __init__(
         self, request: EngineRequest, parser: ReasoningParser, structured: StructuredOutputState | None
@@ -15,27 +18,28 @@ class ReasoningState:
         self._request, self._parser, self._structured = request, parser, structured
         self.phase = Phase.UNDECIDED
         self._held: list[int] = []
-        """The tokens of a marker that is not complete yet, while it is undecided."""
+        """The tokens of an incomplete marker, while the phase is UNDECIDED."""
         self._answer_start = b""
-        """What the token that completed a marker had beyond it."""
+        """The bytes that followed a marker within its last token. They start the answer."""
         self._thought: bytearray | None = None
         self._longest_closing = max(map(len, parser.closings))
-        # A prefix or a scored choice goes where the model would write it. A mask applies right after the closing.
+        # An answer prefix or a scored choice follows the model's usual line breaks. A mask applies right after the
+        # closing marker.
         self._separates = bool(request.answer_prefix) or (structured is not None and structured.scored)
         self._closing = parser.separated_closing_tokens if self._separates else parser.closing_tokens
         self.reserved = 0
-        """The room that `finish_within_max_tokens` keeps for closing the thinking and answering."""
+        """The tokens that `finish_within_max_tokens` reserves for closing the thinking and answering."""
         self.least_room = 0
-        """The thinking is closed when no more room than this is left."""
+        """The thinking is closed when no more than this many tokens are left."""
 
     @property
     def holds_text(self) -> bool:
-        """Whether what it has written of a marker could as well be the start of an answer."""
+        """Whether the incomplete marker written so far could also be the start of a plain answer."""
         return bool(self._held) and self._parser.markers.plain_text
 
     @property
     def owes_marker(self) -> bool:
-        """Whether, while it is undecided, a constrained answer cannot start with the next token."""
+        """Whether a marker must be written or completed before a constrained answer can start."""
         return bool(self._held or self._parser.header_tokens)
 
     def tokens_before_answer(self) -> int:
@@ -43,7 +47,10 @@ class ReasoningState:
         return len(markers) + len(self._request.answer_prefix)
 
     def marker_tokens(self, room: int) -> list[int]:
-        """What a mask allows of markers while it is undecided. It may think only if it has room to stop again."""
+        """Return the marker tokens that the mask allows next, while the phase is UNDECIDED.
+
+        Thinking may open only if there is room to close it and answer.
+        """
         assert self._structured is not None
         depth = len(self._held)
         spare = room + depth - len(self._closing) - len(self._request.answer_prefix) - self._structured.answer_length()
@@ -60,7 +67,7 @@ class ReasoningState:
 
     def open(self, room: int) -> None:
         self.phase = Phase.THINKING
-        if self._thought is not None:  # The budget is for all its thinking.
+        if self._thought is not None:  # One budget covers all of the sample's thinking blocks.
             self._thought += b"\n"
             return
         self._thought = bytearray()
@@ -70,7 +77,10 @@ class ReasoningState:
         self.least_room = max(0 if budget is None else room - budget, self.reserved)
 
     def read(self, token: int, room: int) -> list[int] | None:
-        """Take a token of the thinking or of a marker. If that is not all to append, return what is, in its place."""
+        """Consume a token of thinking or of a marker.
+
+        Return None to append it as is, or the tokens to append instead.
+        """
         if self.phase is Phase.THINKING:
             return self._think(token, self._parser.pieces[token])
         self._held.append(token)
@@ -90,7 +100,7 @@ class ReasoningState:
         return self._think(token, text[len(marker) :])
 
     def close(self) -> list[int]:
-        """End the thinking for the model. Returns the tokens that do so, less those that it has just written."""
+        """Force the thinking to end. Return the closing tokens, without any that the model has just written."""
         assert self._thought is not None
         self.phase = Phase.ANSWERING
         for count in range(len(self._closing) - 1, 0, -1):
@@ -100,7 +110,7 @@ class ReasoningState:
         return self._closing
 
     def free_answer(self, tokens: list[int]) -> Detokenizer:
-        """The text of an answer without a constraint, which may have begun in the last of the sample's `tokens`."""
+        """Return a detokenizer for an unconstrained answer, which may have begun in the last of `tokens`."""
         context = tokens[: len(tokens) - len(self._held)]
         start = self._answer_start.decode(errors="ignore")
         answer = Detokenizer(self._request.decode, context, skip_newlines=self._thought is not None, start=start)
@@ -110,7 +120,10 @@ class ReasoningState:
         return answer
 
     def text(self, *, final: bool) -> str | None:
-        """Unless `final`, an end that may turn out to start the closing is left out."""
+        """Return the thinking text, or None if there is none.
+
+        Unless `final`, a tail that may be the start of the closing marker is left out.
+        """
         if self._thought is None:
             return None
         thought = bytes(self._thought)
@@ -132,6 +145,6 @@ class ReasoningState:
             self.phase, self._answer_start = parser.after_closing, beyond
             return None
         self.phase, tokens = Phase.ANSWERING, [token]
-        if beyond.strip():  # No mask has seen that text, so the token gives way to its part of the closing.
+        if beyond.strip():  # No mask checked that text, so replace the token by just its part of the closing marker.
             tokens, beyond = parser.spell_text(piece.removesuffix(beyond)), b""
         return tokens + parser.header_tokens + (parser.rest_of(parser.separator, beyond) if self._separates else [])

@@ -1,4 +1,4 @@
-"""A row of the table of reasoning parsers, in one tokenizer's tokens. The table is in params/reasoning.py."""
+"""Finds a reasoning format's markers, such as <think>, in a tokenizer's tokens. params/reasoning.py lists them."""
 
 import codecs
 import contextlib
@@ -14,8 +14,8 @@ from ...grammar.vocabulary import Vocabulary
 from .control_tokens import TAG, any_of, control_tokens
 from .detokenizer import Decode
 
-# Markers are found in bytes, since plain text has many spellings. A token without text stands there as its id,
-# between two bytes that UTF-8 never uses.
+# Markers are matched as bytes, since the same text has many tokenizations. A token without text is represented by its
+# id between two bytes that UTF-8 never uses.
 _TEXTLESS = b"\xff%d\xfe"
 _ANY_TEXTLESS = re.compile(rb"\xff([0-9]+)\xfe")
 _FREE_THOSE_BYTES = bytes.maketrans(b"\xff\xfe", b"\xfd\xfd")
@@ -50,7 +50,7 @@ class ReasoningParser:
         self.closings = self._spellings(markers.closing)
         self.any_closing = re.compile(b"|".join(map(re.escape, self.closings)))
         self.starts = dict.fromkeys(self._spellings(markers.opening), Phase.THINKING)
-        """The markers that can come while it is undecided, and where each leads."""
+        """The markers that may appear in the UNDECIDED phase, and the phase that each starts."""
         self.starts |= dict.fromkeys(self._spellings(markers.answer_header), Phase.ANSWERING)
         self.after_closing = Phase.UNDECIDED if markers.answer_header else Phase.ANSWERING
         end = self.join(self._spell(markers.header_end))
@@ -60,14 +60,14 @@ class ReasoningParser:
         after_thought, after_none = _separators(tokenizer, markers)
         self.separator, self._separator_after_none = after_thought.encode(), after_none.encode()
         self.closing_tokens = self._spell(markers.closing[0]) + self.header_tokens
-        """From thinking to where an answer may start."""
+        """The tokens from the end of the thinking to the earliest point where an answer may start."""
         self.separated_closing_tokens = self._spell(markers.closing[0] + after_thought) + self.header_tokens
-        """From thinking to where the model would start its answer."""
+        """Like `closing_tokens`, with the line breaks that the model would write before its answer."""
 
     def read_prompt(self, prompt: list[int]) -> tuple[Phase, list[int]]:
-        """The phase after the prompt, and what it lacks of the separator if it ends with a closing.
+        """Return the phase at the end of the prompt, and the separator tokens still missing after a closing marker.
 
-        Only its last turn counts, since earlier ones may have thinking of their own.
+        Only the prompt's last turn counts, since earlier turns may have thinking of their own.
         """
         last = list(takewhile(lambda token: token not in self._turn_boundaries, reversed(prompt)))
         turn = self.marker_text(last[::-1])
@@ -83,7 +83,7 @@ class ReasoningParser:
         return bool(self.header_tokens) and any(tag in prompt for tag in self._tags.values())
 
     def marker_text(self, tokens: Iterable[int]) -> bytes:
-        """Join tokens for a comparison with markers. What a header has beyond its channel's name is left out."""
+        """Join tokens into bytes to compare with markers. A header's text after its channel name is left out."""
         text = self.join(tokens)
         return self._long_header.sub(rb"\1", text) if self._long_header else text
 
@@ -94,7 +94,7 @@ class ReasoningParser:
         return b"".join([self.pieces[token] for token in tokens])
 
     def text_of(self, data: bytes, decode: Decode, *, final: bool) -> str:
-        """Unless `final`, a last character that is not complete yet is left out."""
+        """Decode the bytes from `join` to text. Unless `final`, an incomplete last character is left out."""
         data = _ANY_TEXTLESS.sub(lambda found: decode([int(found[1])]).encode(), data)
         return codecs.utf_8_decode(data, "replace", final)[0]
 
@@ -113,7 +113,7 @@ class ReasoningParser:
 
 
 def _separators(tokenizer: Any, markers: Markers) -> tuple[str, str]:
-    """The line breaks that the chat template puts before an answer: after thinking, and after none."""
+    """Return the line breaks that the chat template puts before an answer: (after thinking, without thinking)."""
     question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": "ANSWER"}
     pattern = re.compile(re.escape(markers.closing[0].strip()) + r"(\n*(?=ANSWER)|\n+\Z)")
 

@@ -15,7 +15,7 @@ from .reasoning_parser import Phase, ReasoningParser
 
 @dataclass(slots=True)
 class EngineRequest:
-    """What the samples of one request have in common."""
+    """A validated, tokenized request: the state that all its samples share."""
 
     id: int
     params: SamplingParams
@@ -27,11 +27,11 @@ class EngineRequest:
     max_tokens: int
     streamed: bool
     root: PrefixNode
-    """The tree of prefixes that it may reuse."""
+    """The root of the prefix cache tree that the request may reuse."""
     phase: Phase
-    """That of its first token."""
+    """The reasoning phase in which generation starts."""
     separator: list[int]
-    """What the model would write before its answer, if the prompt ends with the closing of its thinking."""
+    """The line breaks that the model would write before its answer, if the prompt ends by closing the thinking."""
     reasoning_parser: ReasoningParser | None
     thinking_budget: int | None
     """The most tokens of thinking."""
@@ -42,19 +42,19 @@ class EngineRequest:
     bad_words: list[list[int]]
     decode: Decode
     token_decoder: Callable[[list[int]], DecodeToken]
-    """For the logprobs of the token that follows these."""
+    """Given the preceding tokens, returns the function that decodes the next token for logprobs."""
     vocabulary: Vocabulary
     adapter: LoadedAdapter | None = None
     answer_prefix: list[int] = field(default_factory=list)
     """The tokens to write between the thinking and the answer. Without thinking, they are part of the prompt."""
     is_processed: bool = field(init=False)
-    """Whether anything besides a mask changes its logits."""
+    """Whether anything besides a constraint's mask changes the request's logits."""
 
     def __post_init__(self) -> None:
         self.is_processed = self.has_penalties or bool(self.restrictions())
 
     def keyed_prompt(self) -> list[int]:
-        """A copy of the prompt as sequences hold it."""
+        """Return a copy of the prompt for the prefix cache, with image tokens replaced by their image's identity."""
         return self.images.keyed(self.prompt) if self.images else list(self.prompt)
 
     @property
@@ -63,6 +63,6 @@ class EngineRequest:
         return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
     def restrictions(self, *, of_text: bool = False) -> list[str]:
-        """The names of its settings that can rule tokens out."""
+        """Return the names of the request's settings that can rule out tokens. `of_text` leaves out `min_tokens`."""
         names = ["allowed_token_ids", "bad_words", "logit_bias", "logits_processors"]
         return [name for name in (names if of_text else [*names, "min_tokens"]) if getattr(self.params, name)]

@@ -1,4 +1,4 @@
-"""When an invalid answer is sampled again, and with which noise and temperature."""
+"""Decides when an invalid answer is sampled again, and with which random seed and temperature."""
 
 from ....kernels.noise import mix
 from ....params.outputs import CompletionOutput
@@ -6,13 +6,13 @@ from ....params.quote import NEEDS_LOCALE
 from .request import EngineRequest
 
 RETRIES = 3
-"""How often an answer that meets its masks, but not its whole schema, is sampled again."""
+"""The most retries of an answer that passed the token masks but fails validation against the whole schema."""
 RETRY_TEMPERATURE = 1.0
-"""For a greedy request, which would only repeat its invalid answer."""
+"""The temperature for retries of a greedy request, which would otherwise repeat its invalid answer."""
 
 
 def attempt_seed(request: EngineRequest, index: int, attempt: int) -> int:
-    """No two samples or attempts share their noise, and each draws the same wherever it runs."""
+    """Return the random seed for one attempt at sample `index`. It is distinct, and the same on every replica."""
     return mix(mix(request.noise_key, index), attempt)
 
 
@@ -21,7 +21,10 @@ def attempt_temperature(request: EngineRequest, attempt: int) -> float:
 
 
 def deserves_retry(request: EngineRequest, result: CompletionOutput, attempt: int, closed_early: bool) -> bool:
-    """What a stream has shown cannot be taken back, and an answer that was cut off would be cut off again."""
+    """Return whether to sample an invalid answer again.
+
+    A streamed answer cannot be taken back, and an answer that was cut off would be cut off again.
+    """
     if result.valid or result.finish_reason == "error" or attempt >= RETRIES or request.streamed:
         return False
     if NEEDS_LOCALE in (result.error or ""):  # The model would move on to some other date or amount.

@@ -1,4 +1,4 @@
-"""One sample of a request. It hands each token to the parts that judge it, and appends those that they force."""
+"""One sampled answer to a request: applies its constraint, reasoning and stop rules to each token."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,7 +21,10 @@ Logprobs = dict[int, Logprob]
 
 
 class Sample(Sequence):
-    """Call `start` once, then `take` with each sampled token, until it is no longer `active`."""
+    """One of a request's `n` answers while it is being generated.
+
+    Call `start` once, then `take` with each sampled token, until the sample is no longer `active`.
+    """
 
     def __init__(self, request: EngineRequest, index: int, attempt: int = 0) -> None:
         super().__init__(request.keyed_prompt(), request.root, request.images, request.adapter)
@@ -30,7 +33,7 @@ class Sample(Sequence):
         self.output: list[int] = []
         self.forced = 0
         self.closed_early = False
-        """Whether `finish_within_max_tokens` has cut its thinking or its answer short."""
+        """Whether `finish_within_max_tokens` has cut the thinking or the answer short."""
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self.probabilities: dict[str, float] | None = None
         self.result: CompletionOutput | None = None
@@ -53,12 +56,12 @@ class Sample(Sequence):
 
     @property
     def last_tokens(self) -> list[int]:
-        """What its next token is decoded behind. `tokens` may end with the identity of an image."""
+        """The last few tokens, as context for decoding the next. Unlike `tokens`, they have no image identities."""
         return (self.request.prompt[-CONTEXT_TOKENS:] + self.output[-CONTEXT_TOKENS:])[-CONTEXT_TOKENS:]
 
     @property
     def room(self) -> int:
-        """How many more tokens it may generate."""
+        """How many more tokens the sample may generate."""
         return self.request.max_tokens - len(self.output)
 
     @property
@@ -67,12 +70,12 @@ class Sample(Sequence):
 
     @property
     def constrained(self) -> bool:
-        """Whether its next token needs a mask."""
+        """Whether the next token needs a constraint's mask."""
         return self.structured is not None and self.phase is not Phase.THINKING
 
     @property
     def complete(self) -> bool:
-        """Whether its constraint lets it end here."""
+        """Whether the sample has a constraint that allows the answer to end here."""
         return self.structured is not None and self.phase is not Phase.THINKING and self.structured.cursor.can_end()
 
     @property
@@ -117,7 +120,7 @@ class Sample(Sequence):
         self._fast_forward()
 
     def choose(self, spelling: list[int], probabilities: dict[str, float]) -> None:
-        """Answer with the choice that scoring picked."""
+        """Finish the sample with the choice that scoring picked, whose tokens are `spelling`."""
         self.probabilities = probabilities
         self._force(spelling)
         self._end()
@@ -128,7 +131,7 @@ class Sample(Sequence):
         self.result.error = error
 
     def progress(self) -> CompletionOutput:
-        """The sample so far. Its text only ever grows."""
+        """Return the sample's output so far. Later calls only add to its text."""
         return self.result or self._report(self._stop_checker.settled_text(self._answer.read()))
 
     def _take_nothing(self) -> None:
@@ -167,7 +170,7 @@ class Sample(Sequence):
             self._start_answer()
 
     def _force_markers(self, tokens: list[int]) -> bool:
-        """Append tokens that belong to neither the thinking nor the answer. Tells whether all had room."""
+        """Append tokens that belong to neither the thinking nor the answer. Return whether all of them fit."""
         fitting = tokens[: self.room]
         for token in fitting:
             self._record(token, None)
@@ -180,7 +183,7 @@ class Sample(Sequence):
         self._answer = self._new_answer()
 
     def _new_answer(self) -> Detokenizer:
-        if self.structured:  # It must be the very text that the masks saw.
+        if self.structured:  # Decode to exactly the text that the masks checked.
             return Detokenizer(self.request.vocabulary.decode, [])
         if self._reasoning and self.phase is Phase.ANSWERING:
             return self._reasoning.free_answer(self.request.prompt[-CONTEXT_TOKENS:] + self.output)
@@ -197,7 +200,7 @@ class Sample(Sequence):
             self._close_early(closing)
 
     def _fast_forward(self) -> None:
-        """Append all that needs no logits. A forced tail thus ends the sample without another step."""
+        """Append every token that needs no logits (jump-forward decoding), and finish the sample if it is done."""
         while self.active:
             structured = self.structured if self.phase is Phase.ANSWERING else None
             if structured and structured.cursor.must_end():

@@ -1,4 +1,4 @@
-"""One request's life in the engine: its samples, their retries, and the outputs that report them."""
+"""Tracks one request in the engine: its samples, their retries, and the outputs that report them."""
 
 import msgspec
 
@@ -28,14 +28,14 @@ class SequenceGroup:
         return not self._unsettled and not (self._scored_prompt and self._scored_prompt.active)
 
     def start(self) -> list[Sequence]:
-        """The sequences to run first."""
+        """Start the request's samples, and return the sequences to schedule first."""
         self._counts.prompt_tokens += len(self.request.prompt)
         for sample in self._samples:
             sample.start()
         return [*filter(None, [self._scored_prompt]), *self._samples, *self.settle()]
 
     def settle(self) -> list[Sequence]:
-        """Deal with the samples that have stopped, and return the sequences that this adds."""
+        """Score, retry or finalize each sample that has stopped. Return the new sequences to schedule."""
         added: list[Sequence] = []
         for index in sorted(self._unsettled):
             sample = self._samples[index]
@@ -64,13 +64,13 @@ class SequenceGroup:
         return RequestOutput.failed(self.request.id, error, self.request.params.n)
 
     def note_reuse(self, sequence: Sequence) -> None:
-        """The first of its sequences to run tells how much of the prompt the cache held."""
+        """Record how many prompt tokens came from the prefix cache. Only the first sequence to run counts."""
         if self._cached_tokens is None:
             self._cached_tokens = min(sequence.reused or 0, len(self.request.prompt))
             self._counts.cached_prompt_tokens += self._cached_tokens
 
     def output(self) -> RequestOutput | None:
-        """What there is to report now, if anything."""
+        """Return the request's final output or its streamed progress, or None if there is nothing new to report."""
         request = self.request
         scored = self._scored_prompt
         if not self.finished and (not request.streamed or (scored and (scored.active or scored.has_nan))):

@@ -14,7 +14,7 @@ class Stop(NamedTuple):
 
 
 class StopChecker:
-    """The state of one sample."""
+    """Checks one sample's output for stop strings and stop tokens."""
 
     def __init__(self, request: EngineRequest) -> None:
         self._request = request
@@ -22,7 +22,10 @@ class StopChecker:
         self._searched = 0
 
     def match_string(self, text: str, generated: int) -> Stop | None:
-        """The match that ends first in what is new of `text`, unless `min_tokens` asks for more tokens."""
+        """Return the stop string that ends first in the new part of `text`, or None.
+
+        Matches within `min_tokens` are ignored.
+        """
         searched, self._searched = self._searched, len(text)
         starts = ((text.find(string, max(0, searched - len(string) + 1)), string) for string in self.strings)
         matches = [(start + len(string), start, string) for start, string in starts if start >= 0]
@@ -41,7 +44,7 @@ class StopChecker:
         return stop.text_through if self._request.params.include_stop_str_in_output else stop.text_before
 
     def settled_text(self, text: str) -> str:
-        """What a stream may show: `text` without an end that may turn out to start a stop string."""
+        """Return the part of `text` that is safe to stream, without a tail that may be the start of a stop string."""
         if not self.strings or self._request.params.include_stop_str_in_output:
             return text
         return text[: max(0, len(text) + 1 - max(map(len, self.strings)))]

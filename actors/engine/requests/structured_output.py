@@ -1,4 +1,4 @@
-"""Where one sample stands in its constraint: its mask, the tokens that are forced on it, and closing in time."""
+"""Tracks one sample's state in its constraint: its token mask, forced tokens, and closing within `max_tokens`."""
 
 from collections.abc import Iterable
 
@@ -21,7 +21,7 @@ class StructuredOutputState:
         self.must_close = constraint.params.finish_within_max_tokens
         self.scored = constraint.params.score_choices
         self.may_force = not request.restrictions(of_text=True)
-        """Its processors may rule out a token that the constraint forces, so then none is appended unseen."""
+        """Whether forced tokens may be appended without sampling. False if the request's settings could ban one."""
         self._request = request
 
     def fill_mask(self, mask: NDArray[np.uint32]) -> None:
@@ -30,18 +30,22 @@ class StructuredOutputState:
             allow(mask, self._request.ends)
 
     def closing_length(self) -> int:
-        """The tokens that `finish_within_max_tokens` keeps free for completing the answer."""
+        """Return how many tokens `finish_within_max_tokens` reserves for completing the answer."""
         return len(self.cursor.closing_tokens() or ()) if self.must_close else 0
 
     def answer_length(self) -> int:
-        """The tokens that it keeps free before the answer has started. Scoring may pick the longest choice."""
+        """Return how many tokens to reserve for an answer that has not started. Scoring may pick the longest choice."""
         if not (self.must_close and self.scored):
             return self.closing_length()
         spell = self._request.vocabulary.spell
         return max(len(spell(label.text.encode()) or ()) for label in self.constraint.labels.values())
 
     def advance(self, tokens: list[int], room: int) -> list[int] | None:
-        """Move past `tokens`. If they leave too little room to close the answer, return what closes it instead."""
+        """Advance the constraint past `tokens` and return None.
+
+        If that would leave too little `room` to complete the answer, return the closing tokens instead, without
+        advancing.
+        """
         if self.must_close and not self.cursor.can_close_after(tokens, room - len(tokens)):
             closing = self.cursor.closing_tokens()
             if closing is not None:

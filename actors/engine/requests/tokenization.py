@@ -1,4 +1,4 @@
-"""From a prompt to its tokens."""
+"""Tokenizes prompts, and applies the chat template to conversations."""
 
 import contextlib
 import functools
@@ -49,10 +49,11 @@ class PromptEncoder:
     def encode(
         self, prompt: Prompt, max_model_len: int | None = None, files: Files = ()
     ) -> tuple[str | None, list[int]]:
-        """The text as the model sees it, and its tokens. A bad prompt is an InputError.
+        """Return the prompt's text as the model sees it (None for a prompt of token ids), and its tokens.
 
-        So is a text that cannot fit `max_model_len`, since tokenizing takes a hundred times a text's memory.
-        The tokens include those of the images in `files`, for each of which the text has only a placeholder.
+        The tokens include those of the images in `files`, for which the text has only placeholders. Raise InputError
+        for a bad prompt. A text that cannot fit `max_model_len` is refused before tokenizing, which takes a hundred
+        times the text's memory.
         """
         if isinstance(prompt, ChatPrompt):
             return self._encode_chat(prompt, max_model_len, files)
@@ -104,7 +105,7 @@ class PromptEncoder:
         return text, tokens
 
     def _stopped_clock(self, prompt: ChatPrompt) -> dict[str, str]:
-        """Return the argument that makes the template see the prompt's time, if it reads the time at all."""
+        """Return template arguments that fix the template's clock at `prompt.now`. Empty if it never reads the time."""
         own, tools = prompt.template_arguments.get("chat_template"), prompt.template_arguments.get("tools")
         if prompt.now is None or "strftime_now" not in str(own or self._tokenizer.chat_template):
             return {}
@@ -116,7 +117,7 @@ class PromptEncoder:
         return self._apply_template(messages, arguments)
 
     def _shows_only_parts(self, template: str) -> bool:
-        """SmolVLM's template, for one, walks a message's parts, and silently leaves out a content that is text."""
+        """Return whether the template silently drops string content and needs a list of parts, as SmolVLM's does."""
 
         def shows(content: Content) -> bool:
             with contextlib.suppress(ValueError):
@@ -127,7 +128,10 @@ class PromptEncoder:
         return not shows(PROBE) and shows(as_parts(PROBE))
 
     def _leaves_out_system(self, template: str) -> bool:
-        """Probe with a marker, since a template may edit a real system message, as SmolLM3's removes `/no_think`."""
+        """Return whether the template silently drops system messages.
+
+        This probes with a marker, since a template may edit a real message: SmolLM3's removes `/no_think`.
+        """
         messages = [{"role": "system", "content": PROBE}, {"role": "user", "content": "?"}]
         try:
             return PROBE not in self._render(messages, {"chat_template": template or None})
@@ -144,15 +148,18 @@ class PromptEncoder:
     def _render_any_form(
         self, messages: list[Message], arguments: dict[str, Any], escaper: Escaper, system_may_move: bool
     ) -> str:
-        """Templates differ in what they take, and tell only by failing. The first form that one takes is used."""
+        """Render the chat template with the first form of the messages that it accepts.
+
+        Templates differ in whether they take a system role and parsed tool arguments, and tell only by failing.
+        """
         forms = [[with_parsed_arguments(message) for message in messages]]
-        if forms[0] != messages:  # DeepSeek's take the arguments of a call only as text.
+        if forms[0] != messages:  # DeepSeek's templates take a tool call's arguments only as text.
             forms.append(messages)
         errors = []
         for form in forms:
             escaped = [_escaped(message, escaper) for message in form]
             if system_may_move:
-                with contextlib.suppress(ValueError):  # One with no system role refuses it, or leaves it out.
+                with contextlib.suppress(ValueError):  # A template with no system role refuses or drops it.
                     if not self._drops_system(str(arguments.get("chat_template") or "")):
                         return self._render(escaped, arguments)
                 escaped = without_system_role(escaped)
@@ -163,11 +170,11 @@ class PromptEncoder:
         raise errors[0]
 
     def _new_escaper(self, template: str) -> Escaper:
-        """A request's own template may make more tokens controls. Most add none, and share one escaper."""
+        """Return the escaper for a chat template, which may add control tokens. Most add none and share one escaper."""
         return self._escaper_of(frozenset(control_tokens(self._tokenizer, template)))
 
     def _safe_boundaries(self) -> re.Pattern[str]:
-        """Matches where the tokenizer itself splits a text, so that the parts can be tokenized apart."""
+        """Return a pattern for the places where the tokenizer always splits, so that turns can be tokenized apart."""
         added = self._tokenizer.added_tokens_decoder.values()
         every = "\0".join(token.content for token in added)
         boundaries = {
@@ -175,7 +182,7 @@ class PromptEncoder:
             for token in added
             if token.special
             and not (token.lstrip or token.single_word or token.normalized)
-            and every.count(token.content) == 1  # It is no part of another.
+            and every.count(token.content) == 1  # The token is not part of another.
         }
         return re.compile(f"(?={any_of(boundaries).pattern})")
 
@@ -191,6 +198,6 @@ def _escaped(message: Message, escaper: Escaper) -> Message:
 
 @functools.lru_cache(CACHED_TEMPLATES)
 def _dated(template: str, now: str) -> str:
-    """Replace each reading of the clock by its result, since transformers hands no function to a template."""
+    """Replace each `strftime_now` call in a template by its result, since transformers accepts no custom function."""
     moment = datetime.fromisoformat(now)
     return _CLOCK_CALL.sub(lambda call: json.dumps(moment.strftime(call[2]), ensure_ascii=False), template)

@@ -1,4 +1,4 @@
-"""Whether a finished answer is valid, and if not, why."""
+"""Validates a finished answer against its constraint, and explains why an invalid one failed."""
 
 from ....params.outputs import CompletionOutput
 from .stop_checker import Stop
@@ -8,7 +8,7 @@ from .structured_output import StructuredOutputState
 def validate(
     output: CompletionOutput, structured: StructuredOutputState | None, stop: Stop, *, cut_off: bool, thinking: bool
 ) -> None:
-    """Set `valid` and `parsed`, or `error`. An answer may meet its constraint with its stop string or without it."""
+    """Set the output's `valid` and `parsed`, or its `error`. The answer is tried without and with its stop string."""
     if structured is None:
         output.valid = True
         return
@@ -27,6 +27,6 @@ def validate(
         error = f"cut off by the stop string {stop.reason!r}: {error}"
     elif cut_off:
         error = f"{cut}: {error}"
-        if constraint.unenforced:  # They may be why nothing made the model stop.
+        if constraint.unenforced:  # Unenforced keywords may be why the model never stopped.
             error += f"; masks cannot enforce {', '.join(map(str, constraint.unenforced[:3]))}"
     output.error = error

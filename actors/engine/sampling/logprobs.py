@@ -1,4 +1,4 @@
-"""Log-probabilities: picked out on the device, and put on the host into the form that outputs carry."""
+"""Selects log-probabilities on the device, and converts them on the host to the form that outputs carry."""
 
 import math
 from collections.abc import Iterable
@@ -17,7 +17,7 @@ from .readback import Readback
 
 
 def score(spans: list[tuple[ScoredSequence, slice]], logits: Tensor, kernels: Kernels, readback: Readback) -> None:
-    """Ask for what the sequences that sample nothing need of their rows of logits."""
+    """Queue the readback of prompt logprobs and choice scores. `spans` gives each sequence's rows of `logits`."""
     for sequence, span in spans:
         if isinstance(sequence, PromptLogprobsSequence):
             _score_prompt(sequence, logits[span], kernels, readback)
@@ -26,14 +26,14 @@ def score(spans: list[tuple[ScoredSequence, slice]], logits: Tensor, kernels: Ke
 
 
 def logprobs_of(logits: Tensor, rows: list[int], kernels: Kernels) -> Tensor:
-    """The rows ascend."""
+    """Return the log-softmax of the given rows of `logits`. `rows` must be in ascending order."""
     if len(rows) < len(logits):
         logits = logits.index_select(0, kernels.upload(np.array(rows)))
     return logits.log_softmax(-1)
 
 
 def rank(logprobs: Tensor, tokens: Tensor, counts: Iterable[int]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For each row: its token's logprob and rank, and the logprobs and the ids of its likeliest tokens."""
+    """Return for each row its token's logprob and rank, and the logprobs and ids of the likeliest tokens."""
     size = logprobs.shape[1]
     own = logprobs.gather(1, tokens[:, None])
     top_values, top_tokens = logprobs.topk(max(size if count == -1 else min(count, size) for count in counts))
@@ -49,7 +49,10 @@ def rank_tokens(logprobs: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
 def report(
     token: int, count: int, decode: DecodeToken, value: float, place: int, top_values: list[float], top: list[int]
 ) -> dict[int, Logprob]:
-    """From a row of `rank`: its token, then its `count` likeliest (-1 for all), leaving out those that are masked."""
+    """Build one position's logprobs from a row of `rank`'s result.
+
+    They hold `token` and then the `count` likeliest tokens (-1 for all), without those that are masked.
+    """
     entries = {token: Logprob(value, place, decode(token))}
     likeliest = islice(zip(top, top_values, strict=True), None if count == -1 else count)
     for place, (other, logprob) in enumerate(likeliest, start=1):

@@ -1,4 +1,4 @@
-"""Masks that stay on the GPU, so that a step sends only the number of each sample's row."""
+"""Caches token masks on the GPU, so that a step uploads only a row index for each sample."""
 
 from collections.abc import Callable, Hashable
 from typing import cast
@@ -20,11 +20,15 @@ from ..requests.sample import Sample
 
 KEPT_MASKS = 4096
 _ALL_TOKENS = 0
-"""The row of a sample that has no constraint."""
+"""The index of the mask that allows every token, for samples without a constraint."""
 
 
 class DeviceMasks:
-    """A table's mask is sent when a sample first needs it. A matcher's is new each time, and takes a scratch row."""
+    """A store of token masks on the GPU.
+
+    A precomputed table's mask is uploaded when a sample first needs it. A grammar matcher's mask is new at each step,
+    and takes a scratch row.
+    """
 
     def __init__(self, kernels: Kernels, vocab_size: int, max_rows: int) -> None:
         self._kernels = kernels
@@ -34,7 +38,7 @@ class DeviceMasks:
         self._places: WeakKeyDictionary[Constraint, dict[Hashable, int]] = WeakKeyDictionary()
 
     def gather(self, rows: list[Sample | None], fill: Callable[[Sample, NDArray[np.uint32]], None]) -> Tensor:
-        if self._next_kept + len(rows) > len(self._store):  # Those still in use come back at the cost of one copy.
+        if self._next_kept + len(rows) > len(self._store):  # Start over; masks in use are uploaded again.
             self._next_kept = self._first_kept
             self._places.clear()
         places, targets = np.full(len(rows), _ALL_TOKENS), list[int]()
@@ -63,7 +67,7 @@ class DeviceMasks:
 
 
 def store_bytes(vocab_size: int, max_rows: int) -> int:
-    """What `DeviceMasks` takes of the device, with one step's masks on their way in and out."""
+    """Return the device memory that `DeviceMasks` needs, including one step's uploaded and gathered masks."""
     return 4 * mask_words(vocab_size) * (_store_rows(max_rows) + 2 * max_rows)
 
 
@@ -72,7 +76,7 @@ def _store_rows(max_rows: int) -> int:
 
 
 def _key(sample: Sample) -> Hashable:
-    """All that its mask depends on besides its constraint, or None for a mask that is not worth keeping."""
+    """Return the key of a sample's mask within its constraint, or None if the mask is not worth caching."""
     cursor = sample.structured and sample.structured.cursor
     if not isinstance(cursor, TableCursor) or sample.phase is not Phase.ANSWERING:
         return None

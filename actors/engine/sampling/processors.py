@@ -1,4 +1,4 @@
-"""What a request does to its logits besides masking them: bias, penalties, banned tokens and its own processors."""
+"""Changes to logits other than masks: logit bias, penalties, banned tokens and custom logits processors."""
 
 import inspect
 from array import array
@@ -15,7 +15,7 @@ from ..requests.request import EngineRequest
 
 
 class LogitsProcessors:
-    """The state of one sample. A sample that uses none of these features has none, and pays nothing."""
+    """One sample's penalties, biases, banned tokens and custom processors. Created only for samples that use any."""
 
     def __init__(self, request: EngineRequest) -> None:
         self._request = request
@@ -50,7 +50,7 @@ class LogitsProcessors:
                 self.deductions[place] += params.presence_penalty
 
     def process(self, logits: Tensor) -> None:
-        """Run the request's own processors on its row. They cannot bring back a token that is masked."""
+        """Run the request's custom logits processors on its row, in place. Masked tokens stay masked."""
         if not self._processors:
             return
         masked, result = logits == -torch.inf, logits
@@ -62,7 +62,7 @@ class LogitsProcessors:
         logits.copy_(result).masked_fill_(masked, -torch.inf)
 
     def allowed(self, complete: bool) -> NDArray[np.uint32] | None:
-        """A mask of what `allowed_token_ids` leaves. It never keeps a `complete` answer from ending."""
+        """Return the bitmask for `allowed_token_ids`, or None if unset. A `complete` answer may always end."""
         if self._allowed is None:
             return None
         flags = np.zeros(mask_words(self._request.vocabulary.size) * 32, bool)
@@ -71,7 +71,10 @@ class LogitsProcessors:
         return np.packbits(flags, bitorder="little").view(np.uint32)
 
     def banned(self, may_end: bool) -> list[int]:
-        """What `bad_words` and `min_tokens` rule out. Unless it `may_end` here, a stop token is only text."""
+        """Return the tokens that `bad_words` and `min_tokens` rule out next.
+
+        Stop tokens are banned only if the answer `may_end` here. Elsewhere they are ordinary text.
+        """
         output, request = self._output, self._request
         banned = [word[-1] for word in request.bad_words if len(word) == 1 or output[1 - len(word) :] == word[:-1]]
         if may_end and len(output) < request.params.min_tokens:

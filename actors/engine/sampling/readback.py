@@ -1,4 +1,4 @@
-"""All that a step returns to the host, in one copy to pinned memory."""
+"""Copies all of a step's results from the device to the host in one transfer to pinned memory."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,16 +11,16 @@ from ....kernels.reference import Kernels
 
 
 class Readback:
-    """`add` what is wanted, `start` the copy, and `deliver` it when the host has nothing better to do."""
+    """A batched copy from device to host: `add` tensors, `start` the copy, then `deliver` to their callbacks."""
 
     def __init__(self, kernels: Kernels, waiting: Callable[[], AbstractContextManager[None]] = nullcontext) -> None:
-        """Any wait for the device happens within `waiting()`."""
+        """Start with nothing to copy. Any wait for the device happens inside the context manager `waiting()`."""
         self._kernels, self._waiting = kernels, waiting
         self._wanted: list[tuple[Callable[..., None], tuple[Tensor, ...]]] = []
         self._copied: Any = None
 
     def add(self, receive: Callable[..., None], *tensors: Tensor) -> None:
-        """`receive` will be called with each tensor as a list. They are int32 or float32."""
+        """Register int32 or float32 tensors. `deliver` will call `receive` with each of them as a list."""
         self._wanted.append((receive, tensors))
 
     def start(self) -> None:
@@ -37,8 +37,8 @@ class Readback:
         ]
 
     def deliver(self) -> None:
-        """It waits for the copy, and for nothing that was launched later. A second call does nothing."""
-        # Waiting gives up the interpreter's lock, which another thread may then keep for milliseconds.
+        """Wait for the copy, but not for later GPU work, and call the callbacks. A second call does nothing."""
+        # Waiting releases the GIL, which another thread may then keep for milliseconds.
         if self._copied and not self._copied.query():
             with self._waiting():
                 self._copied.synchronize()

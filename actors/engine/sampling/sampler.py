@@ -1,4 +1,4 @@
-"""From a step's logits to a token for each sample, in vLLM's order of operations."""
+"""Samples a token for each sample from a step's logits, in vLLM's order of operations."""
 
 import math
 from dataclasses import dataclass, field
@@ -23,7 +23,7 @@ from .processors import LogitsProcessors
 from .readback import Readback
 
 Rows = list[Sample | None]
-"""The sample that draws from each row of logits. Other rows are only read."""
+"""For each row of logits, the sample that takes a token from it, or None if the row is only read."""
 Reported = dict[int, Logprob]
 
 _ALL_TOKENS = np.uint32(0xFFFFFFFF)
@@ -32,22 +32,22 @@ _GREEDY = 0, 0, 0.0, 1.0, 0.0
 
 @dataclass(slots=True)
 class Draws:
-    """The tokens of one step."""
+    """The tokens sampled in one step, and each sample's row among them."""
 
     rows: dict[Sample, int]
     tokens: Tensor
-    """On the device."""
+    """The sampled token ids, on the device."""
     values: list[int] = field(default_factory=list)
-    """The same, once they are delivered."""
+    """The same token ids on the host, once the readback has delivered them."""
 
 
 class Sampler:
-    """A fault in one sample's grammar or processors fails that sample alone."""
+    """Masks logits and samples tokens. An error in one sample's grammar or processors fails that sample alone."""
 
     def __init__(self, kernels: Kernels, vocab_size: int, max_rows: int) -> None:
         self._kernels = kernels
         self.host_kernels = kernels if kernels.device.type == "cpu" else Kernels(torch.device("cpu"), torch.float32)
-        """For a draw among a few scores that the host has already."""
+        """CPU kernels, for sampling from a few scores that are already on the host."""
         self._masks = np.empty((max_rows, mask_words(vocab_size)), np.uint32)
         # Only the GPU's kernels take masks that are already on the device.
         self._device_masks = DeviceMasks(kernels, vocab_size, max_rows) if kernels.recordable else None
@@ -70,7 +70,7 @@ class Sampler:
         return self._masks[: len(rows)]
 
     def launch(self, logits: Tensor, rows: Rows, readback: Readback) -> Draws | None:
-        """Start to draw from masked logits, which are overwritten. The readback hands each sample its token."""
+        """Start sampling from masked `logits`, which are overwritten. `readback` later gives each sample its token."""
         samples = {row: sample for row, sample in enumerate(rows) if sample and sample.active}
         if not samples:
             return None
@@ -135,7 +135,7 @@ def _likeliest_count(sample: Sample) -> int:
 
 
 def _report_asked(entries: Reported, sample: Sample, values: list[float], ranks: list[int]) -> None:
-    """Fill `entries` with those of the sample's `logprob_token_ids`."""
+    """Fill `entries` with the logprob and rank of each of the sample's `logprob_token_ids`."""
     decode = sample.request.token_decoder(sample.last_tokens)
     for token, value, place in zip(sample.request.params.logprob_token_ids or (), values, ranks, strict=True):
         entries[token] = Logprob(value, place, decode(token))
@@ -144,7 +144,7 @@ def _report_asked(entries: Reported, sample: Sample, values: list[float], ranks:
 def _deliver(
     draws: Draws, reporting: dict[int, Sample], asked: dict[int, Reported], tokens: list[int], *ranked: list[Any]
 ) -> None:
-    """Each of `ranked` has a row for each of the `reporting` samples."""
+    """Give each sample its token and logprobs. `ranked` is `rank`'s result, with a row per `reporting` sample."""
     draws.values = tokens
     reports: dict[int, Reported] = {}
     for (row, sample), *ranks in zip(reporting.items(), *ranked, strict=True):

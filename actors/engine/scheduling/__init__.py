@@ -1,4 +1,4 @@
-"""Which tokens run next: the scheduler, the blocks of the cache, and speculation.
+"""Chooses the tokens of each engine step: the scheduler, the KV cache manager and speculative decoding.
 
 May import: kernels.
 Never imports: ray, transformers.

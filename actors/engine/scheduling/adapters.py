@@ -1,4 +1,4 @@
-"""Which adapters run together, and which of the device's slots each one has."""
+"""Limits how many LoRA adapters run in one batch, and assigns each a slot on the device."""
 
 from collections import OrderedDict, deque
 from collections.abc import Iterable
@@ -10,13 +10,13 @@ from .prefix_cache import PrefixNode
 
 @dataclass(eq=False)
 class LoadedAdapter:
-    """One adapter on the host, which all the requests that name its content share."""
+    """A LoRA adapter in host memory, shared by all requests whose adapter has the same content."""
 
     key: str
     factors: dict[str, Any]
-    """By module."""
+    """The LoRA matrices, by module name."""
     root: PrefixNode
-    """It changes every key and value, so it has a tree of prefixes to itself."""
+    """The adapter's own prefix cache tree. An adapter changes every key and value, so it cannot share the base's."""
 
 
 class Adaptable(Protocol):
@@ -27,10 +27,10 @@ S = TypeVar("S", bound=Adaptable)
 
 
 class AdapterLimit(Generic[S]):
-    """At most `slots` adapters run at a time.
+    """Lets at most `slots` LoRA adapters run at a time.
 
-    Sequences whose adapter is running overtake one that waits for a slot, which keeps batches full. Once `patience`
-    of them have, no more start, so the running ones end and a slot comes free. The base needs no slot.
+    Sequences whose adapter is already running may overtake one that waits for a slot, which keeps batches full. After
+    `patience` have overtaken, no more start, so the running ones finish and free a slot. The base model needs no slot.
     """
 
     def __init__(self, slots: int, patience: int) -> None:
@@ -38,10 +38,10 @@ class AdapterLimit(Generic[S]):
         self._blocked: S | None = None
         self._overtakers = 0
         self._slots: OrderedDict[str, int] = OrderedDict()
-        """By the adapter's key, with the one that ran last at the end."""
+        """The slot of each adapter key, least recently used first."""
 
     def arrange(self, waiting: deque[S], running: Iterable[S]) -> bool:
-        """Bring a sequence that may start to the head of the queue, if there is one."""
+        """Move the first sequence that may start to the head of `waiting`. Return False if none may."""
         if waiting[0].adapter is None:
             return True
         in_use = {sequence.adapter for sequence in running} - {None}
@@ -59,7 +59,7 @@ class AdapterLimit(Generic[S]):
         return False
 
     def assign(self, adapters: Iterable[LoadedAdapter]) -> tuple[dict[str, int], list[LoadedAdapter]]:
-        """The slots of a step's adapters by their keys, and the adapters that are not in their slots yet."""
+        """Give a step's adapters slots. Return the slot of each adapter key, and the adapters that must be loaded."""
         wanted = {adapter.key: adapter for adapter in adapters}
         for key in filter(self._slots.__contains__, wanted):
             self._slots.move_to_end(key)

@@ -1,7 +1,7 @@
-"""The cache's memory: which blocks are held, and which is the next to be overwritten.
+"""The KV cache's block allocator: which blocks are in use, and which is evicted next.
 
-Blocks of different kinds differ in size. A page that nobody holds can change its kind, so the kinds divide the
-memory as the load needs it: long texts take it for full attention, and many short ones for windows or states.
+Blocks of different cache kinds differ in size. A page with no block in use can change its kind, so memory follows the
+load: long texts take it for full attention, and many short ones for sliding windows or recurrent states.
 """
 
 import itertools
@@ -25,7 +25,7 @@ class Block:
         self.page, self.kind, self.index = page, kind, index
         self.users = self.released_at = 0
         self.on_eviction: Callable[[], object] | None = None
-        """Set while the prefix cache lists it."""
+        """The callback that removes this block from the prefix cache. None while the block is not cached."""
 
     def evict(self) -> None:
         forget, self.on_eviction, self.released_at = self.on_eviction, None, 0
@@ -34,14 +34,14 @@ class Block:
 
 
 class BlockPool:
-    """It overwrites what is empty first, and then what was released longest ago."""
+    """Allocates cache blocks: empty ones first, then the least recently released (LRU)."""
 
     def __init__(self, pages: int, blocks_per_page: list[int]) -> None:
         self.size = pages
         self._per_page = blocks_per_page
         self._idle = OrderedDict.fromkeys(map(Page, range(pages)))
         self._spare: list[OrderedDict[Block, None]] = [OrderedDict() for _ in blocks_per_page]
-        """By kind, the blocks that nobody holds in pages that are not idle."""
+        """For each cache kind, the free blocks in pages that are partly in use."""
         self._clock = itertools.count(1)
 
     @property
@@ -49,12 +49,12 @@ class BlockPool:
         return len(self._idle)
 
     def surplus(self, counts: list[int]) -> int:
-        """The pages that would stay idle beside so many more blocks of each kind. It is negative if they do not fit."""
+        """Return how many pages would stay idle after allocating `counts` blocks. Negative if they do not fit."""
         kinds = zip(counts, self._spare, self._per_page, strict=True)
         return len(self._idle) + sum(min(len(spare) - count, 0) // per_page for count, spare, per_page in kinds)
 
     def allocate(self, counts: list[int]) -> list[list[Block]]:
-        """So many blocks of each kind, which must fit."""
+        """Allocate `counts[kind]` blocks of each cache kind. The caller must have checked that they fit."""
         surplus = self.surplus(counts)
         taken: list[list[Block]] = [[] for _ in counts]
         for kind, (count, spare) in enumerate(zip(counts, self._spare, strict=True)):

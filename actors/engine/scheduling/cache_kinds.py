@@ -1,4 +1,4 @@
-"""What a layer keeps of a sequence, and so how much of the cache a sequence needs."""
+"""The kinds of cache that layers keep (full, windowed or recurrent), and how much memory a sequence needs."""
 
 from bisect import bisect_right
 from dataclasses import dataclass
@@ -8,25 +8,28 @@ from ....kernels.batch import BLOCK_SIZE
 
 @dataclass(frozen=True, slots=True)
 class CacheKind:
-    """Layers of one kind share their blocks, and so a block table. By default they keep every token."""
+    """What a layer caches: every token (the default), a sliding window, an attention chunk or a recurrent state.
+
+    Layers of the same kind share their blocks, and so one block table.
+    """
 
     window: int | None = None
     chunk: int | None = None
     recurrent: bool = False
-    """A block is then the state of one sequence, whatever its length."""
+    """Whether a block holds one sequence's recurrent state, whose size is fixed, in place of keys and values."""
 
     @property
     def is_full(self) -> bool:
         return not (self.window or self.chunk or self.recurrent)
 
     def first_visible(self, position: int) -> int:
-        """The earliest token that the one at `position`, or any after it, attends to."""
+        """Return the earliest position that the token at `position`, or any later one, attends to."""
         if self.chunk:
             return position - position % self.chunk
         return max(position + 1 - self.window, 0) if self.window else 0
 
     def most_blocks(self, length: int, step_tokens: int) -> int:
-        """The most that a sequence holds at once on its way to `length` tokens."""
+        """Return the most blocks that a sequence holds at once while it grows to `length`, `step_tokens` at a time."""
         if self.recurrent:
             return 1
         reach = self.window or self.chunk or length
@@ -35,21 +38,21 @@ class CacheKind:
 
 @dataclass(frozen=True)
 class PageLayout:
-    """The cache is cut into equal pages, each of which holds blocks of one kind at a time."""
+    """How the KV cache is divided into equal pages, each of which holds blocks of one kind at a time."""
 
     kinds: list[CacheKind]
     blocks_per_page: list[int]
     page_bytes: int
 
     def blocks_in_pages(self, first: int) -> dict[CacheKind, int]:
-        """A block of each kind, in a page of its own from the `first` on."""
+        """Return a block index for each cache kind, each in a page of its own, starting at page `first`."""
         return {
             kind: page * count
             for page, (kind, count) in enumerate(zip(self.kinds, self.blocks_per_page, strict=True), first)
         }
 
     def pages_for(self, length: int, step_tokens: int) -> int:
-        """Enough for one sequence. A window's blocks may start in the middle of a page."""
+        """Return the pages that one sequence of `length` tokens needs. A window's blocks may start in mid-page."""
         pages = 0
         for kind, per_page in zip(self.kinds, self.blocks_per_page, strict=True):
             blocks = kind.most_blocks(length, step_tokens)
@@ -57,7 +60,7 @@ class PageLayout:
         return pages
 
     def bytes_for(self, length: int) -> int:
-        """What one sequence among many holds as it generates."""
+        """Return the cache bytes that a sequence of `length` tokens holds while decoding, with pages shared."""
         kinds = zip(self.kinds, self.blocks_per_page, strict=True)
         return sum(kind.most_blocks(length, 1) * self.page_bytes // per_page for kind, per_page in kinds)
 

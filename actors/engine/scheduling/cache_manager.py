@@ -1,7 +1,7 @@
-"""Gives each sequence its blocks, and shares what it has computed with those that start the same way.
+"""Allocates KV cache blocks to sequences, and shares cached prefixes between sequences.
 
-A sequence shares the full blocks of its prefix, and gets a copy of the block in which it branches off, so that a
-prefix is reused to the token however large the blocks are.
+A sequence shares the full blocks of its prefix and gets a copy of the block in which it branches off, so a prefix is
+reused to the exact token however large the blocks are.
 """
 
 from array import array
@@ -34,7 +34,11 @@ class CacheManager:
         return hit
 
     def admit(self, sequence: Sequence, hit: Hit, end: int, spare: int, queue: Iterable[Sequence]) -> bool:
-        """Give a sequence its prefix and room to compute up to `end`, if `spare` blocks of each table remain."""
+        """Give a sequence its cached prefix `hit`, and blocks for its tokens up to `end`.
+
+        Return False, with nothing allocated, unless that leaves `spare` free blocks for each block table. `queue` is
+        the waiting sequences, which decide where snapshots of a recurrent state are kept.
+        """
         whole = hit.length // BLOCK_SIZE
         passed = {index: kind.first_visible(hit.length) // BLOCK_SIZE for index, kind in self._paged.items()}
         shared = {index: [node.blocks[index] for node in hit.path[first:whole]] for index, first in passed.items()}
@@ -45,7 +49,7 @@ class CacheManager:
             tables[index].extend(block.index for block in blocks)
         own = Allocation(tables, shared, hit.path[:whole], hit.length, len(sequence.tokens), source=hit.snapshot)
         if hit.snapshot and sequence.reused is not None and not hit.snapshot.users:
-            own.state = hit.snapshot  # It left this behind when it was preempted, and takes it back.
+            own.state = hit.snapshot  # The sequence cached this state when it was preempted, and takes it back.
         else:
             own.origin = hit.snapshot
         for block in (*held, *branched):
@@ -66,22 +70,22 @@ class CacheManager:
         return fits
 
     def reserve(self, sequence: Sequence, end: int) -> bool:
-        """Make room to compute up to `end`, if there is any."""
+        """Allocate the blocks that a running sequence needs to compute up to `end`. Return whether they fit."""
         needed = self._missing(sequence.allocation, len(sequence.tokens), end)
         if fits := self.pool.surplus(needed) >= 0:
             self._extend(sequence.allocation, needed)
         return fits
 
     def take_copies(self) -> list[tuple[int, int, int]]:
-        """The bytes that must be copied, in this order, before the next step writes to the cache."""
+        """Return and clear the (source, target, size) byte copies to make, in order, before the next step runs."""
         copies, self._copies = self._copies, []
         return copies
 
     def advance(self, sequence: Sequence, count: int) -> None:
-        """Record that a step has computed so many more of its tokens."""
+        """Record that a step computed `count` more tokens of the sequence, and free blocks that left its windows."""
         own, start = sequence.allocation, sequence.computed
         sequence.computed = end = start + count
-        # Decoded tokens are published a block at a time, which keeps most steps free of that work.
+        # Decoded tokens enter the prefix cache a block at a time, so that most steps skip that work.
         if own.published < own.admitted or end // BLOCK_SIZE > own.published // BLOCK_SIZE:
             self._publish(sequence)
         if own.state is not None:
@@ -104,7 +108,7 @@ class CacheManager:
             if own.source is own.state:
                 _publish_state(sequence, sequence.computed, own.state)
             self.pool.release(own.state)
-        # Leaves go first, since more sequences start as the trunk does.
+        # Release the last blocks first, so that they are evicted first: more sequences share the early ones.
         for blocks in (*own.blocks.values(), list(filter(None, [own.origin, *own.snapshots.values()]))):
             for block in reversed(blocks):
                 self.pool.release(block)
@@ -112,7 +116,7 @@ class CacheManager:
         sequence.computed = 0
 
     def _missing(self, own: Allocation, length: int, end: int) -> list[int]:
-        """Blocks by kind. Full attention is going to need all the known tokens at once, and a window is not."""
+        """Count the new blocks needed, by kind: for all `length` tokens, or only up to `end` for a window."""
         needed = [0] * len(self.kinds) if own.state else self._one_state[:]
         for index, table in own.tables.items():
             needed[index] = max(blocks_for(end if index in self._windows else length) - len(table), 0)
@@ -129,13 +133,13 @@ class CacheManager:
         own.capacity = min(map(len, own.tables.values())) * BLOCK_SIZE
 
     def _reserve_snapshots(self, own: Allocation, positions: list[int]) -> None:
-        """As many as fit. They save work, and no answer depends on them."""
+        """Allocate a state snapshot for each position while memory lasts. Snapshots only save work."""
         for position in positions:
             if self.pool.surplus(self._one_state) >= 0:
                 [own.snapshots[position]] = chain.from_iterable(self.pool.allocate(self._one_state))
 
     def _publish(self, sequence: Sequence) -> None:
-        """Let others reuse all that a sequence has computed."""
+        """Add the sequence's computed tokens to the prefix cache, so that other sequences can reuse them."""
         own = sequence.allocation
         if sequence.computed <= own.published:
             return

@@ -1,4 +1,4 @@
-"""Keeps the threads that prepare requests from taking the interpreter's lock while a GPU needs its next step."""
+"""Keeps the threads that prepare requests from taking the GIL while the GPU waits for its next step."""
 
 import threading
 from collections.abc import Iterator
@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 
 class Gate:
-    """A step gives up that lock at every call into torch, and a busy thread then keeps it for milliseconds."""
+    """Pauses the threads that prepare requests, in `pass_through`, while the engine holds the gate closed.
+
+    A step releases the GIL at every call into torch, and a busy thread would then keep it for milliseconds.
+    """
 
     def __init__(self) -> None:
         self._is_open = threading.Event()
@@ -17,7 +20,7 @@ class Gate:
 
     @contextmanager
     def held(self, *, is_open: bool) -> Iterator[None]:
-        """On the engine's thread. Afterwards the gate is as it was."""
+        """Open or close the gate for a `with` block, then restore its state. Only the engine's thread calls this."""
         was_open = self._is_open.is_set()
         self._move(is_open)
         try:

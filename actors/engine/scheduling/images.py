@@ -1,4 +1,4 @@
-"""A prompt's images, and where they stand among its tokens."""
+"""A prompt's images, and their positions among its tokens."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -13,22 +13,22 @@ from ....kernels.batch import Integers
 
 @dataclass(eq=False, slots=True)
 class Image:
-    """One page, which all the requests that show it share. It has pixels until the tower has made them features."""
+    """One image or page, shared by all requests that contain it. The vision tower turns its pixels into features."""
 
     identity: int
-    """A negative number, from its content and the processor's options. It stands for its tokens in a sequence."""
+    """A negative hash of the content and the processor's options. It replaces the image's tokens in a sequence."""
     marker: str
-    """Its placeholder in a prompt."""
+    """The image's placeholder in a prompt."""
     text: str
     """What replaces the placeholder. Besides the image's tokens it may have ordinary ones, such as between tiles."""
     token: int
     tokens: int
     """How many times `token` is in `text`."""
     grid_width: int | None
-    """In tokens, for a model that gives each the position of its row and column."""
+    """The image's width in tokens, for models that encode each token's row and column (M-RoPE)."""
     pixels: dict[str, Tensor]
     features: Tensor | None = None
-    """[tokens, levels, width] on the host: the embeddings, then what is added after each of the first layers."""
+    """[tokens, levels, width], on the host: the embeddings, then what is added after each of the first layers."""
 
     @property
     def nbytes(self) -> int:
@@ -37,25 +37,28 @@ class Image:
 
 @dataclass(frozen=True, slots=True)
 class Run:
-    """Neighbouring tokens of one image."""
+    """A span of consecutive prompt tokens that all belong to one image."""
 
     start: int
     end: int
     image: Image
     first: int
-    """How many of the image's tokens come before these."""
+    """How many of the image's tokens come before this span."""
     lag: int
-    """By how much the rotary positions of the text after it trail the tokens' places."""
+    """For the text after this span: a token's index minus its rotary position."""
 
 
 @dataclass(frozen=True, slots=True)
 class PromptImages:
     runs: list[Run]
     two_way: bool
-    """Whether a token also sees the later ones of its run, so that a run must be computed in one step."""
+    """Whether attention within a span of image tokens is bidirectional, so that one step must compute it whole."""
 
     def keyed(self, prompt: list[int]) -> list[int]:
-        """All images have the same tokens, so the prefix cache gets their identities instead."""
+        """Return the prompt with image tokens replaced by their image's identity.
+
+        All images use the same token id, so the prefix cache could not otherwise tell them apart.
+        """
         tokens = list(prompt)
         for run in self.runs:
             tokens[run.start : run.end] = [run.image.identity] * (run.end - run.start)
@@ -68,7 +71,7 @@ class PromptImages:
             yield self.runs[index]
 
     def unbroken(self, place: int) -> range:
-        """The tokens that must stay together around this place. It is empty where a step or a prefix may end."""
+        """Return the bidirectional image span that a cut at `place` would split, or an empty range if it is safe."""
         run = next(self.within(place, place), None) if self.two_way else None
         return range(run.start, run.end) if run else range(place, place)
 
@@ -76,7 +79,7 @@ class PromptImages:
         return self.runs[passed - 1].lag if (passed := self._passed(place)) else 0
 
     def positions(self, start: int, end: int) -> Integers:
-        """[tokens, 3]: the rotary positions in time, rows and columns. Text has one value on all three axes."""
+        """Return [tokens, 3] rotary positions: time, row and column. Text has the same value on all three axes."""
         positions = np.repeat(np.arange(start, end)[:, None], 3, axis=1)
         lag = self.lag(start)
         positions -= lag

@@ -1,4 +1,4 @@
-"""Which prefixes the cache holds, as a tree with a node for each block of tokens."""
+"""The prefix cache: a tree of cached token prefixes, with one node for each block of tokens."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ _content = attrgetter("tokens")
 
 
 class PrefixNode:
-    """One with no parent is the root of a tree."""
+    """One block of tokens in the prefix cache's tree. A node without a parent is a root."""
 
     __slots__ = ("blocks", "children", "parent", "snapshots", "tokens")
 
@@ -22,14 +22,14 @@ class PrefixNode:
         self.parent = parent
         self.tokens = tokens or []
         self.children: list[PrefixNode] = []
-        """Sorted by their tokens, so that the best match is found by bisection."""
+        """The child nodes, sorted by their tokens so that bisection finds the best match."""
         self.blocks: dict[int, Block] = {}
-        """By kind. A window's may be gone while the rest are still of use."""
+        """The cache block of each kind. A sliding window's block may be evicted while the others stay usable."""
         self.snapshots: dict[tuple[int, ...], Block] = {}
-        """Recurrent states, each by the tokens that lead to it from the end of this node."""
+        """Cached recurrent states, keyed by the tokens that lead to each from the end of this node."""
 
     def child(self, tokens: list[int]) -> "PrefixNode":
-        """A full node is shared by all who reach it. A partial one belongs to the sequence that will extend it."""
+        """Find or add the child for `tokens`. Full blocks are shared; a partial one always gets a new node."""
         place = bisect_left(self.children, tokens, key=_content)
         if len(tokens) == BLOCK_SIZE and place < len(self.children) and self.children[place].tokens == tokens:
             return self.children[place]
@@ -38,7 +38,7 @@ class PrefixNode:
         return node
 
     def keep(self, block: Block, *, essential: bool) -> None:
-        """Without an `essential` block, nothing at or below this node is of any use."""
+        """Cache `block` at this node. Evicting an `essential` block removes the node and everything below it."""
         if known := self.blocks.get(block.kind):
             if known.users:
                 return
@@ -70,14 +70,14 @@ class PrefixNode:
 
 @dataclass(slots=True)
 class Hit:
-    """A prefix that every layer can go on from."""
+    """A prefix cache hit: a cached prefix from which every layer can continue."""
 
     length: int
     path: list[PrefixNode]
-    """The last node may match only in part."""
+    """The tree's nodes along the prefix. The last may match only in part."""
     snapshot: Block | None
     matched: int
-    """How far the tree follows the tokens. It is more than `length` where a window or a state is missing."""
+    """How many tokens match the tree. More than `length` if a window's block or a recurrent state is missing."""
 
 
 def lookup(root: PrefixNode, tokens: list[int], limit: int, kinds: list[CacheKind]) -> Hit:
@@ -122,7 +122,7 @@ def _longest_match(node: PrefixNode, tokens: list[int], limit: int) -> tuple[lis
 def _resumable(
     parents: list[PrefixNode], tokens: list[int], matched: int, recurrent: bool
 ) -> Iterator[tuple[int, Block | None]]:
-    """The lengths that are worth trying, longest first, each with its snapshot."""
+    """Yield the prefix lengths to try to resume from, longest first, each with its recurrent state snapshot."""
     for depth in reversed(range(blocks_for(matched))):
         start, snapshots = depth * BLOCK_SIZE, parents[depth].snapshots
         end = min(start + BLOCK_SIZE, matched)

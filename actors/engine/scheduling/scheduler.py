@@ -1,4 +1,4 @@
-"""Which tokens of which sequences the next step computes."""
+"""The continuous-batching scheduler: chooses which tokens of which sequences the next step computes."""
 
 from collections import deque
 from itertools import islice
@@ -12,15 +12,16 @@ Chunk = tuple[Sequence, int]
 """A sequence, and how many of its tokens a step computes."""
 
 WORTH_WAITING = 4
-"""A sequence waits a step rather than compute this many tokens that its neighbour is computing."""
+"""A sequence waits one step if that lets it reuse this many prefix tokens that another is computing."""
 WIDE_BATCH = 64
-"""Past this many sequences, one more gains less than its preemption would cost."""
+"""Beyond this many running sequences, one more gains less than its preemption would cost."""
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the newest sequence gives way and is computed again later.
+    """Schedules sequences first come, first served. A full cache preempts the newest, which is recomputed later.
 
-    A sequence that awaits its token has nothing to compute. So steps that overlap fall to two sets that take turns.
+    A sequence that awaits its sampled token has nothing to compute, so overlapped steps alternate between two sets of
+    sequences.
     """
 
     def __init__(
@@ -34,7 +35,7 @@ class Scheduler:
     ) -> None:
         self.cache, self.pool = cache, cache.pool
         self.max_sequences = max_sequences
-        """In one step. It also bounds the rows of logits."""
+        """The most sequences in one step. It also limits the rows of logits."""
         self.max_running = 2 * max_sequences if overlapped else max_sequences
         self.max_tokens = max_tokens
         self.chunked = chunked
@@ -46,7 +47,7 @@ class Scheduler:
         self._tokens_left = self._logits_left = 0
 
     def add(self, sequences: list[Sequence], *, urgent: bool = False) -> None:
-        """Queue sequences that arrive together. Sorting puts those with a common prefix side by side."""
+        """Queue sequences, sorted so that those with a common prefix are adjacent. `urgent` ones go to the front."""
         ordered = sorted(sequences, key=lambda sequence: sequence.tokens)
         if self.adapters:
             ordered.sort(key=lambda sequence: sequence.adapter.key if sequence.adapter else "")
@@ -58,7 +59,7 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         self._chunks, self._tokens_left, self._logits_left = [], self.max_tokens, self.max_sequences
         preemptions = self.preemptions
-        for sequence in self.running:  # Preemption shortens the list, from its far end.
+        for sequence in self.running:  # Preemption removes sequences from the end of this list.
             count = self._affordable(sequence, sequence.computed)
             if len(sequence.tokens) <= sequence.allocation.capacity or self._make_room(sequence, count):
                 self._take(sequence, count)
@@ -67,8 +68,8 @@ class Scheduler:
         return self._chunks
 
     def spare_tokens(self, step_size: int) -> int:
-        """How many more tokens, with logits, the step just scheduled can take before it has `step_size`."""
-        if self.cache.has_states:  # A state cannot forget the tokens of a wrong draft.
+        """Return how many speculative tokens the step just scheduled can take without exceeding `step_size`."""
+        if self.cache.has_states:  # A recurrent state cannot undo rejected draft tokens.
             return 0
         return min(step_size - (self.max_tokens - self._tokens_left), self._tokens_left, self._logits_left)
 
@@ -85,11 +86,11 @@ class Scheduler:
         self.running = [sequence for sequence in self.running if sequence.active]
 
     def _affordable(self, sequence: Sequence, start: int) -> int:
-        """How many of its tokens from `start` on still fit in this step."""
+        """Return how many of the sequence's tokens from `start` on still fit in this step."""
         with_logits = max(sequence.first_logit - start, 0) + self._logits_left
         count = min(len(sequence.tokens) - start, self._tokens_left, with_logits)
         if sequence.images and (image := sequence.images.unbroken(start + count)):
-            # One that fits no step gets a larger step to itself.
+            # An image that is too large for any step gets an oversized step to itself.
             return len(image) if image.start == start and not self._chunks else image.start - start
         return count
 
@@ -124,7 +125,7 @@ class Scheduler:
                 elif not self._start(sequence, hit):
                     if self.running or not hit.length:
                         break
-                    # Alone it always fits, unless its cached prefix lies scattered over the pages that it needs.
+                    # A lone sequence always fits, unless its cached prefix is scattered over the pages it needs.
                     self.pool.evict_all()
                     continue
             self.waiting.popleft()
@@ -134,7 +135,7 @@ class Scheduler:
         if not self.chunked and len(sequence.tokens) - hit.length > self._tokens_left:
             return False
         count = self._affordable(sequence, hit.length)
-        # Spare blocks let running sequences grow without pushing this one out again. A wide batch keeps more of them.
+        # Spare blocks let running sequences grow without preempting this one. A wide batch keeps more.
         spare, queue = max(len(self.running) // 4, len(self.running) - WIDE_BATCH), islice(self.waiting, 1, None)
         if (sequence.images and not count) or not self.cache.admit(sequence, hit, hit.length + count, spare, queue):
             return False
@@ -148,7 +149,7 @@ class Scheduler:
         return min(self.max_running - len(self.running), self.max_sequences - len(self._chunks))
 
     def _better_after_neighbour(self, sequence: Sequence, cached: int) -> bool:
-        """Whether the last admitted sequence is about to make more of this one's prefix reusable."""
+        """Return whether to wait, because the last admitted sequence is about to cache more of this prefix."""
         if not self.running or (neighbour := self.running[-1]).root is not sequence.root:
             return False
         ends = (

@@ -1,4 +1,4 @@
-"""What the scheduler runs."""
+"""Sequences, the units that the scheduler runs, and the cache blocks that they hold."""
 
 from abc import ABC, abstractmethod
 from array import array
@@ -12,38 +12,38 @@ from .prefix_cache import PrefixNode
 
 @dataclass(slots=True)
 class Allocation:
-    """What a running sequence holds of the cache."""
+    """The cache blocks and recurrent states that a running sequence holds."""
 
     tables: dict[int, "array[int]"]
-    """The block table of each kind that has one."""
+    """The block table of each cache kind that is not recurrent."""
     blocks: dict[int, list[Block]]
-    """By kind, the blocks at the end of its table that the sequence has not passed."""
+    """For each cache kind, the blocks still held: the end of its table, without those that have left a window."""
     nodes: list[PrefixNode]
     published: int
-    """How many of its tokens other sequences can find in the tree."""
+    """How many of the sequence's tokens are in the prefix cache."""
     admitted: int
-    """How many tokens it had when it was admitted."""
+    """How many tokens the sequence had when it was admitted."""
     capacity: int = 0
     """How many tokens every table has room for."""
     state: Block | None = None
-    """Its own recurrent state."""
+    """The block for the sequence's own recurrent state."""
     source: Block | None = None
-    """Where the state after its computed tokens is: its own, a snapshot, or nowhere at the start."""
+    """The block with the recurrent state after the computed tokens: `state`, a snapshot, or None at the start."""
     snapshots: dict[int, Block] = field(default_factory=dict)
-    """By position, those that it is going to take, and any that is its source."""
+    """Blocks for snapshots of the recurrent state, by position: those yet to be taken, and any that is `source`."""
     origin: Block | None = None
-    """The snapshot that it started from. It stays held, like the blocks of a prefix, for the next who starts there."""
+    """The snapshot that the sequence started from. It stays held, like a prefix's blocks, for others to reuse."""
 
 
 class Sequence(ABC):
-    """Known tokens, of which the first `computed` are in the cache. Each step closes some of that gap.
+    """A list of tokens, of which the first `computed` are in the KV cache. Each step computes some of the rest.
 
-    So there is no prefill or decode phase: a prompt, a sampled token, forced tokens and a preemption all just
-    leave a gap.
+    There is no separate prefill or decode phase: a prompt, a sampled token, forced tokens and a preemption all just
+    leave tokens to compute.
     """
 
     allocation: Allocation
-    """Set while it runs."""
+    """The sequence's cache blocks. Set only while it is running."""
 
     def __init__(
         self,
@@ -53,27 +53,27 @@ class Sequence(ABC):
         adapter: LoadedAdapter | None = None,
     ) -> None:
         self.tokens = tokens
-        """Those of an image are its identity, which is negative."""
+        """The token ids. An image's tokens are replaced by its identity, which is negative."""
         self.images = images
         self.adapter = adapter
         self.root = root
-        """The tree of cached prefixes that it draws on and adds to."""
+        """The root of the prefix cache tree that the sequence reads from and adds to."""
         self.computed = 0
         self.reused: int | None = None
-        """How many tokens the cache held when it first ran."""
+        """How many tokens came from the prefix cache when the sequence first ran. None before that."""
         self.active = True
-        """False once it needs no more steps."""
+        """False once the sequence needs no more steps."""
 
     @property
     @abstractmethod
     def first_logit(self) -> int:
-        """It needs the logits of every token from this position on."""
+        """The first position whose logits the sequence needs. It needs those of all later positions too."""
 
     @property
     def max_draft_tokens(self) -> int:
-        """How far past its known tokens speculation may look."""
+        """The most tokens that speculative decoding may propose after the known ones."""
         return 0
 
     def logits_in(self, count: int) -> int:
-        """How many of the next `count` tokens need logits."""
+        """Return how many of the next `count` tokens need logits."""
         return max(0, self.computed + count - self.first_logit)

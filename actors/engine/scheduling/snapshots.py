@@ -1,4 +1,7 @@
-"""Where to keep a recurrent state. Unlike keys and values, it serves only the prefix that ends exactly there."""
+"""Chooses where to snapshot a recurrent state for the prefix cache.
+
+Unlike keys and values, a state serves only the prefix that ends exactly at its position.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,13 +12,16 @@ from .prefix_cache import Hit, common_length
 from .sequence import Sequence
 
 WORTH_A_SNAPSHOT = 32
-"""The tokens that a snapshot must save, over all who will start from it."""
+"""A snapshot is taken only if it saves this many tokens, summed over the sequences that will start from it."""
 LOOKAHEAD = 512
 
 
 def plan_snapshots(sequence: Sequence, hit: Hit, queue: Iterable[Sequence]) -> list[int]:
-    """Ascending positions. The `queue` behind a sequence is sorted, so it shows where later prompts branch off."""
-    branches = Counter([hit.matched])  # One that has branched off here before suggests more.
+    """Return the ascending positions at which to snapshot the sequence's recurrent state.
+
+    The waiting `queue` is sorted, so it shows where later prompts branch off from this one.
+    """
+    branches = Counter([hit.matched])  # Where an earlier prompt branched off, more are likely to.
     shared, is_last = len(sequence.tokens), True
     for follower in islice(queue, LOOKAHEAD):
         is_last = False
@@ -34,6 +40,6 @@ def plan_snapshots(sequence: Sequence, hit: Hit, queue: Iterable[Sequence]) -> l
 
 
 def _landmarks(length: int) -> list[int]:
-    """For a prompt whose followers are not known yet: the ends of its first blocks, then ever fewer, and its last."""
+    """Guess snapshot positions when no later prompt is known: block ends at growing intervals, and the last."""
     blocks = length // BLOCK_SIZE
     return [count * BLOCK_SIZE for count in (3, *(2**power for power in range(20)), blocks) if count <= blocks]
