@@ -2,25 +2,10 @@
 
 from collections import OrderedDict
 
-import msgspec
-
+from ...params import wire
 from .requests import PendingRequest
 
 _ENTRY_BYTES = 200  # Python's own share of a remembered output.
-
-
-class _Sample(msgspec.Struct):
-    valid: bool = False
-
-
-class _Outcome(msgspec.Struct):
-    """The little of an encoded RequestOutput that tells whether it may be shared."""
-
-    outputs: list[_Sample]
-    resampled: bool = False
-
-
-_outcome_decoder = msgspec.msgpack.Decoder(_Outcome)
 
 
 class Duplicates:
@@ -42,8 +27,8 @@ class Duplicates:
             elif (output := self._outputs.get(key)) is not None:
                 self._outputs.move_to_end(key)
                 request.shared_key = None
-                if _is_shareable(output):
-                    answered.append((request, output))
+                if shared := _shared(output):
+                    answered.append((request, shared))
                 else:
                     to_run.append(request)
             elif key in self._followers:
@@ -69,10 +54,10 @@ class Duplicates:
         if not output:
             return followers, []
         self._remember(key, output)
-        if not followers or not _is_shareable(output):
+        if not followers or not (shared := _shared(output)):
             return followers, []
         self.count += len(followers)
-        return [], [(follower, output) for follower in followers]
+        return [], [(follower, shared) for follower in followers]
 
     def forget(self) -> None:
         self._outputs.clear()
@@ -85,7 +70,10 @@ class Duplicates:
             self._nbytes -= len(self._outputs.popitem(last=False)[1]) + _ENTRY_BYTES
 
 
-def _is_shareable(output: bytes) -> bool:
-    """Only a valid first attempt is: a later one depends on its request's own seed."""
-    outcome = _outcome_decoder.decode(output)
-    return not outcome.resampled and all(sample.valid for sample in outcome.outputs)
+def _shared(data: bytes) -> bytes | None:
+    """Return an output as equal requests get it. Only a valid first attempt is shared: a later one has its own seed."""
+    output = wire.decode_output(data)
+    if output.resampled or not all(sample.valid for sample in output.outputs):
+        return None
+    output.num_cached_tokens = len(output.prompt_token_ids)
+    return wire.encode_output(output)

@@ -181,6 +181,7 @@ class Plan:
         return Source(
             settings.input,
             output=settings.output,
+            reuse=settings.reuse,
             text_columns=[task.params_column for task in tasks if task.params_column],  # A struct would merge schemas.
             needed_columns=needed_columns(settings.steps),
             image_columns=[name for names in image_columns for name in names] if image_columns else None,

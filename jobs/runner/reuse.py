@@ -40,6 +40,7 @@ class Reuse:
         for name in (name for name in names if not pipeline.tasks.tasks[name].replaces):
             if isinstance(match := self._match(pipeline, name), Match):
                 assert self._manifest is not None
+                logger.info("reading the answers of %r in %s", match.step, self._folder.name)
                 scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="rayform-"))
                 answers = EarlierAnswers(self._folder, self._manifest, match, scratch)
                 stack.callback(answers.close)

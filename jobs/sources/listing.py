@@ -7,7 +7,7 @@ import logging
 import pkgutil
 import re
 from abc import ABCMeta
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
 import msgspec
@@ -92,9 +92,12 @@ def _require_options(kind: type[Format], options: ReadOptions, *also: str, hint:
 
 
 def data_files(
-    filesystem: fs.FileSystem, pattern: str, output: str | None, options: ReadOptions, needed: Collection[str] = ()
+    filesystem: fs.FileSystem, pattern: str, outputs: Sequence[str], options: ReadOptions, needed: Collection[str] = ()
 ) -> tuple[str, list[fs.FileInfo]]:
-    """Return the folder that a file, folder or glob starts from, and its data files, sorted by path."""
+    """Return the folder that a file, folder or glob starts from, and its data files, sorted by path.
+
+    `outputs` are left out of a folder that holds them: first the job's own, and then any that it reuses.
+    """
     root = PurePosixPath(pattern)
     while (info := filesystem.get_file_info(str(root))).type == fs.FileType.NotFound and len(root.parts) > 1:
         root = root.parent
@@ -104,7 +107,7 @@ def data_files(
     if info.is_file:
         return str(root.parent), [] if wildcards else [info]
     refuse_enclosing_table(filesystem, str(root))
-    walk = _Walk(filesystem, root, output, options)
+    walk = _Walk(filesystem, root, outputs, options)
     files = {file.path: file for match in walk.matches(info, wildcards) for file in walk.files_in(match)}
     if walk.excluded:
         logger.warning("input_exclude leaves out %d names, such as %s", len(walk.excluded), min(walk.excluded))
@@ -114,14 +117,14 @@ def data_files(
 class _Walk:
     """Lists the folders under an input's root."""
 
-    def __init__(self, filesystem: fs.FileSystem, root: PurePosixPath, output: str | None, options: ReadOptions):
-        self._filesystem, self._options, self._output = filesystem, options, output
+    def __init__(self, filesystem: fs.FileSystem, root: PurePosixPath, outputs: Sequence[str], options: ReadOptions):
+        self._filesystem, self._options, self._outputs = filesystem, options, outputs
         # Only an output inside the input is left out of it.
-        self._skipped = output if output is not None and root in PurePosixPath(output).parents else None
+        self._skipped = {output for output in outputs if root in PurePosixPath(output).parents}
         self.excluded: set[str] = set()
 
     def matches(self, start: fs.FileInfo, wildcards: tuple[str, ...]) -> Iterator[fs.FileInfo]:
-        if start.path == self._skipped:
+        if start.path in self._skipped:
             return
         if not wildcards:
             yield start
@@ -143,7 +146,7 @@ class _Walk:
     def files_in(self, start: fs.FileInfo) -> Iterator[fs.FileInfo]:
         if start.is_file:
             yield start
-        elif start.path != self._skipped:
+        elif start.path not in self._skipped:
             for child in self._children(start.path):
                 yield from self.files_in(child)
 
@@ -158,7 +161,7 @@ class _Walk:
                     raise InputError(f"the name of {folder}/{name} is not UTF-8; rename it") from None
         refuse_table(self._filesystem, children.values())
         if self._is_output(children):
-            if "_SUCCESS" not in children and folder != self._output:
+            if "_SUCCESS" not in children and folder not in self._outputs[:1]:
                 raise InputError(
                     f"{folder} is the output of an unfinished job, since it has no _SUCCESS, so rows may be missing; "
                     "finish that job, or copy its part files to another folder"

@@ -81,6 +81,7 @@ class Source:
         location: str,
         *,
         output: str | None = None,
+        reuse: str | None = None,
         text_columns: Collection[str] = (),
         needed_columns: Collection[str] = (),
         image_columns: Collection[str] | None = None,
@@ -93,6 +94,7 @@ class Source:
         Args:
             location: A file, folder, glob or URI.
             output: The job's output, which is left out of an input folder that holds it.
+            reuse: An earlier output, which is left out likewise.
             text_columns: Columns that stay text where the files state no types.
             needed_columns: The names that the job mentions, by which a format finds its header.
             image_columns: The columns that the task shows as images, if it names any.
@@ -108,7 +110,7 @@ class Source:
                 table = table_kind(self._filesystem, options, ColumnUse())
                 self._root, found = table.data_files(location, pattern)
             else:
-                skipped = output and locate(output)[1]
+                skipped = [locate(each)[1] for each in (output, reuse) if each]
                 self._root, found = data_files(self._filesystem, pattern, skipped, options, needed_columns)
         except OSError as error:
             raise MissingInput(f"cannot read the input {shown}: {error}") from None

@@ -65,6 +65,7 @@ def test_adapters_reach_a_replica_and_the_one_that_replaces_it(llm, base, tmp_pa
     check()
     adapters[0] = save_adapter(adapters[0].path, linear_modules(base), 3)  # Trained further, in the same folder.
     check()
+    llm.reset_prefix_cache()  # Otherwise equal requests would not reach the new worker.
     os.kill(killed := llm.stats().replicas[0].pid, signal.SIGKILL)
     check()
     wait_for(lambda: llm.stats().replicas[0].pid != killed)

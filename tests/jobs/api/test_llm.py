@@ -34,7 +34,7 @@ def text_of(outputs):
 
 def test_resetting_the_prefix_cache(llm):
     llm.generate(PROMPT, GREEDY)
-    assert llm.generate(PROMPT, GREEDY)[0].num_cached_tokens > 0
+    assert llm.generate(PROMPT, SamplingParams(max_tokens=1))[0].num_cached_tokens > 0
     assert llm.reset_prefix_cache() is True
     assert llm.generate(PROMPT, GREEDY)[0].num_cached_tokens == 0
 
@@ -134,7 +134,7 @@ def test_leaving_a_stream_frees_its_request(llm):
 
     def runs_alone():
         start = llm.stats().generated_tokens
-        llm.generate(PROMPT, GREEDY, use_tqdm=False)
+        llm.generate(PROMPT, SamplingParams(max_tokens=4, ignore_eos=True), use_tqdm=False)
         return llm.stats().generated_tokens - start == 4
 
     wait_for(runs_alone)

@@ -1,6 +1,8 @@
 """Jobs whose files or cluster are elsewhere: an S3 server and Ray clusters that the tests start."""
 
 import os
+import pickle
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,9 @@ from pyarrow import fs
 from ray.job_submission import JobSubmissionClient
 
 from rayform import BatchJob
+from rayform.jobs.runner import runner
 from tests.actors.engine.support import save_tiny
+from tests.jobs.runner.support import Engines, in_this_process
 from tests.jobs.support import MODEL, YES_OR_NO, numbered, output, plan, run, write_input
 from tests.support.clusters import add_node, autoscaling_cluster, fixed_cluster, wait_for
 
@@ -31,6 +35,22 @@ def s3(monkeypatch):
     filesystem.delete_dir_contents("bucket")  # The servers of one process share their objects.
     yield filesystem, lambda path: f"s3://key:hush@{path}{options}"
     server.stop()
+
+
+def test_answers_are_reused_from_an_output_on_s3_also_by_another_machine(s3, tmp_path, run_here):
+    def elsewhere(client, engine, assignment):
+        for answers in assignment.earlier.values():
+            answers.close()
+            shutil.rmtree(answers.scratch)
+        yield from in_this_process(client, engine, pickle.loads(pickle.dumps(assignment)))
+
+    old = s3[1]("bucket/old")
+    write_input(tmp_path, {"text": list("abcd")})
+    run_here(input=tmp_path / "in.parquet", output=old)
+    write_input(tmp_path, {"text": list("xdcba")})
+    job = plan(tmp_path, reuse=old, sampling_params={"max_tokens": 4})
+    assert runner.run(job, use_tqdm=False, client=Engines(), pool=elsewhere).reused_rows == 4
+    assert [text[0] for text in output(tmp_path)["generated_text"].to_pylist()] == list("xdcba")
 
 
 @pytest.mark.slow

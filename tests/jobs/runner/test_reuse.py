@@ -4,12 +4,14 @@ import json
 import random
 import shutil
 import zlib
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
 
+import tests.releases
 from rayform.jobs.runner import models, runner
 from rayform.jobs.runner.shards import ShardRunner
 from rayform.jobs.store import earlier_answers
@@ -18,6 +20,7 @@ from tests.jobs.runner.support import Engines, in_this_process
 from tests.jobs.runner.test_audit import as_format_1
 from tests.jobs.runner.test_changes import Counting, class_with
 from tests.jobs.support import plan, png
+from tests.releases.test_folder_of_0_1 import job as job_of_0_1
 from tests.support.stub import Stub, prompt_text
 
 CHOICE = {"structured_outputs": {"choice": ["yes", "no"], "score_choices": True}}
@@ -232,6 +235,28 @@ def test_answers_of_format_1_get_the_columns_of_today(tmp_path, job):
     path.write_text(json.dumps(manifest))
     assert job("new", reuse="out", **task) == fresh
     assert not job.asked
+
+
+def test_the_answers_that_release_0_1_wrote_are_reused(tmp_path):
+    folder = Path(tests.releases.__file__).parent / "0.1"
+    arguments = job_of_0_1(folder) | {"output": tmp_path / "out", "reuse": folder / "out"}
+    engines = Failing()
+    summary = runner.run(plan(tmp_path, **arguments), use_tqdm=False, client=engines, pool=in_this_process)
+    old = [row for row in pq.read_table(folder / "out").to_pylist() if row["valid"]]
+    new = [row for row in pq.read_table(tmp_path / "out").to_pylist() if row["valid"]]
+    assert [(row["row_index"], row["parsed"]) for row in new] == [(row["row_index"], row["parsed"]) for row in old]
+    assert summary.reused_rows > 0
+
+
+class Failing(Engines):
+    def sample(self, request, index):
+        return CompletionOutput(index, "", [], finish_reason="error", error="it failed")
+
+
+def test_an_earlier_output_inside_the_input_is_no_part_of_it(job):
+    job("in/old [1]", ["a", "b"])
+    assert len(job("in/new", ["b", "c"], reuse="in/old [1]")) == 2
+    assert job.asked == ["c"]
 
 
 def test_a_damaged_or_foreign_file_is_not_reused(tmp_path, job):

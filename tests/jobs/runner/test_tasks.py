@@ -66,6 +66,7 @@ def test_chunks_spread_over_the_replicas_and_a_resumed_job_gives_the_same_rows(l
     assert all(after["start"] <= earlier["end"] for earlier, after in pairwise(chunks))
     assert sum(replica.requests - before.get(replica.pid, 0) > 1 for replica in llm.stats().replicas) == 2
     shard_files(tmp_path)[0].unlink()
+    llm.reset_prefix_cache()
     assert run(**job) == rows
 
 

@@ -50,6 +50,7 @@ def test_tokens_are_those_of_size_one(tmp_path, model_type, size):
     with split(model, size) as llm:
         assert tokens_of(llm.generate(PROMPTS, PARAMS, use_tqdm=False)) == expected
         if (model_type, size) == ("llama", 2):  # Here, since a replica takes long to start.
+            llm.reset_prefix_cache()  # Otherwise equal requests would not reach the new ranks.
             ranks = kill_a_follower(llm)
             assert tokens_of(llm.generate(PROMPTS, PARAMS, use_tqdm=False)) == expected
             wait_for(lambda: not any(map(is_running, ranks)))
