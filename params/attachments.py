@@ -1,4 +1,4 @@
-"""What is too large to pass through the driver: a request's images, its adapter, and its body if that is long."""
+"""Request data that is too large to pass through the driver: images, LoRA adapters and long prompts."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,15 +9,15 @@ T = TypeVar("T")
 
 class Attachment(NamedTuple):
     key: bytes
-    """The hash of its bytes."""
+    """The hash of the attachment's bytes."""
     nbytes: int
-    """What it counts toward the windows of bytes."""
+    """The size that counts toward the limits on bytes in flight."""
     reference: Any
-    """To the bytes in Ray's object store, from which a worker takes them."""
+    """A reference to the bytes in Ray's object store, from which a worker fetches them."""
 
 
 class Holdings(Generic[T]):
-    """A value for each attachment of the open requests. One that many share is made once and counted once."""
+    """A reference-counted value for each attachment of the open requests. A shared one is made and counted once."""
 
     def __init__(self) -> None:
         self.nbytes = 0

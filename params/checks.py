@@ -1,4 +1,4 @@
-"""Checks of single fields. Each returns the value in its plain type, or raises an InputError that names the field."""
+"""Validators for single fields. Each returns the value as a plain type, or raises InputError naming the field."""
 
 import math
 import reprlib
@@ -54,12 +54,12 @@ def items(field: str, values: object) -> list[object]:
 
 
 def token_ids(field: str, values: object) -> list[int]:
-    """Distinct token ids, in order. Only the engine knows where the vocabulary ends."""
+    """Validate a list of token ids, and drop duplicates. The engine checks them against the vocabulary later."""
     return list(dict.fromkeys(integer(f"each of {field}", value, 0) for value in items(field, values)))
 
 
 def strings(field: str, values: object) -> list[str]:
-    """Distinct non-empty strings, in order. A lone string counts as a list of one."""
+    """Validate a list of non-empty strings, and drop duplicates. A lone string counts as a list of one."""
     distinct = {}
     for value in [values] if isinstance(values, str) else items(field, values):
         if not isinstance(value, str) or not value:
@@ -71,5 +71,5 @@ def strings(field: str, values: object) -> list[str]:
 def _is_finite(value: float | Real) -> bool:
     try:
         return math.isfinite(value)
-    except OverflowError:  # An integer past any float.
+    except OverflowError:  # An integer too large for a float.
         return False

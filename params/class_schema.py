@@ -1,4 +1,4 @@
-"""The schema of a Pydantic class, which takes the class along wherever it goes."""
+"""A JSON Schema that carries its Pydantic class to the workers, so that the class's validators run there."""
 
 import copy
 import io
@@ -21,9 +21,10 @@ _registry_lock = threading.Lock()
 
 
 class ClassSchema(dict[str, Any]):
-    """To all that compares, copies or writes it, this is the plain schema. Validation asks it for the class.
+    """A JSON Schema dict that also holds the Pydantic class that it came from.
 
-    `model` is the class, or what `pickle_class` made of it. That is only loaded where answers are checked.
+    It compares and serializes to JSON as the plain schema does. `model` is the class, or its bytes from `pickle_class`,
+    which are unpickled only where answers are validated.
     """
 
     def __init__(self, schema: dict[str, Any], model: type | bytes) -> None:
@@ -55,7 +56,7 @@ class ClassSchema(dict[str, Any]):
 
 
 def pickle_class(model: type) -> bytes:
-    """The class as it is now, with the user's own code that it needs, since a worker may not have those files."""
+    """Pickle a class by value, with the user's own code that it needs, since a worker may not have those files."""
     try:
         try:
             pickled = _ClassPickler.dumps(model, copy_modules=True)
@@ -70,7 +71,7 @@ def pickle_class(model: type) -> bytes:
 
 
 class _ClassPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """cloudpickle copies what `__main__` defines. `copy_modules` extends that to any module that is not installed."""
+    """A pickler that, with `copy_modules`, pickles uninstalled modules by value, as cloudpickle does `__main__`."""
 
     def __init__(self, file: io.BytesIO, copy_modules: bool) -> None:
         super().__init__(file)

@@ -1,4 +1,4 @@
-"""The settings of the engines and of the pool that they run in."""
+"""`EngineConfig`: the settings of a model's engines and of their pool of replicas."""
 
 import difflib
 import os
@@ -27,7 +27,7 @@ CHECKPOINT_METHODS = {
     "moe_wna16": ("awq", "gptq"),
     "mxfp4": ("mxfp4",),
 }
-"""vLLM's values of `quantization`, and the `quant_method` of the checkpoints that each one names."""
+"""For each of vLLM's values of `quantization`, the `quant_method`s of the checkpoints that it accepts."""
 ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
     "tokenizer",
     "revision",
@@ -41,88 +41,88 @@ ENGINE_FIELDS_THAT_CHANGE_ANSWERS = (
     "hf_overrides",
     "chat_template",
 )
-"""The other fields only decide where and how fast a model runs. A job keeps its seed with its sampling params."""
+"""The other fields only decide where and how fast a model runs. A job records its seed with its sampling params."""
 
 
 class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """The arguments of `LLM`. All but the first few have vLLM's names and meaning."""
+    """The validated arguments of `LLM`. Most have vLLM's names and meanings."""
 
     model: str
-    """A name on the Hugging Face Hub, or a folder."""
+    """A model's name on the Hugging Face Hub, or its folder."""
     replicas: int | tuple[int, int] = 1
-    """How many copies of the model run; (min, max) scales with the backlog."""
+    """How many copies of the model run. A range (min, max) scales with the backlog of requests."""
     cpus_per_replica: int | None = None
-    """By default one for each GPU, or on CPUs an even share of the machine."""
+    """The CPUs reserved for each replica. By default one per GPU, or without GPUs an even share of the machine."""
     device: str = "auto"
-    """cpu, cuda, or auto for GPUs where the cluster has them."""
+    """Where the model runs: cpu, cuda, or auto for GPUs if the cluster has any."""
     tensor_parallel_size: int = 1
-    """How many devices share one copy of the model."""
+    """How many devices each copy of the model is split across."""
     tokenizer: str | None = None
-    """A name or folder for the tokenizer, if it is not the model's."""
+    """The Hub name or folder of the tokenizer, if it is not the model's own."""
     revision: str | None = None
     """A branch, tag or commit of the model."""
     trust_remote_code: bool = False
-    """Run the Python code that comes with the model."""
+    """Allow running the Python code that comes with the model."""
     dtype: str = "auto"
-    """float32, bfloat16, float16, or auto for the model's own where the device is fast in it."""
+    """The precision: float32, bfloat16, float16, or auto for the model's own if the device is fast at it."""
     load_format: str = "auto"
-    """auto, safetensors, or dummy for random weights."""
+    """How weights are loaded: auto, safetensors, or dummy for random weights."""
     max_model_len: int | None = None
-    """The most tokens in a prompt and its answer. By default, and with -1, the model's context or what fits."""
+    """The most tokens in a prompt plus its answer. By default, or with -1, the model's context or what fits."""
     max_num_seqs: int = 256
-    """The most samples in one step of an engine."""
+    """The most sequences in one batch of an engine."""
     max_num_batched_tokens: int | None = None
-    """The most tokens in one step of one engine."""
+    """The most tokens in one batch of an engine."""
     gpu_memory_utilization: float = 0.9
     """The share of each GPU's memory for weights, activations and KV cache."""
     kv_cache_memory_bytes: int | None = None
     """The size of each device's KV cache. It overrides gpu_memory_utilization."""
     enable_prefix_caching: bool = True
-    """Compute the tokens that prompts start with in common only once."""
+    """Compute a prefix that several prompts share only once."""
     enable_chunked_prefill: bool = True
-    """Spread a long prompt over several steps."""
+    """Split a long prompt across several batches."""
     enforce_eager: bool = False
-    """Use no CUDA graphs."""
+    """Turn off CUDA graphs."""
     seed: int | None = 0
-    """The source of the seeds of requests that have none. None differs on every run."""
+    """The random seed for requests that have none of their own. None gives different samples on every run."""
     enable_reasoning: bool | None = None
-    """The older switch beside reasoning_parser, which implies it."""
+    """vLLM's older switch for reasoning. Setting reasoning_parser is enough."""
     reasoning_parser: str | None = None
-    """What tells thinking from the answer, such as qwen3, or none. By default the chat template decides."""
+    """The parser that separates thinking from the answer, such as qwen3, or none. By default from the chat template."""
     generation_config: str = "auto"
-    """auto takes the defaults of a request without params from the model; vllm takes those of SamplingParams()."""
+    """The sampling defaults of a request without params: auto for the model's, vllm for SamplingParams()'s."""
     tokenizer_revision: str | None = None
     """A branch, tag or commit of the tokenizer. By default the model's, if the tokenizer is the model's own."""
     secrets: tuple[str, ...] = ()
-    """The names of environment variables, such as HF_TOKEN, whose values the cluster's workers get in private."""
+    """Names of environment variables, such as HF_TOKEN, whose values are passed privately to the workers."""
     limit_mm_per_prompt: dict[str, int] | None = None
-    """The most images in a request, as {"image": 4}. A page counts as one, and 0 turns images off."""
+    """The most images in a request, as {"image": 4}. Each page counts as one, and 0 turns images off."""
     mm_processor_kwargs: dict[str, Any] | None = None
     """Options of the model's image processor, such as {"max_pixels": 1000000}."""
     allowed_local_media_path: str | None = None
-    """A folder, besides the input's own, under which an image may be opened by its path."""
+    """A folder from which images may be opened by path, in addition to the input's own folder."""
     allowed_media_domains: tuple[str, ...] = ()
-    """The hosts from which an image may be fetched by its URL. By default there are none."""
+    """The hosts from which images may be fetched by URL. By default there are none."""
     quantization: str | None = None
-    """int8 or fp8 rounds the weights to 8 bits as they load. A quantised checkpoint needs no setting."""
+    """int8 or fp8 quantizes the weights to 8 bits as they load. A quantized checkpoint needs no setting."""
     enable_lora: bool = False
     """Let each request name a LoRA adapter."""
     max_loras: int = 1
-    """The most adapters in one step of an engine. The base does not count."""
+    """The most LoRA adapters in one batch of an engine. The base model does not count."""
     max_lora_rank: int = 16
-    """The highest rank that a request's adapter may have."""
+    """The highest rank that a request's LoRA adapter may have."""
     hf_overrides: dict[str, Any] | None = None
-    """Values that go over config.json's, such as {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}."""
+    """Values that override config.json, such as {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}."""
     chat_template: str | None = None
-    """A Jinja template, or the path of one, in place of the model's own."""
+    """A Jinja chat template, or the path of one, to use in place of the model's own."""
     download_dir: str | None = None
     """The folder on each worker in which the weights are cached. By default the Hugging Face cache."""
     hf_token: bool | str | None = None
-    """A token for the Hugging Face Hub, or True for the stored one. It becomes HF_TOKEN, which `secrets` then names."""
+    """A Hugging Face token, or True for the stored one. Workers get it as the secret HF_TOKEN."""
     language_model_only: bool = False
-    """Load no vision tower, and take no images."""
+    """Do not load the vision encoder, and refuse images."""
     structured_outputs_config: dict[str, Any] | None = None
-    """vLLM's other place for `reasoning_parser`, into which it moves."""
+    """Accepted for vLLM scripts. Only its `reasoning_parser` has an effect."""
 
     def __post_init__(self) -> None:
         self._check_model()
@@ -135,14 +135,20 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
 
     @classmethod
     def from_arguments(cls, /, model: str | os.PathLike[str], **arguments: Any) -> Self:
-        """Like the constructor, but vLLM's harmless arguments are dropped, and all unknown ones are one ValueError."""
+        """Build a config, ignoring the vLLM arguments that cannot change a result.
+
+        Raise one InputError that lists every unknown or unsupported argument.
+        """
         others = {name: arguments.pop(name) for name in list(arguments) if name not in cls.__struct_fields__}
         if unsupported := without_harmless(others):
             raise InputError("; ".join(_unsupported(name, value) for name, value in unsupported.items()))
         return cls(model=model, **arguments)  # type: ignore[arg-type]
 
     def resuming(self, recorded: Mapping[str, Any]) -> Self:
-        """Return the config that goes on with an output. One that began with no parser does not get the template's."""
+        """Return the config for resuming an output folder whose engine settings are `recorded`.
+
+        A job that began without a reasoning parser keeps none, even if the chat template would now select one.
+        """
         if self.reasoning_parser is None and recorded.get("reasoning_parser") == NO_PARSER:
             return msgspec.structs.replace(self, reasoning_parser=NO_PARSER)
         return self
@@ -218,7 +224,7 @@ class EngineConfig(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unkn
         if not all(isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name) for name in names):
             # What was given may hold a value, so it is not shown.
             raise InputError("secrets must be names of environment variables, such as HF_TOKEN, without their values")
-        # Configs are logged, recorded and sent, so none keeps the token.
+        # Configs are logged, recorded and sent to workers, so the token is removed from this one.
         token, self.hf_token = self.hf_token, None
         self.secrets = tuple(dict.fromkeys([*names, *vllm_arguments.export_token(token)]))
 

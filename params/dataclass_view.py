@@ -9,7 +9,7 @@ StructType = TypeVar("StructType", bound=type[msgspec.Struct])
 
 
 class WithVars:
-    """A Struct has no `__dict__`, which is part of why it is cheap. This builds one when it is asked for."""
+    """Gives a msgspec Struct a `__dict__`, built on demand, so that `vars()` works on it."""
 
     __slots__ = ()
 
@@ -19,12 +19,12 @@ class WithVars:
 
 
 def dataclass_fields(struct: type[msgspec.Struct]) -> list[tuple[str, Any, Any]]:
-    """The Struct's fields, for `dataclasses.make_dataclass`."""
+    """Return a Struct's fields in the form that `dataclasses.make_dataclass` takes."""
     return [(field.name, field.type, _default(field)) for field in msgspec.structs.fields(struct)]
 
 
 def also_dataclass(struct: StructType) -> StructType:
-    """The functions of `dataclasses` know a dataclass by these two attributes. msgspec still sees a Struct."""
+    """Make `dataclasses.asdict` and `fields` accept a Struct class. msgspec still treats it as a Struct."""
     twin = dataclasses.make_dataclass(struct.__name__, dataclass_fields(struct))
     for name in ("__dataclass_fields__", "__dataclass_params__"):
         setattr(struct, name, getattr(twin, name))

@@ -20,11 +20,25 @@ _Fields: Any = dataclasses.make_dataclass(
 
 
 class EngineArgs(_Fields):  # type: ignore[misc]
-    """For `LLM(**dataclasses.asdict(args))` or `LLM.from_engine_args(args)`, which check the values."""
+    """The arguments of `LLM` as a dataclass, as in vLLM.
+
+    The fields are `LLM`'s arguments, which are documented there. Values are validated only when an `LLM` is built.
+
+    Example:
+        >>> args = EngineArgs(model="HuggingFaceTB/SmolLM2-135M-Instruct", max_model_len=2048)
+        >>> llm = LLM.from_engine_args(args)  # or LLM(**dataclasses.asdict(args))
+    """
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
-        """Add a flag for each field to `parser`. A flag that is left out gives the field's default."""
+        """Add a command-line flag for each engine argument.
+
+        Args:
+            parser: The parser to add the flags to. A flag that is left out takes the argument's default.
+
+        Returns:
+            The same parser.
+        """
         for field in dataclasses.fields(EngineArgs):
             if flag := flag_type(field.type):
                 options: dict[str, Any] = {"type": flag.convert, "nargs": "+" if flag.is_list else None}
@@ -37,6 +51,13 @@ class EngineArgs(_Fields):  # type: ignore[misc]
 
     @classmethod
     def from_cli_args(cls, args: argparse.Namespace) -> Self:
-        """Take the engine's arguments from `args`, and ignore the script's own flags."""
+        """Build the engine arguments from parsed command-line flags.
+
+        Args:
+            args: The result of `parse_args` on a parser from `add_cli_args`. The script's own flags are ignored.
+
+        Returns:
+            The engine arguments, not yet validated.
+        """
         names = {field.name for field in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in vars(args).items() if name in names})

@@ -10,7 +10,7 @@ class InputError(RayformError, ValueError):
 
 
 class ConstraintError(InputError):
-    """A constraint that is malformed, that no answer can meet, or that is past a limit."""
+    """A constraint is malformed, cannot be met by any answer, or exceeds a limit."""
 
 
 class RunError(RayformError, RuntimeError):

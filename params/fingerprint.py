@@ -1,4 +1,4 @@
-"""A hash of the user's code and all that it refers to. Unlike a pickle, it is the same in every process."""
+"""Hashes the user's code and everything that it refers to. Unlike a pickle, the hash is the same in every process."""
 
 import contextlib
 import copyreg
@@ -15,7 +15,7 @@ from typing import Any
 from .class_schema import is_users_own
 
 _OUTSIDE = {"open", "read_text", "read_bytes", "environ", "getenv", "import_module", "__import__", "eval", "exec"}
-"""Names by which code reaches what no hash of it covers."""
+"""Names through which code can read things that its hash does not cover, such as files and the environment."""
 _INCIDENTAL = re.compile(
     r"_abc_impl|__(dict|weakref|doc|module|firstlineno|signature|builtins|cached|file|loader|path|spec|slotnames)__"
     r"|__pydantic_(validator|serializer|parent_namespace|setattr_handlers)__"
@@ -31,14 +31,14 @@ def fingerprint(value: object) -> str | None:
 
 
 def rough_fingerprint(value: object) -> str:
-    """Hash what can be seen of a value. An installed package counts by its name alone."""
+    """Hash a value as far as possible, even if it reads outside state. Installed packages count by name only."""
     return _Walk(with_packages=False).digest(value)
 
 
 class _Walk:
     def __init__(self, *, with_packages: bool) -> None:
         self.is_complete, self._with_packages = True, with_packages
-        self._seen: dict[int, tuple[str, object]] = {}  # It holds each object, so that no other gets its id.
+        self._seen: dict[int, tuple[str, object]] = {}  # Keeps each object alive, so that its id is not reused.
 
     def digest(self, value: Any) -> str:
         if type(value) in (type(None), bool, int, float, complex, str):
@@ -91,7 +91,7 @@ class _Walk:
         yield getattr(value, "__qualname__", value.__name__)
         if isinstance(value, FunctionType):  # Even a library's decorator may hold a function of the user's.
             for cell in value.__closure__ or ():
-                with contextlib.suppress(ValueError):  # It is empty.
+                with contextlib.suppress(ValueError):  # The cell is empty.
                     yield cell.cell_contents
         if module is not None and module.__name__ != "__main__" and not is_users_own(module):
             yield from (module.__name__, self._with_packages and _package_files(module.__name__.partition(".")[0]))
@@ -113,7 +113,7 @@ def _names(code: CodeType) -> Iterator[str]:
 
 
 def _imports(code: CodeType) -> bool:
-    """Tell whether a function imports, as it runs, a module that is not of the standard library."""
+    """Return whether a function's body imports a module from outside the standard library."""
     modules = (each.argval for each in dis.get_instructions(code) if each.opname == "IMPORT_NAME")
     inner = (each for each in code.co_consts if isinstance(each, CodeType))
     return any(name.partition(".")[0] not in sys.stdlib_module_names for name in modules) or any(map(_imports, inner))
@@ -121,7 +121,7 @@ def _imports(code: CodeType) -> bool:
 
 @functools.cache
 def _package_files(name: str) -> str:
-    """Hash the sizes and times of an installed package's files, since one may be replaced under the same version."""
+    """Hash the sizes and modification times of a package's files, which may change under the same version."""
     if (
         name == "rayform"
         or name in sys.stdlib_module_names

@@ -1,4 +1,4 @@
-"""The flag that a setting gets from its annotation, for both the `rayform` command and `EngineArgs.add_cli_args`."""
+"""Derives a command-line flag from a setting's type, for the `rayform` command and `EngineArgs.add_cli_args`."""
 
 import json
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from .errors import InputError
 
 class FlagType(NamedTuple):
     convert: Callable[[str], Any]
-    """Reads one value. `bool` stands for a switch, which takes none."""
+    """Parses one value of the flag. `bool` means a switch, which takes no value."""
     is_list: bool = False
 
 

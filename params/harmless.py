@@ -1,4 +1,4 @@
-"""vLLM's engine arguments that rayform lacks, and the values of each that cannot change a result."""
+"""vLLM's engine arguments that rayform accepts and ignores, with the values of each that cannot change a result."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -47,7 +47,7 @@ HARMLESS_VALUES: dict[str, tuple[Any, ...]] = {
     "task": ("auto", "generate", "embed", "embedding", "classify", "score"),
     "tokenizer_mode": ("auto", "hf", "mistral"),
 }
-"""None is harmless for each. An argument that rayform comes to support moves to `EngineConfig`."""
+"""None is also accepted for each argument. An argument that rayform comes to support moves to `EngineConfig`."""
 
 _SWITCHES = ("enable_", "disable_", "skip_", "use_", "async_", "fully_")
 HARMLESS_TYPES: dict[str, Any] = {name: bool if name.startswith(_SWITCHES) else Any for name in HARMLESS_VALUES}

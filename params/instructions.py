@@ -1,4 +1,4 @@
-"""Tells the model, in a chat's system message, what a mask cannot tell it."""
+"""Adds instructions, such as the labels' descriptions, to a chat's system message: a token mask cannot convey them."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +26,7 @@ def with_instruction(messages: list[dict[str, Any]], instruction: str) -> list[d
 
 
 def with_label_descriptions(prompt: Prompt, params: SamplingParams | None) -> Prompt:
-    """A prompt that is not a chat has no system message, and stays as it is."""
+    """Add the descriptions of the params' choices to a chat's system message. Other prompts stay unchanged."""
     labels = params.structured_outputs.choice if params and params.structured_outputs else None
     if not (isinstance(prompt, ChatPrompt) and isinstance(labels, dict)):
         return prompt

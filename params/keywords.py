@@ -1,4 +1,4 @@
-"""Makes the keyword arguments of public functions visible: to editors and mypy by TypedDicts, and to `help()`."""
+"""Makes the keyword arguments of public functions visible to editors, mypy and `help()`."""
 
 import ast
 import functools

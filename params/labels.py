@@ -13,9 +13,9 @@ _MAX_DEPTH = 16
 
 class Label(NamedTuple):
     text: str
-    """As the model writes it."""
+    """The label as the model writes it."""
     value: Any
-    """As `parsed` holds it."""
+    """The label as a Python value, as it appears in `parsed`."""
 
 
 def label_name(value: Any) -> str:
@@ -24,7 +24,7 @@ def label_name(value: Any) -> str:
 
 
 def checked_choices(values: Sequence[Any]) -> list[Any]:
-    """Return a list of choices as plain values. They must be of one kind, since one column holds them."""
+    """Validate choices and return them as plain Python values. All must have one type, since one column holds them."""
     plain = [value.item() if hasattr(value, "item") else value for value in values]  # NumPy's scalars.
     kinds = [str if isinstance(each, str) else bool if isinstance(each, bool) else Real for each in plain]
     for index, (value, kind) in enumerate(zip(plain, kinds, strict=True)):
@@ -36,7 +36,7 @@ def checked_choices(values: Sequence[Any]) -> list[Any]:
 
 
 def schema_labels(root: Any) -> dict[str, Label]:
-    """Return the values of a schema that is a boolean or an enum, by their names, and otherwise none."""
+    """Return the labels of a boolean or enum schema, by name. Any other schema gives an empty dict."""
     labels: dict[str, Label] = {}
     for value in _values(root, root, _MAX_DEPTH) or ():
         label = Label(json.dumps(value, ensure_ascii=False), value)

@@ -1,4 +1,4 @@
-"""A LoRA adapter: how a caller names it, its settings, and the form in which it travels."""
+"""LoRA adapters: the public `LoRARequest`, PEFT's settings, and the serialized form that workers receive."""
 
 import hashlib
 import json
@@ -17,10 +17,10 @@ NOT_ENABLED = "an adapter needs an engine that was started with enable_lora=True
 MAX_RANK = 1024
 
 _WITHOUT_EFFECT = {
-    # They say where it came from, or steer only the training.
+    # These record where the adapter came from, or affect only training.
     *("auto_mapping", "base_model_name_or_path", "revision", "inference_mode", "lora_dropout"),
     *("eva_config", "megatron_core", "qalora_group_size", "runtime_config"),
-    # The tensors show what these have chosen.
+    # The tensors themselves show what these selected.
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("fan_in_fan_out", "modules_to_save", "bias"),
 }
@@ -29,21 +29,31 @@ _PROVENANCE = re.compile(r"unsloth_.*|_.*|.*_version")
 _IMPLEMENTED_VALUES: dict[str, tuple[Any, ...]] = {
     "peft_type": ("LORA",),
     "task_type": ("CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", None),
-    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # The others change the base's weights.
+    "init_lora_weights": (True, False, "gaussian", "eva", "orthogonal"),  # Others change the base weights.
 }
 _LENGTH_BYTES = 8
 
 
 class LoRARequest(msgspec.Struct, frozen=True):
-    """Names the adapter that answers a prompt. An adapter is known by its content, and not by its name or id."""
+    """Selects the LoRA adapter that answers a prompt. Adapters are identified by content, not by name or id.
+
+    Raises:
+        InputError: `lora_int_id` is not positive, or `lora_path` is empty or a URI.
+
+    Example:
+        >>> llm = LLM("HuggingFaceTB/SmolLM2-135M-Instruct", enable_lora=True)
+        >>> llm.generate("It will not start.", lora_request=LoRARequest("tickets", 1, "adapters/tickets"))
+    """
 
     lora_name: str
+    """A name for the adapter."""
     lora_int_id: int
+    """A positive integer, which vLLM requires. It need not be unique."""
     lora_path: str | os.PathLike[str] = ""
     """A folder that PEFT saved, or a name on the Hugging Face Hub."""
     base_model_name: str | None = None
     load_inplace: bool = False
-    """It changes nothing, since files that were rewritten are always read again."""
+    """Accepted for vLLM scripts. It has no effect, since changed files are always read again."""
 
     def __post_init__(self) -> None:
         checks.integer("lora_int_id", self.lora_int_id, 1)
@@ -63,7 +73,7 @@ class LoRARequest(msgspec.Struct, frozen=True):
 
 
 class AdapterConfig(msgspec.Struct, omit_defaults=True):
-    """What adapter_config.json says of the meaning of the tensors. The defaults are PEFT's."""
+    """The settings in adapter_config.json that decide how an adapter's tensors apply. The defaults are PEFT's."""
 
     r: int = 8
     lora_alpha: float = 8
@@ -75,7 +85,7 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
 
     @classmethod
     def from_peft(cls, options: dict[str, Any]) -> Self:
-        """Any other option that is set is refused, also one that PEFT has yet to invent."""
+        """Parse adapter_config.json. Raise InputError for any option that is set but not implemented or unknown."""
         for name, value in options.items():
             if name in _IMPLEMENTED_VALUES:
                 is_known = value in _IMPLEMENTED_VALUES[name]
@@ -111,9 +121,9 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
         return next(alphas, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
     def _target(self, module: str) -> str:
-        """The name that the patterns see, which is the parameter's if that was the target.
+        """Return the name that rank and alpha patterns match: the parameter's if one was targeted, else the module's.
 
-        Experts have two. PEFT saves the update of the first under their `base_layer`, if it adapts both.
+        Experts have two parameters. If both are adapted, PEFT saves the first one's update under `base_layer`.
         """
         owner = module.removesuffix(".base_layer")
         stacks = ["down_proj"] * (owner == module) + ["gate_up_proj", "up_proj"]
@@ -123,14 +133,14 @@ class AdapterConfig(msgspec.Struct, omit_defaults=True):
 
 
 class Adapter(msgspec.Struct, frozen=True, array_like=True):
-    """An adapter by value, so that a worker needs no path to it."""
+    """A LoRA adapter's settings and weights as bytes, so that a worker needs no access to its files."""
 
     name: str
-    """For messages."""
+    """The adapter's name in error messages."""
     key: str
-    """The digest of its settings and weights. Output folders record it, so the way it is taken must not change."""
+    """The hash of the settings and weights. Output folders record it, so its computation must not change."""
     data: Any = None
-    """Its bytes, or between processes a reference to them in Ray's object store."""
+    """The serialized adapter, or between processes a reference to it in Ray's object store."""
 
     @classmethod
     def of(cls, name: str, config: AdapterConfig, weights: bytes) -> Self:
@@ -158,5 +168,5 @@ def unusable(name: str, cause: object) -> str:
 
 
 def _matches(pattern: str, module: str) -> bool:
-    """PEFT's own rule. The pattern is a regex."""
+    """Return whether a regex from `rank_pattern` or `alpha_pattern` matches a module's name, by PEFT's rule."""
     return re.match(rf"(.*\.)?({pattern})$", module) is not None

@@ -35,7 +35,7 @@ def check_count(count: int, limit: int) -> None:
 
 
 def limits(value: object) -> dict[str, int]:
-    """Scripts also set limits on video and audio. No request can have those, so it keeps to any."""
+    """Validate `limit_mm_per_prompt` and keep only the image limit. No request can have video or audio anyway."""
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not value.keys() <= {"image", "video", "audio"}:
@@ -47,7 +47,7 @@ def limits(value: object) -> dict[str, int]:
 
 
 def processor_options(value: object) -> dict[str, Any]:
-    """As plain JSON values, since they travel, and are part of an image's key in the caches."""
+    """Validate `mm_processor_kwargs` and return plain JSON values, which can be sent and used in cache keys."""
     if value is None:
         return {}
     rule = "a dict of JSON values"
@@ -60,7 +60,7 @@ def processor_options(value: object) -> dict[str, Any]:
 
 
 def folder(value: object) -> str | None:
-    """It becomes absolute, since Ray's processes do not share this one's working directory."""
+    """Validate `allowed_local_media_path` and make it absolute, since Ray's processes have other working folders."""
     if not isinstance(value, str | os.PathLike | None):
         checks.refuse("allowed_local_media_path", "a folder", value)
     if not value:  # vLLM's default is "".

@@ -12,15 +12,17 @@ FinishReason = Literal["stop", "length", "error"]
 
 @also_dataclass
 class Logprob(WithVars, msgspec.Struct, array_like=True):
+    """A token's log-probability at one position, with its rank and its text."""
+
     logprob: float
     rank: int | None = None
-    """1 for the likeliest token."""
+    """The token's rank by probability, where 1 is the likeliest."""
     decoded_token: str | None = None
 
 
 @also_dataclass
 class Span(WithVars, msgspec.Struct):
-    """Where a quote stands: `source[start:end]` is its value."""
+    """The location of a quote in its source text: `source[start:end]` is the quoted text."""
 
     path: str
     """A JSON pointer into the answer, such as "/people/0"."""
@@ -28,70 +30,91 @@ class Span(WithVars, msgspec.Struct):
     end: int
 
     def __getitem__(self, key: str) -> Any:
-        """So that code which reads the column `spans` can read these too."""
+        """Return a field by name, so that code written for the `spans` column's dicts also works on this."""
         return vars(self)[key]
 
 
 @also_dataclass
 class CompletionOutput(WithVars, msgspec.Struct, omit_defaults=True):
-    """One sample of a request."""
+    """One generated answer to a request.
+
+    A failed answer raises no exception, so check `valid` before using `parsed` or `text`.
+
+    Example:
+        >>> answer = llm.generate(prompt, params)[0].outputs[0]
+        >>> print(answer.parsed if answer.valid else answer.error)
+    """
 
     index: int
+    """The answer's position among the request's `n` answers."""
     text: str
     """The answer, without a reasoning model's thinking."""
     token_ids: list[int]
-    """Every generated token, those of the thinking too."""
+    """Every generated token, including the thinking."""
     cumulative_logprob: float | None = None
+    """The sum of the generated tokens' logprobs. None unless `logprobs` was requested."""
     logprobs: list[dict[int, Logprob]] | None = None
-    """For each token: itself, then the likeliest ones. Under a constraint they are over the allowed tokens."""
+    """For each token, its logprob and the likeliest tokens', by id. A constraint renormalizes them to allowed tokens.
+    """
     finish_reason: FinishReason | None = None
-    """None while the sample is running."""
+    """Why the answer ended: "stop", "length" (out of tokens) or "error". None while it is being generated."""
     stop_reason: int | str | None = None
-    """The stop string or token that ended it; None for the tokenizer's own end token."""
+    """The stop string or stop token id that ended the answer. None for the tokenizer's own end token."""
     valid: bool = False
-    """The sample has finished, did not fail, and meets its whole constraint if it has one."""
+    """Whether the answer finished without an error, and meets its whole constraint if it has one."""
     error: str | None = None
-    """Why a finished sample is not valid."""
+    """Why a finished answer is not valid."""
     parsed: Any = None
-    """A valid answer under a constraint: its value for JSON, otherwise its text."""
+    """The value of a valid constrained answer: parsed JSON, the chosen label, or otherwise its text."""
     reasoning: str | None = None
+    """A reasoning model's thinking, or None if there was none."""
     probabilities: dict[str, float] | None = None
-    """Each choice's probability, with `score_choices`."""
+    """The probability of each choice. None without `score_choices`."""
     spans: list[Span] | None = None
-    """Where each quote of a valid answer stands in the source. None if the schema has no quotes."""
+    """The location in the source of each quote of a valid answer. None if the schema has no quotes."""
 
     def finished(self) -> bool:
+        """Return whether the answer has ended."""
         return self.finish_reason is not None
 
 
 @also_dataclass
 class RequestOutput(WithVars, msgspec.Struct, omit_defaults=True):
-    """A request's samples, by index."""
+    """The result of one prompt of `LLM.generate`, `chat` or `stream`.
+
+    Example:
+        >>> [output] = llm.generate("The capital of France is")
+        >>> print(output.outputs[0].text)
+    """
 
     request_id: str
     prompt: str | None
     """The text that the model saw; None if the prompt was given as tokens."""
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    """The request's `n` answers, ordered by index. A streamed delta has only those that changed."""
     finished: bool
     prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """The logprobs of each prompt token, if they were requested. The first token has None."""
     num_cached_tokens: int = 0
     metrics: None = None
     """Always None, as in vLLM's offline API by default."""
     pooled: bytes | None = None
-    """The vector of a pooling request, in float32. Its one sample has no text, and tells whether it failed."""
+    """A pooling request's vector, as float32 bytes. Its one entry in `outputs` only tells whether it failed."""
     resampled: bool = False
-    """Whether a first answer was rejected, so that it was sampled again."""
+    """Whether an answer failed validation and was sampled again."""
 
     @classmethod
     def failed(cls, request_id: int, error: str, samples: int = 1) -> Self:
-        """The result of a request that could not run."""
+        """Return a finished output in which each of the `samples` answers is empty and carries `error`."""
         outputs = [CompletionOutput(index, "", [], finish_reason="error", error=error) for index in range(samples)]
         return cls(str(request_id), None, [], outputs, finished=True)
 
 
 @also_dataclass
 class EmbeddingOutput(WithVars, msgspec.Struct):
+    """The embedding vector of one text."""
+
     embedding: list[float]
 
     @property
@@ -101,8 +124,10 @@ class EmbeddingOutput(WithVars, msgspec.Struct):
 
 @also_dataclass
 class ClassificationOutput(WithVars, msgspec.Struct):
+    """The class probabilities of one text."""
+
     probs: list[float]
-    """In the order of the model's `id2label`."""
+    """The probability of each class, in the order of the model's `id2label`."""
 
     @property
     def num_classes(self) -> int:
@@ -111,6 +136,8 @@ class ClassificationOutput(WithVars, msgspec.Struct):
 
 @also_dataclass
 class ScoringOutput(WithVars, msgspec.Struct):
+    """The score of one pair of texts."""
+
     score: float
 
 
@@ -126,24 +153,25 @@ class PoolingRequestOutput(Generic[Pooled]):
     prompt_token_ids: list[int]
     num_cached_tokens: int = 0
     finished: bool = True
+    """Always True, as in vLLM's offline API."""
     error: str | None = None
     """Why the request failed. Its vector is then empty, and its score is NaN."""
 
 
 class EmbeddingRequestOutput(PoolingRequestOutput[EmbeddingOutput]):
-    pass
+    """The result of `LLM.embed` for one prompt. The vector is `outputs.embedding`."""
 
 
 class ClassificationRequestOutput(PoolingRequestOutput[ClassificationOutput]):
-    pass
+    """The result of `LLM.classify` for one prompt. The class probabilities are `outputs.probs`."""
 
 
 class ScoringRequestOutput(PoolingRequestOutput[ScoringOutput]):
-    pass
+    """The result of `LLM.score` for one pair of texts. The score is `outputs.score`."""
 
 
 class TokenCounts(msgspec.Struct):
-    """What one engine has done since it started."""
+    """The tokens that one engine has processed since it started."""
 
     prompt_tokens: int = 0
     cached_prompt_tokens: int = 0
@@ -154,23 +182,25 @@ class TokenCounts(msgspec.Struct):
 
 
 class ReplicaStats(msgspec.Struct):
+    """One replica's process, its Ray node, and its count of finished requests."""
+
     pid: int
     node_id: str
     requests: int
-    """The requests that it has finished."""
+    """How many requests the replica has finished."""
 
 
 class Stats(TokenCounts):
-    """What an `LLM` has done since it started, over all its replicas."""
+    """The counters that `LLM.stats()` returns, summed over all replicas since the start."""
 
     grammars_compiled: int = 0
     masks_shipped: int = 0
-    """Deliveries of one grammar to one worker."""
+    """How many times a compiled grammar was sent to a worker."""
     retried_requests: int = 0
     """Requests sent again because their worker died."""
     deduplicated_requests: int = 0
-    """Greedy requests that got the output of an equal one, and so never reached an engine."""
+    """Greedy requests that shared the output of an identical request, and so never reached an engine."""
     replicas: list[ReplicaStats] = []
     """The replicas that are ready now."""
     fallbacks: list[str] = []
-    """Each way in which a replica has run slower than its GPU allows, with the cause and the remedy."""
+    """A message for each slower path that a GPU replica fell back to, with the cause and the remedy."""

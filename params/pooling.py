@@ -10,20 +10,30 @@ POOLING_TASKS = ("embed", "classify", "score")
 
 
 class PoolingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """All fields but `prompt_name` have vLLM's names. None takes the model's own setting."""
+    """The settings of `LLM.embed`, `classify` and `score`.
+
+    All fields but `prompt_name` have vLLM's names. A field that is None takes the model's own setting.
+
+    Raises:
+        InputError: A value is out of range. The message names the field.
+
+    Example:
+        >>> llm.embed(["a red bicycle"], pooling_params=PoolingParams(truncate_prompt_tokens=-1))
+    """
 
     dimensions: int | None = None
-    """Keep only an embedding's first values, before it is normalized. It suits models with Matryoshka training."""
+    """Truncate an embedding to this many values before normalizing it. For models with Matryoshka training."""
     use_activation: bool | None = None
     """Whether an embedding is normalized, and whether a classifier's logits become probabilities."""
     normalize: bool | None = None
     """vLLM's older name for the `use_activation` of an embedding."""
     truncate_prompt_tokens: int | None = None
-    """Keep only the first so many tokens of a text, or with -1 as many as the model takes. Else a long text fails."""
+    """Keep only this many of a text's first tokens; -1 for as many as fit. Without it, a text that is too long fails.
+    """
     prompt_name: str | None = None
     """One of the checkpoint's sentence-transformers prompts, such as "query", which is put before each text."""
     task: str | None = None
-    """embed, classify or score. The method that is called sets it."""
+    """The kind of request: embed, classify or score. The `LLM` method that is called sets it."""
 
     def __post_init__(self) -> None:
         self.dimensions = checks.optional_integer("dimensions", self.dimensions, 1)
@@ -44,7 +54,7 @@ class PoolingParams(msgspec.Struct, kw_only=True, omit_defaults=True, forbid_unk
 
 
 def wrong_task(model: str, own_task: str, asked: str | None) -> str:
-    """Explain in one line that a model, whose task is "generate", "embed" or "classify", cannot do what was asked."""
+    """Return the error message for asking a model whose task is `own_task` to do the task `asked`."""
     kind = {"generate": "a generative model", "embed": "an embedding model", "classify": "a classifier"}[own_task]
     example = {
         "generate": "HuggingFaceTB/SmolLM2-360M-Instruct",

@@ -8,7 +8,7 @@ from .errors import InputError
 
 
 class PydanticField:
-    """Pydantic accepts an instance or a dict for the Struct, and dumps it as a dict without its defaults."""
+    """A mixin that lets Pydantic validate a Struct from an instance or a dict, and dump it as a dict."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""The types of fields whose values are copied from the source."""
+"""`Quote` and `Quoted`: the types of schema fields whose values are copied verbatim from a source text."""
 
 from functools import lru_cache
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -15,11 +15,11 @@ DATE_BOUNDS = {
     "le": "formatMaximum",
     "lt": "formatExclusiveMaximum",
 }
-"""The keywords that bound a quoted date, by Pydantic's names for them. They are those of Ajv."""
+"""The JSON Schema keywords (from Ajv) that bound a quoted date, keyed by Pydantic's names."""
 DECIMAL_LIMITS = {"decimal_places": "x-decimal-places", "max_digits": "x-max-digits"}
-"""The keywords that make a number's column a decimal one, by Pydantic's names for them."""
+"""The JSON Schema keywords that give a number a decimal column, keyed by Pydantic's names."""
 NEEDS_LOCALE = "set locale (--locale) to settle it"
-"""How the error of a spelling with two readings ends. Such an answer is not sampled again."""
+"""The end of the error message for an ambiguous date or number. Such an answer is not sampled again."""
 
 _T = TypeVar("_T")
 _UNQUOTABLE = {"bool", "datetime", "time", "timedelta", "list", "set", "tuple", "dict", "model"}
@@ -44,15 +44,27 @@ class _QuoteMarker:
 
 
 def decimal_keywords(core_schema: Any) -> dict[str, int]:
-    """Write a Decimal's `decimal_places` and `max_digits`, which Pydantic leaves out of a number's schema."""
+    """Return the keywords for a Decimal's `decimal_places` and `max_digits`, which Pydantic's schema omits."""
     return {word: core_schema[name] for name, word in DECIMAL_LIMITS.items() if core_schema.get(name) is not None}
 
 
 Quote = Annotated[str, _QuoteMarker()]
-"""A string that is a run of the source. In a schema it is `{"type": "string", "x-quote": true}`."""
+"""The type of a string field that the model must copy verbatim from the source text.
+
+In a JSON Schema it is `{"type": "string", "x-quote": true}`.
+
+Example:
+    >>> class Contract(pydantic.BaseModel):
+    ...     parties: list[Quote]
+"""
 
 Quoted = Annotated[_T, _QuoteMarker()]
-"""A `date`, `int`, `float` or `Decimal` that the model copies as the source spells it, such as `Quoted[date]`."""
+"""The type of a `date`, `int`, `float` or `Decimal` field that is copied from the source text and then parsed.
+
+Example:
+    >>> class Invoice(pydantic.BaseModel):
+    ...     due: Quoted[datetime.date]
+"""
 
 
 @lru_cache(maxsize=64)

@@ -9,24 +9,25 @@ NO_PARSER = "none"
 
 
 class Markers(NamedTuple):
-    """A marker may have several spellings. The first is the one that rayform writes."""
+    """The texts that open and close a model family's thinking. Of several spellings, rayform writes the first."""
 
     opening: tuple[str, ...] = ("<think>",)
     closing: tuple[str, ...] = ("</think>",)
     separator: str = ""
-    """What stands between the closing and the answer, unless the chat template shows otherwise."""
+    """The text between the closing marker and the answer, unless the chat template shows otherwise."""
     answer_header: tuple[str, ...] = ()
     """What every answer starts with, whether the model has thought or not."""
     header_end: str = ""
-    """The tag that ends the opening and the answer's header. Any text may stand before it, such as a content type."""
+    """The tag that ends the opening marker and the answer's header. Any text, such as a content type, may precede it.
+    """
     plain_text: bool = False
-    """The tokenizer has no tokens of its own for the markers."""
+    """Whether the markers are ordinary text, with no tokens of their own."""
     sign: str = ""
-    """What tells this family's chat templates from later rows' that have the same markers."""
+    """A string in this family's chat templates that tells them from later parsers' with the same markers."""
 
     @property
     def tags(self) -> list[str]:
-        """The tags in the spellings that rayform writes."""
+        """The tags, such as <think>, in the markers that rayform writes."""
         written = "".join([self.opening[0], self.closing[0], *self.answer_header[:1]])
         return list(dict.fromkeys(re.findall(r"<[^<>]+>|\[[^][]+\]", written)))
 
@@ -62,6 +63,6 @@ REASONING_PARSERS = {
 
 
 def thinking_switch(template_arguments: Mapping[str, Any]) -> bool | None:
-    """Tell whether a chat's template arguments turn thinking on or off. None means that they leave it open."""
+    """Return whether a chat's template arguments turn thinking on or off, or None if they do neither."""
     switches = (template_arguments.get(name) for name in ("enable_thinking", "thinking"))
     return next((switch for switch in switches if isinstance(switch, bool)), None)

@@ -10,14 +10,14 @@ from .sampling import SamplingParams
 
 
 class TextPrompt(msgspec.Struct, tag=0, array_like=True):
-    """Text as the model sees it, so that `<|im_end|>` in it is a control token."""
+    """A prompt of raw text, without a chat template. `<|im_end|>` in it is read as a control token."""
 
     text: str
     add_special_tokens: bool = True
     images: list[bytes] = []
-    """Encoded files, in the order of their placeholders."""
+    """The image files' bytes, in the order of their placeholders."""
     processor_options: dict[str, Any] = {}
-    """The call's and the prompt's mm_processor_kwargs, which go over the engine's."""
+    """The mm_processor_kwargs of the call and the prompt, which override the engine's."""
     pair: str | None = None
     """For a cross-encoder, the text that is scored against this one."""
 
@@ -29,35 +29,37 @@ class TokensPrompt(msgspec.Struct, tag=1, array_like=True):
 
 
 class ChatPrompt(msgspec.Struct, tag=2, array_like=True):
-    """A conversation for the model's chat template. The text of its messages stays text."""
+    """A conversation for the model's chat template. Control tokens in its messages are read as plain text."""
 
     messages: list[dict[str, Any]]
     template_arguments: dict[str, Any] = {}
     """Passed to `apply_chat_template`: `chat_template`, `tools`, `continue_final_message`, `enable_thinking`..."""
     now: str | None = None
-    """The time that the template sees, in ISO format, so that all rows of a job get one date. None is the clock's."""
+    """The ISO time that the template sees, so that all rows of a job get one date. None means the current time."""
     system_may_move: bool = False
-    """If the template has no system role, the first message goes before the user's first, and is not lost."""
+    """Whether to move the system message into the first user message if the template has no system role."""
     images: list[bytes] = []
-    """Each content part `{"type": "image"}` stands for the next of these files, with all its pages."""
+    """The image files' bytes. Each content part `{"type": "image"}` stands for the next file, with all its pages."""
     processor_options: dict[str, Any] = {}
     answer_prefix: str = ""
-    """Text that starts the model's turn, after any thinking. It is no part of the answer."""
+    """Text that is prefilled at the start of the model's turn, after any thinking. It is not part of the answer."""
 
 
 Prompt = TextPrompt | TokensPrompt | ChatPrompt
 
 
 class Request(msgspec.Struct):
+    """One prompt, with the settings and the LoRA adapter to run it with."""
+
     prompt: Prompt
     params: SamplingParams | None = None
     """None takes the model's own generation defaults."""
     salt: int = 0
-    """Mixed into the seed, so that rows with the same params do not share their noise. It fits 64 bits."""
+    """A 64-bit value mixed into the random seed, so that rows with the same params are sampled independently."""
     stream: bool = False
-    """Report progress by `params.output_kind`. Otherwise only the finished output is reported."""
+    """Whether to report progress, as `params.output_kind` says, and not only the finished output."""
     adapter: Adapter | None = None
     source: str | None = None
-    """On a worker, the text that its quotes are copied from. A caller sets that in the params' constraint."""
+    """The text that quotes are copied from. Set only on a worker; callers set it in the params' constraint."""
     pooling: PoolingParams | None = None
-    """Asks a pooling model for the prompt's vector, in place of generated text. It names its task."""
+    """Asks for an embedding, class probabilities or a score in place of generated text."""

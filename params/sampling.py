@@ -19,7 +19,7 @@ MIN_TEMPERATURE = 0.01
 
 
 class RequestOutputKind(Enum):
-    """What `LLM.stream` yields as tokens arrive."""
+    """What `LLM.stream` yields: all the text so far, only the new text, or only the final output."""
 
     CUMULATIVE = 0
     DELTA = 1
@@ -29,65 +29,78 @@ class RequestOutputKind(Enum):
 class SamplingParams(
     PydanticField, msgspec.Struct, omit_defaults=True, dict=True, forbid_unknown_fields=True, repr_omit_defaults=True
 ):
-    """The settings of one request. A value out of range is a `ValueError` that names its field."""
+    """The sampling settings of a request, with vLLM's names and meanings.
+
+    Raises:
+        InputError: A value is out of range. This is a `ValueError`, and its message names the field.
+
+    Example:
+        >>> llm.generate("The capital of France is", SamplingParams(temperature=0, max_tokens=8))
+    """
 
     n: int = 1
-    """The number of samples. They share the prompt's KV cache."""
+    """How many answers to sample for each prompt."""
     presence_penalty: float = 0.0
-    """Subtracted once from each token that the output holds."""
+    """Subtracted from the logit of each token that is already in the output."""
     frequency_penalty: float = 0.0
-    """Subtracted from a token for each time that the output holds it."""
+    """Subtracted from a token's logit once for each time that it occurs in the output."""
     repetition_penalty: float = 1.0
-    """Divides the positive and multiplies the negative logits of tokens in the prompt or the output."""
+    """Above 1, discourages tokens that are already in the prompt or the output, by scaling their logits."""
     temperature: float = 1.0
-    """0 is greedy."""
+    """The sampling randomness. 0 always takes the likeliest token (greedy decoding)."""
     top_p: float = 1.0
-    """Keeps the likeliest tokens, up to the one that brings their probability to this."""
+    """Sample only from the likeliest tokens whose probabilities add up to this (nucleus sampling)."""
     top_k: int = 0
-    """Keeps this many of the likeliest tokens, and their ties. 0 and -1 keep all."""
+    """Sample only from this many of the likeliest tokens, and their ties. 0 and -1 mean all."""
     min_p: float = 0.0
-    """Drops tokens whose probability is under this share of the likeliest one's."""
+    """Drop tokens whose probability is under this fraction of the likeliest token's."""
     seed: int | None = None
-    """Fixes the request's noise, whatever shares its batch and wherever it runs."""
+    """The request's random seed. It gives the same random numbers in any batch and on any replica."""
     stop: str | list[str] | None = []
     """Strings that end the output. The text is cut before them."""
     stop_token_ids: list[int] | None = []
-    """Tokens that end the output, besides the model's own."""
+    """Token ids that end the output, in addition to the model's end tokens."""
     ignore_eos: bool = False
-    """Goes on past the model's end tokens. A constrained answer ends all the same."""
+    """Keep generating past the model's end tokens. A constrained answer still ends."""
     max_tokens: int | None = 16
-    """None means as many as the context has room for."""
+    """The most tokens to generate for each answer. None means as many as fit in the context."""
     min_tokens: int = 0
-    """No end token or stop string ends a shorter output."""
+    """The fewest tokens to generate before an end token or a stop string may end the output."""
     logprobs: int | None = None
-    """Reports each output token's logprob and those of this many likeliest tokens; -1 for all."""
+    """Report each output token's logprob, and those of this many likeliest tokens; -1 for all."""
     prompt_logprobs: int | None = None
-    """The same for the prompt's tokens."""
+    """Report each prompt token's logprob, and those of this many likeliest tokens; -1 for all."""
     detokenize: bool = True
-    """False leaves `text` empty."""
+    """Whether to decode the output tokens. False leaves `text` empty."""
     skip_special_tokens: bool = True
+    """Leave special tokens out of the output's text."""
     spaces_between_special_tokens: bool = True
+    """Allow the tokenizer to put spaces between special tokens in the output's text."""
     logits_processors: list[Any] | None = None
-    """Callables of `(output_ids, logits)` or `(prompt_ids, output_ids, logits)` that return logits, run on a worker."""
+    """Callables that take `(output_ids, logits)` or `(prompt_ids, output_ids, logits)` and return logits, on a worker.
+    """
     include_stop_str_in_output: bool = False
+    """Keep the stop string or stop token in the output's text."""
     truncate_prompt_tokens: int | None = None
-    """Keeps only this many of the prompt's last tokens; -1 for as many as leave room for an answer."""
+    """Keep only this many of the prompt's last tokens; -1 for as many as leave room for an answer."""
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    """What `LLM.stream` yields: all the text so far, only the new text, or only the final output."""
     structured_outputs: StructuredOutputsParams | None = None
+    """A constraint that the answer must meet, such as a JSON Schema, a regex or a list of choices."""
     logit_bias: dict[int, float] | None = None
-    """Added to the logits of these tokens."""
+    """A number to add to the logit of each of these token ids."""
     allowed_token_ids: list[int] | None = None
-    """The only tokens that may be chosen."""
+    """The only token ids that may be generated."""
     bad_words: list[str] | None = []
-    """Words whose last token is banned where it would complete them."""
+    """Words that must not be generated. A word's last token is banned wherever it would complete the word."""
     thinking_token_budget: int | None = None
-    """Ends a reasoning model's thinking after this many tokens."""
+    """End a reasoning model's thinking after this many tokens."""
     guided_decoding: GuidedDecodingParams | None = None
-    """The older spelling of `structured_outputs`, into which it moves."""
+    """vLLM's older name for `structured_outputs`. Its value is moved there."""
     max_completion_tokens: int | None = None
-    """OpenAI's name for `max_tokens`, whose place it takes."""
+    """OpenAI's name for `max_tokens`, which it overrides."""
     logprob_token_ids: list[int] | None = None
-    """Reports the logprobs of these tokens in place of the likeliest ones. `logprobs` becomes their count."""
+    """Report the logprobs of these token ids in place of the likeliest ones. `logprobs` is set to their count."""
 
     def __post_init__(self) -> None:
         self._check_distribution()
@@ -98,14 +111,22 @@ class SamplingParams(
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self:
-        """Like the constructor, but None means a field's default, and biases are clamped to [-100, 100]."""
+        """Build params from values that may be None, as vLLM's method does.
+
+        Args:
+            **fields: The constructor's arguments. None means the default, except for `max_tokens`. Values of
+                `logit_bias` are clamped to [-100, 100].
+
+        Raises:
+            InputError: A value is out of range.
+        """
         fields = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
         if biases := fields.get("logit_bias"):
             fields["logit_bias"] = {token: min(100.0, max(-100.0, bias)) for token, bias in biases.items()}
         return cls(**fields)
 
     def clone(self) -> Self:
-        """A deep copy that shares the logits processors, which may be large."""
+        """Return a deep copy. The logits processors, which may be large, are shared."""
         return copy.deepcopy(self, {id(processor): processor for processor in self.logits_processors or ()})
 
     def _check_distribution(self) -> None:

@@ -1,4 +1,4 @@
-"""Messages for names that are nearly right."""
+""" "Did you mean" suggestions for misspelled names."""
 
 import difflib
 from collections.abc import Collection, Iterable
@@ -7,7 +7,7 @@ from .errors import InputError
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
-    """The end of a message: the nearest known name, or else the first few."""
+    """Return the end of an error message: a suggestion of the nearest known name, or else a list of the names."""
     by_folded = {candidate.casefold(): candidate for candidate in known}
     if nearest := difflib.get_close_matches(name.casefold(), by_folded, n=1):
         return f"did you mean {by_folded[nearest[0]]!r}?"

@@ -1,4 +1,4 @@
-"""What an answer must look like."""
+"""`StructuredOutputsParams`: a constraint on the form of an answer, such as a JSON Schema or a list of choices."""
 
 import dataclasses
 import json
@@ -18,37 +18,48 @@ MAX_QUOTED_CHARACTERS = 4_000_000
 
 
 class _KeywordOnly(msgspec.Struct, kw_only=True):
-    """These come after the positional fields of every subclass."""
+    """Keyword-only fields, kept in a base class so that they follow every subclass's positional fields."""
 
     source: str | None = None
-    """The text from which the schema's quotes are copied. It is the request's own, and the schema compiles once."""
+    """The text from which the schema's quotes are copied. It may differ per request; the schema compiles only once."""
     locale: str | None = None
-    """The CLDR locale of quoted dates and numbers, such as "en_GB". It adds month names, and settles 03/04/2031."""
+    """The CLDR locale of quoted dates and numbers, such as "en_GB". It adds month names and disambiguates 03/04/2031.
+    """
 
 
 class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
-    """A constraint on the answer: exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`."""
+    """A constraint on the answer, for `SamplingParams(structured_outputs=...)`.
+
+    Set exactly one of `json`, `regex`, `choice`, `grammar` and `json_object`. The other fields are options.
+
+    Raises:
+        ConstraintError: No constraint or several are set, or a value is malformed or does not suit the constraint.
+
+    Example:
+        >>> constraint = StructuredOutputsParams(choice=["positive", "negative"])
+        >>> llm.generate("Lovely soup. Sentiment:", SamplingParams(structured_outputs=constraint))
+    """
 
     json: Any = None
-    """A JSON Schema, as a dict, JSON text, a dataclass, a TypedDict or a Pydantic class, which also checks answers."""
+    """A JSON Schema: a dict, JSON text, a dataclass, a TypedDict, or a Pydantic class, whose validators also run."""
     regex: str | None = None
     """A regular expression that the whole answer matches."""
     choice: Sequence[str | bool | int | float] | dict[str, str] | None = None
-    """The possible answers: texts, booleans or numbers. A mapping gives each text a description for the model."""
+    """The possible answers: strings, booleans or numbers. A dict maps each to a description that the model is shown."""
     grammar: str | None = None
     """A grammar in GBNF or Lark."""
     json_object: bool | None = None
-    """True for any JSON object."""
+    """Require a JSON object, with any keys and values."""
     disable_any_whitespace: bool | None = None
-    """None and True space JSON as `json.dumps` does. False allows bounded free whitespace."""
+    """None and True format JSON with the spaces of `json.dumps`. False allows free whitespace of bounded length."""
     disable_additional_properties: bool | None = None
-    """True closes every object and False follows the standard. None closes those that list their properties."""
+    """True forbids unlisted keys, and False follows the standard. None forbids them where properties are listed."""
     whitespace_pattern: str | None = None
     """A regular expression for the whitespace between the parts of JSON."""
     structural_tag: str | None = None
     """Not supported: setting it is an error."""
     finish_within_max_tokens: bool = False
-    """Close the answer in time, instead of letting `max_tokens` cut it off."""
+    """Complete the answer validly before `max_tokens` runs out, instead of letting it be cut off."""
     score_choices: bool = False
     """Report the probability of each choice, or of each value of a boolean or an enum, in `probabilities`."""
 
@@ -85,7 +96,11 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
         return self.choice is not None and not isinstance(next(iter(self.choice)), str)
 
     def schema(self) -> Any:
-        """The JSON Schema of a `json` or `json_object` constraint, parsed."""
+        """Return the parsed JSON Schema of a `json` or `json_object` constraint.
+
+        Raises:
+            ConstraintError: The schema is text that is not valid JSON.
+        """
         if self.json_object:
             return {"type": "object"}
         if not isinstance(self.json, str):
@@ -163,13 +178,13 @@ class GuidedDecodingParams(StructuredOutputsParams):
     """The older name of `StructuredOutputsParams`, for `SamplingParams(guided_decoding=...)`."""
 
     backend: str | None = None
-    """Has no effect: rayform picks the way to enforce a constraint, and the pick cannot change the answer."""
+    """Accepted for vLLM scripts and ignored: rayform picks how to enforce a constraint, which changes no answer."""
     disable_fallback: bool = False
-    """Has no effect, for the same reason."""
+    """Accepted for vLLM scripts and ignored, like `backend`."""
 
     @classmethod
     def from_optional(cls, **fields: Any) -> Self | None:
-        """The constraint in `fields`, or None if they hold none."""
+        """Build a constraint from the constructor's arguments, or return None if they set no constraint."""
         if all(fields.get(kind) is None for kind in (*KINDS, "structural_tag")):
             return None
         return cls(**fields)
@@ -180,7 +195,7 @@ class GuidedDecodingParams(StructuredOutputsParams):
 
 
 def _schema_of_fields(model: type) -> dict[str, Any]:
-    """A dataclass or a TypedDict has no schema of its own."""
+    """Return the JSON Schema of a dataclass or a TypedDict, as Pydantic derives it."""
     try:
         from pydantic import TypeAdapter
 
@@ -190,7 +205,7 @@ def _schema_of_fields(model: type) -> dict[str, Any]:
 
 
 def _described(labels: Mapping[str, object]) -> dict[str, str]:
-    """A label may go without a description."""
+    """Validate a mapping from labels to descriptions. A description of None becomes ""."""
     for label, description in labels.items():
         if not isinstance(label, str):
             raise ConstraintError(f"a choice with a description must be a string, got {label!r:.80}")

@@ -1,4 +1,4 @@
-"""Read those of vLLM's engine arguments that have several forms, or that rayform expresses through other settings."""
+"""Normalizes the vLLM engine arguments that have several forms, or that rayform expresses through other settings."""
 
 import json
 import os
@@ -38,7 +38,7 @@ def chat_template(value: object) -> str | None:
 
 
 def hf_overrides(value: object) -> dict[str, Any] | None:
-    """Return the overrides as JSON values, which a manifest can record and a function could not be."""
+    """Validate `hf_overrides` as plain JSON values, so that a manifest can record them. A function is refused."""
     if value is None:
         return None
     try:

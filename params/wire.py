@@ -1,4 +1,4 @@
-"""The msgspec bytes that cross between processes."""
+"""The messages that clients, the driver, compilers and workers exchange, and their msgspec encoding."""
 
 import hashlib
 import json
@@ -17,17 +17,17 @@ from .sampling import RequestOutputKind, SamplingParams
 from .structured import ConstraintError, StructuredOutputsParams
 
 Notice = tuple[int, str]
-"""A level and a message, to be logged in the caller's process."""
+"""A log level and a message, to be logged in the caller's process."""
 
 BAD_CONSTRAINT = "the constraint is unusable: "
-"""How the error of a request starts if its constraint did not compile."""
+"""The start of a request's error message when its constraint did not compile."""
 
 
 class PackedParams(msgspec.Struct, array_like=True, frozen=True, gc=False):
-    """SamplingParams as opaque bytes, beside the little that the driver must know of them."""
+    """Encoded SamplingParams, with the few facts that the driver needs, so that it never decodes them."""
 
     fields: bytes | None = None
-    """None stands for the model's own defaults."""
+    """The encoded params, or None for the model's own defaults."""
     processors: bytes | None = None
     constraint_key: str | None = None
     samples: int = 1
@@ -35,38 +35,39 @@ class PackedParams(msgspec.Struct, array_like=True, frozen=True, gc=False):
 
 
 class Submission(msgspec.Struct):
-    """From a client to the driver."""
+    """A batch of requests that a client sends to the driver."""
 
     requests: list[tuple[int, bytes, int, list[int]]] = []
-    """Each one's position in its run, body, index in `params`, and hashes of ever longer prefixes of its prompt."""
+    """For each request: its position in its run, its body, its index in `params`, and hashes of its prompt's prefixes.
+    """
     params: list[PackedParams] = []
     constraints: dict[str, bytes] = {}
     expected: int = 0
     """How many rows the whole job has, if that is known."""
     shared_keys: dict[int, bytes] = {}
-    """By position, for the requests whose output does not depend on chance: a hash that equal requests share."""
+    """For each deterministic request, by position: a hash that identical requests share, for deduplication."""
 
 
 class Work(msgspec.Struct):
-    """From the driver to a worker."""
+    """The requests to start and to abort that the driver sends to a worker."""
 
     requests: list[tuple[int, bytes, int, int]]
-    """Each one's id, body, index in `params`, and seed."""
+    """For each request: its id, its body, its index in `params`, and its seed."""
     params: list[PackedParams]
     aborts: list[int]
 
 
 class Report(msgspec.Struct):
-    """From a worker to the driver."""
+    """The outputs, token counts and log messages that a worker sends to the driver."""
 
     outputs: list[tuple[int, bool, bytes]]
-    """Each one's request id, whether it is the request's last, and encoded RequestOutput."""
+    """For each output: its request's id, whether it is the request's last, and the encoded RequestOutput."""
     counts: TokenCounts
     notices: list[Notice]
 
 
 class Compiled(msgspec.Struct):
-    """From a compiler to the driver: a pickled grammar, or why there is none."""
+    """A compiler's reply to the driver: a pickled grammar, or the error that prevented it."""
 
     grammar: bytes = b""
     unenforced: str = ""
@@ -75,7 +76,7 @@ class Compiled(msgspec.Struct):
 
 
 def describe(error: BaseException) -> str:
-    """One line for an error that cannot travel, since its class may not exist at the other end."""
+    """Format an exception as one line, to send to a process in which its class may not exist."""
     message = " ".join(str(error).split()).encode(errors="backslashreplace").decode()
     if message and isinstance(error, ValueError):
         return message
@@ -85,7 +86,10 @@ def describe(error: BaseException) -> str:
 def pack_params(
     params: SamplingParams | None, pickle_class: Callable[[type], bytes] = pickle_class
 ) -> tuple[PackedParams, bytes | None]:
-    """The params, and apart from them their constraint. A caller with many passes a `pickle_class` that caches."""
+    """Encode params, and return them with their separately encoded constraint, if any.
+
+    A caller with many params passes a `pickle_class` that caches.
+    """
     if params is None:
         return PackedParams(), None
     # A new object, because fields that were assigned after construction have not been checked.
@@ -109,7 +113,7 @@ def unpack_params(packed: PackedParams) -> SamplingParams | None:
 
 
 def _encode_constraint(constraint: StructuredOutputsParams, pickle_class: Callable[[type], bytes]) -> tuple[str, bytes]:
-    """The key and the bytes: a line of JSON, then any Pydantic class, so that each class has a key of its own."""
+    """Return a constraint's cache key and its bytes: a line of JSON, then any pickled Pydantic class."""
     compiled = msgspec.structs.asdict(constraint)
     del compiled["source"]  # It travels in the request's body.
     compiled["choice"] = constraint.choice and list(constraint.choice)  # Descriptions are in the prompt.
@@ -142,7 +146,7 @@ def decode_constraint(data: bytes) -> StructuredOutputsParams:
 
 
 def encode_body(request: Request) -> bytes:
-    """All of a request but its params, its images and its adapter's bytes, which many requests may share."""
+    """Encode a request without its params, its images and its adapter's bytes, which many requests may share."""
     prompt = msgspec.structs.replace(request.prompt, images=[]) if request.prompt.images else request.prompt
     adapter = request.adapter and msgspec.structs.replace(request.adapter, data=None)
     constraint = request.params and request.params.structured_outputs
@@ -151,7 +155,10 @@ def encode_body(request: Request) -> bytes:
 
 
 def decode_body(data: bytes, params: SamplingParams | None, attached: Sequence[bytes] = ()) -> Request:
-    """`attached` has the images, then the adapter. If `data` is empty, the body comes before them."""
+    """Rebuild a request from `encode_body`'s bytes and its attachments: the images, then the adapter.
+
+    If `data` is empty, the body itself is the first attachment.
+    """
     prompt, salt, stream, adapter, source, pooling = _body_decoder.decode(data or attached[0])
     if adapter:
         adapter, attached = msgspec.structs.replace(adapter, data=attached[-1]), attached[:-1]
