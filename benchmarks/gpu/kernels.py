@@ -37,7 +37,8 @@ def check_kernels(setting: Setting) -> Iterator[Figures]:
     for name in dict.fromkeys([setting.dtype, "float16"] if device.type == "cuda" else [setting.dtype]):
         dtype, errors = getattr(torch, name), dict[str, float]()
         for case_name, case in check.cases_for(*sizes, loader.specs(dtype)):
-            errors[case_name] = max(check.error_of(case, CudaKernels(device, dtype)), errors.get(case_name, 0))
+            if device.type == "cuda" or case_name not in check.LARGE_CASES:
+                errors[case_name] = max(check.error_of(case, CudaKernels(device, dtype)), errors.get(case_name, 0))
         wrong = [case for case, error in errors.items() if not error <= check.TOLERANCES[dtype]]
         figures = {"dtype": name, "relative_errors": {case: f"{error:.0e}" for case, error in errors.items()}}
         yield figures | ({"error": f"wrong results from {', '.join(wrong)}"} if wrong else {})

@@ -1,19 +1,30 @@
-"""The least time in which the device could serve a load, from two rates that are measured on it."""
+"""The least time in which the device could serve a load, from rates that are measured on it."""
 
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+from torch.nn import functional
 
 from .workloads import CONCURRENCY, Load
+
+
+class Work(NamedTuple):
+    flops: float
+    values: float
+    """What is read, counted in 16-bit values."""
+    fp8_flops: float
+    """Those of the operations that multiply FP8 weights."""
 
 
 @dataclass(frozen=True)
 class Roofline:
     flops_per_second: float
+    fp8_flops_per_second: float
+    """The same, on a device without FP8 tensor cores."""
     bytes_per_second: float
     value_bytes: int
 
@@ -22,19 +33,26 @@ class Roofline:
         """On random values, since a GPU multiplies zeros faster. The copy is far larger than any cache."""
         left, right = torch.randn(2, side, side, dtype=dtype, device=device)
         source, target = torch.randn(2, 16 * side * side, dtype=dtype, device=device)
+        seconds = fp8_seconds = _seconds(lambda: left @ right, device)
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9):
+            first, second = left.to(torch.float8_e4m3fn), right.to(torch.float8_e4m3fn).T
+            scale = torch.ones(1, device=device), functional.ScalingType.TensorWise
+            fp8_seconds = _seconds(lambda: functional.scaled_mm(first, second, *scale, *scale), device)
         return cls(
-            2 * side**3 / _seconds(lambda: left @ right, device),
+            2 * side**3 / seconds,
+            2 * side**3 / fp8_seconds,
             2 * source.nbytes / _seconds(lambda: target.copy_(source), device),
             dtype.itemsize,
         )
 
     def seconds(self, shape: dict[str, Any], load: Load) -> float:
-        flops, values = work(shape, load)
-        return max(flops / self.flops_per_second, values * self.value_bytes / self.bytes_per_second)
+        flops, values, fp8_flops = work(shape, load)
+        computing = (flops - fp8_flops) / self.flops_per_second + fp8_flops / self.fp8_flops_per_second
+        return max(computing, values * self.value_bytes / self.bytes_per_second)
 
 
-def work(shape: dict[str, Any], load: Load) -> tuple[float, float]:
-    """Operations, and 16-bit values read. A shared prefix is computed once and read once a step. Steps are full."""
+def work(shape: dict[str, Any], load: Load) -> Work:
+    """Count a load's work. A shared prefix is computed once and read once a step, and steps are full."""
     layers, width, size = shape["num_hidden_layers"], shape["hidden_size"], shape["head_dim"]
     queries, keys = shape["num_attention_heads"] * size, shape["num_key_value_heads"] * size
     experts, chosen = shape.get("num_experts", 1), shape.get("num_experts_per_tok", 1)
@@ -52,15 +70,16 @@ def work(shape: dict[str, Any], load: Load) -> tuple[float, float]:
     computed = load.own + load.answer - 1
     tokens = load.shared + load.requests * computed
     scores = load.shared**2 / 2 + load.requests * computed * (load.shared + computed / 2)
-    flops = 2 * (tokens * (projections + layers * chosen * expert) + 2 * attending * scores * queries)
-    flops += 2 * head * load.requests * load.answer
+    products = 2 * tokens * (projections + layers * chosen * expert)
+    flops = products + 4 * attending * scores * queries + 2 * head * load.requests * load.answer
 
     batch = min(load.requests, CONCURRENCY)
     busy_experts = experts * (1 - (1 - chosen / experts) ** batch)  # If the router spreads tokens evenly.
     cached = load.shared + batch * (load.own + load.answer / 2)
-    weights = (projections + layers * busy_experts * expert) / (2 if "quantization_config" in shape else 1)
+    method = shape.get("quantization_config", {}).get("quant_method")
+    weights = (projections + layers * busy_experts * expert) * {None: 16, "fp8": 8, "awq": 4}[method] / 16
     each_step = weights + head + attending * 2 * keys * cached + 4 * batch * states  # In float32, read and written.
-    return flops, each_step * load.requests * load.answer / batch
+    return Work(flops, each_step * load.requests * load.answer / batch, products * (method == "fp8"))
 
 
 def _seconds(operation: Callable[[], Any], device: torch.device) -> float:

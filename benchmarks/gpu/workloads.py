@@ -50,6 +50,8 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 _FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 MODELS["qwen3-8b-fp8"] = MODELS["qwen3-8b"] | {"quantization_config": _FP8}
+_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+MODELS["qwen3-8b-awq"] = MODELS["qwen3-8b"] | {"quantization_config": _AWQ}
 TINY = {
     **MODELS["qwen3-30b-a3b"],
     "vocab_size": 320,
@@ -63,7 +65,7 @@ TINY = {
     "moe_intermediate_size": 32,
 }
 CONCURRENCY = 256
-MAX_MODEL_LEN = 1024
+MAX_MODEL_LEN = 8192
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,7 @@ def loads(requests: int, shrink: int = 1) -> list[Load]:
         Load("extract", requests, 368 // shrink, 48 // shrink, 64 // shrink, masked=True),
         Load("freeform", requests, 16 // shrink, 80 // shrink, 128 // shrink, temperature=0.8, top_p=0.95),
         Load("logprobs", requests, 16 // shrink, 48 // shrink, 32 // shrink, logprobs=5),
+        Load("documents", max(1, requests // 32), 16 // shrink, 8000 // shrink, 64 // shrink),
     ]
 
 

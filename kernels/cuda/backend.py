@@ -107,9 +107,16 @@ class CudaKernels(Kernels):
     ) -> None:
         if isinstance(weight.matrix, Quantized):
             quantized.multiply(self.gpu, inputs, weight, out)
-            self._mask(out, masks, softcap, out)
         else:
-            self._mask(functional.linear(inputs, weight.matrix, weight.bias), masks, softcap, out)
+            # bfloat16 would round logits above 16 to steps of 0.125, which coarsens confidences.
+            if inputs.is_cuda:
+                torch.mm(inputs, weight.matrix.T, out_dtype=torch.float32, out=out)
+            else:  # Triton's interpreter runs on a CPU, where torch has no out_dtype.
+                torch.mm(inputs.float(), weight.matrix.float().T, out=out)
+            if weight.bias is not None:
+                out += weight.bias
+        if masks is not None or softcap:
+            self._mask(out, masks, softcap)
 
     def head_linear(self, inputs: Tensor, packed: Any, out: Tensor) -> None:
         left, result = (each.unflatten(1, (len(packed), -1)).transpose(0, 1) for each in (inputs, out))
@@ -258,7 +265,7 @@ class CudaKernels(Kernels):
         ):
             if programs:
                 self.gpu.tuner.launch(
-                    (layer, self.dtype, wide),
+                    (layer, self.dtype, wide, plan.length_class if wide else 0),
                     tuning.attention_tile(self.gpu, self.dtype, layer, wide=wide),
                     partial(launch, tiles, programs, wide),
                     (out, parts, masses),
@@ -315,7 +322,7 @@ class CudaKernels(Kernels):
     # Sampling
 
     def apply_masks(self, logits: Tensor, masks: Masks | Tensor) -> None:
-        self._mask(logits, masks, None, logits)
+        self._mask(logits, masks, None)
 
     def penalize(self, logits: Tensor, places: Integers, changes: NDArray[np.float32]) -> None:
         grid = (cdiv(len(places), COLUMNS),)
@@ -334,9 +341,9 @@ class CudaKernels(Kernels):
         sampling.sample[(len(rows),)](logits, settings, tokens, size, lanes, num_warps=max(1, lanes // 256))
         return tokens
 
-    def _mask(self, logits: Tensor, masks: Masks | Tensor | None, softcap: float | None, out: Tensor) -> None:
+    def _mask(self, logits: Tensor, masks: Masks | Tensor | None, softcap: float | None) -> None:
         words, width = (None, 0) if masks is None else (self.mask_words(masks), masks.shape[1])
-        sampling.mask_logits[_elementwise(out)](logits, words, out, out.shape[1], width, float(softcap or 0), COLUMNS)
+        sampling.mask_logits[_elementwise(logits)](logits, words, logits.shape[1], width, float(softcap or 0), COLUMNS)
 
     def _upload_to(self, buffer: Tensor) -> Upload:
         return lambda array: buffer[: len(array)].copy_(self.stage(array), non_blocking=True)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..batch import BLOCK_SIZE, NO_BLOCK, NO_STATE, SAMPLING_ROW, Batch, StateBatch, mask_words
-from ..reference import Kernels, choose_experts
+from ..reference import Kernels, Plan, choose_experts
 from ..specs import (
     Activation,
     Attention,
@@ -23,6 +23,8 @@ from ..specs import (
     Routing,
     ShortConvolution,
 )
+from .backend import CudaKernels
+from .plan import fixed_size
 
 _INNER_SIZE = 192
 _LONGEST_REACH = 8192
@@ -31,6 +33,8 @@ _LONGEST_REACH = 8192
 # (tokens in the cache, new tokens): prompts, a decode that is split into parts, forced tokens, and a shared prefix.
 _CHUNKS = [(0, 18), (100, 37), (600, 1), (0, 1), (61, 6), *((130 + 9 * index, 1 + index % 2) for index in range(9))]
 _SHARERS, _SHARED_BLOCKS = 9, 2
+# A prompt that wraps the kernel's pipeline of loads, and has more blocks than it looks up at once. Then two decodes.
+_LONG_CHUNKS = [(2100, 150), (600, 1), (61, 2)]
 # (source, each token's target): a prompt with snapshots, steps in place, a fork, and padding.
 _RUNS = [
     (NO_STATE, [0, *[NO_STATE] * 8, 1, NO_STATE, 2]),
@@ -145,7 +149,9 @@ def experts(trial: Trial, size: int, activation: Activation, per_token: int) -> 
     return results
 
 
-def attention(trial: Trial, layer: Attention, chunks: list[tuple[int, int]] = _CHUNKS) -> list[Tensor]:
+def attention(
+    trial: Trial, layer: Attention, chunks: list[tuple[int, int]] = _CHUNKS, *, fixed: bool = False
+) -> list[Tensor]:
     """A layer with every extra writes the cache. Then a plain one reads it, for only some of the tokens."""
     kernels, size, width = trial.kernels, layer.head_size, layer.heads * layer.head_size
     reach = layer.chunk or layer.window
@@ -156,10 +162,8 @@ def attention(trial: Trial, layer: Attention, chunks: list[tuple[int, int]] = _C
     # Scores of about one, whatever the layer's scale. With large ones, rounding would decide the result.
     strength = size**-0.5 / layer.scale
 
-    plan, out = (
-        kernels.plan(_without_unseen_blocks(batch, layer)),
-        trial.unwritten(tokens, layer.heads * layer.value_size),
-    )
+    seen, out = _without_unseen_blocks(batch, layer), trial.unwritten(tokens, layer.heads * layer.value_size)
+    plan = _fixed_plan(kernels, seen) if fixed and isinstance(kernels, CudaKernels) else kernels.plan(seen)
     if layer.latent:
         qkv = trial.normal(tokens, width, scale=strength)
         rotary = Rotary(key_norm=trial.norm(layer.latent), angles=_angles(trial, tokens, (size - layer.latent) // 2))
@@ -178,6 +182,17 @@ def attention(trial: Trial, layer: Attention, chunks: list[tuple[int, int]] = _C
     kernels.store(queries, layer, Rotary(angles=_angles(trial, len(kept), size // 2)), None, plan)
     kernels.attend(queries, layer, cache, plan, some_out)
     return [out, some_out, qkv, cache]
+
+
+def long_attention(trial: Trial, layer: Attention) -> list[Tensor]:
+    """Attend over a long prompt, with the kind of plan that a CUDA graph uses."""
+    return attention(trial, layer, _LONG_CHUNKS, fixed=True)
+
+
+def _fixed_plan(kernels: CudaKernels, batch: Batch) -> Plan:
+    """Make a graph's plan with so few programs that each takes several tiles, as in a full step."""
+    buffer = kernels.zeros((fixed_size(len(batch.positions), batch.block_tables.size),), torch.int64)
+    return replace(kernels.fixed_plan(batch, buffer), narrow_room=2, wide_room=1)
 
 
 def encoding(trial: Trial, layer: Attention, lengths: tuple[int, ...] = (1, 17, 150, 5)) -> list[Tensor]:

@@ -15,6 +15,8 @@ from .quantized_cases import quantized_experts, quantized_products
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """For the error of the worst row, relative to that row."""
+LARGE_CASES = {"long_attention"}
+"""The cases that are too slow for Triton's interpreter in any but the largest tiles."""
 
 Spec = Attention | Recurrence | Activation | Routing | Scheme
 
@@ -36,7 +38,8 @@ def cases_for(hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> list[
     per_token = max((spec.per_token for spec in specs if isinstance(spec, Routing)), default=0)
     for spec in specs:
         if isinstance(spec, Attention):
-            found.append(partial(cases.attention if spec.cached else cases.encoding, layer=spec))
+            own = (cases.attention, cases.long_attention) if spec.cached else (cases.encoding,)
+            found += [partial(case, layer=spec) for case in own]
         elif isinstance(spec, Routing):
             found.append(partial(cases.routes, size=hidden_size, routing=spec))
         elif isinstance(spec, Activation):

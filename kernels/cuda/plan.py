@@ -14,7 +14,7 @@ from torch import Tensor
 from ..batch import Batch, Integers, StateBatch
 from ..reference import Plan, StatePlan
 from . import tuning
-from .tiles import FIELDS, Limits, cut_into_tiles, spread
+from .tiles import END, FIELDS, START, Limits, cut_into_tiles, spread
 
 PIECE_TOKENS = 8
 """A convolution runs on pieces of its sequences at once. A piece must be at least as long as the history."""
@@ -39,6 +39,8 @@ class CudaPlan(Plan):
     parts: int
     is_fixed: bool
     """If so, the three before are limits, which a step seldom reaches."""
+    length_class: int
+    """Of the wide tiles. It is 0 in a fixed plan, since a graph cannot change its tile."""
 
 
 @dataclass(slots=True)
@@ -59,6 +61,8 @@ def lay_out(batch: Batch, upload: Upload, multiprocessors: int, *, fixed: bool) 
         room = Limits.of(tokens, splits)
     else:
         room = Limits(len(tiling.narrow), len(tiling.wide), len(tiling.order), int(tiling.part_starts[-1]))
+    keys = tiling.wide[:, END] - tiling.wide[:, START]
+    length_class = 0 if fixed or not len(keys) else tuning.length_class(keys.mean())
     views = _upload_together(
         upload,
         (batch.positions, tokens),
@@ -70,7 +74,7 @@ def lay_out(batch: Batch, upload: Upload, multiprocessors: int, *, fixed: bool) 
         (tiling.part_starts, tokens + 1),
         (batch.block_tables.ravel(), batch.block_tables.size),  # Last, since its size varies.
     )
-    return CudaPlan(batch, *views, room.narrow, room.wide, room.parts, fixed)  # type: ignore[arg-type, call-arg]
+    return CudaPlan(batch, *views, room.narrow, room.wide, room.parts, fixed, length_class)  # type: ignore[arg-type, call-arg]
 
 
 def fixed_size(tokens: int, table_entries: int) -> int:

@@ -17,21 +17,20 @@ SETTINGS = tl.constexpr(6)
 def mask_logits(
     logits: tl.tensor,
     masks: tl.tensor,
-    out: tl.tensor,
     SIZE: tl.constexpr,
     WORDS: tl.constexpr,
     SOFTCAP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The masks may be None."""
+    """Cap and mask float32 logits in place. The masks may be None."""
     row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    values = tl.load(logits + row * SIZE + tokens, mask=tokens < SIZE).to(tl.float32)
+    values = tl.load(logits + row * SIZE + tokens, mask=tokens < SIZE)
     if SOFTCAP > 0:
         values = tanh(values / SOFTCAP) * SOFTCAP
     if masks is not None:
         words = tl.load(masks + row * WORDS + tokens // 32, mask=tokens < SIZE, other=0)
         values = tl.where(((words >> (tokens % 32)) & 1) != 0, values, -INFINITY)
-    tl.store(out + row * SIZE + tokens, values, mask=tokens < SIZE)
+    tl.store(logits + row * SIZE + tokens, values, mask=tokens < SIZE)
 
 
 @jit

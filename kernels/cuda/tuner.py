@@ -9,6 +9,7 @@ from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
 import triton
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
@@ -17,7 +18,7 @@ from triton.testing import do_bench
 LEAST_GAIN = 0.03
 """Less may be noise."""
 TOLERANCE = 0.02
-"""Of the largest result. Another tile only changes the order of sums."""
+"""Of each row of the result. Another tile only changes the order of sums."""
 MOST = {"rows": 256, "columns": 256, "depth": 256, "warps": 8, "stages": 6}
 LEAST = {"rows": 16, "columns": 16, "depth": 16, "warps": 2, "stages": 2}
 
@@ -46,7 +47,7 @@ class Tuner:
 
     @contextmanager
     def tuning(self, gpu_name: str, seconds: float) -> Iterator[None]:
-        """Choices last in Triton's cache, until the kernels change. What the time does not reach keeps its default."""
+        """Time new shapes for so many seconds. A finished choice stays in Triton's cache until the kernels change."""
         sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         self._disk = get_cache_manager(_digest((gpu_name, triton.__version__, sources)))
         self._deadline = time.monotonic() + seconds
@@ -62,15 +63,21 @@ class Tuner:
             if path := self._disk.get_file(name):
                 self.chosen[shape] = Tile(*json.loads(Path(path).read_text()))
             else:
-                self.chosen[shape] = self._fastest(default, launch, outs, MOST | most)
-                self._disk.put(json.dumps(astuple(self.chosen[shape])), name)
+                self.chosen[shape], is_finished = self._fastest(default, launch, outs, MOST | most)
+                if is_finished:  # Otherwise the next start times it again.
+                    self._disk.put(json.dumps(astuple(self.chosen[shape])), name)
         launch(self.chosen.get(shape, default))
 
-    def _fastest(self, default: Tile, launch: Launch, outs: tuple[Tensor, ...], most: dict[str, int]) -> Tile:
-        """It moves one field at a time. A tile must give the results of the default, which the self-check covers."""
-        best, before = default, list[Tensor]()
+    def _fastest(
+        self, default: Tile, launch: Launch, outs: tuple[Tensor, ...], most: dict[str, int]
+    ) -> tuple[Tile, bool]:
+        """Return the fastest tile found by changing one field at a time, and whether the search finished.
+
+        A tile must give the results of the default, which the self-check covers.
+        """
+        best, before, is_finished = default, list[Tensor](), False
         if time.monotonic() >= self._deadline:
-            return best
+            return best, False
         with suppress(Exception):  # Such as no memory for the copies. The model itself may well run.
             before = [out.clone() for out in outs]
             launch(default)
@@ -84,8 +91,9 @@ class Tuner:
                             is_right = all(map(_agrees, outs, expected, before))
                             if is_right and (taken := milliseconds(launch, tile)) < least * (1 - LEAST_GAIN):
                                 best, least = tile, taken
+            is_finished = time.monotonic() < self._deadline
         _restore(outs, before)
-        return best
+        return best, is_finished
 
 
 def milliseconds(launch: Launch, tile: Tile) -> float:
@@ -104,9 +112,13 @@ def _restore(outs: tuple[Tensor, ...], before: list[Tensor]) -> None:
 
 
 def _agrees(actual: Tensor, expected: Tensor, before: Tensor) -> bool:
-    """What no launch writes may be anything, so it has no say in the scale."""
+    """Compare row by row, so that a large row hides no other. What no launch writes may be anything."""
     actual, expected, before = (values.nan_to_num(0, 0, 0) for values in (actual, expected, before))
-    return bool((actual - expected).abs().max() <= TOLERANCE * (expected * (expected != before)).abs().max())
+    errors, sizes = (
+        torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32)
+        for values in (actual - expected, expected * (expected != before))
+    )
+    return bool((errors <= TOLERANCE * sizes).all())
 
 
 def _digest(value: object) -> str:

@@ -101,6 +101,11 @@ def size_class(tokens: float) -> int:
     return bisect_left((16, 32, 64, 256), tokens)
 
 
+def length_class(keys: float) -> int:
+    """Classify the mean number of keys that a step's prompts see. Each class has its own timed tile of attention."""
+    return bisect_left((1024, 4096), keys)
+
+
 def product_parts(gpu: Gpu, programs: int, steps: int) -> int:
     """Into how many to split a product's steps along its inputs, so that each multiprocessor has two programs."""
     return max(1, min(8, 2 * gpu.multiprocessors // max(programs, 1), steps // 4))

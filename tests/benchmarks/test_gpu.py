@@ -11,7 +11,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu.isolation import OutOfTime, run_alone
-from benchmarks.gpu.roofline import work
+from benchmarks.gpu.roofline import Roofline, work
 from benchmarks.gpu.workloads import MODELS, Load
 from tests.support.quiet import ROOT
 
@@ -21,7 +21,7 @@ ONE_TOKEN = Load("one", requests=1, shared=0, own=1, answer=1)
 @pytest.mark.parametrize(("name", "active_parameters"), [("qwen3-8b", 7.57e9), ("qwen3-30b-a3b", 3.03e9)])
 def test_one_token_uses_each_active_weight_once(name, active_parameters):
     """The models' published sizes, less the embedding, which is only looked up."""
-    flops, values = work(MODELS[name], ONE_TOKEN)
+    flops, values, _ = work(MODELS[name], ONE_TOKEN)
     assert (flops / 2, values) == pytest.approx((active_parameters, active_parameters), rel=0.01)
 
 
@@ -31,6 +31,23 @@ def test_the_hybrid_has_the_weights_of_transformers_model():
     assert work(MODELS["qwen3.5-9b"], ONE_TOKEN)[0] / 2 == pytest.approx(
         model.num_parameters(exclude_embeddings=True), rel=0.001
     )
+
+
+def test_quantised_layers_are_rated_at_their_own_speed_and_size():
+    """Qwen3-8B has 6.95 billion weights in its layers, and 0.62 billion in its head, which stays in 16 bits."""
+    computing, reading = Roofline(2e9, 4e9, 1e99, 2), Roofline(1e99, 1e99, 2e9, 2)
+    for name, speed, size in (("qwen3-8b", 1, 1), ("qwen3-8b-fp8", 2, 1 / 2), ("qwen3-8b-awq", 1, 1 / 4)):
+        seconds = [roof.seconds(MODELS[name], ONE_TOKEN) for roof in (computing, reading)]
+        assert seconds == pytest.approx([6.95 / speed + 0.62, 6.95 * size + 0.62], rel=0.01)
+
+
+def test_the_check_of_answers_allows_rounding_and_refuses_other_tokens():
+    pytest.importorskip("triton")
+    from benchmarks.gpu.answers import MOST_SHORTFALL, shortfall
+
+    logits, noise = torch.randn(2, 32, 5000, generator=torch.manual_seed(0))
+    rounded, wrong = (shortfall(logits, each.argmax(1).tolist()) for each in (logits + 0.2 * noise, noise))
+    assert 0 < rounded < MOST_SHORTFALL < wrong
 
 
 def hang(setting):
@@ -56,5 +73,9 @@ def test_it_runs_without_ray_or_a_network(tmp_path):
     done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     figures = [json.loads(line) for line in (tmp_path / "figures.jsonl").read_text().splitlines()]
-    assert [each["task"] for each in figures if "times_roofline" in each] == ["rayform"] * 3 + ["transformers"] * 2
+    assert [each["task"] for each in figures if "times_roofline" in each] == ["rayform"] * 4 + ["transformers"] * 2
+    assert {each["checked"]: each["shortfall"] for each in figures if "checked" in each} == {
+        "logprobs": 0,
+        "documents": 0,
+    }
     assert ["attention" in each["relative_errors"] for each in figures if each.get("task") == "kernels"] == [True]

@@ -7,10 +7,11 @@ It proves control flow and counts, never values or speed. The first call install
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import tempfile
-from importlib.metadata import distribution, version
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -35,15 +36,23 @@ def counted(work):
     return {name: after - earlier for name, earlier, after in zip(COUNTERS, before, counters().item(), strict=True)}
 
 
-def install_torch(release, packages):
-    """Without NVIDIA's libraries. Three equals signs rule out a local version, such as +cpu."""
-    with tempfile.TemporaryDirectory(dir=packages.parent) as scratch:
-        output_of(sys.executable, "-m", "pip", "install", "--no-deps", f"--target={scratch}/new", f"torch==={release}")
-        Path(scratch, "new").rename(packages)
+def install(folder, *requirements):
+    """Install packages without their dependencies, unless the folder exists."""
+    if not folder.exists():
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            output_of(sys.executable, "-m", "pip", "install", "--no-deps", f"--target={scratch}/new", *requirements)
+            Path(scratch, "new").rename(folder)
+
+
+def install_headers(packages, folder):
+    """Return the headers of torch's own CUDA version. Triton's may be of another, with other structs and signatures."""
+    cuda = runpy.run_path(str(packages / "torch/version.py"))["cuda"]
+    install(folder, f"nvidia-cuda-runtime=={cuda}.*", f"nvidia-cuda-crt=={cuda}.*")
+    return next(folder.rglob("cuda_runtime_api.h")).parent
 
 
 def build_driver(packages, folder):
-    headers = Path(distribution("triton").locate_file("triton/backends/nvidia/include"))
+    headers = install_headers(packages, folder.with_name("headers"))
     torch_libraries = list((packages / "torch/lib").glob("*.so"))
     folder.mkdir(exist_ok=True)
 
@@ -77,8 +86,7 @@ def main(arguments):
     home = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "rayform", f"null-driver-{release}")
     packages, libraries = home / "packages", home / "lib"
     home.mkdir(parents=True, exist_ok=True)
-    if not packages.exists():
-        install_torch(release, packages)
+    install(packages, f"torch==={release}")  # Three equals signs rule out a local version, such as +cpu.
     built = libraries / "libcuda.so"
     if not built.exists() or built.stat().st_mtime < SOURCE.stat().st_mtime:
         build_driver(packages, libraries)

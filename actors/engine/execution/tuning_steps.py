@@ -14,28 +14,37 @@ from ..models.step import ModelInput
 from ..scheduling.cache_kinds import PageLayout, blocks_for
 
 TUNING_SECONDS = 30.0
-CONTEXT = 512
-STEPS = ((256, 1), (2, CONTEXT), (16, CONTEXT), (64, 1), (16, 1))
-"""Sequences, and the new tokens of each. Where a job spends most comes first, since the time may run out."""
+STEPS = ((256, 1, 512), (2, 512, 512), (16, 512, 512), (4, 2048, 3072), (64, 1, 512), (16, 1, 512), (1, 4096, 12288))
+"""Sequences, the new tokens of each, and its length. Where a job spends most comes first, since time may run out."""
 
 
 def tune(model: Model, vocab_size: int, context: int, max_sequences: int, max_tokens: int, cache_bytes: int) -> None:
-    """It borrows at most `cache_bytes`, and leaves the model bound to a cache of one page for each kind."""
-    kernels, layout, context = model.kernels, lay_out(model.caches), min(context, CONTEXT)
+    """Time the tiles on a cache of at most `cache_bytes`. The model is left bound to one page for each kind."""
+    kernels, layout = model.kernels, lay_out(model.caches)
     assert isinstance(kernels, CudaKernels)
-    kinds, rng = len(layout.kinds), np.random.default_rng(0)
-    places = max(1, min(cache_bytes // (kinds * layout.page_bytes), min(max_sequences, 256) * blocks_for(context)))
+    steps = []
+    for sequences, new, length in STEPS:
+        new = min(new, context, max_tokens)
+        steps.append((min(sequences, max_sequences, max_tokens // new), new, min(length, context)))
+    kinds, blocks = len(layout.kinds), max(sequences * blocks_for(length) for sequences, _, length in steps)
+    places = max(1, min(cache_bytes // (kinds * layout.page_bytes), blocks))
     bind(model.caches, layout, places * kinds, kernels)
+    rng, generator = np.random.default_rng(0), torch.Generator(kernels.device).manual_seed(0)
+    for cache in model.caches:  # On zeros, a tile that reads the wrong blocks would agree with the default.
+        if not cache.kind.recurrent:
+            cache.blocks.normal_(generator=generator)
     with kernels.gpu.tuner.tuning(torch.cuda.get_device_name(kernels.device), TUNING_SECONDS):
-        for sequences, new in STEPS:
-            new = min(new, context, max_tokens)
-            tokens = rng.integers(vocab_size, size=(min(sequences, max_sequences, max_tokens // new), new))
-            model.forward(model.prepare(_spread_over(places, layout, tokens, context)))
+        for sequences, new, length in steps:
+            tokens = rng.integers(vocab_size, size=(sequences, new))
+            model.forward(model.prepare(spread_over(places, layout, tokens, length)))
     bind(model.caches, layout, kinds, kernels)
 
 
-def _spread_over(places: int, layout: PageLayout, tokens: Integers, context: int) -> ModelInput:
-    """A row of tokens ends each context. Blocks differ where they can, or attention would find them in the L2."""
+def spread_over(places: int, layout: PageLayout, tokens: Integers, context: int) -> ModelInput:
+    """Make a step in which a row of tokens ends each context, on a cache of `places` pages for each kind.
+
+    Blocks differ where they can, or attention would find them in the L2 cache.
+    """
     (count, new), depth = tokens.shape, blocks_for(context)
     blocks = [layout.blocks_in_pages(place % places * len(layout.kinds)) for place in range(count * depth)]
     tables = {kind: np.array([own[kind] for own in blocks]).reshape(depth, count).T for kind in layout.kinds}

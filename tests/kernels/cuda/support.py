@@ -9,7 +9,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 if not INTERPRETED and not torch.cuda.is_available():
     pytest.skip("this torch cannot use the machine's GPU; set TRITON_INTERPRET=1", allow_module_level=True)
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
-# The interpreter's bfloat16 products are wrong.
+# The interpreter's own bfloat16 is wrong, so test_bfloat16.py uses that of strict.py.
 DTYPES = [torch.float32, torch.float16, *([] if INTERPRETED else [torch.bfloat16])]
 
 
