@@ -88,6 +88,14 @@ def test_a_mixed_folder_is_parsed_once_and_bad_files_fail_alone(run, parsed):
     assert parsed == {"pdf": 3, "docx": 1}
 
 
+def test_a_quote_is_reused_only_while_it_stands_in_the_same_place(run, tmp_path):
+    old = run({"a.pdf": PDF, "b.pdf": drawn(invoice), "c.txt": b"QJ-8"})
+    (tmp_path / "out").rename(tmp_path / "old")
+    new = run({"b.pdf": turned(drawn(invoice), 90)}, reuse=tmp_path / "old")
+    assert (len(run.engines.requests), new[::2], new[1]["text"]) == (1, old[::2], old[1]["text"])
+    assert new[1]["spans"] != old[1]["spans"]
+
+
 @pytest.mark.parametrize("merge_chunks", [True, False])
 def test_boxes_are_right_in_chunks(run, merge_chunks):
     rows = run({"a.pdf": PDF}, chunk_tokens=24, merge_chunks=merge_chunks)

@@ -70,6 +70,12 @@ def test_a_job_resumes_and_a_retry_may_truncate(encoder, run_here, rayform, tmp_
     for vector, text in zip(vectors.to_pylist(), ["a e f", f"b {LONG}"[: 2 * 298], "g", "d h"], strict=True):
         encoder.assert_embeds(vector, text)
     assert "4 valid" in rayform("report out")[1]
+    assert run_here(output=tmp_path / "new", reuse=tmp_path / "out", **job).reused_rows == 3  # Not the truncated one.
+    assert pq.read_table(tmp_path / "new")["embedding"].to_pylist() == [
+        vectors[0].as_py(),
+        None,
+        *vectors[2:].to_pylist(),
+    ]
 
 
 def test_a_step_runs_where_it_should(encoder):
