@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 import msgspec
 import numpy as np
@@ -25,7 +25,6 @@ from .task import TaskConfig
 from .task_list import TaskList
 
 if TYPE_CHECKING:
-    from .reusing import Reusing
     from .student import Student
 
 BATCH_BYTES = 4 * 2**20
@@ -64,6 +63,16 @@ class Work:
         return cls(by_position, range(len(by_position)), faults or {})
 
 
+class Wrapper(Protocol):
+    """What runs in place of a step, with the same meaning as in `Step`."""
+
+    batch_rows: int
+
+    def run(self, batch: Batch) -> Rounds[pa.Table]: ...
+
+    def fail(self, errors: Sequence[str]) -> pa.Table: ...
+
+
 class Pipeline(ABC):
     """Binding checks all that can be checked without a model. A subclass lays the answers out as columns."""
 
@@ -80,7 +89,7 @@ class Pipeline(ABC):
         self.steps: dict[str, Generate | Embed] = {}
         self.students: dict[str, Student] = {}
         """They wrap the steps that have `min_agreement`, by those steps' names."""
-        self._wrappers: Mapping[str, Reusing] = {}
+        self._wrappers: Mapping[str, Wrapper] = {}
         self.warnings: list[str] = []
         self._contexts = dict(contexts)
         self.carried = CARRIED if any(context.has_pdfs for context in contexts.values()) else ()
@@ -101,7 +110,7 @@ class Pipeline(ABC):
         task = self.tasks.tasks[name].with_defaults(context.defaults)
         return msgspec.structs.replace(task, engine=context.engine or task.engine), self._schemas[name], context
 
-    def wrapped(self, wrappers: Mapping[str, "Reusing"]) -> Self:
+    def wrapped(self, wrappers: Mapping[str, Wrapper]) -> Self:
         """Return a copy in which these run in place of the steps that they wrap, by those steps' names."""
         pipeline = copy.copy(self)
         pipeline._wrappers = wrappers
