@@ -176,3 +176,30 @@ def test_a_task_that_no_student_can_serve_is_refused(arguments, message):
     task = {"prompt": "{text}", "sampling_params": CHOICE, "min_agreement": 0.9} | arguments
     with pytest.raises(InputError, match=message):
         answer_table(Labeller(), pa.table({"text": ["a"]}), **task)
+
+
+def test_more_rows_than_are_held_at_once_and_a_sample_of_them(job, tmp_path, monkeypatch):
+    monkeypatch.setattr("rayform.jobs.steps.student.POOL_ROWS", 500)
+    pq.write_table(pa.table({"text": tickets(900, seed=1)}), tmp_path / "in" / "b.parquet")
+    summary, rows = job(sample_rows=1500, min_recall={"billing": 0.8}), output(tmp_path).to_pylist()
+    assert len(job.engines.requests) == summary.valid - summary.student_rows < 1200
+    assert agreement(rows) >= 0.9
+    assert agreement([row for row in rows if row["text"] and label_of(row["text"]) == "billing"]) >= 0.8
+
+
+def test_a_step_that_no_row_reaches_needs_no_student(job):
+    summary = job(steps={"topic": {"where": "text = 'none'"}})
+    assert (summary.valid, job.engines.requests) == (900, [])
+    assert "0 rows are too few" in str(summary)
+
+
+def test_a_retry_asks_the_model_about_its_failures_and_keeps_the_students_rows(job, tmp_path, monkeypatch):
+    cut_off, sample = CompletionOutput(0, "", [7], finish_reason="length", error="cut off"), Labeller.sample
+    with monkeypatch.context() as patch:
+        patch.setattr(Labeller, "sample", lambda *a: cut_off if "refund refund" in prompt_text(a[1]) else sample(*a))
+        first = job()
+    before = output(tmp_path).to_pylist()
+    assert all(not row["valid"] for row in before[1:] if row["text"].startswith("refund refund"))
+    assert job(retry=True).student_rows == first.student_rows > 0
+    assert len(job.engines.requests) == first.cut_off > 0
+    assert all(old == new for old, new in zip(before, output(tmp_path).to_pylist(), strict=True) if old["valid"])
