@@ -206,6 +206,7 @@ class Figures:
     def _add_lengths(self, batch: Batch) -> None:
         is_first, reasons = batch.integers("sample_index") == 0, batch.texts("finish_reason")
         has_run = np.asarray(pc.not_equal(reasons, "error").fill_null(False))
+        has_run = has_run & np.asarray(pc.not_equal(batch.texts("answered_by"), STUDENT).fill_null(True))
         prompts, answers = batch.integers("num_input_tokens")[is_first], batch.integers("num_generated_tokens")
         self.input_tokens += int(prompts.sum())
         self.generated_tokens += int(answers.sum())

@@ -76,6 +76,7 @@ def test_a_job_asks_the_model_once_for_each_row_that_the_student_leaves(job, tmp
     for text in (str(summary), repr(report), report.html):
         assert f"saved {summary.student_rows} model calls" in text
         assert "agreement with the model, not accuracy" in text
+    assert "Answer tokens: 1 to 1" in repr(report)
     assert report["guarantees"][0]["test_rows"] == summary.guarantees[0].test_rows == 150
     table = answer_table(
         Labeller(),
@@ -115,7 +116,7 @@ def test_a_resume_gives_the_same_rows_and_an_append_is_tested_afresh(job, tmp_pa
 def test_a_small_table_goes_to_the_model_and_the_summary_says_why(job, tmp_path):
     summary = job(limit=200)
     assert (summary.student_rows, len(job.engines.requests)) == (0, 199)
-    assert "199 rows are too few" in str(summary)
+    assert "too few rows (199)" in str(summary)
 
 
 def test_a_later_step_is_tested_on_the_rows_that_reach_it(job, tmp_path):
@@ -190,7 +191,7 @@ def test_more_rows_than_are_held_at_once_and_a_sample_of_them(job, tmp_path, mon
 def test_a_step_that_no_row_reaches_needs_no_student(job):
     summary = job(steps={"topic": {"where": "text = 'none'"}})
     assert (summary.valid, job.engines.requests) == (900, [])
-    assert "0 rows are too few" in str(summary)
+    assert "too few rows (0)" in str(summary)
 
 
 def test_a_retry_asks_the_model_about_its_failures_and_keeps_the_students_rows(job, tmp_path, monkeypatch):

@@ -110,7 +110,7 @@ def test_an_unknown_number_of_rows_allows_no_more_errors_than_any_known_one():
 @pytest.mark.parametrize(
     ("rows", "recall", "reason"),
     [
-        (Rows(0, 300), {}, "300 rows are too few"),
+        (Rows(0, 300), {}, r"there are too few rows \(300\)"),
         (Rows(0, failing=1), {}, "only 0 test rows got a valid answer"),
         (Rows(0, 800), {"rare": 0.99}, r"\d+ of 550 test rows had the label 'rare', too few"),
     ],
