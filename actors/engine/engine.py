@@ -45,7 +45,7 @@ IMAGE_THREADS = 8
 IMAGE_WAIT_SECONDS = 0.1
 
 
-class Step(NamedTuple):
+class LaunchedStep(NamedTuple):
     """A batch that has been launched on the device."""
 
     chunks: list[Chunk]
@@ -87,7 +87,7 @@ class Engine:
             cache, config.max_num_seqs, runner.max_tokens, config.enable_chunked_prefill, self._overlapped, max_adapters
         )
         self._gate = Gate()
-        self._in_flight: Step | None = None
+        self._in_flight: LaunchedStep | None = None
         self._ahead: RunAhead | None = None
         self.vocabulary = self._inputs.vocabulary
         self.counts = TokenCounts()
@@ -229,7 +229,7 @@ class Engine:
             self._ahead.remove_placeholders()
             self._ahead = None
 
-    def _launch(self, chunks: list[Chunk]) -> Step:
+    def _launch(self, chunks: list[Chunk]) -> LaunchedStep:
         drafted = propose(chunks, self.scheduler.spare_tokens(self._runner.kernels.free_tokens))
         inputs = pack(chunks, drafted, self.scheduler.cache, self.scheduler.adapters)
         rows, unsampled = _rows_of_logits(chunks, drafted)
@@ -246,7 +246,7 @@ class Engine:
         self.scheduler.advance(chunks)  # On a GPU this, and filling the masks, overlaps the forward pass.
         readback = Readback(self._runner.kernels, partial(self._gate.held, is_open=True))
         if not rows:
-            return Step(chunks, [], readback)
+            return LaunchedStep(chunks, [], readback)
         logits = self._runner.model.logits(states, self._sampler.masks(rows))
         scored = [(sequence, span) for sequence, span in unsampled if isinstance(sequence, ScoredSequence)]
         score(scored, logits, self._runner.kernels, readback)
@@ -257,9 +257,9 @@ class Engine:
         ]
         draws = self._sampler.launch(logits, rows, readback)
         readback.start()
-        return Step(chunks, drafts, readback, draws)
+        return LaunchedStep(chunks, drafts, readback, draws)
 
-    def _finish(self, step: Step) -> list[RequestOutput]:
+    def _finish(self, step: LaunchedStep) -> list[RequestOutput]:
         step.readback.deliver()
         verify(step.drafts, self._sampler.sample_unmasked)
         changed: dict[int, SequenceGroup] = {}

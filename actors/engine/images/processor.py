@@ -16,7 +16,7 @@ from ..models.families import family_of
 from ..models.hub import optional_file
 from ..scheduling.images import Image
 from . import decoding
-from .vision_types import VISION_TYPES, Page
+from .vision_types import VISION_TYPES, ProcessedPage
 
 CACHED_OPTIONS = 8
 
@@ -96,7 +96,7 @@ class ImageProcessor:
         config, spell = self._checkpoint.model_config, self._checkpoint.tokenizer.backend_tokenizer.id_to_token
         processor, subject = self._with_options(options), f"an image of {picture.width} x {picture.height} pixels"
         try:
-            layout = self.type.lay_out(Page(processor([picture], return_tensors="pt"), config, spell))
+            layout = self.type.lay_out(ProcessedPage(processor([picture], return_tensors="pt"), config, spell))
         except Exception as error:  # An odd shape or a bad option can raise anything.
             raise InputError(f"the model's processor refused {subject}: {first_line(error)}") from error
         if not (tokens := layout.text.count(spell(config.image_token_id))):

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 
-class Page(NamedTuple):
+class ProcessedPage(NamedTuple):
     """The output of transformers' image processor for one image, with the model's config."""
 
     outputs: dict[str, Any]
@@ -23,7 +23,9 @@ class Page(NamedTuple):
         return self.spell(self.config.image_token_id) * int(count)
 
 
-class Layout(NamedTuple):
+class ImageInputs(NamedTuple):
+    """One image as the model takes it: the text that replaces its placeholder, and the vision tower's tensors."""
+
     text: str
     pixels: dict[str, Tensor]
     """The arguments of `get_image_features`. Those of several images are concatenated on their first axis."""
@@ -32,7 +34,7 @@ class Layout(NamedTuple):
 
 @dataclass(frozen=True)
 class VisionType:
-    lay_out: Callable[[Page], Layout]
+    lay_out: Callable[[ProcessedPage], ImageInputs]
     options: Callable[[Any], dict[str, Any]] = lambda config: {}
     """Returns the image processor's options for a model config, as transformers' own processor would pass them."""
     marker: str = "image_token_id"
@@ -40,48 +42,48 @@ class VisionType:
     batched: bool = True
 
 
-def _tensors(page: Page, *names: str) -> dict[str, Tensor]:
+def _tensors(page: ProcessedPage, *names: str) -> dict[str, Tensor]:
     return {name: torch.as_tensor(page.outputs[name]) for name in ("pixel_values", *names)}
 
 
-def _grid(page: Page) -> Layout:
+def _grid(page: ProcessedPage) -> ImageInputs:
     _, height, width = (page.outputs["image_grid_thw"][0] // page.config.vision_config.spatial_merge_size).tolist()
-    return Layout(page.tokens(height * width), _tensors(page, "image_grid_thw"), width)
+    return ImageInputs(page.tokens(height * width), _tensors(page, "image_grid_thw"), width)
 
 
-def _gemma3(page: Page) -> Layout:
+def _gemma3(page: ProcessedPage) -> ImageInputs:
     config = page.config
     start, end = page.spell(config.boi_token_id), page.spell(config.eoi_token_id)
     text = f"\n\n{start}{page.tokens(config.mm_tokens_per_image)}{end}\n\n"
     if crops := int(page.outputs["num_crops"][0]):
         text = f"Here is the original image {text} and here are some crops to help you see better" + f" {text}" * crops
-    return Layout(text, _tensors(page))
+    return ImageInputs(text, _tensors(page))
 
 
-def _gemma4(page: Page) -> Layout:
+def _gemma4(page: ProcessedPage) -> ImageInputs:
     tokens = page.tokens(page.outputs["num_soft_tokens_per_image"][0])
     text = page.spell(page.config.boi_token_id) + tokens + page.spell(page.config.eoi_token_id)
-    return Layout(text, _tensors(page, "image_position_ids"))
+    return ImageInputs(text, _tensors(page, "image_position_ids"))
 
 
-def _tiles(page: Page) -> Layout:
+def _tiles(page: ProcessedPage) -> ImageInputs:
     tower, edge = page.config.vision_config, "<fake_token_around_image>"
     tile = page.tokens((tower.image_size // tower.patch_size // page.config.scale_factor) ** 2)
     rows, columns = (range(1, int(page.outputs[name][0][0]) + 1) for name in ("rows", "cols"))
     tiles = "".join("".join(f"{edge}<row_{row}_col_{column}>{tile}" for column in columns) + "\n" for row in rows)
     # The tiles of one image have no padding, and so need no mask.
     pixels = {"pixel_values": _tensors(page)["pixel_values"].transpose(0, 1)}
-    return Layout((tiles and f"{tiles}\n") + f"{edge}<global-img>{tile}{edge}", pixels)
+    return ImageInputs((tiles and f"{tiles}\n") + f"{edge}<global-img>{tile}{edge}", pixels)
 
 
 def _merged_patch(config: Any) -> int:
     return int(config.vision_config.patch_size * config.spatial_merge_size)
 
 
-def _pixtral(row_break: str, end: str) -> Callable[[Page], Layout]:
-    def lay_out(page: Page) -> Layout:
+def _pixtral(row_break: str, end: str) -> Callable[[ProcessedPage], ImageInputs]:
+    def lay_out(page: ProcessedPage) -> ImageInputs:
         height, width = (int(side) // _merged_patch(page.config) for side in page.outputs["image_sizes"][0])
-        return Layout(row_break.join([page.tokens(width)] * height) + end, _tensors(page, "image_sizes"))
+        return ImageInputs(row_break.join([page.tokens(width)] * height) + end, _tensors(page, "image_sizes"))
 
     return lay_out
 

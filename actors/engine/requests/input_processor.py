@@ -13,7 +13,7 @@ from ....params.requests import ChatPrompt, Request
 from ....params.sampling import RequestOutputKind, SamplingParams
 from ...grammar.constraint import Constraint
 from ...grammar.vocabulary import Vocabulary
-from ..images.placement import find_runs
+from ..images.placement import find_spans
 from ..models.checkpoint import Checkpoint
 from ..models.families import two_way_tokens
 from ..models.lora.cache import AdapterCache
@@ -108,7 +108,7 @@ class InputProcessor:
             prompt_text=text,
             prompt=prompt,
             images=images,
-            noise_key=mix(mix(0, seed if params.seed is None else params.seed), request.salt),
+            base_seed=mix(mix(0, seed if params.seed is None else params.seed), request.salt),
             max_tokens=max_tokens,
             streamed=request.stream and params.output_kind is not RequestOutputKind.FINAL_ONLY,
             # Without prefix caching, a request's samples still share its prompt.
@@ -149,11 +149,11 @@ class InputProcessor:
         return prompt
 
     def _place(self, prompt: list[int], files: Files, start: int) -> PromptImages | None:
-        runs = find_runs(prompt, list(chain.from_iterable(files)), start)
+        spans = find_spans(prompt, list(chain.from_iterable(files)), start)
         two_way = bool(two_way_tokens(self._checkpoint.model_config))
-        if two_way and runs and runs[-1].end == len(prompt) - start:
+        if two_way and spans and spans[-1].end == len(prompt) - start:
             raise InputError("the prompt ends inside an image")
-        return PromptImages(runs, two_way) if runs else None
+        return PromptImages(spans, two_way) if spans else None
 
     def _check(self, params: SamplingParams, constraint: Constraint | None, prompt: list[int], max_tokens: int) -> None:
         size = self.vocabulary.size

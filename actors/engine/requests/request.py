@@ -23,7 +23,8 @@ class EngineRequest:
     prompt_text: str | None
     prompt: list[int]
     images: PromptImages | None
-    noise_key: int
+    base_seed: int
+    """The request's random seed mixed with its salt. Each sample's seed is derived from it."""
     max_tokens: int
     streamed: bool
     root: PrefixNode

@@ -13,7 +13,7 @@ RETRY_TEMPERATURE = 1.0
 
 def attempt_seed(request: EngineRequest, index: int, attempt: int) -> int:
     """Return the random seed for one attempt at sample `index`. It is distinct, and the same on every replica."""
-    return mix(mix(request.noise_key, index), attempt)
+    return mix(mix(request.base_seed, index), attempt)
 
 
 def attempt_temperature(request: EngineRequest, attempt: int) -> float:

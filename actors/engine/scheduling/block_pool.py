@@ -10,6 +10,8 @@ from collections.abc import Callable
 
 
 class Page:
+    """A fixed-size piece of the cache's memory, divided into blocks of one cache kind."""
+
     __slots__ = ("blocks", "held", "index", "released_at")
 
     def __init__(self, index: int) -> None:

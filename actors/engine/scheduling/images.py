@@ -36,7 +36,7 @@ class Image:
 
 
 @dataclass(frozen=True, slots=True)
-class Run:
+class ImageSpan:
     """A span of consecutive prompt tokens that all belong to one image."""
 
     start: int
@@ -50,7 +50,7 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class PromptImages:
-    runs: list[Run]
+    spans: list[ImageSpan]
     two_way: bool
     """Whether attention within a span of image tokens is bidirectional, so that one step must compute it whole."""
 
@@ -60,37 +60,37 @@ class PromptImages:
         All images use the same token id, so the prefix cache could not otherwise tell them apart.
         """
         tokens = list(prompt)
-        for run in self.runs:
-            tokens[run.start : run.end] = [run.image.identity] * (run.end - run.start)
+        for span in self.spans:
+            tokens[span.start : span.end] = [span.image.identity] * (span.end - span.start)
         return tokens
 
-    def within(self, start: int, end: int) -> Iterator[Run]:
-        for index in range(self._passed(start), len(self.runs)):
-            if self.runs[index].start >= end:
+    def within(self, start: int, end: int) -> Iterator[ImageSpan]:
+        for index in range(self._passed(start), len(self.spans)):
+            if self.spans[index].start >= end:
                 return
-            yield self.runs[index]
+            yield self.spans[index]
 
     def unbroken(self, place: int) -> range:
         """Return the bidirectional image span that a cut at `place` would split, or an empty range if it is safe."""
-        run = next(self.within(place, place), None) if self.two_way else None
-        return range(run.start, run.end) if run else range(place, place)
+        span = next(self.within(place, place), None) if self.two_way else None
+        return range(span.start, span.end) if span else range(place, place)
 
     def lag(self, place: int) -> int:
-        return self.runs[passed - 1].lag if (passed := self._passed(place)) else 0
+        return self.spans[passed - 1].lag if (passed := self._passed(place)) else 0
 
     def positions(self, start: int, end: int) -> Integers:
         """Return [tokens, 3] rotary positions: time, row and column. Text has the same value on all three axes."""
         positions = np.repeat(np.arange(start, end)[:, None], 3, axis=1)
         lag = self.lag(start)
         positions -= lag
-        for run in self.within(start, end):
-            if width := run.image.grid_width:
-                first, last = max(run.start, start), min(run.end, end)
-                rows, columns = np.divmod(np.arange(first, last) - run.start, width)
-                positions[first - start : last - start] = np.stack([0 * rows, rows, columns], 1) + run.start - lag
-                positions[last - start :] -= run.lag - lag
-                lag = run.lag
+        for span in self.within(start, end):
+            if width := span.image.grid_width:
+                first, last = max(span.start, start), min(span.end, end)
+                rows, columns = np.divmod(np.arange(first, last) - span.start, width)
+                positions[first - start : last - start] = np.stack([0 * rows, rows, columns], 1) + span.start - lag
+                positions[last - start :] -= span.lag - lag
+                lag = span.lag
         return positions
 
     def _passed(self, place: int) -> int:
-        return bisect_right(self.runs, place, key=attrgetter("end"))
+        return bisect_right(self.spans, place, key=attrgetter("end"))
