@@ -20,8 +20,8 @@ $(BIN)/rayform: pyproject.toml constraints.txt
 	$(call install,.[dev])
 
 demo: $(BIN)/rayform
-	$(BIN)/rayform run examples/orders/job.yaml --output out/demo --overwrite
-	$(BIN)/rayform report out/demo --gold-column gold
+	$(BIN)/rayform run examples/invoices/job.yaml --overwrite
+	$(BIN)/rayform report out/demo
 
 # No Ray and no kernel compilation: engines run on plain torch. It leaves out the tests that are marked slow.
 quick: .venv/ready

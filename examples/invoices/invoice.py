@@ -1,10 +1,13 @@
-from pydantic import BaseModel
+from datetime import date
+from decimal import Decimal
 
-from rayform import Quote
+from pydantic import BaseModel, Field
+
+from rayform import Quote, Quoted
 
 
 class Invoice(BaseModel):
     supplier: Quote
     number: Quote
-    date: Quote
-    total: Quote
+    date: Quoted[date]
+    total: Quoted[Decimal] = Field(max_digits=12, decimal_places=2)

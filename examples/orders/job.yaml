@@ -1,8 +1,8 @@
-# rayform run examples/orders/job.yaml && rayform report out/demo --gold-column gold
+# rayform run examples/orders/job.yaml && rayform report out/orders --gold-column gold
 # A model wrote the messages and their gold values. Each field of order.json is a quote, so none can be made up.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 input: messages.jsonl
-output: ../../out/demo
+output: ../../out/orders
 system: |-
   Copy the order's details from the message as JSON.
 
