@@ -23,6 +23,8 @@ MAX_INLINE_BYTES = 128 * 2**10
 SUBMISSION_BYTES = 8 * 2**20
 SUBMISSION_ATTACHMENTS = 32
 
+_DEFAULTS = msgspec.structs.asdict(SamplingParams())
+
 Attached = dict[int, list[Attachment]]
 """By the request's position. Until the client stores them, their references are the bytes themselves."""
 
@@ -75,8 +77,9 @@ def _greedy_key(packed: wire.PackedParams) -> bytes | None:
     """Hash all of greedy params but their seed. Params that sample, or have a logits processor, have no key."""
     if packed.fields is None or packed.processors is not None:
         return None
-    fields = msgspec.msgpack.decode(packed.fields)
-    fields.pop("seed", None)
+    # A float that merely equals its default is encoded too.
+    given = msgspec.msgpack.decode(packed.fields).items()
+    fields = {name: value for name, value in given if name != "seed" and value != _DEFAULTS[name]}
     # A chat template may print the date.
     described = msgspec.msgpack.encode((fields, packed.constraint_key, datetime.date.today()))
     return hashlib.blake2b(described, digest_size=16).digest() if fields.get("temperature") == 0 else None

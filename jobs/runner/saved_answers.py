@@ -94,7 +94,7 @@ class SavedAnswers:
     def _key(self, request: Request) -> bytes | None:
         try:
             if request.params is not self._last_params[0]:
-                self._last_params = request.params, _params_encoder.encode(request.params)
+                self._last_params = request.params, _params_encoder.encode(_all_fields(request.params))
             digest = xxhash.xxh3_128(self._last_params[1] + wire.encode_body(request))
         except (TypeError, ValueError, OverflowError):  # The client fails such a request.
             return None
@@ -122,6 +122,11 @@ class SavedAnswers:
             if any(sample.valid and check(sample.text, constraint.source) for sample in output.outputs):
                 return None
         return output
+
+
+def _all_fields(value: Any) -> Any:
+    """Spell out a struct's defaults too. msgspec omits one only if it is the very object, which a pickle changes."""
+    return list(map(_all_fields, msgspec.structs.astuple(value))) if isinstance(value, msgspec.Struct) else value
 
 
 @contextmanager

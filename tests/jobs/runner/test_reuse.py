@@ -1,6 +1,7 @@
 """Jobs that copy the answers of an earlier output, and those that go on from saved requests, with no Ray."""
 
 import json
+import pickle
 import random
 import shutil
 import zlib
@@ -308,7 +309,7 @@ def test_a_killed_job_keeps_what_its_open_shards_last_saved(tmp_path):
     runners = []
 
     def pool(client, engine, assignment):
-        runners.append(ShardRunner(client, assignment))
+        runners.append(ShardRunner(client, pickle.loads(pickle.dumps(assignment))))  # As an actor gets it.
         yield None
         yield from map(runners[0], assignment.shards)
 
