@@ -1,4 +1,4 @@
-"""Masks for quotes: the schema's grammar has a placeholder for each, and a request's own source fills it.
+"""Token masks for quotes. The schema's grammar has a placeholder for each quote, filled from each request's source.
 
 May import: actors.grammar.*, params.
 Never imports: ray, torch, transformers.

@@ -1,7 +1,8 @@
-"""Where an answer stands in a schema with quotes.
+"""The cursor that follows an answer through a schema with quotes.
 
-Inside a quote, the mask comes from the source's trie. Outside, it is the tier's own for the skeleton, with the tokens
-that run on into a quote. A union may leave open whether a string is a quote, so there can be several readings.
+Inside a quote, the mask comes from a trie of the source. Outside, it is the tier's mask for the skeleton, plus the
+tokens that continue into a quote. A union may leave open whether a string is a quote, so the cursor tracks several
+parses at once.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -23,23 +24,23 @@ from .skeleton import Opening, Skeleton
 from .tokens import Inside
 
 _MARK = ord('"')
-# Only a union of unions can have more. Dropping a reading forbids some answers, and lets no wrong one through.
+# Only nested unions can have more parses. Dropping one forbids some valid answers, but never allows an invalid one.
 _MAX_READINGS = 256
 _MAX_FORCED_BYTES = 4_096
 
 
 class _Reading(NamedTuple):
     rest: Expression
-    """Inside a quote, what follows it."""
+    """The part of the skeleton that remains to be matched. Inside a quote, this is what follows the quote."""
     run: Run | None
-    """The quote so far, if it is inside one."""
+    """The trie node for the quote written so far, or None outside a quote."""
     tier: MatcherCursor | TableCursor
     unread: bytes
-    """The skeleton's text that `tier` has yet to be given. It catches up only when its mask is needed."""
+    """Skeleton text that `tier` has not consumed yet. It catches up only when its mask is needed."""
 
 
 class FilledSkeleton:
-    """A skeleton with one source's quotes. The samples of a request share it."""
+    """A skeleton with a trie of one source's quotes for each slot. All samples of a request share it."""
 
     def __init__(self, skeleton: Skeleton, roots: list[Run]) -> None:
         self.skeleton, self.roots = skeleton, roots
@@ -49,7 +50,7 @@ class FilledSkeleton:
         return QuoteCursor(self)
 
     def inside(self, run: Run, prefix: bytes) -> Inside:
-        """At a quote's start this walks the whole source, so it is done once."""
+        """Return the tokens that continue a quote. At a quote's start this walks the whole source, so it is cached."""
         if run.depth:
             return self.skeleton.trie.inside(run, prefix)
         if (run, prefix) not in self._at_roots:
@@ -123,11 +124,11 @@ class QuoteCursor(Cursor):
         return readings
 
     def _read(self, reading: _Reading, piece: bytes) -> Iterator[_Reading]:
-        """`piece` has no quotation mark before its last byte."""
+        """Yield each parse that results from consuming `piece`, which has a quotation mark only as its last byte."""
         rest, run, tier, unread = reading
         if run is not None:
             for byte in piece:
-                if byte == _MARK and run.is_quote():  # One in the quote comes after a backslash, where none can end.
+                if byte == _MARK and run.is_quote():  # An escaped mark follows a backslash, where no quote ends.
                     run = None
                     break
                 if (run := run.children().get(byte)) is None:
@@ -149,14 +150,14 @@ class QuoteCursor(Cursor):
                 tier.read(unread)
                 self._readings[index] = _Reading(rest, run, tier, b"")
             tier.fill_mask(mask)
-        except ConstraintError:  # The tier sees sooner than a rest that no text can pass a filter.
+        except ConstraintError:  # The tier detects an unsatisfiable filter earlier than the derivatives do.
             if is_alone:
                 raise
             mask.fill(0)
         return mask
 
     def _tokens_in_quote(self, run: Run, rest: Expression, prefix: bytes) -> list[int]:
-        """The longer tokens that start with `prefix` and go on with the quote, or close it and go on with `rest`."""
+        """Return the tokens that extend `prefix` by continuing the quote, or by closing it and matching `rest`."""
         inside = self._filled.inside(run, prefix)
         tokens = inside.tokens.copy()
         for closing in inside.closings:
@@ -175,7 +176,7 @@ class QuoteCursor(Cursor):
         ]
 
     def _next_bytes(self, readings: list[_Reading]) -> set[int]:
-        """All of them, unless there are more than two."""
+        """Return the bytes that can come next. If there are more than two, some may be left out."""
         options: set[int] = set()
         for rest, run, _, _ in readings:
             options.update(self._skeleton.next_bytes(rest) if run is None else run.children())
@@ -184,14 +185,14 @@ class QuoteCursor(Cursor):
         return options
 
     def _forced_text(self, readings: list[_Reading]) -> bytes:
-        """The start of it."""
+        """Return a prefix of the text that must come next, which is empty if there is a choice."""
         if len(readings) == 1 and readings[0].run is None:
             return self._skeleton.forced_text(readings[0].rest)
         options = self._next_bytes(readings)
         return bytes(options) if len(options) == 1 else b""
 
     def _has_longer_token(self, text: bytes, readings: list[_Reading], kept: Sequence[int], _: object) -> bool:
-        """Whether a token that starts after those `kept` of the forced `text` can go on past it, to `readings`."""
+        """Tell whether a token that starts after the `kept` tokens of the forced `text` can continue past its end."""
         prefix = text[len(self._skeleton.vocabulary.join(kept)) :]
         return any(
             self._tokens_outside(rest, prefix) if run is None else self._tokens_in_quote(run, rest, prefix)

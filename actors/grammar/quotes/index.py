@@ -1,6 +1,6 @@
-"""One source as masks see it: its bytes inside a JSON string, and a trie of the quotes that each slot can take.
+"""Indexes a source text for masks: its JSON-escaped bytes, and a trie of the quotes that each slot can take.
 
-The trie is built only where an answer or a mask goes. Each of its nodes leads on to a whole quote.
+The trie is built lazily, only where an answer or a mask goes. Every node is a prefix of at least one valid quote.
 """
 
 import json
@@ -21,13 +21,13 @@ from .reach import farthest_ends
 
 Step = Callable[[Expression, int], Expression]
 _Occurrences = list[list[int]] | NDArray[np.int32]
-"""For each, the byte offsets of its start and of the farthest end that it can reach."""
+"""For each occurrence, the byte offsets of its start and of the farthest end that it can reach."""
 
 _ASCII_WIDTHS = np.array([len(json.dumps(chr(code), ensure_ascii=False)) - 2 for code in range(129)], np.int32)
 _WIDER_FROM = np.array([0x80, 0x800, 0x10000], np.uint32)
-# Up to this many occurrences are quicker in a list than in an array.
+# Up to this many occurrences, a list is faster than an array.
 _FEW = 96
-# Deeper nodes with many occurrences are not kept, or a source that repeats itself would fill the memory with them.
+# Deeper nodes with many occurrences are not cached, or a repetitive source would fill the memory with them.
 _KEPT_DEPTH = 8
 _SEARCHED_OCCURRENCES = 32
 
@@ -38,7 +38,7 @@ class SourceIndex:
         self.step = step
         codes = np.frombuffer(source.encode("utf-32-le"), np.uint32)
         self.offsets = np.zeros(len(source) + 1, np.int32)
-        """Where each character starts in `data`."""
+        """The byte offset in `data` of each character of the source."""
         widths = _ASCII_WIDTHS[np.minimum(codes, 128)] + _WIDER_FROM.searchsorted(codes, side="right")
         np.cumsum(widths, out=self.offsets[1:])
         self._edges = edges
@@ -49,13 +49,13 @@ class SourceIndex:
         self._barriers = np.append(np.flatnonzero(np.isin(codes, unspelled)) if unspelled else [], len(source))
 
     def root(self, slot: TextQuote) -> "Run | None":
-        """The empty run, from which the slot's quotes grow. None if the source has none."""
+        """Return the root of the trie of the source's quotes that fit `slot`, or None if there are none."""
         pattern = None if slot.strings is ANY_TEXT else escaped(slot.strings)
         occurrences = self._starts(slot, pattern)
         return Run(self, slot, _compact(occurrences), 0, pattern) if len(occurrences) else None
 
     def earliest_end(self, start: int, slot: TextQuote) -> int:
-        """The byte offset at which a run from `start` becomes long enough."""
+        """Return the byte offset at which a quote that begins at `start` reaches the slot's minimum length."""
         offsets = self.offsets.data
         return offsets[bisect_left(offsets, start) + max(slot.length.low, 1)]
 
@@ -80,7 +80,7 @@ class SourceIndex:
 
 
 def listed_root(quotes: Iterable[str], vocabulary: Vocabulary, step: Step) -> "Run | None":
-    """Return the empty run of a trie that holds just these quotes, or None if there are none."""
+    """Return the root of a trie of exactly these quotes, less any that the tokenizer cannot encode, or None."""
     spelled = [quote for quote in quotes if all(_can_spell(vocabulary, character) for character in quote)]
     if not spelled:
         return None
@@ -93,7 +93,7 @@ def listed_root(quotes: Iterable[str], vocabulary: Vocabulary, step: Step) -> "R
 
 
 class Run:
-    """A node of the trie: the first `depth` bytes of some quotes, with the places at which they occur."""
+    """A node of the quote trie: a prefix of `depth` bytes, with the positions at which it occurs in the source."""
 
     __slots__ = ("_children", "_ending", "_index", "_occurrences", "_pattern", "_slot", "depth")
 
@@ -105,7 +105,7 @@ class Run:
         self._ending: bytes | None = None
 
     def is_quote(self) -> bool:
-        """Whether it may end here."""
+        """Tell whether this prefix is a complete quote, so that the string may end here."""
         occurrences, depth, index = self._occurrences, self.depth, self._index
         if not depth or (self._pattern is not None and not self._pattern.nullable):
             return False
@@ -117,7 +117,7 @@ class Run:
         return bool(index.is_end[occurrences[:, 0] + depth].any())
 
     def children(self) -> dict[int, "Run"]:
-        """By the next byte."""
+        """Return the child nodes, keyed by the next byte."""
         if self._children is not None:
             return self._children
         index, pattern = self._index, self._pattern
@@ -136,14 +136,14 @@ class Run:
         return run
 
     def only_way(self, longest: int) -> bytes | None:
-        """If it occurs once, the bytes that can follow."""
+        """Return up to `longest` bytes that follow this prefix in the source, or None if it occurs more than once."""
         if len(self._occurrences) > 1:
             return None
         start, end = self._occurrences[0]
         return self._index.data[start + self.depth : min(end, start + self.depth + longest)]
 
     def ending(self) -> bytes:
-        """A few bytes that make it a whole quote. They are looked for at the occurrences that reach least far."""
+        """Return a short text that completes this prefix into a quote. Only the shortest occurrences are searched."""
         if self._ending is None:
             occurrences = np.asarray(self._occurrences)
             nearest = np.argsort(occurrences[:, 1] - occurrences[:, 0], kind="stable")[:_SEARCHED_OCCURRENCES]
@@ -170,7 +170,7 @@ class Run:
             return dict(groups)
         alive = occurrences.compress(occurrences[:, 0] + depth < occurrences[:, 1], axis=0)
         following = np.frombuffer(data, np.uint8).take(alive[:, 0] + depth)
-        ordered = alive.take(following.argsort(kind="stable"), axis=0)  # For bytes that is a radix sort.
+        ordered = alive.take(following.argsort(kind="stable"), axis=0)  # numpy uses a radix sort for bytes.
         counts = np.bincount(following)
         present = np.flatnonzero(counts)
         spans = zip(present.tolist(), counts[present].tolist(), counts.cumsum()[present].tolist(), strict=True)
@@ -183,5 +183,5 @@ def _compact(occurrences: NDArray[np.int32]) -> _Occurrences:
 
 @lru_cache(maxsize=16_384)
 def _can_spell(vocabulary: Vocabulary, character: str) -> bool:
-    """Some vocabularies lack rare bytes. A quote that went on past such a character could never be finished."""
+    """Tell whether the vocabulary can encode the character. If not, a quote through it could never be finished."""
     return vocabulary.spell_shortest(json.dumps(character, ensure_ascii=False)[1:-1].encode()) is not None

@@ -1,6 +1,6 @@
-"""How far a quote with a pattern can reach from each start, in one pass over the source.
+"""Finds how far a quote with a pattern can extend from each start, in one pass over the source.
 
-Starts that have led the pattern to the same state have the same future, so they go on as one group.
+Starts that have brought the pattern to the same state behave alike from then on, so they are merged into one group.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ NO_END = -1
 
 
 class _Groups:
-    """A union-find in which a group keeps the ends that it found before it was merged."""
+    """A union-find over the starts of quotes, in which a group keeps the ends that it found before it was merged."""
 
     def __init__(self, starts: int) -> None:
         self._parents = list(range(starts))
@@ -43,9 +43,9 @@ def farthest_ends(
     pattern: Expression,
     step: Callable[[Expression, int], Expression],
 ) -> list[int]:
-    """For each boundary but the last, the farthest one up to its limit such that `pattern` matches what is between.
+    """Return, for each boundary but the last, the farthest end up to its limit of a match of `pattern` from there.
 
-    The limits ascend. `is_end` tells, by offset, at which boundaries a quote may end.
+    A boundary without a match gets NO_END. `limits` must ascend. `is_end` tells, by offset, where a quote may end.
     """
     groups, ends = _Groups(len(limits)), list[int]()
     live: dict[Expression, int] = {}

@@ -1,4 +1,4 @@
-"""A schema with quotes, ready for any source."""
+"""A compiled schema with quotes, which can be bound to any source text."""
 
 from collections.abc import Callable
 from functools import cache, lru_cache
@@ -21,8 +21,11 @@ _MAX_NARROWED_SKELETONS = 64
 
 
 class QuotedSchema:
-    """A source may have no quote for some slot. Masks must then keep out of every part that needs one, so such sources
-    share a narrower skeleton."""
+    """Binds the grammar of a schema with quotes to each request's source.
+
+    A source may have no quote for some slot. Masks must then avoid every part of the schema that needs one, so sources
+    that lack the same slots share a narrower skeleton.
+    """
 
     def __init__(self, params: StructuredOutputsParams, tier: Matcher | TableMatcher, vocabulary: Vocabulary) -> None:
         self._params, self._vocabulary = params, vocabulary
@@ -31,7 +34,7 @@ class QuotedSchema:
         self._without: Callable[[frozenset[Slot]], Skeleton] = lru_cache(_MAX_NARROWED_SKELETONS)(self._skeleton)
 
     def fill(self, source: str) -> FilledSkeleton:
-        """A ConstraintError if every answer needs a quote that the source does not have."""
+        """Bind the schema to `source`. Raises a ConstraintError if every answer needs a quote that the source lacks."""
         vocabulary, step = self._vocabulary, self._steps.derivatives.step
         index = cache(lambda: SourceIndex(source, boundaries(source), vocabulary, step))
 

@@ -1,6 +1,6 @@
-"""A schema's texts with a placeholder for each quote, and all that can be known of them without a source.
+"""The skeleton: a schema's grammar with a placeholder for each quote, and cached queries that need no source.
 
-A place in the skeleton is the expression of what is left to read, here called a rest.
+A position in the skeleton is the expression for the text that remains to be matched, named `rest` in the code.
 """
 
 from collections.abc import Sequence
@@ -24,21 +24,21 @@ _MARK = ord('"')
 
 
 class Entry(NamedTuple):
-    """A quote that starts after a quotation mark."""
+    """A quote that can start right after a quotation mark: its slot number, and what follows it."""
 
     slot: int
     rest: Expression
-    """What follows its closing mark."""
+    """The expression for the text after the quote's closing quotation mark."""
 
 
 class Opening(NamedTuple):
     prefix: bytes
-    """The start of some tokens, through the quotation mark."""
+    """The first bytes of a token that opens a quote, up to and including the quotation mark."""
     entry: Entry
 
 
 class Steps:
-    """Derivatives that are forgotten at a limit, so that memory stays flat."""
+    """Holds a `Derivatives` cache, and replaces it when it grows too large, to bound its memory."""
 
     def __init__(self) -> None:
         self._derivatives = Derivatives()
@@ -73,7 +73,10 @@ class Skeleton:
         self.tokens_after = remember(self._tokens_after)
 
     def _after(self, rest: Expression, piece: bytes) -> Expression:
-        """`piece` has no quotation mark before its last byte. An answer cannot write a placeholder."""
+        """Return what remains of `rest` after `piece`, which has a quotation mark only as its last byte.
+
+        An answer may not write a placeholder itself, so that gives NOTHING.
+        """
         if piece.startswith(PLACEHOLDER_START) and self.entries(rest):
             return NOTHING
         return self._steps.derivatives.after(rest, piece)
@@ -86,13 +89,13 @@ class Skeleton:
         return tuple(entry for entry in entries if entry.rest is not NOTHING)
 
     def _next_bytes(self, rest: Expression) -> tuple[int, ...]:
-        """The first two that can come next outside a quote."""
+        """Return up to two of the bytes that can come next outside a quote, enough to tell whether one is forced."""
         options = chain.from_iterable(run for run, _ in self._steps.derivatives.moves(rest))
         hidden = PLACEHOLDER_START if self.entries(rest) else b""
         return tuple(islice((byte for byte in options if byte not in hidden), 2))
 
     def _forced_text(self, rest: Expression) -> bytes:
-        """What has to come next, up to where a quote may start."""
+        """Return the text that must come next, up to where a quote may start."""
         text = bytearray()
         while not rest.nullable and not self.entries(rest) and len(options := self.next_bytes(rest)) == 1:
             text.append(options[0])
@@ -100,7 +103,7 @@ class Skeleton:
         return bytes(text)
 
     def _forced_tokens(self, rest: Expression) -> list[int] | None:
-        """None where they depend on the source, because the text or a longer token runs into a quote."""
+        """Return the forced tokens, or None if they depend on the source: they or a longer token enter a quote."""
         text, undecided = self.forced_text(rest), list[Opening]()
         end = self._steps.derivatives.after(rest, text)
 
@@ -113,7 +116,7 @@ class Skeleton:
         return None if undecided or self.entries(end) else tokens
 
     def _openings(self, rest: Expression) -> tuple[list[Opening], list[int]]:
-        """How one token can open a quote and go on, and the tokens that would go on with a placeholder instead."""
+        """Return the token prefixes that open a quote at `rest`, and the tokens that would write a placeholder."""
         openings = []
         for prefix in self.trie.openers:
             opened = rest
@@ -124,7 +127,7 @@ class Skeleton:
         return openings, [token for prefix in prefixes for token in self.trie.starting_with(prefix + PLACEHOLDER_START)]
 
     def _tokens_after(self, rest: Expression, prefix: bytes) -> tuple[list[int], list[Opening]]:
-        """The longer tokens that start with `prefix` and go on with `rest`: outside quotes, and into one."""
+        """Return the tokens that extend `prefix` and match `rest` outside quotes, and prefixes that open a quote."""
         tokens, openings = list[int](), list[Opening]()
         pending = [(rest, prefix)]
         while pending:

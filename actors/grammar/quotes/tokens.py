@@ -1,4 +1,4 @@
-"""A vocabulary read as a trie, and its tokens that hold a quotation mark."""
+"""Searches a vocabulary as a trie, to find the tokens that open, continue or close a quote."""
 
 import re
 from bisect import bisect_left
@@ -16,23 +16,26 @@ _tries: WeakKeyDictionary[Vocabulary, "TokenTrie"] = WeakKeyDictionary()
 
 class Inside(NamedTuple):
     tokens: list[int]
-    """Those that end inside the quote."""
+    """The tokens that continue the quote without closing it."""
     closings: list[bytes]
-    """The starts of those that close it, through its quotation mark."""
+    """The prefixes of the tokens that close the quote, up to and including the quotation mark."""
 
 
 class TokenTrie:
-    """A node is a text, and its tokens are found by bisection, which takes no memory."""
+    """A vocabulary viewed as a trie.
+
+    A node is a byte prefix, found by bisecting the sorted tokens, so none is stored.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._texts = [*vocabulary.sorted_texts, b"\xff\xff"]  # No search runs past this last one.
+        self._texts = [*vocabulary.sorted_texts, b"\xff\xff"]  # A sentinel, so that no search runs past the end.
         self._ids: list[int] = vocabulary.sorted_ids.tolist()
         self._longest = max(map(len, self._texts))
         marks = [(text, mark.start()) for text in self._texts if b'"' in text for mark in re.finditer(b'"', text)]
         self._before_mark = {text[:index] for text, index in marks}
         passed = {text[: index + 1] for text, index in marks if index + 1 < len(text)}
         self.openers = sorted(filter(_MAY_OPEN_VALUE.search, passed))
-        """The texts with which a token can open a string that is a value, and then go on."""
+        """The token prefixes that open a JSON string value, for tokens that continue past the quotation mark."""
 
     @classmethod
     def of(cls, vocabulary: Vocabulary) -> "TokenTrie":
@@ -47,7 +50,7 @@ class TokenTrie:
         return self._ids[bisect_left(self._texts, text) : bisect_left(self._texts, text + b"\xff")]
 
     def next_bytes(self, text: bytes) -> Iterator[int]:
-        """Those with which a token goes on after `text`."""
+        """Yield each byte that follows the prefix `text` in some token."""
         texts = self._texts
         index = bisect_left(texts, text + b"\0")
         while texts[index].startswith(text) and (byte := texts[index][len(text)]) < 0xFF:
@@ -55,7 +58,7 @@ class TokenTrie:
             index = bisect_left(texts, text + BYTES[byte + 1], index)
 
     def inside(self, run: Run, prefix: bytes) -> Inside:
-        """The tokens that start with `prefix`, and then go on with the quote of which `run` has been written."""
+        """Find the tokens that start with `prefix` and then continue or close the quote written so far, `run`."""
         texts, ids, before_mark = self._texts, self._ids, self._before_mark
         tokens, closings = [], []
         pending = [(run, prefix, 0)]
@@ -73,7 +76,7 @@ class TokenTrie:
                     if texts[index].startswith(longer):
                         pending.append((child, longer, index))
                 continue
-            for length in range(1, len(way) + 1):  # Most of a source's trie is such paths, which need no nodes.
+            for length in range(1, len(way) + 1):  # Most of a source's trie is unbranched, and needs no nodes.
                 longer = text + way[:length]
                 first = bisect_left(texts, longer, first)
                 while texts[first] == longer:

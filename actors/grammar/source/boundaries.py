@@ -1,4 +1,4 @@
-"""Which runs of a source are quotes.
+"""Decides which substrings of a source text count as quotes.
 
 A quote has no white space at either end, and splits no word, number or grapheme cluster.
 """

@@ -1,4 +1,4 @@
-"""Finds the dates of a source, and reads their values. Names and patterns come from CLDR."""
+"""Finds the dates in a source text, and parses them. Month names and date patterns come from CLDR."""
 
 import datetime
 import re
@@ -15,7 +15,7 @@ from .boundaries import WORD
 _ENGLISH = ("en", "en_GB")  # One has "Sep", and the other "Sept".
 _WIDTHS = ("abbreviated", "wide")
 
-# These patterns see folded text, which is in lower case with ASCII digits.
+# These patterns run on folded text, which is in lower case, with no accents and with ASCII digits.
 _DAY = r"(?<!\d)(?P<day>\d\d?)(?!\d)"
 _ORDINAL_DAY = _DAY + "(?:st|nd|rd|th|er|o|°)?"
 _MONTH = r"(?<!\d)(?P<month>\d\d?)(?!\d)"
@@ -23,7 +23,7 @@ _YEAR = r"(?<!\d)(?P<year>\d{4}|\d\d(?![.,:]\d))(?!\d)"
 _FULL_YEAR = r"(?<!\d)(?P<year>\d{4})(?!\d)"
 _GAP = r"[\s,./'\u2019-]{0,5}"
 _SEPARATOR = r"(?P<separator>[\u200e\u200f ]?[./-] ?)"
-# Only a year in full makes a date of 29-03/2018.
+# Mixed separators, as in 29-03/2018, make a date only with a four-digit year.
 _NEXT_SEPARATOR = r"(?:(?P=separator)|[./-] ?(?=(?:19|20)\d\d))"
 _NUMERIC = {
     "dmy": _DAY + _SEPARATOR + _MONTH + _NEXT_SEPARATOR + _YEAR,
@@ -40,7 +40,7 @@ _NEAR_DIGITS = re.compile(rf"\d\d*(?:\D{{1,{_REACH}}}\d+)*")
 
 
 class _Folding(dict[int, str]):
-    """A table for `str.translate` that drops case and accents. It keeps offsets, since it maps one to one."""
+    """A `str.translate` table that removes case and accents. It maps one character to one, so offsets are kept."""
 
     def __missing__(self, code: int) -> str:
         character = chr(code)
@@ -53,7 +53,7 @@ _FOLDING = _Folding()
 
 
 def find_dates(source: str, locale: Locale | None) -> Iterator[tuple[int, int, tuple[datetime.date, ...]]]:
-    """Yield the start, the end and the readings of each date. Under a locale, a date has one reading."""
+    """Yield the start, the end and the possible values of each date in `source`. A locale leaves one value."""
     (patterns, months), text = _spellings(locale), source.translate(_FOLDING)
     readings: dict[tuple[int, int], dict[datetime.date, None]] = {}
     with_full_year = bytearray(len(text))
@@ -97,7 +97,7 @@ def _is_part_of_more(found: re.Match[str]) -> bool:
 
 @lru_cache(maxsize=64)
 def _spellings(locale: Locale | None) -> tuple[list[re.Pattern[str]], dict[str, int]]:
-    """Return the patterns of dates, with the locale's preferred reading first, and the months by their names."""
+    """Return the regexes for dates, with the locale's preferred order first, and the month numbers by name."""
     months = {
         name: number
         for language in [*map(Locale.parse, _ENGLISH), *filter(None, [locale])]
@@ -136,7 +136,7 @@ def _orders(locale: Locale | None) -> list[str]:
 
 
 def _from_cldr(pattern: str, locale: Locale, month_name: str) -> str:
-    """Translate a CLDR date pattern, such as "d 'de' MMMM 'de' y"."""
+    """Translate a CLDR date pattern, such as "d 'de' MMMM 'de' y", into a regex for folded text."""
     weekdays = [name for days in locale.days.values() for width in _WIDTHS for name in days[width].values()]
     eras = [names[1] for names in locale.eras.values()]
     parts = []
@@ -154,7 +154,7 @@ def _from_cldr(pattern: str, locale: Locale, month_name: str) -> str:
 
 
 def _forms(name: str) -> set[str]:
-    """Return a name as folded text has it, whether its accents are composed or not."""
+    """Return the folded forms of a month, day or era name, with its accents both composed and decomposed."""
     forms = name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
     return {form.translate(_FOLDING).removesuffix(".") for form in forms}
 

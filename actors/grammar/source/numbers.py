@@ -1,4 +1,4 @@
-"""Finds the numbers of a source, and reads their values."""
+"""Finds the numbers in a source text, and parses them."""
 
 import re
 import unicodedata
@@ -14,7 +14,10 @@ from babel.numbers import list_currencies
 MAX_SPELLING = 80
 
 _Spaces = Literal["separate", "group before a decimal comma", "group"]
-"""What an ordinary space between digits does. A no-break or thin space always groups them."""
+"""Whether an ordinary space between digits splits numbers or groups thousands.
+
+No-break and thin spaces always group.
+"""
 
 _FIXED_SPACES = "\u00a0\u2007\u2009\u202f"
 _SPACE = f"[ {_FIXED_SPACES}]"
@@ -42,9 +45,9 @@ _TWO_READINGS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 
 @cache
 def number_pattern(spaces: _Spaces = "group before a decimal comma", *, doubtful: bool = False) -> regex.Pattern[str]:
-    """Build the pattern of a whole number, with its sign or its accounting brackets.
+    """Build the regex for a complete number, with its sign or its accounting brackets.
 
-    `doubtful` also takes what may be no sign: the brackets of a remark, and the hyphen of "RM-0.02".
+    `doubtful` also matches what might not be a sign: the brackets of a remark, and the hyphen of "RM-0.02".
     """
 
     def grouped(separator: str) -> str:
@@ -66,7 +69,7 @@ def number_pattern(spaces: _Spaces = "group before a decimal comma", *, doubtful
     codes = "|".join(sorted(list_currencies()))
     currency = rf"(?:\p{{Lu}}{{0,3}}\p{{Sc}}|(?=\p{{Lu}}{{3}})(?:{codes})|\p{{Lu}}\p{{L}}(?= ?[\d,]{{1,20}}\.\d\d))"
     amount = f"(?:{currency}{_SPACE}?)?{digits}"
-    # After a word or a number, a hyphen joins: PO-1182, 10-20, 5%-10%.
+    # After a word or a number, a hyphen is not a minus sign: PO-1182, 10-20, 5%-10%.
     sign = rf"(?:(?<![\p{{Cased}}\p{{N}}\p{{Pd}}%)]){_MINUS}|(?<!\d)\u2212){_BIDI}?"
     if doubtful:
         sign = rf"(?:{_BIDI}?{sign}|(?<=\p{{L}})-(?=[\d,.]{{1,20}}[.,]\d\d\b))"
@@ -78,7 +81,7 @@ def number_pattern(spaces: _Spaces = "group before a decimal comma", *, doubtful
 
 
 def find_numbers(source: str, locale: Locale | None) -> Iterator[tuple[int, int, tuple[Decimal, ...]]]:
-    """Yield the start, the end and the readings of each number. Under a locale, a number has one reading."""
+    """Yield the start, the end and the possible values of each number in `source`. A locale leaves one value."""
     symbols = locale and locale.number_symbols["latn"]
     patterns = [number_pattern("group"), number_pattern("group", doubtful=True)]
     if symbols and not symbols["group"].isspace():  # There, "2 480.00" may be two cells of a table.
@@ -92,7 +95,7 @@ def find_numbers(source: str, locale: Locale | None) -> Iterator[tuple[int, int,
 
 
 def number_readings(spelling: str, decimal_symbol: str | None = None) -> tuple[Decimal, ...]:
-    """Return the values that a number's spelling can have. `decimal_symbol` settles one such as 1.480."""
+    """Return the values that a written number can have. `decimal_symbol` decides an ambiguous one such as 1.480."""
     found = _DIGITS.search(spelling)
     if not found or len(spelling) > MAX_SPELLING or any(map(str.isnumeric, spelling[found.end() :])):
         return ()

@@ -1,4 +1,4 @@
-"""The dates and numbers of a source, by their spellings."""
+"""Lists the dates and numbers of a source text, keyed by their spelling there."""
 
 import datetime
 from decimal import Decimal
@@ -15,19 +15,19 @@ Value = datetime.date | Decimal
 
 class Spelling(NamedTuple):
     readings: tuple[Value, ...]
-    """The values that it can have. There are several only without a locale."""
+    """The dates or numbers that the spelling can mean. There are several only without a locale, as for 03/04/2031."""
     starts: list[int]
-    """The offsets at which the source has it."""
+    """The offsets at which the spelling occurs in the source."""
 
 
 class Source(NamedTuple):
-    """The text from which quotes are copied, and the locale in which it is read."""
+    """The text from which quotes are copied, and the locale in which its dates and numbers are parsed."""
 
     text: str
     locale: str | None = None
 
     def spellings(self, kind: Kind) -> dict[str, Spelling]:
-        """Return the source's dates or numbers, in the order of their first occurrences."""
+        """Return the source's dates or numbers, keyed by their text, in the order of first occurrence."""
         return _spellings(self, kind)
 
 

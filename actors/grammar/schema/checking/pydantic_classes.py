@@ -1,4 +1,4 @@
-"""What a Pydantic class knows beyond its schema. Only a constraint with a class imports this, and Pydantic."""
+"""Validates answers with a Pydantic class, and derives its schemas. Imported lazily, since it needs Pydantic."""
 
 import json
 import re
@@ -38,7 +38,7 @@ class PydanticClass:
             self._model = model = schema.load_class()
         except ValueError as error:
             raise ConstraintError(str(error)) from None
-        # cloudpickle loads a later state of a class into the same object, so this state's validator is taken now.
+        # cloudpickle can later load another version of the class into the same object, so capture the validator now.
         is_usual = (
             getattr(model.model_validate_json, "__func__", None) is vars(BaseModel)["model_validate_json"].__func__
         )
@@ -54,17 +54,17 @@ class PydanticClass:
         return self._generate(_ForColumns)
 
     def error(self, text: str) -> str | None:
-        """Why the class does not accept `text`, in one line, or None if it does."""
+        """Return a one-line reason why the class rejects the JSON `text`, or None if it accepts it."""
         try:
             self._validate(text)
-        except BaseException as error:  # A validator is the user's code, and even its `sys.exit` fails one sample.
+        except BaseException as error:  # A validator is the user's code. Even its `sys.exit` fails just one sample.
             if isinstance(error, KeyboardInterrupt) and threading.current_thread() is threading.main_thread():
                 raise
             return f"{self._model.__name__} rejects the answer{_reason(error):.300}"
         return None
 
     def _generate(self, generator: type[GenerateJsonSchema]) -> _Schema:
-        """A schema that was edited, or that the class makes in a way of its own, stays as it is."""
+        """Generate the class's schema with `generator`, unless the user edited or customized the schema."""
         try:
             usual = self._model.model_json_schema(schema_generator=GenerateJsonSchema)
         except TypeError:
@@ -85,7 +85,10 @@ def _reason(error: BaseException) -> str:
 
 
 class _ForValidation(GenerateJsonSchema):
-    """Leaves to the class what Pydantic's schema gets wrong, so that no answer could meet both."""
+    """Generates the schema for validation, without the keywords that would reject values that the class accepts.
+
+    These are the formats of naive times, and the schemas of dict keys. The class itself checks both.
+    """
 
     def datetime_schema(self, schema: Any) -> _Schema:
         return {"type": "string"} if _is_naive(schema) else super().datetime_schema(schema)
@@ -100,7 +103,7 @@ class _ForValidation(GenerateJsonSchema):
 
 
 class _ForColumns(GenerateJsonSchema):
-    """Marks each Decimal that declares its places, so that its column can be a decimal one."""
+    """Generates the schema for output columns, marking each Decimal with declared places as a decimal column."""
 
     def decimal_schema(self, schema: Any) -> _Schema:
         if schema.get("decimal_places") is None:
@@ -109,7 +112,7 @@ class _ForColumns(GenerateJsonSchema):
 
 
 class _ForMasks(GenerateJsonSchema):
-    """Pydantic's schema allows any string in many places where the class parses one. This allows those that parse."""
+    """Generates the schema for masks. Where Pydantic's allows any string, this allows only those the class parses."""
 
     def generate(self, schema: Any, mode: Any = "validation") -> _Schema:
         generated = super().generate(schema, mode)
@@ -145,7 +148,7 @@ class _ForMasks(GenerateJsonSchema):
     counter_schema = frozendict_schema = ordered_dict_schema = dict_schema
 
     def _as_keys(self, values: _Schema) -> _Schema:
-        """The strings that stand for these values where they are the keys of an object."""
+        """Convert the schema of a dict's keys into a schema of the strings that represent them in JSON."""
         if "$ref" in values:
             return self._as_keys(self.definitions.get(self.json_to_defs_refs[values["$ref"]], {}))
         if "anyOf" in values:
@@ -168,7 +171,7 @@ def _in_string(number: _Schema) -> _Schema:
 
 
 def _decimal_pattern(max_digits: int | None, places: int | None) -> str | None:
-    """Pydantic counts neither the zeros that end a fraction nor a zero before the point."""
+    """Return a pattern for decimals within these limits. Like Pydantic, it ignores trailing zeros and a leading 0."""
 
     def spelled(whole: int | None, after: int) -> str:
         fraction = rf"\.[0-9]{{1,{after}}}0*" if after else r"\.0+"

@@ -1,6 +1,7 @@
-"""Chooses, among the occurrences of each quote of an answer, the one that is its span.
+"""Chooses each quote's span, among the occurrences of its text in the source.
 
-In order, it prefers one that stands alone, one that no other span covers, and the one nearest to the quote's siblings.
+In order, it prefers an occurrence that stands alone, one that no other span covers, and the one nearest to the quote's
+siblings in the answer.
 """
 
 import re
@@ -30,11 +31,11 @@ class _Quote:
     path: Path
     text: str
     starts: _Offsets
-    """The occurrences that are still in question. Once it is placed, there is one."""
+    """The start offsets of the remaining candidate occurrences. Once the quote is placed, only one is left."""
 
 
 def find_spans(answer: Any, kinds: dict[str, Kind | None], source: Source) -> list[Span]:
-    """Return the spans of a parsed answer, in its order.
+    """Return the span in the source of each quote of a parsed answer, in the answer's order.
 
     `kinds` has the JSON pointer of each quote, and says whether it is a date, a number or, for None, plain text.
     """
@@ -67,7 +68,7 @@ class _Placement:
             self._families[quote.path[:-1]].append(quote)
 
     def place_all(self) -> None:
-        """Place first the quotes that have one occurrence, and then the longer ones, which may hold shorter ones."""
+        """Choose an occurrence for each quote: unique ones first, then longer ones, which may contain shorter ones."""
         for quote in sorted(self._quotes, key=lambda quote: (len(quote.starts) > 1, -len(quote.text))):
             starts, length = quote.starts, len(quote.text)
             free = starts[~(self._covered[starts] | self._covered[starts + length - 1])]
@@ -78,7 +79,7 @@ class _Placement:
         self._order_repeats()
 
     def _distances(self, quote: _Quote, starts: _Offsets) -> _Offsets:
-        """Measure from each start to the nearest sibling, first in lines and then in characters."""
+        """Return the distance from each start to the quote's nearest sibling, ranked by lines and then characters."""
         siblings = self._siblings(quote)
         distances = np.full(len(starts), np.iinfo(np.intp).max)
         for sibling in [each for each in siblings if len(each.starts) == 1] or siblings:
@@ -88,13 +89,13 @@ class _Placement:
                 low = np.where(is_after, nearest + len(sibling.text), starts + len(quote.text))
                 high = np.maximum(np.where(is_after, starts, nearest), low)
                 lines = self._line_ends.searchsorted(high) - self._line_ends.searchsorted(low)
-                # Of two that are as near, the one in the answer's order wins.
+                # On a tie, prefer the occurrence that keeps the answer's order.
                 is_reversed = is_after != (self._ranks[sibling] < self._ranks[quote])
                 distances = np.minimum(distances, 2 * (lines * len(self._source) + high - low) + is_reversed)
         return distances
 
     def _siblings(self, quote: _Quote) -> list[_Quote]:
-        """Return the other quotes of its object. In an array, return its neighbours."""
+        """Return the other quotes of the same object, or the neighbours in an array, except those with equal text."""
         family = self._families[quote.path[:-1]]
         if quote.path and isinstance(quote.path[-1], int):
             at = family.index(quote)
@@ -102,7 +103,7 @@ class _Placement:
         return [each for each in family if each.text != quote.text]
 
     def _order_repeats(self) -> None:
-        """Where an array's items repeat a value, hand out its spans in the order in which the items stand."""
+        """Where an array's items repeat a quote, reassign its spans to follow the order of the items in the source."""
         repeats: dict[tuple[Any, ...], list[_Quote]] = defaultdict(list)
         for quote in self._quotes:
             repeats[quote.text, *(step if isinstance(step, str) else None for step in quote.path)].append(quote)

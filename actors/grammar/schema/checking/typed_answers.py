@@ -1,4 +1,4 @@
-"""Replaces the spellings of an answer's dates and numbers by their values, which is what the schema describes.
+"""Replaces the quoted dates and numbers of an answer by their parsed values, which are what the schema describes.
 
 Only the schema can tell which strings are such quotes. In a union, a value follows the first branch that has its shape:
 its types, its constants, its required keys and its quotes. The validator then checks the result in full.
@@ -32,10 +32,10 @@ class QuotedValue(NamedTuple):
 
 class Resolved(NamedTuple):
     value: Any
-    """The answer with values: a date as ISO text, and a number as an int or a Decimal."""
+    """The answer with its typed quotes parsed: a date as ISO text, and a number as an int or a Decimal."""
     quotes: dict[Path, QuotedValue]
     faults: list[str]
-    """Why it does not fit. An empty text stands for a fault that the validator will describe."""
+    """Why the answer does not fit the schema. An empty string stands for a fault that the validator will describe."""
 
     def error(self) -> str | None:
         """Say what is wrong with the quoted dates and numbers, if anything."""
@@ -53,7 +53,7 @@ class _Branch(NamedTuple):
 
 
 class Resolver:
-    """It serves every source of one schema, and threads may share it."""
+    """Finds and parses the quoted dates and numbers in answers to one schema, for any source. It is thread-safe."""
 
     def __init__(self, document: Document) -> None:
         self._root, self._brancher = load(document, Fuel()), Brancher(Fuel())
@@ -61,7 +61,10 @@ class Resolver:
         self._lock = threading.Lock()
 
     def resolve(self, answer: Any, source: Source, *, find_spellings: bool = False) -> Resolved:
-        """Read a parsed answer. With `find_spellings`, it may hold values where a model would write spellings."""
+        """Replace the quoted dates and numbers of a JSON answer by their values.
+
+        With `find_spellings`, the answer may already hold values, and their spellings are looked up in the source.
+        """
         return _Walk(self, source, find_spellings).resolve(answer, (self._root,), ())
 
     def branches(self, nodes: tuple[Node, ...]) -> list[_Branch]:
@@ -78,7 +81,8 @@ class Resolver:
 class _Walk:
     def __init__(self, resolver: Resolver, source: Source, find_spellings: bool) -> None:
         self._resolver, self._source, self._find_spellings = resolver, source, find_spellings
-        self._done: dict[tuple[Path, tuple[Node, ...]], Resolved] = {}  # Nested unions would take exponential time.
+        # A memo, or nested unions would take exponential time.
+        self._done: dict[tuple[Path, tuple[Node, ...]], Resolved] = {}
 
     def resolve(self, value: Any, nodes: Iterable[Node], path: Path) -> Resolved:
         if (key := (path, tuple(nodes))) not in self._done:
@@ -128,7 +132,7 @@ class _Walk:
         return Resolved(value, {}, [] if fits else [""])
 
 
-# A branch of another type is further from an array or an object than any that has faults inside it.
+# The fault count for an array or object under a branch of another type, so that any branch of its own type wins.
 _MISSHAPEN = 1_000
 
 

@@ -1,4 +1,4 @@
-"""The check of a finished JSON answer against the user's own schema."""
+"""Validates a finished JSON answer against the user's own schema, with jsonschema-rs."""
 
 import copy
 import json
@@ -23,7 +23,7 @@ from ..reading.paths import pointer, subschemas_and_targets
 # The validator reports the annotations of the subschemas that a value meets, which tells which strings are quotes.
 _QUOTE_ANNOTATION = "x-rayform-quoted"
 
-# The validator is built once for all sources, so each call leaves here its own, and the values of its typed quotes.
+# One validator serves all sources, so each call passes its source and the values of its typed quotes through this.
 _quotable: ContextVar[tuple[str | None, Collection[str | float]]] = ContextVar("quotable")
 
 
@@ -64,7 +64,7 @@ class JsonValidator:
             raise ConstraintError(f"the schema is malformed: {error!s:.300}") from None
 
     def error(self, value: Any, source: str | None = None, quoted_values: Collection[str | float] = ()) -> str | None:
-        """Say why a parsed answer is not valid. `quoted_values` has what its quoted dates and numbers were read as."""
+        """Return why a parsed answer is invalid, or None. `quoted_values` are its parsed quoted dates and numbers."""
         lent = _quotable.set((source, quoted_values))
         try:
             self._validator.validate(value)
@@ -77,7 +77,7 @@ class JsonValidator:
         return None
 
     def quoted_places(self, value: Any, source: str, quoted_values: Collection[str | float]) -> set[str]:
-        """Return the JSON pointers of the parts of a valid answer that meet a subschema with a quote."""
+        """Return the JSON pointers of the values in a valid answer that match a subschema marked as a quote."""
         lent = _quotable.set((source, quoted_values))
         try:
             notes = self._validator.evaluate(value).annotations()
@@ -91,7 +91,7 @@ class JsonValidator:
 
 
 def parse_json(text: str) -> Any:
-    """Refuses what `json.loads` would let through changed or unfit to store."""
+    """Parse JSON strictly: duplicate keys, non-finite numbers and lone surrogates raise a ValueError."""
     value = _DECODER.decode(text)
     try:
         (json.dumps(value, ensure_ascii=False) if "\\u" in text else text).encode()
@@ -111,7 +111,7 @@ def _with_quotes_annotated(root: Any) -> Any:
 def _describe(error: jsonschema_rs.ValidationError) -> str:
     keyword = error.kind.name
     message = " ".join(error.message.splitlines())
-    if len(message) > 300:  # It quotes the value first and gives the reason last.
+    if len(message) > 300:  # The message starts with the value and ends with the reason, so keep both ends.
         message = f"{message[:100]} ... {message[-195:]}"
     return f"{keyword} fails at {pointer(error.instance_path)}: {message}".replace("\n", "\\n")
 
