@@ -48,11 +48,11 @@ class SourceIndex:
         unspelled = [ord(character) for character in set(source) if not _can_spell(vocabulary, character)]
         self._barriers = np.append(np.flatnonzero(np.isin(codes, unspelled)) if unspelled else [], len(source))
 
-    def root(self, slot: TextQuote) -> "Run | None":
+    def root(self, slot: TextQuote) -> "QuotePrefix | None":
         """Return the root of the trie of the source's quotes that fit `slot`, or None if there are none."""
         pattern = None if slot.strings is ANY_TEXT else escaped(slot.strings)
         occurrences = self._starts(slot, pattern)
-        return Run(self, slot, _compact(occurrences), 0, pattern) if len(occurrences) else None
+        return QuotePrefix(self, slot, _compact(occurrences), 0, pattern) if len(occurrences) else None
 
     def earliest_end(self, start: int, slot: TextQuote) -> int:
         """Return the byte offset at which a quote that begins at `start` reaches the slot's minimum length."""
@@ -79,7 +79,7 @@ class SourceIndex:
         return np.stack([offsets[starts], ends], axis=1).compress(long_enough & is_start[starts], axis=0)
 
 
-def listed_root(quotes: Iterable[str], vocabulary: Vocabulary, step: Step) -> "Run | None":
+def listed_root(quotes: Iterable[str], vocabulary: Vocabulary, step: Step) -> "QuotePrefix | None":
     """Return the root of a trie of exactly these quotes, less any that the tokenizer cannot encode, or None."""
     spelled = [quote for quote in quotes if all(_can_spell(vocabulary, character) for character in quote)]
     if not spelled:
@@ -89,10 +89,10 @@ def listed_root(quotes: Iterable[str], vocabulary: Vocabulary, step: Step) -> "R
     is_edge[edges] = True
     index = SourceIndex(text, Boundaries(is_edge, is_edge), vocabulary, step)
     occurrences = np.stack([index.offsets[edges[:-1]], index.offsets[edges[1:]]], axis=1)
-    return Run(index, TextQuote(ANY_TEXT, Count()), _compact(occurrences), 0, None)
+    return QuotePrefix(index, TextQuote(ANY_TEXT, Count()), _compact(occurrences), 0, None)
 
 
-class Run:
+class QuotePrefix:
     """A node of the quote trie: a prefix of `depth` bytes, with the positions at which it occurs in the source."""
 
     __slots__ = ("_children", "_ending", "_index", "_occurrences", "_pattern", "_slot", "depth")
@@ -101,7 +101,7 @@ class Run:
         self, index: SourceIndex, slot: TextQuote, occurrences: _Occurrences, depth: int, pattern: Expression | None
     ) -> None:
         self._index, self._slot, self._occurrences, self.depth, self._pattern = index, slot, occurrences, depth, pattern
-        self._children: dict[int, Run] | None = None
+        self._children: dict[int, QuotePrefix] | None = None
         self._ending: bytes | None = None
 
     def is_quote(self) -> bool:
@@ -116,20 +116,20 @@ class Run:
             return any(index.is_end[start + depth] for start, _ in occurrences)
         return bool(index.is_end[occurrences[:, 0] + depth].any())
 
-    def children(self) -> dict[int, "Run"]:
+    def children(self) -> dict[int, "QuotePrefix"]:
         """Return the child nodes, keyed by the next byte."""
         if self._children is not None:
             return self._children
         index, pattern = self._index, self._pattern
         children = {
-            byte: Run(index, self._slot, occurrences, self.depth + 1, pattern and index.step(pattern, byte))
+            byte: QuotePrefix(index, self._slot, occurrences, self.depth + 1, pattern and index.step(pattern, byte))
             for byte, occurrences in self._by_next_byte().items()
         }
         if self.depth < _KEPT_DEPTH or isinstance(self._occurrences, list):
             self._children = children
         return children
 
-    def after(self, data: bytes) -> "Run":
+    def after(self, data: bytes) -> "QuotePrefix":
         run = self
         for byte in data:
             run = run.children()[byte]

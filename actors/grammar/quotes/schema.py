@@ -14,8 +14,8 @@ from ..table import TableMatcher
 from ..translation import read_schema
 from ..vocabulary import Vocabulary
 from .cursor import FilledSkeleton
-from .index import Run, SourceIndex, listed_root
-from .skeleton import Skeleton, Steps
+from .index import QuotePrefix, SourceIndex, listed_root
+from .skeleton import BoundedDerivatives, Skeleton
 
 _MAX_NARROWED_SKELETONS = 64
 
@@ -29,7 +29,7 @@ class QuotedSchema:
 
     def __init__(self, params: StructuredOutputsParams, tier: Matcher | TableMatcher, vocabulary: Vocabulary) -> None:
         self._params, self._vocabulary = params, vocabulary
-        self._steps = Steps()
+        self._steps = BoundedDerivatives()
         self._whole = self._skeleton(frozenset(), tier)
         self._without: Callable[[frozenset[Slot]], Skeleton] = lru_cache(_MAX_NARROWED_SKELETONS)(self._skeleton)
 
@@ -39,7 +39,7 @@ class QuotedSchema:
         index = cache(lambda: SourceIndex(source, boundaries(source), vocabulary, step))
 
         @cache
-        def root(slot: Slot) -> Run | None:
+        def root(slot: Slot) -> QuotePrefix | None:
             if isinstance(slot, TextQuote):
                 return index().root(slot)
             spellings = Source(source, self._params.locale).spellings(slot.kind)

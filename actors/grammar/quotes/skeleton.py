@@ -37,7 +37,7 @@ class Opening(NamedTuple):
     entry: Entry
 
 
-class Steps:
+class BoundedDerivatives:
     """Holds a `Derivatives` cache, and replaces it when it grows too large, to bound its memory."""
 
     def __init__(self) -> None:
@@ -57,7 +57,7 @@ class Skeleton:
         slots: list[Slot],
         tier: Matcher | TableMatcher,
         vocabulary: Vocabulary,
-        steps: Steps,
+        steps: BoundedDerivatives,
         closer: Closer | None,
     ) -> None:
         self.texts, self.slots, self.tier, self.vocabulary, self.closer = texts, slots, tier, vocabulary, closer

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..vocabulary import Vocabulary
-from .index import Run
+from .index import QuotePrefix
 
 BYTES = [bytes([byte]) for byte in range(256)]
 _MAY_OPEN_VALUE = re.compile(rb'(?:^|[\[:,])\s*"\Z')
@@ -57,7 +57,7 @@ class TokenTrie:
             yield byte
             index = bisect_left(texts, text + BYTES[byte + 1], index)
 
-    def inside(self, run: Run, prefix: bytes) -> Inside:
+    def inside(self, run: QuotePrefix, prefix: bytes) -> Inside:
         """Find the tokens that start with `prefix` and then continue or close the quote written so far, `run`."""
         texts, ids, before_mark = self._texts, self._ids, self._before_mark
         tokens, closings = [], []
