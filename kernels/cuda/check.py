@@ -21,12 +21,16 @@ LARGE_CASES = {"long_attention"}
 Spec = Attention | Recurrence | Activation | Routing | Scheme
 
 
-def first_fault(kernels: Kernels, hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> str | None:
-    """Only the shapes of the specs' tensors count. A kernel that cannot be compiled or launched raises its error."""
+def find_faults(kernels: Kernels, hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> dict[str, str]:
+    """Run every case, and return why each that failed did so, by its name. Only the specs' shapes count."""
+    faults: dict[str, str] = {}
     for name, case in cases_for(hidden_size, vocab_size, specs):
-        if not (error := error_of(case, kernels)) <= TOLERANCES[kernels.dtype]:
-            return f"{name} is off by {error:.2g}"
-    return None
+        try:
+            if not (error := error_of(case, kernels)) <= TOLERANCES[kernels.dtype]:
+                faults[name] = f"{name} is off by {error:.2g}"
+        except Exception as failure:  # No C compiler for Triton's launcher, a GPU that it does not know, and so on.
+            faults[name] = f"{type(failure).__name__}: {failure}"
+    return faults
 
 
 def cases_for(hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> list[tuple[str, Case]]:

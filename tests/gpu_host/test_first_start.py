@@ -59,7 +59,7 @@ def test_the_last_line_names_an_old_driver(model):
 
 def test_an_image_without_a_compiler_is_told_what_to_install(model, tmp_path):
     done = run(model, PATH=str(tmp_path), TRITON_CACHE_DIR=str(tmp_path))
-    assert "plain torch runs instead" in done.stderr and "apt-get install gcc" in done.stderr
+    assert "slower code runs in their place" in done.stderr and "apt-get install gcc" in done.stderr
 
 
 def test_no_memory_is_stranded(tmp_path):

@@ -34,10 +34,15 @@ def find_gpu(config: EngineConfig) -> torch.device | None:
 
 
 def checked_kernels(device: torch.device, dtype: torch.dtype, loader: Blueprint, ranks: Ranks) -> Kernels:
-    """The Triton kernels if they match the reference on this device, or else the reference."""
+    """Return the Triton kernels, with slower code in place of each operation that fails its self-check on any rank."""
     try:
-        kernels, fault = _check_tuned(device, dtype, loader), None
-    except Exception as error:  # No Triton, no C compiler for its launcher, a GPU that it does not know, and so on.
+        from ....kernels.cuda.backend import CudaKernels
+        from ....kernels.cuda.check import find_faults
+        from ....kernels.cuda.fallback import FALLBACKS, fall_back
+
+        kernels, config, fault = CudaKernels(device, dtype), loader.text_config, None
+        own_faults = find_faults(kernels, config.hidden_size, config.vocab_size, loader.specs(dtype))
+    except Exception as error:  # Such as no Triton.
         fault = f"{type(error).__name__}: {first_line(error)}"
     if fault := ranks.first_fault(fault):
         fallbacks.warning(
@@ -45,21 +50,19 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, loader: Blueprint,
             f"{remedy_for_kernels()}"
         )
         return Kernels(device, dtype)
+    if faults := {case: cause for case in FALLBACKS if (cause := ranks.first_fault(own_faults.get(case)))}:
+        for case in faults:
+            fall_back(kernels, case)
+        first_cause = next(iter(faults.values())).splitlines()[0]
+        fallbacks.warning(
+            f"the GPU kernels for {', '.join(faults)} failed their self-check, so slower code runs in their place"
+            f"{'' if kernels.recordable else ', without CUDA graphs'} ({first_cause}); {remedy_for_kernels()}"
+        )
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         fallbacks.warning(
             f"Triton uses no tensor cores on the {torch.cuda.get_device_name(device)}, so only dense layers have them; "
             "for long prompts, experts or quantised weights, use an L4, an A10G or a later GPU"
         )
-    return kernels
-
-
-def _check_tuned(device: torch.device, dtype: torch.dtype, loader: Blueprint) -> Kernels:
-    from ....kernels.cuda.backend import CudaKernels
-    from ....kernels.cuda.check import first_fault
-
-    kernels, config = CudaKernels(device, dtype), loader.text_config
-    if fault := first_fault(kernels, config.hidden_size, config.vocab_size, loader.specs(dtype)):
-        raise ArithmeticError(fault)
     return kernels
 
 

@@ -8,13 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from .support import DEVICE, DTYPES, INTERPRETED
+from .support import DEVICE, DTYPES, INTERPRETED, triton
 
 # isort: split
 from rayform.kernels.batch import NO_TOKEN, NOT_A_NUMBER, SAMPLING_ROW, Batch, StateBatch
 from rayform.kernels.cuda import cases, check, tuning
 from rayform.kernels.cuda.backend import CudaKernels
 from rayform.kernels.cuda.check import TOLERANCES, error_of
+from rayform.kernels.cuda.fallback import fall_back
+from rayform.kernels.quantized import Scheme
 from rayform.kernels.reference import Kernels
 from rayform.kernels.specs import Activation, Attention, Rotary
 
@@ -170,13 +172,36 @@ def test_blocks_and_states_may_lie_beyond_32_bits():
 
 
 @pytest.mark.parametrize("spoil", [lambda out: out[2].mul_(1.01), lambda out: out[0, :1].fill_(torch.nan)])
-def test_the_check_notices_one_wrong_row(spoil):
+def test_the_check_notices_one_wrong_row(monkeypatch, spoil):
     class Spoiled(CudaKernels):
         def rms_norm(self, inputs, norm, out):
             super().rms_norm(inputs, norm, out)
             spoil(out)
 
-    assert check.first_fault(Spoiled(DEVICE, torch.float32), 80, 50, SPECS).startswith("norms is off by")
+        def penalize(self, *arguments):
+            raise RuntimeError("no compiler")
+
+    monkeypatch.setattr(
+        check, "cases_for", lambda *_: [case for case in CASES if case[0] in ("norms", "rows", "penalties")]
+    )
+    faults = check.find_faults(Spoiled(DEVICE, torch.float32), 80, 50, SPECS)
+    assert faults.pop("norms").startswith("norms is off by") and faults == {"penalties": "RuntimeError: no compiler"}
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    check.cases_for(
+        128, 300, [*SPECS, Attention(2, 2, 16, 0.25, bidirectional=True, cached=False), Scheme("fp8", 128)]
+    ),
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_fallback_replaces_every_kernel_of_its_case(monkeypatch, name, case):
+    kernels = CudaKernels(DEVICE, torch.float32)
+    fall_back(kernels, name)
+    if "experts" in name:  # The reference multiplies each expert as a dense layer, which has its own case.
+        fall_back(kernels, "activations")
+    monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda kernel, grid: pytest.fail(kernel.__name__))
+    assert_matches(case, kernels)
 
 
 def draw_on_both(logits, settings):

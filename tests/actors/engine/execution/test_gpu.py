@@ -2,6 +2,7 @@
 
 import sys
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ from rayform.actors.engine.models.loader import Loader
 from rayform.actors.engine.sampling import masks
 from rayform.kernels.cuda import cases, check
 from rayform.kernels.cuda.backend import CudaKernels
+from rayform.kernels.cuda.fallback import FALLBACKS
 from rayform.kernels.reference import Kernels
 from rayform.kernels.specs import Attention, Routing
 from rayform.params.config import EngineConfig
@@ -171,19 +173,34 @@ def test_the_whole_self_check_passes(dense, monkeypatch, caplog):
     assert type(on_gpu(dense, dtype="bfloat16")._runner.kernels) is CudaKernels and not caplog.records
 
 
-def wrong_results(monkeypatch):
-    monkeypatch.setattr(CudaKernels, "rms_norm", lambda self, inputs, norm, out: out.copy_(inputs))
-
-
-def no_triton(monkeypatch):
-    monkeypatch.setitem(sys.modules, "rayform.kernels.cuda.backend", None)
-
-
-@pytest.mark.parametrize(("spoil", "cause"), [(wrong_results, "norms is off by"), (no_triton, "ModuleNotFound")])
-def test_kernels_that_fail_their_check_give_way_to_the_reference(dense, monkeypatch, caplog, spoil, cause):
-    spoil(monkeypatch)
+@pytest.mark.parametrize(("method", "case"), [("rms_norm", "norms"), ("_attend", "attention")])
+def test_an_operation_that_fails_its_check_falls_back_alone(dense, monkeypatch, caplog, method, case):
+    attention = partial(cases.attention, layer=Attention(1, 1, 16, 0.25), chunks=[(0, 2)])
+    own_cases = [("norms", partial(cases.norms, size=64)), ("attention", attention)]
+    monkeypatch.setattr(check, "cases_for", lambda *_: own_cases)
+    monkeypatch.setattr(CudaKernels, method, lambda *_: None)
+    monkeypatch.setattr(cuda_graphs, "SIZES", (2,))
+    monkeypatch.setattr(probe, "PROBE_LENGTH", 2)
     engine = on_gpu(dense)
-    assert "failed their self-check" in caplog.text and cause in caplog.text
+    assert f"kernels for {case} failed their self-check" in caplog.text and f"{case} is off by" in caplog.text
+    draws, replays = spy(monkeypatch, CudaKernels, "draw"), spy(monkeypatch, cuda_graphs.CudaGraphs, "replay")
+    assert tokens_of(engine, [[5, 6]], GREEDY) == tokens_of(start(dense), [[5, 6]], GREEDY)
+    assert draws and bool(replays) == (case == "norms")
+
+
+def test_a_fault_on_another_rank_makes_this_one_fall_back(monkeypatch):
+    monkeypatch.setattr(check, "cases_for", lambda *_: [])
+    answers = iter([None, *("wrong" if case == "recurrence" else None for case in FALLBACKS)])
+    ranks = SimpleNamespace(first_fault=lambda own: next(answers))
+    loader = SimpleNamespace(text_config=SimpleNamespace(hidden_size=8, vocab_size=8), specs=lambda dtype: [])
+    kernels = gpu.checked_kernels(DEVICE, torch.float32, loader, ranks)
+    assert kernels.recur.__func__ is Kernels.recur and not kernels.recordable
+
+
+def test_without_triton_the_reference_runs(dense, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "rayform.kernels.cuda.backend", None)
+    engine = on_gpu(dense)
+    assert "failed their self-check" in caplog.text and "ModuleNotFound" in caplog.text
     assert type(engine._runner.kernels) is Kernels and engine._runner.kernels.device == DEVICE
     assert tokens_of(engine, [PREFIX], GREEDY) == tokens_of(start(dense), [PREFIX], GREEDY)
 
