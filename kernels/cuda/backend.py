@@ -28,7 +28,7 @@ from ..specs import (
     ShortConvolution,
     Weight,
 )
-from . import attention, recurrence, sampling, tuning
+from . import attention, fp8, recurrence, sampling, tuning
 from . import cache as cache_kernels
 from . import experts as expert_kernels
 from . import quantized_products as quantized
@@ -48,6 +48,8 @@ class CudaKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu | None = None) -> None:
         super().__init__(device, dtype)
         self.gpu = gpu or Gpu.of(device)
+        self.multiplies_in_fp8 = dtype.itemsize == 2
+        """Whether dense FP8 weights go to the tensor cores where they can. That rounds their activations too."""
 
     # Rows
 
@@ -74,27 +76,28 @@ class CudaKernels(Kernels):
     def pack(
         self, matrix: Tensor | Quantized, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Weight:
-        return super().pack(matrix if isinstance(matrix, Tensor) else quantized.by_group(matrix), bias, activation)
+        weight = super().pack(matrix if isinstance(matrix, Tensor) else quantized.by_group(matrix), bias, activation)
+        return fp8.for_tensor_cores(weight, self.gpu) if self.multiplies_in_fp8 else weight
 
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
+        if isinstance(weight, fp8.Fp8Weight):
+            _activate(fp8.multiply(inputs, weight), weight.activation, out)
+            return
         if quantized.is_fused(weight, len(inputs)):
             quantized.multiply(self.gpu, inputs, weight, out)
             return
-        matrix, activation = quantized.dense(weight.matrix, self.dtype), weight.activation
-        if activation is None and out.dtype == inputs.dtype:
-            if weight.bias is None:
-                torch.mm(inputs, matrix.T, out=out)
-            else:
-                torch.addmm(weight.bias, inputs, matrix.T, out=out)
-            return
-        sums = functional.linear(inputs, matrix, weight.bias)
-        if activation and activation.gated:
-            _gate(sums[:, weight.outputs :], sums[:, : weight.outputs], activation, out)
+        matrix = quantized.dense(weight.matrix, self.dtype)
+        if weight.activation or out.dtype != inputs.dtype:
+            _activate(functional.linear(inputs, matrix, weight.bias), weight.activation, out)
+        elif weight.bias is None:
+            torch.mm(inputs, matrix.T, out=out)
         else:
-            function = activation.function if activation else None
-            row_kernels.activate[_elementwise(out)](sums, out, weight.outputs, function, COLUMNS)
+            torch.addmm(weight.bias, inputs, matrix.T, out=out)
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
+        if isinstance(weight, fp8.Fp8Weight):
+            out += fp8.multiply(inputs, weight)
+            return
         if quantized.is_fused(weight, len(inputs)):
             quantized.multiply(self.gpu, inputs, weight, out, add=True)
             return
@@ -371,6 +374,14 @@ def _norm(inputs: Tensor, norm: Norm, out: Tensor, sum_scale: float | None) -> N
         *(*_strided(inputs), norm.scale, *_strided(out), sum_scale, size, norm.epsilon, padded(size)),
         num_warps=row_warps(padded(size)),
     )
+
+
+def _activate(sums: Tensor, activation: Activation | None, out: Tensor) -> None:
+    size = out.shape[1]
+    if activation and activation.gated:
+        _gate(sums[:, size:], sums[:, :size], activation, out)
+    else:
+        row_kernels.activate[_elementwise(out)](sums, out, size, activation.function if activation else None, COLUMNS)
 
 
 def _gate(values: Tensor, gates: Tensor, activation: Activation, out: Tensor) -> None:

@@ -11,7 +11,7 @@ from ..reference import Kernels
 from ..specs import Activation, Attention, Recurrence, Routing
 from . import cases
 from .cases import Case, Trial
-from .quantized_cases import quantized_experts, quantized_products
+from .quantized_cases import fp8_products, quantized_experts, quantized_products
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """For the error of the worst row, relative to that row."""
@@ -52,6 +52,8 @@ def cases_for(hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> list[
                 found.append(partial(cases.experts, size=hidden_size, activation=spec, per_token=per_token))
         elif isinstance(spec, Scheme):
             found.append(partial(quantized_products, size=hidden_size, scheme=spec))
+            if spec.kind == "fp8":
+                found.append(partial(fp8_products, size=hidden_size, scheme=spec))
             for activation in specs if per_token else ():
                 if isinstance(activation, Activation):
                     found.append(partial(quantized_experts, size=hidden_size, scheme=spec, activation=activation))

@@ -22,6 +22,7 @@ FALLBACKS = {
     "products": Fallback(("linear", "add_linear", "head_linear")),
     "activations": Fallback(("linear",)),
     "quantized_products": Fallback(("linear", "add_linear", "masked_linear"), recordable=False),
+    "fp8_products": Fallback(()),  # The weights are unpacked instead.
     "attention": _ATTENTION,
     "long_attention": _ATTENTION,
     "encoding": Fallback(("layer_norm", *_ATTENTION.methods), recordable=False),
@@ -42,3 +43,4 @@ def fall_back(kernels: CudaKernels, case: str) -> None:
     for name in methods:
         setattr(kernels, name, MethodType(getattr(Kernels, name), kernels))
     kernels.recordable &= recordable
+    kernels.multiplies_in_fp8 &= case != "fp8_products"

@@ -117,6 +117,31 @@ def expand(
 
 
 @jit
+def round_to_fp8(
+    inputs: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    token_count: tl.tensor,
+    SIZE: tl.constexpr,
+    GROUP: tl.constexpr,
+    GROUPS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Round GROUPS groups of one row to e4m3, each with its own scale. Rows past the tokens become zeros.
+
+    The scales are [groups, rows].
+    """
+    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
+    columns = tl.arange(0, COLUMNS)[None, :]
+    places, real = row * SIZE + groups[:, None] * GROUP + columns, groups < SIZE // GROUP
+    inside = real[:, None] & (columns < GROUP)
+    values = tl.load(inputs + places, mask=inside & (row < token_count), other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-20) * (1 / 448)  # The largest value of e4m3.
+    tl.store(scales + groups * tl.num_programs(0) + row, scale, mask=real)
+    tl.store(codes + places, (values * (1 / scale)[:, None]).to(tl.float8e4nv), mask=inside)
+
+
+@jit
 def _weights(
     codes: tl.tensor,
     scales: tl.tensor,

@@ -1,27 +1,52 @@
 """The cases of the self-check for a scheme of quantisation."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from ..quantized import Quantized, Scheme
-from ..specs import Activation, Experts
+from ..specs import Activation, Experts, Weight
 from . import tuning
 from .cases import Trial
+from .fp8 import BLOCK
+from .quantized_products import by_group
 
 _INNER_SIZE = 176
 
 
 def quantized_products(trial: Trial, size: int, scheme: Scheme) -> list[Tensor]:
-    """One token's product is split along its inputs, and that of very many has its matrix expanded."""
+    """Multiply by unpacking. One token's product is split along its inputs, and very many get the matrix expanded."""
     kernels, results = trial.kernels, []
-    weight = kernels.pack(_matrices(trial, scheme, 1, _INNER_SIZE, size)[0], trial.normal(_INNER_SIZE))
+    # `pack` might send FP8 to the tensor cores, which have their own case.
+    weight = Weight(by_group(_matrices(trial, scheme, 1, _INNER_SIZE, size)[0]), trial.normal(_INNER_SIZE), _INNER_SIZE)
     for tokens in (1, 70, tuning.MOST_FUSED_TOKENS + 1):
         results.append(trial.normal(tokens, _INNER_SIZE))
         kernels.add_linear(trial.normal(tokens, size), weight, results[-1])
     results.append(trial.unwritten(20, _INNER_SIZE))
-    gated = kernels.pack(_matrices(trial, scheme, 1, 2 * _INNER_SIZE, size)[0], None, Activation())
+    gated = Weight(by_group(_matrices(trial, scheme, 1, 2 * _INNER_SIZE, size)[0]), None, _INNER_SIZE, Activation())
     kernels.linear(trial.normal(20, size), gated, results[-1])
     return results
+
+
+def fp8_products(trial: Trial, size: int, scheme: Scheme) -> list[Tensor]:
+    """Multiply on FP8 tensor cores, with scales for single rows and for blocks of rows. Some sizes need padding."""
+    kernels, size = trial.kernels, (size // BLOCK + 1) * BLOCK
+    [by_row] = _matrices(trial, scheme, 1, 2 * BLOCK, size)
+    by_block = replace(by_row, scales=by_row.scales[::BLOCK].repeat_interleave(BLOCK, 0))
+    plain, added, gated = trial.unwritten(5, 2 * BLOCK), trial.normal(1, 2 * BLOCK), trial.unwritten(18, BLOCK)
+    kernels.linear(_exact_in_fp8(trial, 5, size), kernels.pack(by_row, trial.normal(2 * BLOCK)), plain)
+    kernels.add_linear(_exact_in_fp8(trial, 1, size), kernels.pack(by_block), added)
+    kernels.linear(_exact_in_fp8(trial, 18, size), kernels.pack(by_block, None, Activation()), gated)
+    return [plain, added, gated]
+
+
+def _exact_in_fp8(trial: Trial, tokens: int, size: int) -> Tensor:
+    """Draw activations that rounding to FP8 keeps, so that the tolerance need not grow. Each block has its scale."""
+    codes = trial.floats(tokens, size // BLOCK, BLOCK, scale=100).clamp(-448, 448).to(torch.float8_e4m3fn).float()
+    codes[:, :, 0] = 448
+    scales = 2 ** (trial.floats(tokens, size // BLOCK, 1).round().clamp(-2, 2) - 7)
+    return (codes * scales).flatten(1).to(trial.kernels.dtype)
 
 
 def quantized_experts(trial: Trial, size: int, scheme: Scheme, activation: Activation, tokens: int = 5) -> list[Tensor]:

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -19,12 +20,12 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from rayform.kernels.batch import SAMPLING_ROW, StateBatch
-from rayform.kernels.cuda import cases
+from rayform.kernels.cuda import cases, fp8
 from rayform.kernels.cuda.backend import CudaKernels
-from rayform.kernels.cuda.quantized_products import multiply_experts
+from rayform.kernels.cuda.quantized_products import by_group, multiply_experts
 from rayform.kernels.cuda.tuning import Gpu
 from rayform.kernels.quantized import Quantized, Scheme
-from rayform.kernels.specs import Activation, Attention, Experts, Norm, Rotary, Routing
+from rayform.kernels.specs import Activation, Attention, Experts, Norm, Rotary, Routing, Weight
 
 from .specs import delta_net, mamba, short_convolution
 
@@ -129,7 +130,7 @@ def quantized_product(kernels, scheme, tokens, gated, experts=0):
         pairs, starts = (torch.empty(count, dtype=torch.int32) for count in (experts * tokens, experts + 1))
         multiply_experts(kernels.gpu, rows, None, up, pairs, starts, empty(kernels, len(pairs), up.outputs))
     else:
-        weight = kernels.pack(matrix, empty(kernels, 256), activation)
+        weight = Weight(by_group(matrix), empty(kernels, 256), 128 if gated else 256, activation)
         (kernels.linear if gated else kernels.add_linear)(rows, weight, empty(kernels, tokens, weight.outputs))
 
 
@@ -138,6 +139,11 @@ def quantized(kernels):
     awq, blocks, rows, mxfp4, _ = SCHEMES
     for case in ((awq, 1, False), (blocks, 1024, True), (rows, 64, True), (mxfp4, 1024, True, 8), (awq, 2048, False)):
         quantized_product(kernels, *case)
+    for scheme in (blocks, Scheme("fp8")):
+        weight = kernels.pack(Quantized.random(scheme, (16, 12288), 1, torch.Generator()))
+        if isinstance(weight, fp8.Fp8Weight):
+            with mock.patch.object(fp8, "scaled_mm"):
+                fp8.multiply(empty(kernels, 4, 12288), weight)
 
 
 def all_quantized(kernels):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import triton.language as tl
+from torch.nn.functional import ScalingType
 from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
@@ -32,6 +33,25 @@ def dot(builder, left, right, total, *options):
     return TensorHandle(product + total.data, total.dtype.scalar)
 
 
+def scaled_product(left, right, left_scales, left_recipe, right_scales, right_recipe, output_dtype):
+    """Stand in for `scaled_mm`, which has no blocks on a CPU. The scales are read from memory as cuBLAS reads them."""
+    (rows, depth), columns = left.shape, right.shape[1]
+    assert left.is_contiguous() and right.T.is_contiguous() and rows % 4 == depth % 16 == columns % 16 == 0
+    assert left_scales.dtype == right_scales.dtype == torch.float32
+
+    def spread(scales, recipe, count):
+        shape, strides = {
+            ScalingType.RowWise: ((count, 1), (1, 1)),
+            ScalingType.BlockWise1x128: ((count, depth // 128), (1, count)),
+            ScalingType.BlockWise128x128: ((count // 128, depth // 128), (-(-depth // 512) * 4, 1)),
+        }[recipe]
+        read = scales.as_strided(shape, strides)
+        return read.repeat_interleave(count // shape[0], 0).repeat_interleave(depth // shape[1], 1)
+
+    left = left.float() * spread(left_scales, left_recipe, rows)
+    return (left @ (right.float() * spread(right_scales, right_recipe, columns).T)).to(output_dtype)
+
+
 @contextmanager
 def strict_interpreter():
     """Compute in true bfloat16 and FP8, run programs in reverse order, and put NaN in new buffers and masked lanes."""
@@ -53,6 +73,7 @@ def strict_interpreter():
         patch.setattr(InterpreterBuilder, "create_dot", dot)
         patch.setattr(InterpreterBuilder, "create_masked_load", load_with_nan)
         patch.setattr(InterpreterBuilder, "set_grid_idx", set_opposite_program)
+        patch.setattr("rayform.kernels.cuda.fp8.scaled_mm", scaled_product)
         # With this, `torch.empty` gives NaN or the largest integer. The public function imports all of Inductor.
         torch._C._set_deterministic_algorithms(True)
         try:

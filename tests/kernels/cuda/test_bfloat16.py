@@ -5,25 +5,21 @@ from functools import partial
 import pytest
 import torch
 
-from .support import DEVICE, INTERPRETED
+from .support import DEVICE
 
 # isort: split
 from rayform.kernels.cuda import cases, check
-from rayform.kernels.cuda.backend import CudaKernels
 from rayform.kernels.cuda.quantized_cases import quantized_experts, quantized_products
-from rayform.kernels.cuda.tuning import Gpu
 from rayform.kernels.quantized import Scheme
 from rayform.kernels.specs import Activation, Attention
 
 from .specs import delta_net, mamba, routing, short_convolution
-from .strict import strict_interpreter
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # The interpreter's numpy, on infinities.
 ]
 
-H100 = Gpu(90, 132, 227 * 1024)
 LAYER = Attention(2, 1, 128, 128**-0.5)
 SPECS = [LAYER, Activation(), routing(8, 2), short_convolution(64), delta_net(1, 1, 16, 16), mamba(1, 1, 16, 16)]
 CASES = [
@@ -31,15 +27,6 @@ CASES = [
     partial(quantized_products, size=128, scheme=Scheme("int4", 64, has_zeros=True)),
     partial(quantized_experts, size=128, scheme=Scheme("fp8", 64), activation=Activation()),
 ]
-
-
-@pytest.fixture
-def kernels():
-    if INTERPRETED:
-        with strict_interpreter():
-            yield CudaKernels(DEVICE, torch.bfloat16, H100)
-    else:
-        yield CudaKernels(DEVICE, torch.bfloat16)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.func.__name__)

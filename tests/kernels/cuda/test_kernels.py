@@ -200,6 +200,8 @@ def test_a_fallback_replaces_every_kernel_of_its_case(monkeypatch, name, case):
     fall_back(kernels, name)
     if "experts" in name:  # The reference multiplies each expert as a dense layer, which has its own case.
         fall_back(kernels, "activations")
+    if name == "fp8_products":  # Its weights are unpacked instead, which test_fp8.py shows.
+        fall_back(kernels, "quantized_products")
     monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda kernel, grid: pytest.fail(kernel.__name__))
     assert_matches(case, kernels)
 
