@@ -133,12 +133,18 @@ def routes(trial: Trial, size: int, routing: Routing) -> list[Tensor]:
     return [chosen * is_firm, shares.gather(1, order) * is_firm]
 
 
-def experts(trial: Trial, size: int, activation: Activation, per_token: int) -> list[Tensor]:
-    """Few of them, since the reference's are in float32 beside the model. Some choices belong to other ranks."""
+def experts(
+    trial: Trial, size: int, activation: Activation, per_token: int, loads: tuple[int, ...] = (1, 33)
+) -> list[Tensor]:
+    """Run a step for each load, in pairs for each expert. Some choices belong to other ranks.
+
+    The experts are few, since the reference holds them in float32 beside the model.
+    """
     kernels, count, results = trial.kernels, per_token + 1, []
     outputs = _INNER_SIZE * (1 + activation.gated)
     matrices = trial.matrix(count, outputs, size), trial.matrix(count, size, _INNER_SIZE)
-    for tokens, is_special in ((3, True), (33 * count // per_token + 1, False)):  # For both heights of tile.
+    for load in loads:
+        tokens, is_special = load * count // per_token + 2, load == 1
         biases = (trial.normal(count, outputs), trial.normal(count, size)) if is_special else (None, None)
         up, down = map(kernels.pack_experts, matrices, biases, (activation, None))
         chosen = kernels.upload(trial.rng.random((tokens, count + 3)).argsort()[:, :per_token].copy())
@@ -147,6 +153,11 @@ def experts(trial: Trial, size: int, activation: Activation, per_token: int) -> 
         kernels.add_experts(inputs, Experts(up, down, 2, count, scales_inputs=is_special), chosen, shares, out)
         results.append(out)
     return results
+
+
+def busy_experts(trial: Trial, size: int, activation: Activation, per_token: int) -> list[Tensor]:
+    """Give the experts so many pairs that they use their largest tile."""
+    return experts(trial, size, activation, per_token, loads=(65,))
 
 
 def attention(

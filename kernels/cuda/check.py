@@ -15,7 +15,7 @@ from .quantized_cases import fp8_products, quantized_experts, quantized_products
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """For the error of the worst row, relative to that row."""
-LARGE_CASES = {"long_attention"}
+LARGE_CASES = {"long_attention", "busy_experts"}
 """The cases that are too slow for Triton's interpreter in any but the largest tiles."""
 
 Spec = Attention | Recurrence | Activation | Routing | Scheme
@@ -49,7 +49,8 @@ def cases_for(hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> list[
         elif isinstance(spec, Activation):
             found.append(partial(cases.activations, size=hidden_size, activation=spec))
             if per_token:
-                found.append(partial(cases.experts, size=hidden_size, activation=spec, per_token=per_token))
+                for case in (cases.experts, cases.busy_experts):
+                    found.append(partial(case, size=hidden_size, activation=spec, per_token=per_token))
         elif isinstance(spec, Scheme):
             found.append(partial(quantized_products, size=hidden_size, scheme=spec))
             if spec.kind == "fp8":

@@ -29,6 +29,7 @@ FALLBACKS = {
     "copies": Fallback(("copy_blocks",)),
     "routes": Fallback(("route",)),
     "experts": _EXPERTS,
+    "busy_experts": _EXPERTS,
     "quantized_experts": _EXPERTS,
     "recurrence": Fallback(("recur",), recordable=False),
     "masks": Fallback(("masked_linear", "apply_masks")),

@@ -79,6 +79,8 @@ def router_tile(gpu: Gpu, dtype: torch.dtype) -> Tile:
 
 def experts_tile(gpu: Gpu, dtype: torch.dtype, pairs_per_expert: float, *, gated: bool) -> Tile:
     """A gated product has two such tiles. Most of a tall one is empty while each expert has few tokens."""
+    if gpu.capability == 90 and gpu.has_matrix_unit(dtype) and pairs_per_expert > 64:
+        return Tile(128, 128 if gated else 256, 64, 8, 4)
     rows, columns = 16 if pairs_per_expert <= 32 else 64, 64 if gated else 128
     return Tile(rows, columns, 64, 4, 4) if gpu.has_matrix_unit(dtype) else Tile(rows, columns // 2, 16, 4, 2)
 

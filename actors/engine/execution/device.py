@@ -10,6 +10,8 @@ from .ranks import Ranks
 
 STEP_TOKENS = {"cpu": 1024, "cuda": 8192}
 """The default of `max_num_batched_tokens`."""
+LARGE_GPU_STEP_TOKENS = 16384
+LARGE_GPU_BYTES = 70 * 2**30
 
 
 def choose_kernels(config: EngineConfig, loader: gpu.Blueprint, ranks: Ranks) -> Kernels:
@@ -32,9 +34,18 @@ def choose_kernels(config: EngineConfig, loader: gpu.Blueprint, ranks: Ranks) ->
     return Kernels(torch.device("cpu"), dtype) if dtype == torch.float16 else CpuKernels(dtype, threads)
 
 
+def default_step_tokens(device: torch.device) -> int:
+    """Return the default of `max_num_batched_tokens`. As in vLLM, an H100 gets more, and an A100 of 80 GB does not."""
+    if device.type == "cuda":
+        facts = torch.cuda.get_device_properties(device)
+        if facts.major >= 9 and facts.total_memory >= LARGE_GPU_BYTES:
+            return LARGE_GPU_STEP_TOKENS
+    return STEP_TOKENS[device.type]
+
+
 def step_tokens(config: EngineConfig, kernels: Kernels, max_model_len: int) -> int:
     """The most tokens that one step computes."""
-    default = STEP_TOKENS[kernels.device.type]
+    default = default_step_tokens(kernels.device)
     if config.enable_chunked_prefill:
         return config.max_num_batched_tokens or default
     if (config.max_num_batched_tokens or max_model_len) < max_model_len:

@@ -80,7 +80,7 @@ def qwen3(kernels):
         attention(kernels, Attention(32, kv_heads, 128, 128**-0.5))
     gate_up = kernels.pack(empty(kernels, 2 * 12288, 16), None, Activation())
     kernels.linear(empty(kernels, 1, 16), gate_up, empty(kernels, 1, 12288))
-    experts(kernels, 2048, 768, Routing(8, "softmax", True, torch.empty(128)), Activation(), [16, 1024])
+    experts(kernels, 2048, 768, Routing(8, "softmax", True, torch.empty(128)), Activation(), [16, 1024, 2048])
     logits = torch.empty(1, 151936)
     head = kernels.pack(empty(kernels, 151936, 16))
     kernels.masked_linear(empty(kernels, 1, 16), head, np.zeros((1, 4748), np.uint32), logits)

@@ -5,10 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from .support import DEVICE
+from .support import DEVICE, triton
 
 # isort: split
-from rayform.kernels.cuda import cases, check
+from rayform.kernels.cuda import cases, check, tuning
 from rayform.kernels.cuda.quantized_cases import quantized_experts, quantized_products
 from rayform.kernels.quantized import Scheme
 from rayform.kernels.specs import Activation, Attention
@@ -52,3 +52,14 @@ def test_logits_are_not_rounded_to_bfloat16(kernels):
     logits = torch.empty(1, 16, device=DEVICE)
     kernels.masked_linear(inputs, kernels.pack(matrix.bfloat16(), inputs[0]), None, logits)
     assert logits[0].tolist() == [21 + step / 256 for step in range(16)]
+
+
+def test_the_self_check_uses_every_default_tile_of_the_experts(kernels, monkeypatch):
+    used = set()
+    monkeypatch.setattr(triton.KernelInterface, "__getitem__", lambda kernel, grid: lambda *_, **__: None)
+    monkeypatch.setattr(kernels.gpu.tuner, "launch", lambda shape, default, *_: used.add(default))
+    for name, case in check.cases_for(16, 16, [Activation(), routing(128, 8)]):
+        if "experts" in name:
+            case(cases.Trial(kernels, kernels.dtype))
+    tile = partial(tuning.experts_tile, kernels.gpu, kernels.dtype)
+    assert used == {tile(pairs, gated=gated) for pairs in range(1, 2000) for gated in (False, True)}

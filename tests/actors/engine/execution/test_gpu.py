@@ -13,6 +13,7 @@ from tests.kernels.cuda.support import DEVICE, INTERPRETED, use_device
 # isort: split
 from rayform import SamplingParams, StructuredOutputsParams
 from rayform.actors.engine.execution import cuda_graphs, gpu
+from rayform.actors.engine.execution.device import step_tokens
 from rayform.actors.engine.execution.ranks import Ranks
 from rayform.actors.engine.models import probe
 from rayform.actors.engine.models.checkpoint import Checkpoint
@@ -217,3 +218,12 @@ def test_graphs_that_fail_their_check_are_left_out(dense, monkeypatch, caplog, r
     engine = on_gpu(dense)
     assert "CUDA graphs failed" in caplog.text and cause in caplog.text
     assert tokens_of(engine, [[5, 6]], GREEDY) == tokens_of(start(dense), [[5, 6]], GREEDY)
+
+
+@pytest.mark.parametrize(("major", "gibibytes", "tokens"), [(9, 79, 16384), (8, 79, 8192), (12, 31, 8192)])
+def test_the_size_of_a_step_suits_the_gpu(monkeypatch, major, gibibytes, tokens):
+    facts = SimpleNamespace(major=major, total_memory=gibibytes * 2**30)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: facts)
+    kernels = Kernels(torch.device("cuda"), torch.bfloat16)
+    assert step_tokens(EngineConfig(model="any"), kernels, 4096) == tokens
+    assert step_tokens(EngineConfig(model="any", max_num_batched_tokens=500), kernels, 4096) == 500
