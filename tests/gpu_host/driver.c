@@ -487,6 +487,8 @@ int cublasLtCreate(void **h) {
   return 0;
 }
 
+size_t cublasLtGetVersion(void) { return 10 * CUDART_VERSION; } // FP8 in blocks needs 12.9.
+
 int cublasSetStream_v2(void **h, void *s) {
   h[0] = s;
   return 0;
