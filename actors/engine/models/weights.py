@@ -6,6 +6,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Protocol
 
@@ -131,7 +132,13 @@ class RandomWeights:
         self, name: str, shape: Shape, expert: int | None = None, *, transposed: bool = False
     ) -> Quantized | None:
         scheme = self._format.expected(module_name(name, expert)) if self._format else None
-        return Quantized.random(scheme, shape, self._deviation, self._generator(name, expert)) if scheme else None
+        if scheme is None:
+            return None
+        matrix = Quantized.random(scheme, shape, self._deviation, self._generator(name, expert))
+        if scheme.kind == "fp8" and scheme.group:  # Checkpoints scale square blocks, which take another GPU kernel.
+            rows = torch.arange(shape[0], device=self._device)
+            return replace(matrix, scales=matrix.scales[rows - rows % scheme.group])
+        return matrix
 
     def _generator(self, name: str, expert: int | None) -> torch.Generator:
         return torch.Generator(self._device).manual_seed(zlib.crc32(name.encode(), expert or 0))

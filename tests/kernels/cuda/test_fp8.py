@@ -9,6 +9,8 @@ import torch
 from .support import DEVICE
 
 # isort: split
+from rayform.actors.engine.models.formats.registry import Quantization
+from rayform.actors.engine.models.weights import RandomWeights
 from rayform.kernels.cuda import cases, check, fp8
 from rayform.kernels.cuda.backend import CudaKernels
 from rayform.kernels.cuda.fallback import fall_back
@@ -53,6 +55,12 @@ def test_which_weights_go_to_the_tensor_cores(capability, matrix, recipe):
     matrix = random_matrix(*matrix)
     assert recipe_of(CudaKernels(DEVICE, torch.bfloat16, Gpu(capability)).pack(matrix)) == recipe
     assert recipe_of(CudaKernels(DEVICE, torch.float32, Gpu(capability)).pack(matrix)) is None
+
+
+def test_dummy_weights_take_the_path_of_a_real_checkpoint():
+    layout = Quantization.of({"quant_method": "fp8", "weight_block_size": [128, 128]}, None).format
+    matrix = RandomWeights(0.02, DEVICE, layout).quantized("model.layers.0.mlp.up_proj.weight", (256, 256))
+    assert recipe_of(CudaKernels(DEVICE, torch.bfloat16, Gpu(90)).pack(matrix)) == "BlockWise128x128"
 
 
 @pytest.mark.parametrize("scheme", [ROWS, BLOCKS], ids=str)
