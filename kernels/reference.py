@@ -62,7 +62,7 @@ class Kernels:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        """Of weights, of the KV cache and of what is multiplied with them."""
+        """Of what is multiplied with weights and the KV cache, and of those too unless a backend keeps them smaller."""
         self.sum_dtype = dtype
         """Of the results of products: the residual stream, and queries, keys and values before they are cached."""
 
@@ -105,10 +105,14 @@ class Kernels:
 
     # Products
 
+    def weight_dtype(self, matrix: Tensor) -> torch.dtype:
+        """Return the type in which `pack` takes a checkpoint's dense matrix: `dtype`, or its own if that is smaller."""
+        return self.dtype
+
     def pack(
         self, matrix: Tensor | Quantized, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Weight:
-        """Prepare an [outputs, inputs] matrix, which is contiguous. Its bias is in `dtype`, as it is if dense."""
+        """Prepare an [outputs, inputs] matrix, which is contiguous. Its bias is in `dtype`."""
         return Weight(matrix, bias, len(matrix) // (2 if activation and activation.gated else 1), activation)
 
     def pack_tied(self, matrix: Tensor) -> tuple[Any, Weight]:
@@ -178,6 +182,10 @@ class Kernels:
 
     def plan(self, batch: Batch) -> Plan:
         return Plan(batch, self.upload(batch.positions), self.upload(batch.slots()))
+
+    def cache_dtype(self, layer: Attention) -> torch.dtype:
+        """Return the type of a layer's cached keys and values."""
+        return self.dtype
 
     def block_shape(self, layer: Attention) -> tuple[int, ...]:
         """The shape of one layer's keys and values for BLOCK_SIZE tokens. A cache is [blocks, *block_shape]."""

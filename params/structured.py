@@ -62,6 +62,8 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
     """Complete the answer validly before `max_tokens` runs out, instead of letting it be cut off."""
     score_choices: bool = False
     """Report the probability of each choice, or of each value of a boolean or an enum, in `probabilities`."""
+    exact_scores: bool = False
+    """With `score_choices`, score every label to its end, however unlikely it is. That is slow with many labels."""
 
     def __post_init__(self) -> None:
         if hasattr(model := self.json, "model_json_schema"):
@@ -139,6 +141,7 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
             "disable_additional_properties",
             "finish_within_max_tokens",
             "score_choices",
+            "exact_scores",
         ):
             if getattr(self, option) not in (None, True, False):
                 raise ConstraintError(f"{option} must be True or False, got {getattr(self, option)!r:.80}")

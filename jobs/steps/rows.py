@@ -65,7 +65,7 @@ class RowReader:
             *system,
             *example_turns(task.prompt or "", task.examples or (), self.prefix_of(task.sampling_params)),
         ]
-        self._usual_params = self.prefix_of(task.sampling_params).closed(task.sampling_params)
+        self._usual_params = self._for_engine(task.sampling_params)
         self._params_of_text = lru_cache(maxsize=64)(self._parse_params)
         self.warnings = list(self._warnings(schema))
 
@@ -99,12 +99,18 @@ class RowReader:
         except _ROW_ERRORS as error:
             return RequestOutput.failed(0, str(error), params.n)
         prompt = ChatPrompt(messages, task.chat_template_kwargs, self._context.now, bool(shown), images)
-        prefix = self.prefix_of(params)
-        prompt.answer_prefix = prefix.text
+        prompt.answer_prefix = self.prefix_of(params).text
         if question.options is not None:
             return Request(prompt, _picking(question.options, params))
         # Rows that share one object of params have it encoded once.
-        return Request(prompt, self._usual_params if params is task.sampling_params else prefix.closed(params))
+        return Request(prompt, self._usual_params if params is task.sampling_params else self._for_engine(params))
+
+    def _for_engine(self, params: SamplingParams) -> SamplingParams:
+        constraint, task = params.structured_outputs, self._task
+        if constraint and constraint.score_choices and (task.calibrate or task.chunk_tokens):  # Both choose anew.
+            constraint = msgspec.structs.replace(constraint, exact_scores=True)
+            params = msgspec.structs.replace(params, structured_outputs=constraint)
+        return self.prefix_of(params).closed(params)
 
     def _warnings(self, schema: pa.Schema) -> Iterator[str]:
         task = self._task

@@ -153,7 +153,7 @@ def _attend_runs(
         for visit in range(starts[index], starts[index + 1]):
             first, end = (visits[visit, 2] - base) * group, (visits[visit, 3] - base) * group
             block, upcoming = at(cache, visits[visit, 0], start), at(cache, visits[visit + 1, 0], start)
-            _visit(block, visits[visit, 1], first, end, rules, scratch, upcoming)
+            _visit(block, visits[visit, 1], first, end, rules, scratch, upcoming, cache.itemsize)
 
         for token in range(tokens):
             for member in range(group):
@@ -170,28 +170,28 @@ def _attend_runs(
 
 @helper
 def _visit(
-    block: Pointer, origin: int, first: int, end: int, rules: Rules, scratch: Scratch, upcoming: Pointer
+    block: Pointer, origin: int, first: int, end: int, rules: Rules, scratch: Scratch, upcoming: Pointer, itemsize: int
 ) -> None:
     """Fold one block, whose first token is at `origin`, into these rows. Meanwhile, fetch the upcoming block."""
     size, _, scale, softcap = rules[3:]
     queries, places, tallies, values, weights = scratch
     sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)
-    per_cell = 4 // weights.itemsize
+    per_cell = 4 // itemsize
     for top in range(first, end, ROWS):
         count, seen = min(ROWS, end - top), 0
         for row in range(count):
             addresses[row] = address_of(at(queries, top + row))
             seen = max(seen, min(places[top + row, 1] + 1 - origin, BLOCK_SIZE))
         pace = CACHE_LINE if top == first else 0
-        multiply_tile(addresses, count, block, size // per_cell, sums, False, address_of(upcoming), pace)
+        multiply_tile(queries, addresses, count, block, size // per_cell, sums, False, address_of(upcoming), pace)
         for row in range(count):
             visible = first_bits(places[top + row, 1] + 1 - origin) & ~first_bits(places[top + row, 0] - origin)
             _weigh(sums, row * COLUMNS, visible, scale, softcap, tallies, values, top + row, at(weights, row))
             addresses[row] = address_of(at(weights, row))
         for panel in range(len(values)):
             start = panel_size(size) + panel * COLUMNS * BLOCK_SIZE
-            ahead, depth = address_of(shifted(upcoming, start)), -(-seen // per_cell)
-            multiply_tile(addresses, count, shifted(block, start), depth, at(values, panel, top), True, ahead, pace)
+            ahead, depth, totals = address_of(shifted(upcoming, start)), -(-seen // per_cell), at(values, panel, top)
+            multiply_tile(weights, addresses, count, shifted(block, start), depth, totals, True, ahead, pace)
 
 
 @helper

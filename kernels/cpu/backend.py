@@ -32,7 +32,7 @@ from . import attention, convolution, encoder_attention, grouped, integers, line
 from . import cache as cache_kernels
 from .activations import curve_of
 from .arrays import PAGE_BYTES, Workspace, array_of, pages, rows_of
-from .jit import Array
+from .jit import HAS_FLOAT16, Array
 from .packing import Packer, Panels
 from .router import choose_experts
 from .simd import LANES
@@ -56,15 +56,15 @@ class CpuKernels(Kernels):
 
     free_tokens = 32
 
-    def __init__(self, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, dtype: torch.dtype, threads: int, has_narrow_cache: bool = False) -> None:
         super().__init__(torch.device("cpu"), dtype)
-        self.sum_dtype = torch.float32
+        self.sum_dtype, self._has_narrow_cache = torch.float32, has_narrow_cache
         self._threads = min(threads, numba.config.NUMBA_NUM_THREADS)
         numba.set_num_threads(self._threads)
         self._free_space = pages(0)
         self._progress = np.zeros((self._threads, 16), np.int64)
         self._array_type = np.float32 if dtype == torch.float32 else np.uint16
-        self._no_cache = np.empty((0, 0), self._array_type)
+        self._no_cache = np.empty((0, 0), np.uint16 if has_narrow_cache else self._array_type)
         self._packer = Packer(dtype, self._threads, self.zeros)
         self._inner, self._results, self._rounded = Workspace(), Workspace(), Workspace()
         self._attention_scratch: dict[Attention, attention.Scratch] = {}
@@ -107,6 +107,10 @@ class CpuKernels(Kernels):
         rows.gate(rows_of(values), rows_of(gates), out.shape[1], gates.shape[1] == 1, curve_of(function), rows_of(out))
 
     # Products
+
+    def weight_dtype(self, matrix: Tensor) -> torch.dtype:
+        can_widen = matrix.dtype == torch.bfloat16 or (matrix.dtype == torch.float16 and HAS_FLOAT16)
+        return matrix.dtype if can_widen and self.dtype == torch.float32 and matrix.shape[-1] % 2 == 0 else self.dtype
 
     def pack(
         self, matrix: Tensor | Quantized, bias: Tensor | None = None, activation: Activation | None = None
@@ -213,6 +217,9 @@ class CpuKernels(Kernels):
 
     def plan(self, batch: Batch) -> CpuPlan:
         return CpuPlan(batch, torch.from_numpy(batch.positions), torch.from_numpy(batch.slots()))
+
+    def cache_dtype(self, layer: Attention) -> torch.dtype:
+        return torch.bfloat16 if self._has_narrow_cache and layer.head_size % 2 == 0 else self.dtype
 
     def block_shape(self, layer: Attention) -> tuple[int, ...]:
         return layer.kv_heads, BLOCK_SIZE * COLUMNS * (_panels(layer.head_size) + _panels(layer.value_size))

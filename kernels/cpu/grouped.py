@@ -97,7 +97,7 @@ def _multiply_bands(
             for row in range(end - top):
                 addresses[row] = address_of(at(inputs, entries[top + row] // per_input))
                 prefetch_outputs(mode, out, entries[top + row], panel)
-            multiply_tile(addresses, end - top, cells, depth, sums, False, upcoming, pace)
+            multiply_tile(inputs, addresses, end - top, cells, depth, sums, False, upcoming, pace)
             upcoming += pace * ROW_LINES * depth
             for row in range(end - top):
                 entry, own = entries[top + row], shifted(sums, row * COLUMNS)

@@ -17,6 +17,7 @@ HAS_AVX2 = "+avx2" in _FEATURES
 HAS_AVX512 = "+avx512bw" in _FEATURES
 HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
 HAS_BFLOAT16 = "+avx512bf16" in _FEATURES
+HAS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES
 HAS_MATRIX_UNIT = "+amx-bf16" in _FEATURES
 
 # numba notices a change only in a kernel's own file, not in the files that it calls into.

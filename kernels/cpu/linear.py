@@ -127,7 +127,7 @@ def _multiply_item(
             prefetch_outputs(mode, out, row, panel)
         if count == ROWS or (count and row == span[1] - 1):
             cells = dense_panel(stored, unpacking, thread, held)
-            multiply_tile(addresses, count, cells, depth, sums, False, upcoming, pace)
+            multiply_tile(inputs, addresses, count, cells, depth, sums, False, upcoming, pace)
             upcoming += pace * ROW_LINES * depth
             for index in range(count):
                 allowed = _allowed(masks, rows[index], panel) if len(masks) else -1

@@ -15,6 +15,7 @@ from .arrays import array_of
 from .integers import GROUP, limits_of
 from .jit import Array
 from .linear import ACTIVATE, GATE, WRITE
+from .simd import LANES
 from .tile import COLUMNS
 from .unpacking import KINDS, PADDING, Unpacking, stored_cells
 
@@ -36,7 +37,7 @@ class Panels(Weight):
     def rows(self, rows: Array) -> Array:
         """Those rows of a dense matrix, in the type in which it is stored."""
         cells = self.cells.view(np.int32)[rows // COLUMNS, :, rows % COLUMNS]
-        return np.ascontiguousarray(cells).view(np.uint16 if self.unpacking else self.cells.dtype)
+        return np.ascontiguousarray(cells).view(self.cells.dtype)
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ class Packer:
         self._rooms: dict[int, Array] = {}
 
     def pack(self, matrix: Tensor | Quantized, bias: Tensor | None, activation: Activation | None = None) -> Panels:
-        """A dense matrix is in the kernels' type, or in bfloat16, which it then stays in."""
+        """Pack a matrix. A dense one stays in its type, which is one that `Kernels.weight_dtype` returns."""
         return self._pack([matrix], (), bias, activation)
 
     def pack_stack(
@@ -72,6 +73,7 @@ class Packer:
         activation: Activation | None,
     ) -> Panels:
         outputs, inputs = matrices[0].shape
+        dtype = matrices[0].dtype if isinstance(matrices[0], Tensor) else self._dtype
         if inputs % 2 and self._dtype == torch.bfloat16:
             raise ValueError(f"a layer has an odd number of inputs, {inputs}; use dtype float32")
         halves, count = 2 if activation and activation.gated else 1, -(-outputs // COLUMNS)
@@ -82,11 +84,15 @@ class Packer:
             if index == 0:
                 cells = self._allocate((len(matrices), count, rows.cells.shape[1], COLUMNS), torch.int32)
             cells[index] = _in_panels(rows.cells, halves).transpose(1, 2)
+            if dtype == torch.float16:
+                pairs = cells[index].view(dtype).view(-1, LANES, 2)
+                pairs.view(-1, 2, LANES).copy_(pairs.transpose(1, 2).clone())
             for place, values in enumerate([None if bias is None else bias.view(-1, outputs)[index], rows.scales]):
                 if values is not None:
                     offsets[index, :, place] = _in_panels(values[:, None], halves)[..., 0]
             limits += [] if rows.limits is None else [rows.limits]
-        panels = cells.view(*stacked, *cells.shape[1:]).view(torch.uint8 if limits else self._dtype)
+        cell_type = torch.uint8 if limits else torch.int16 if dtype == torch.float16 else dtype  # numba has no float16.
+        panels = cells.view(*stacked, *cells.shape[1:]).view(cell_type)
         offsets, function = offsets.view(*stacked, *offsets.shape[1:]), activation or Activation()
         return Panels(
             panels,
@@ -103,9 +109,7 @@ class Packer:
 
     def _rows(self, matrix: Tensor | Quantized) -> _Rows:
         if isinstance(matrix, Tensor):
-            cells = matrix.contiguous().view(torch.int32)
-            layout = KINDS.index("bfloat16"), cells.shape[1], cells.shape[1]
-            return _Rows(cells, layout=None if matrix.dtype == self._dtype else layout)
+            return _Rows(matrix.contiguous().view(torch.int32))
         if matrix.kind == "int8" and matrix.scales.shape[1] == 1:
             codes = functional.pad(matrix.codes, (0, -matrix.shape[1] % GROUP)).contiguous()
             return _Rows((codes.view(torch.uint8) ^ 128).view(torch.int32), matrix.scales[:, 0], limits_of(codes))

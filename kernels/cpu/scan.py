@@ -268,6 +268,7 @@ def _run_head(
         for top in range(0, count * reads, ROWS):
             height = min(ROWS, count * reads - top)
             multiply_tile(
+                state,
                 shifted(addresses, top),
                 height,
                 shifted(state, matrix),
@@ -287,7 +288,7 @@ def _run_head(
             entry, target = logged + index, at(values, index, head, first)
             for read in range(reads):
                 weight_rows[read] = address_of(shifted(weights, (2 * index + read) * PERIOD))
-            multiply_tile(weight_rows, reads, panel, -(-entry // per_cell), recent, False, address_of(panel), 0)
+            multiply_tile(panel, weight_rows, reads, panel, -(-entry // per_cell), recent, False, address_of(panel), 0)
             share, rate, own = (
                 notes[index, _MATRIX_SHARE, 0],
                 notes[index, _RATE, head],
@@ -354,7 +355,7 @@ def _fold(layout: Layout, state: Pointer, scratch: Scratch) -> None:
                 for row in range(height):
                     addresses[row] = address_of(shifted(decayed, (top + row) * PERIOD))
                 pace = CACHE_LINE * ROWS // PERIOD * (per_cell - 1)
-                multiply_tile(addresses, height, log, PERIOD // per_cell, sums, False, ahead, pace)
+                multiply_tile(log, addresses, height, log, PERIOD // per_cell, sums, False, ahead, pace)
                 for row in range(0, height, 2):
                     for offset in range(0, COLUMNS, LANES):
                         even, odd = load_split_pair(matrix, remainders, (top + row) // 2, offset)

@@ -3,9 +3,12 @@
 A panel is [depth, 64] in 32-bit cells. A cell holds one float32, or two bfloat16 that are neighbours along the
 summed axis, which is what the CPU's bfloat16 dot product takes, or four int8 (see `integers.py`). A row's sums never
 depend on the rows beside it, so a request gets the same bits in any batch.
+
+Rows of float32 may meet a panel of 16 bits, which the loop widens as it reads, with the result of a float32 panel.
+A panel of int16 holds float16: each 16 cells have one input's 16 columns, and then the next input's.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -24,25 +27,34 @@ CACHE_LINE = 64
 ROW_LINES = PANEL_ROW_BYTES // CACHE_LINE
 # The sums must stay in registers: 6 x 4 of AVX-512's 32, or 6 x 2 of AVX2's 16.
 _VECTORS_AT_ONCE = 4 if HAS_AVX512 else 1
+_SIXTEEN, _UPPER, _LOWER, _HALF = (WORDS([value] * LANES) for value in (16, -(2**16), 2**16 - 1, 2**15))
+
+
+class _Kind(NamedTuple):
+    panel: Any
+    is_widened: bool
+    """Whether the rows are float32 and the panel has 16 bits."""
 
 
 @intrinsic
 def multiply_tile(
-    typing: Any, rows: Any, count: Any, panel: Any, depth: Any, sums: Any, add: Any, upcoming: Any, pace: Any
+    typing: Any, like: Any, rows: Any, count: Any, panel: Any, depth: Any, sums: Any, add: Any, upcoming: Any, pace: Any
 ) -> Any:
     """Multiply the rows whose addresses `rows` points to by `panel`, and write or `add` to [count, 64] `sums`.
 
-    Meanwhile, prefetch from the address `upcoming`: `pace` bytes for each cache line of the panel.
+    `like` is any array or pointer of the rows' type. Meanwhile, prefetch from the address `upcoming`: `pace` bytes for
+    each cache line of the panel.
     """
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.call(_tile_function(builder.module, panel.dtype, [value.type for value in values]), values)
+        kind = _Kind(panel.dtype, like.dtype == types.float32 and panel.dtype.bitwidth == 16)
+        builder.call(_tile_function(builder.module, kind, [value.type for value in values[1:]]), values[1:])
 
-    return types.void(rows, types.intp, panel, types.intp, sums, types.boolean, types.intp, types.intp), generate
+    return types.void(like, rows, types.intp, panel, types.intp, sums, types.boolean, types.intp, types.intp), generate
 
 
-def _tile_function(module: Any, kind: Any, parameters: list[Any]) -> Any:
-    name = f"rayform_tile_{kind}"
+def _tile_function(module: Any, kind: _Kind, parameters: list[Any]) -> Any:
+    name = f"rayform_tile_{kind.panel}_{kind.is_widened}"
     function = cgutils.get_or_insert_function(module, ir.FunctionType(ir.VoidType(), parameters), name)
     if function.is_declaration:
         function.linkage = "linkonce_odr"
@@ -64,7 +76,7 @@ def _tile_function(module: Any, kind: Any, parameters: list[Any]) -> Any:
 
 def _emit_loop(
     builder: Any,
-    kind: Any,
+    kind: _Kind,
     rows: list[Any],
     vectors: range,
     panel: Any,
@@ -91,7 +103,7 @@ def _emit_loop(
             emit_prefetch(builder, ahead, to_write=False)
         return columns
 
-    if kind == types.uint8:
+    if kind.panel == types.uint8:
         with builder.if_then(builder.not_(add)):
             for place in places.values():
                 builder.store(FLOATS(None), place, align=4)
@@ -103,9 +115,10 @@ def _emit_loop(
             builder.store(builder.load(places[cell], align=4), total)
     with cgutils.for_range(builder, depth) as loop:
         columns = load_columns(loop.index)
-        for multiply_add in _products(paired=kind != types.float32):
+        for half, multiply_add in enumerate(_products(kind)):
+            index = builder.add(builder.mul(loop.index, INT64(2)), INT64(half)) if kind.is_widened else loop.index
             for row, start in enumerate(rows):
-                factor = broadcast(builder, builder.load(builder.gep(start, [loop.index]), align=2))
+                factor = broadcast(builder, builder.load(builder.gep(start, [index]), align=2))
                 for vector in vectors:
                     total = totals[row, vector]
                     builder.store(multiply_add(builder, factor, columns[vector], builder.load(total)), total)
@@ -113,7 +126,7 @@ def _emit_loop(
         builder.store(builder.load(total), places[cell], align=4)
 
 
-def _products(paired: bool) -> list[Any]:
+def _products(kind: _Kind) -> list[Any]:
     """The steps that add the product of two vectors of cells to a vector of sums."""
 
     def dot_pairs(builder: Any, left: Any, right: Any, total: Any) -> Any:
@@ -122,25 +135,34 @@ def _products(paired: bool) -> list[Any]:
 
     def in_float32(widen: Any) -> Any:
         def multiply_add(builder: Any, left: Any, right: Any, total: Any) -> Any:
-            factors = (builder.bitcast(widen(builder, cells), FLOATS) for cells in (left, right))
+            cells = left if kind.is_widened else widen(builder, left), widen(builder, right)
+            factors = (builder.bitcast(each, FLOATS) for each in cells)
             return call(builder, "llvm.fmuladd.v16f32", FLOATS, *factors, total)
 
         return multiply_add
 
-    if not paired:
+    def from_float16(first: int) -> Any:
+        def widen(builder: Any, cells: Any) -> Any:
+            halves = builder.bitcast(cells, ir.VectorType(ir.HalfType(), 2 * LANES))
+            return builder.fpext(builder.shuffle_vector(halves, halves, WORDS([*range(first, first + LANES)])), FLOATS)
+
+        return widen
+
+    if kind.panel == types.float32:
         return [in_float32(lambda builder, cells: cells)]
-    if HAS_BFLOAT16:
+    if kind.panel == types.int16:
+        return [in_float32(from_float16(first)) for first in (0, LANES)]
+    if HAS_BFLOAT16 and not kind.is_widened:
         return [dot_pairs]
     return [
-        in_float32(lambda builder, cells: builder.shl(cells, WORDS([16] * LANES))),
-        in_float32(lambda builder, cells: builder.and_(cells, WORDS([-(2**16)] * LANES))),
+        in_float32(lambda builder, cells: builder.shl(cells, _SIXTEEN)),
+        in_float32(lambda builder, cells: builder.and_(cells, _UPPER)),
     ]
 
 
 # Kernels that write panels do so by pairs of rows, 16 columns at a time, whichever type the panel has.
 
 _PAIR = types.UniTuple(floats, 2)
-_SIXTEEN, _UPPER, _LOWER, _HALF = (WORDS([value] * LANES) for value in (16, -(2**16), 2**16 - 1, 2**15))
 
 
 @intrinsic

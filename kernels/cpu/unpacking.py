@@ -26,8 +26,8 @@ from .simd import (
 )
 from .tile import COLUMNS, store_pair
 
-KINDS = ("int8", "fp8", "int4", "mxfp4", "bfloat16")
-_INT8, _FP8, _INT4, _MXFP4, _BFLOAT16 = range(len(KINDS))
+KINDS = ("int8", "fp8", "int4", "mxfp4")
+_INT8, _FP8, _INT4, _MXFP4 = range(len(KINDS))
 PADDING = 8
 """The last cell of codes may reach so far past the inputs."""
 
@@ -72,10 +72,8 @@ def dense_panel(stored: Pointer, unpacking: Unpacking, thread: Any, held: Pointe
             _unpack(stored, rows, group_rows, room, _FP8, 8)
         elif kind == _INT4:
             _unpack(stored, rows, group_rows, room, _INT4, 4)
-        elif kind == _MXFP4:
-            _unpack(stored, rows, group_rows, room, _MXFP4, 4)
         else:
-            _unpack(stored, rows, group_rows, room, _BFLOAT16, 16)
+            _unpack(stored, rows, group_rows, room, _MXFP4, 4)
     return room
 
 
@@ -96,8 +94,6 @@ def _unpack(stored: Pointer, rows: int, group_rows: int, room: Pointer, kind: in
 @helper
 def _scales(stored: Pointer, rows: int, group: int, column: int, kind: int) -> tuple[Vector, Vector]:
     """MXFP4 has four exponents in a cell. int4 has its zero in the last four bits of its scale."""
-    if kind == _BFLOAT16:
-        return splat(1.0), splat(0.0)
     if kind == _MXFP4:
         cells = load_words(stored, (rows + (group >> 2)) * COLUMNS + column)
         return as_floats((cells >> 8 * (group & 3) & 255) << 23), splat(0.0)
@@ -114,8 +110,6 @@ def _value(cells: Vector, kind: int) -> Vector:
         return to_floats(cells << 24) * 2.0**-24
     if kind == _INT4:
         return to_floats(cells & 15)
-    if kind == _BFLOAT16:
-        return as_floats(cells << 16)
     return _small_float(cells, 4, 3) if kind == _FP8 else _small_float(cells, 2, 1)
 
 

@@ -31,7 +31,9 @@ def choose_kernels(config: EngineConfig, loader: gpu.Blueprint, ranks: Ranks) ->
         dtype = torch.float32
     if dtype == torch.bfloat16 and HAS_MATRIX_UNIT:
         return MatrixUnitKernels(threads)
-    return Kernels(torch.device("cpu"), dtype) if dtype == torch.float16 else CpuKernels(dtype, threads)
+    if dtype == torch.float16:
+        return Kernels(torch.device("cpu"), dtype)
+    return CpuKernels(dtype, threads, has_narrow_cache=config.quantization is not None)
 
 
 def default_step_tokens(device: torch.device) -> int:

@@ -30,7 +30,7 @@ class LayerCache:
     @classmethod
     def of_attention(cls, layer: Attention, kernels: Kernels, max_model_len: int) -> "LayerCache":
         window, chunk = (reach if reach and reach < max_model_len else None for reach in (layer.window, layer.chunk))
-        return cls(CacheKind(window, chunk), kernels.block_shape(layer), kernels.dtype)
+        return cls(CacheKind(window, chunk), kernels.block_shape(layer), kernels.cache_dtype(layer))
 
     @classmethod
     def of_recurrence(cls, layer: Recurrence, kernels: Kernels) -> "LayerCache":

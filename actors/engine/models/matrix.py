@@ -1,5 +1,6 @@
 """A linear layer on its way from a checkpoint to the kernels."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -102,7 +103,7 @@ class Matrix:
             return weight.map(lambda tensor: placed(tensor, kernels, tensor.dtype))
         if self.rounding:
             return Quantized.round(weight, self.rounding, kernels.device, self.peaks)
-        return placed(weight, kernels)
+        return placed(weight, kernels, kernels.weight_dtype(weight))
 
 
 def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activation | None = None) -> Any:
@@ -111,7 +112,8 @@ def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activa
     if isinstance(experts[0].weight, Quantized) or experts[0].rounding:
         weights = [expert._placed(kernels) for expert in experts]
     else:
-        weights = torch.empty(len(experts), *experts[0].weight.shape, dtype=kernels.dtype, device=kernels.device)
+        dtype = functools.reduce(torch.promote_types, (kernels.weight_dtype(expert.dense()) for expert in experts))
+        weights = torch.empty(len(experts), *experts[0].weight.shape, dtype=dtype, device=kernels.device)
         for target, expert in zip(weights, experts, strict=True):
             target.copy_(expert.weight)
     biases = [placed(expert.bias, kernels) for expert in experts if expert.bias is not None]

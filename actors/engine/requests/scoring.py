@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -11,13 +11,17 @@ from ....kernels.batch import SAMPLING_ROW
 from ....kernels.reference import Kernels
 from ....params.errors import InputError
 from ....params.outputs import Logprob
-from ..scheduling.prefix_cache import common_length
 from ..scheduling.sequence import Sequence
 from .detokenizer import CONTEXT_TOKENS, DecodeToken
 from .request import EngineRequest
 from .sample import Sample
 
 Spelling = tuple[int, ...]
+
+SCORE_TOLERANCE = 0.01
+"""The most that scores may differ from the exact probabilities, as a total variation distance."""
+FEW_LABELS = 8
+"""So many labels are always scored exactly, in one round."""
 
 
 class ScoredSequence(Sequence):
@@ -66,8 +70,8 @@ class PromptLogprobsSequence(ScoredSequence):
 class ChoiceScorer:
     """The probability of each choice after a sample's tokens so far.
 
-    The choices' spellings form a tree. Each sequence follows one path, and scores only the forks that no earlier
-    one has reached. The prefix cache gives it the rest.
+    The choices' spellings form a tree, and a fork's probability bounds that of all the labels below it. Rounds of
+    sequences score the likeliest forks first, until the rest cannot matter. The prefix cache gives each its path.
     """
 
     def __init__(self, sample: Sample) -> None:
@@ -77,29 +81,41 @@ class ChoiceScorer:
         self._names = {label.text: name for name, label in request.constraint.labels.items()}
         labels = list(self._names)
         self._spellings = {label: _spell(sample, label) for label in labels}
-        ordered = sorted(labels)
         # A label that starts another one is told from it only by its end.
-        self._ended = {label for label, after in pairwise(ordered) if after.startswith(label)}
+        self._ended = {label for label, after in pairwise(sorted(labels)) if after.startswith(label)}
         self.logprobs: dict[Spelling, dict[int, float]] = defaultdict(dict)
         """For each fork, the tokens that leave it."""
-        paths = set()
         for label, spelling in self._spellings.items():
             for depth, token in enumerate(spelling):
                 self.logprobs[spelling[:depth]][token] = 0.0
             if label in self._ended:
                 self.logprobs[spelling].update(dict.fromkeys(request.model_ends, 0.0))
-            paths.add(spelling if label in self._ended else spelling[:-1])
+        is_greedy = request.params.temperature == 0 and not sample.attempt
+        self._is_exact = request.constraint.params.exact_scores or not is_greedy or len(labels) <= FEW_LABELS
+        self._scored: set[Spelling] = set()
+        self._waiting: dict[Spelling, list[str]] = {(): labels}
+        """The labels whose scores are still bounds, by the first fork on their path that is not scored."""
+        self._scores = dict.fromkeys(labels, 0.0)
         self.sequences: list[ScoredSequence] = []
-        previous: list[int] | None = None
-        for path in map(list, sorted(paths, reverse=True)):  # The longest first, so that it covers its prefixes.
-            reached = -1 if previous is None else common_length(previous, path)
-            if reached < len(path):
-                self.sequences.append(ChoiceSequence(self, path, reached + 1))
-            previous = path
+
+    def next_round(self) -> list[ScoredSequence]:
+        """Return the sequences to run once the last round's have ended, or none if it is time to `choose`."""
+        for fork in self._scored & self._waiting.keys():
+            for label in self._waiting.pop(fork):
+                self._descend(label, len(fork))
+        self.sequences = []
+        for fork in sorted(self.logprobs if self._is_exact else self._forks_that_matter(), reverse=True):
+            if fork not in self._scored:  # The longest come first, and score their prefixes on the way.
+                depth = next(depth for depth in range(len(fork) + 1) if fork[:depth] not in self._scored)
+                self._scored.update(fork[:end] for end in range(depth, len(fork) + 1))
+                self.sequences.append(ChoiceSequence(self, list(fork), depth))
+        return self.sequences
 
     def choose(self, kernels: Kernels) -> None:
         """Draw a label as a token is drawn, with the labels' log-probabilities as the logits, on a CPU's kernels."""
-        scores = torch.tensor([self._score(label) for label in self._spellings], dtype=torch.float64)
+        shares = {label: math.log(len(labels)) for labels in self._waiting.values() for label in labels}
+        logprobs = [score - shares.get(label, 0) for label, score in self._scores.items()]
+        scores = torch.tensor(logprobs, dtype=torch.float64)
         probabilities = dict(zip(self._names.values(), scores.softmax(0).tolist(), strict=True))
         if any(map(math.isnan, probabilities.values())):
             self.sample.fail("the model's logits are not numbers, so the choices have no scores")
@@ -108,12 +124,29 @@ class ChoiceScorer:
         [index] = kernels.sample(scores[None].float(), row)
         self.sample.choose(list(list(self._spellings.values())[index]), probabilities)
 
-    def _score(self, label: str) -> float:
-        spelling = self._spellings[label]
-        score = sum(self.logprobs[spelling[:depth]][token] for depth, token in enumerate(spelling))
-        if label in self._ended:
-            score += np.logaddexp.reduce([self.logprobs[spelling][token] for token in self.sample.request.model_ends])
-        return score
+    def _descend(self, label: str, start: int) -> None:
+        """Add to a label's score the forks on its path that are scored, from this depth on."""
+        spelling, ends = self._spellings[label], self.sample.request.model_ends
+        for depth in range(start, len(spelling) + (label in self._ended)):
+            if (fork := spelling[:depth]) not in self._scored:
+                self._waiting.setdefault(fork, []).append(label)
+                return
+            found, is_end = self.logprobs[fork], depth == len(spelling)
+            self._scores[label] += (
+                np.logaddexp.reduce([found[end] for end in ends]) if is_end else found[spelling[depth]]
+            )
+
+    def _forks_that_matter(self) -> list[Spelling]:
+        """Return all waiting forks but the least likely, which together have at most SCORE_TOLERANCE and cannot win."""
+        bounds = {fork: self._scores[labels[0]] for fork, labels in self._waiting.items()}
+        bounded = {label for labels in self._waiting.values() for label in labels}
+        exact = [score for label, score in self._scores.items() if label not in bounded]
+        top, forks = max([*exact, *bounds.values()]), sorted(bounds, key=bounds.__getitem__)
+        allowance = SCORE_TOLERANCE * sum(math.exp(score - top) for score in [*exact, *bounds.values()])
+        totals = accumulate(math.exp(bounds[fork] - top) for fork in forks)
+        needed = [fork for fork, total in zip(forks, totals, strict=True) if total > allowance]
+        best = max(exact, default=-math.inf)
+        return needed or [fork for fork in forks if bounds[fork] >= best]
 
 
 class ChoiceSequence(ScoredSequence):

@@ -105,10 +105,11 @@ class SequenceGroup:
             except ValueError as error:
                 sample.fail(str(error))
                 return []
-            return [*scorer.sequences]
-        if not any(sequence.active for sequence in scorer.sequences):
+        if any(sequence.active for sequence in scorer.sequences):
+            return []
+        if not (sequences := scorer.next_round()):
             scorer.choose(self._kernels)
-        return []
+        return [*sequences]
 
     def _count(self, sample: Sample) -> None:
         self._counts.generated_tokens += len(sample.output)

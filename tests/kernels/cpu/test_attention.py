@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from rayform.kernels.batch import BLOCK_SIZE, NO_BLOCK, Batch
+from rayform.kernels.cpu.backend import CpuKernels
 from rayform.kernels.specs import Attention, Norm, Rotary
 
 from .support import REFERENCE, arena, assert_close
@@ -48,7 +49,7 @@ def rotary_for(angles=0, norms=(None, None, None), scaled=False):
 
 def run_attention(kernels, layer, rotary, steps, inputs, sinks=None, stored_steps=None):
     """The steps after `stored_steps` only read the cache."""
-    cache, outputs = arena(9, kernels.block_shape(layer), kernels.dtype), []
+    cache, outputs = arena(9, kernels.block_shape(layer), kernels.cache_dtype(layer)), []
     for index, (batch, qkv) in enumerate(zip(steps, inputs, strict=True)):
         plan, qkv, queries = kernels.plan(batch), qkv.clone(), layer.heads * layer.head_size
         tables = {name: getattr(rotary, name) for name in ("angles", "query_scales")}
@@ -89,6 +90,15 @@ def assert_as_reference(tuned, layer, rotary, steps, **options):
 def test_paged_attention_with_shared_blocks_chunks_and_decodes(tuned, layer, rotation, has_sinks):
     sinks = torch.tensor([-200, 0, 4, 200.0]) if has_sinks else None
     assert_as_reference(tuned, layer, rotary_for(**rotation), shared_steps(), sinks=sinks)
+
+
+@pytest.mark.parametrize("layer", [Attention(9, 3, 64, 0.125), Attention(20, 1, 88, 0.1, latent=72)])
+def test_a_narrow_cache_gives_the_bits_of_a_wide_one_that_holds_the_same_values(layer):
+    steps = shared_steps()
+    inputs = [rows.bfloat16().float() for rows in rows_for(layer, steps)]
+    narrow, wide = (CpuKernels(torch.float32, 2, has_narrow_cache) for has_narrow_cache in (True, False))
+    assert (narrow.cache_dtype(layer), wide.cache_dtype(layer)) == (torch.bfloat16, torch.float32)
+    assert torch.equal(*(run_attention(each, layer, rotary_for(), steps, inputs) for each in (narrow, wide)))
 
 
 @pytest.mark.parametrize("rule", [{"window": 40}, {"chunk": 96}])

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rayform.kernels.cpu import integers
+from rayform.kernels.cpu.backend import CpuKernels
 from rayform.kernels.cpu.jit import HAS_AVX2
 from rayform.kernels.quantized import Quantized
 from rayform.kernels.specs import Activation, Experts
@@ -98,6 +99,18 @@ def test_experts(tuned, kind, group, error):
         packed = kernels.pack_experts(up, biases.to(kernels.dtype), Activation()), kernels.pack_experts(down)
         kernels.add_experts(x.to(kernels.dtype), Experts(*packed, 1, 4), chosen, shares, out)
     assert (actual - expected).norm() < error * expected.norm()
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_weights_of_16_bits_stay_so_and_give_the_bits_of_float32(stored):
+    kernels, matrix = (
+        CpuKernels(torch.float32, threads=2),
+        (torch.randn(150, 72) * torch.logspace(-7, 0, 72)).to(stored),
+    )
+    narrow, wide = kernels.pack(matrix.to(kernels.weight_dtype(matrix))), kernels.pack(matrix.float())
+    assert 2 * narrow.cells.nbytes == wide.cells.nbytes
+    for x in (noise(kernels, rows, 72) for rows in (1, 5, 20)):
+        assert torch.equal(product(kernels, x, narrow), product(kernels, x, wide))
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32])

@@ -1,6 +1,7 @@
 """What the engine does with a constraint: forced tokens, endings, retries, budgets and scores."""
 
 import json
+import random
 import re
 
 import jsonschema
@@ -9,6 +10,7 @@ import torch
 
 from rayform import SamplingParams
 from rayform.actors.engine.requests.retries import RETRIES
+from rayform.actors.engine.requests.scoring import SCORE_TOLERANCE
 from tests.actors.engine.support import (
     SMOL,
     complete,
@@ -236,6 +238,23 @@ def test_scores_are_the_models_probabilities_and_share_their_prefixes(smol, monk
     assert sample.text == sample.parsed == max(expected, key=expected.get)
     forks = {tuple(tokens[:end]) for tokens in (encode(smol, label) for label in LABELS) for end in range(1, 5)}
     assert sum(steps) <= len(prompt) + len(forks)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_many_labels_are_scored_within_the_bound_for_less_work(smol, monkeypatch, seed):
+    words = ["billing", "refund", "card", "late", "zebra", "quartz", "lost parcel"]
+    labels = random.Random(seed).sample([*words, *(f"{one} {other}" for one in words for other in words)], 40)
+    prompt, steps = encode(smol, f"Ticket {seed}: I was charged twice.\nLabel:\n"), count_steps(smol, monkeypatch)
+
+    def scored(**options):
+        steps.clear()
+        constraint = {"choice": labels, "score_choices": True} | options
+        return complete(smol, prompt, temperature=0, structured_outputs=constraint), sum(steps)
+
+    (quick, quick_tokens), (exact, exact_tokens) = scored(), scored(exact_scores=True)
+    assert sum(abs(quick.probabilities[label] - exact.probabilities[label]) for label in labels) / 2 <= SCORE_TOLERANCE
+    assert quick.text == exact.text
+    assert quick_tokens - len(prompt) < exact_tokens / 2
 
 
 def test_scored_labels_are_drawn_by_their_probabilities(tiny_folder):
