@@ -243,7 +243,7 @@ def test_scores_are_the_models_probabilities_and_share_their_prefixes(smol, monk
 @pytest.mark.parametrize("seed", range(3))
 def test_many_labels_are_scored_within_the_bound_for_less_work(smol, monkeypatch, seed):
     words = ["billing", "refund", "card", "late", "zebra", "quartz", "lost parcel"]
-    labels = random.Random(seed).sample([*words, *(f"{one} {other}" for one in words for other in words)], 40)
+    labels = random.Random(seed).sample([*words, *(f"{one} {other} of mine" for one in words for other in words)], 40)
     prompt, steps = encode(smol, f"Ticket {seed}: I was charged twice.\nLabel:\n"), count_steps(smol, monkeypatch)
 
     def scored(**options):
