@@ -22,9 +22,10 @@ logger = logging.getLogger("rayform")
 
 
 class BatchJob:
-    """Runs a model over every row of an input, and writes the rows with their answers to a folder of Parquet files.
+    """A job that runs a model over every row of an input, and writes the rows with their answers as Parquet files.
 
-    A job resumes its own output, and refuses that of another job unless `overwrite` is set.
+    Running a job again resumes it. If the output folder belongs to another job, it is refused unless `overwrite` is
+    set.
 
     Example:
         >>> job = BatchJob(model="HuggingFaceTB/SmolLM2-135M-Instruct", input="in.csv", output="out", prompt="{text}")
@@ -42,24 +43,27 @@ class BatchJob:
         steps: Steps | None = None,
         **arguments: Unpack[JobArguments],
     ) -> None:
-        """Describe a job. An argument that is not valid is an InputError.
+        """Describe a job. Nothing runs until `run` or `submit` is called.
 
         Args:
             model: A name on the Hugging Face Hub, or a folder. It may be left out if each step has its own.
-            input: A file, a folder or a glob, here or at a URI such as `s3://bucket/key`.
-            output: The folder for the Parquet files, here or at a URI.
+            input: A file, a folder or a glob, local or at a URI such as `s3://bucket/key`.
+            output: The folder for the Parquet files, local or at a URI.
             engine: The arguments of `LLM`, other than the model.
             steps: Several tasks by name, each a dict or a `Task`. The other task arguments are then their defaults.
+
+        Raises:
+            InputError: An argument is not valid.
         """
         named = {"model": model, "input": input, "output": output, "engine": engine, "steps": steps}
         self._settings = Settings.from_arguments({**named, **arguments})
 
     def run(self, *, use_tqdm: bool = True, llm: "LLM | None" = None) -> Summary:
-        """Run the rows that the output lacks, here or on the cluster that RAY_ADDRESS names.
+        """Answer the rows that the output still lacks, locally or on the cluster that RAY_ADDRESS names.
 
         Args:
             use_tqdm: Whether to show progress.
-            llm: A model that is up already. The steps that have its model run on it, and it stays up.
+            llm: A running `LLM` to reuse for the steps that have the same model. It keeps running afterwards.
 
         Returns:
             The summary of the whole output.
@@ -68,12 +72,15 @@ class BatchJob:
             InputError: The arguments, the input or the output cannot be used.
             RunError: The job failed, or too few rows are valid. It can be resumed or retried.
             StorageError: A file could not be read or written. The job can be resumed.
+
+        Example:
+            >>> summary = job.run(use_tqdm=False)
         """
         settings, clients = (self._settings, None) if llm is None else on_engines_of(llm, self._settings)
         plan = Plan(settings)
         if llm is not None:
             require_same_parsers(llm, [plan.tasks.tasks[name] for name in clients or ()])
-        from ..runner.runner import run  # Ray takes seconds to load, and a mistake need not wait for that.
+        from ..runner.runner import run  # Ray takes seconds to import, so mistakes are reported first.
 
         summary = run(plan, use_tqdm=use_tqdm, client=clients)
         for warning in summary.warnings:
@@ -81,13 +88,19 @@ class BatchJob:
         return summary
 
     def submit(self, address: str) -> "SubmittedJob":
-        """Hand the job to a cluster, where it goes on without this process.
+        """Submit the job to a Ray cluster, where it keeps running even if this process exits.
 
         Args:
-            address: The cluster's dashboard, such as `http://127.0.0.1:8265`.
+            address: The URL of the cluster's dashboard.
 
         Returns:
             A handle with the job's status and logs.
+
+        Raises:
+            RayformError: The job cannot be submitted.
+
+        Example:
+            >>> submitted = job.submit("http://127.0.0.1:8265")
         """
         from ..runner.submit import submit
 

@@ -1,4 +1,4 @@
-"""The model as a lazy stage of any Ray Data pipeline."""
+"""`LLM.map_dataset`: runs the model as a lazy stage of a Ray Data pipeline."""
 
 import asyncio
 import functools
@@ -25,11 +25,11 @@ logger = logging.getLogger("rayform")
 
 BLOCKS_AT_ONCE = 4
 IMAGE_ROWS = 32
-"""In a batch, for each replica. Ray Data cuts batches by rows, and these may have megabytes each."""
+"""The most rows per replica in a batch with images. Ray Data sizes batches by rows, which may be megabytes each."""
 
 
 def map_dataset(dataset: ray.data.Dataset, tasks: TaskList, clients: Mapping[str, Client]) -> ray.data.Dataset:
-    """Return the dataset's rows with their answers. Nothing runs until those are consumed, unless a step calibrates."""
+    """Return a lazy dataset of the rows with their answers. Only a step that calibrates reads the input right away."""
     if any(task.min_agreement is not None for task in tasks.tasks.values()):
         raise InputError("min_agreement needs all rows before it answers any, so use a BatchJob or map_table")
     contexts = {name: Context(defaults=choose_defaults(task)) for name, task in tasks.tasks.items()}
@@ -60,7 +60,10 @@ def map_dataset(dataset: ray.data.Dataset, tasks: TaskList, clients: Mapping[str
 
 
 class AnswerRows(Feeder):
-    """Async, because Ray Data then overlaps the batches of one large block too, and the engines never drain."""
+    """The Ray Data callable that adds answers to a batch of rows.
+
+    It is async so that Ray Data also overlaps the batches of one large block, which keeps the engines busy.
+    """
 
     def __init__(
         self, clients: Mapping[str, Client], tasks: TaskList, contexts: Mapping[str, Context], schema: pa.Schema | None
@@ -77,7 +80,7 @@ class AnswerRows(Feeder):
 
 
 def _bind(tasks: TaskList, contexts: Mapping[str, Context], known: pa.Schema | None, schema: pa.Schema) -> Pipeline:
-    """Bind the steps to the dataset's schema if that is `known`, and else to a block's."""
+    """Bind the steps to the dataset's schema, `known`, or to one block's `schema` if `known` is None."""
     if known is None:  # Each block may have other fields in its params, and all must get the same columns.
         params = {task.params_column for task in tasks.tasks.values()}
         known = pa.schema(field.with_type(pa.string()) if field.name in params else field for field in schema)

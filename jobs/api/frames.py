@@ -1,6 +1,6 @@
-"""The kinds of table that `map_table` takes. Each goes to the model as Arrow, and comes back in its own kind.
+"""Adapters that convert `map_table`'s pandas, Polars and Arrow tables to Arrow, and add the answers to them.
 
-The caller's columns never make the round trip, so their types and objects stay as they are.
+The caller's own columns are never converted back from Arrow, so their types and objects stay as they are.
 """
 
 import base64
@@ -31,17 +31,17 @@ _NO_ARROW_TYPE = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 class Frame(Protocol):
     rows: pa.Table
-    """The table for the task to read. A column that the task does not use is there by name only, as nulls."""
+    """The caller's table as Arrow. Columns that the task does not use keep their names but hold only nulls."""
 
     def beside(self, positions: Sequence[int], answers: pa.Table) -> Any:
-        """Return a new table of the rows at these ascending positions, each with a row of `answers`.
+        """Return a new table of the caller's rows at `positions` (ascending), joined row by row with `answers`.
 
-        A column of `answers` that the table has already takes that one's place.
+        A column of `answers` replaces the table's column of the same name.
         """
 
 
 def frame_of(table: Any, needed: Collection[str] | None = None) -> Frame:
-    """Wrap a table. `needed` is the names that the task mentions, which may be dotted paths; None stands for all."""
+    """Wrap a table as a `Frame` that converts only the `needed` columns or dotted paths, or all columns if None."""
     polars = sys.modules.get("polars")  # Whoever has a Polars frame has imported it.
     if isinstance(table, pd.DataFrame):
         return _Pandas(table, needed)
@@ -166,7 +166,7 @@ def _plain_values(column: str, cells: Iterable[Any]) -> list[Any]:
 
 
 def _with_image_files(value: Any) -> Any:
-    """Replace each image in memory with the bytes of its file."""
+    """Replace each in-memory image in a value with its encoded bytes."""
     if isinstance(value, dict):
         return {key: _with_image_files(item) for key, item in value.items()}
     if type(value) in (list, tuple) or (isinstance(value, np.ndarray) and value.dtype == object and value.ndim):
@@ -185,9 +185,10 @@ def _member(value: Any, path: list[str]) -> Any:
 
 
 def _array(values: list[Any], *, is_shown: bool) -> pa.Array | pa.ChunkedArray:
-    """Give objects an Arrow type, or else write them as text. Every column that a task reads also takes JSON text.
+    """Convert Python objects to an Arrow array, falling back to text or JSON text, which every task accepts too.
 
-    A common type must not change how a shown cell reads, as by turning 1 into 1.0 or adding another row's keys.
+    If the column `is_shown` in a prompt, its Arrow type must not change any cell's text, such as by turning 1 into 1.0
+    or adding another row's keys.
     """
     kinds = {type(value) for value in values if value is not None}
     if not {str, bytes} <= kinds and len({key for value in values for key in _keys(value)}) <= MAX_STRUCT_FIELDS:
@@ -223,7 +224,7 @@ def _shown(value: Any) -> str | None:
 
 
 def _text(value: Any) -> str | None:
-    """Return a value's text, with its images as data URLs. A value that has none becomes null."""
+    """Return a value as text, with images as data URLs, or None if it cannot be written as text."""
     if (text := _shown(value)) is None and isinstance(value, bytes | list | dict):
         with suppress(ValueError, OSError, Image.DecompressionBombError):
             text = _image_url(value) if isinstance(value, bytes) else json.dumps(value, default=_image_url)

@@ -1,4 +1,4 @@
-"""A job on the engines of an `LLM` that is up already."""
+"""Lets a `BatchJob` run on the engines of an `LLM` that is already running."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -20,13 +20,16 @@ _READ_BY_THE_JOB = ("seed", "allowed_local_media_path", "allowed_media_domains")
 
 
 def on_engines_of(llm: "LLM", settings: Settings) -> tuple[Settings, dict[str, "Client"]]:
-    """Give the steps that have the LLM's model its engine settings, and return its client for each by name."""
+    """Give the LLM's engine settings to the steps that use its model.
+
+    Return the new settings, and the LLM's client by the name of each such step.
+    """
     from .llm import LLM
 
     if not isinstance(llm, LLM):
         checks.refuse("llm", "an LLM", llm)
     running, tasks = llm._deployment.config, settings.steps.tasks
-    # If no step has the model, the first one's is the contradiction to name.
+    # If no step uses the model, take all steps, so that the first one reports the mismatch.
     names = [name for name, task in tasks.items() if _resolved("model", task.engine.model) == running.model] or [*tasks]
     steps = settings.steps.replace({name: _on_engine(tasks[name], running) for name in names})
     settings = msgspec.structs.replace(settings, steps=llm._with_template(steps, names))
@@ -34,7 +37,7 @@ def on_engines_of(llm: "LLM", settings: Settings) -> tuple[Settings, dict[str, "
 
 
 def require_same_parsers(llm: "LLM", tasks: Iterable[TaskConfig]) -> None:
-    """Refuse to resume an output that began with no reasoning parser on engines that have chosen one."""
+    """Raise InputError if an output begun without a reasoning parser would resume on an LLM that uses one."""
     for task in tasks:
         is_changed = task.engine.reasoning_parser != llm._deployment.config.reasoning_parser
         if is_changed and (parser := llm._checkpoint.reasoning_parser(task.chat_template_kwargs)):
@@ -57,5 +60,5 @@ def _on_engine(task: TaskConfig, running: EngineConfig) -> TaskConfig:
 
 
 def _resolved(name: str, value: Any) -> Any:
-    """As a deployment spells it."""
+    """Normalize an engine setting as a deployment does: a local model or tokenizer folder becomes absolute."""
     return str(Path(value).resolve()) if name in ("model", "tokenizer") and Path(value).is_dir() else value

@@ -57,16 +57,21 @@ if TYPE_CHECKING:
 logger = logging.getLogger("rayform")
 
 _UNSEEN = object()
-"""In place of the model's chat template, until the caller has had the tokenizer, and so the chance to set another."""
+"""Stands for the model's chat template until `get_tokenizer` is called. Before that, nobody can have changed it."""
 
 TableT = TypeVar("TableT")
 
 
 class LLM:
-    """A model that is ready to answer. Threads may share it.
+    """A running model with vLLM's offline interface. It is thread-safe.
 
-    The arguments are vLLM's, plus `replicas`, `cpus_per_replica` and `device`. It joins the Ray that is initialised
-    or that RAY_ADDRESS names, and otherwise starts a private one. It returns when the minimum of replicas is ready.
+    The arguments are vLLM's, plus `replicas`, `cpus_per_replica` and `device`. The model runs on the Ray that is
+    already initialized or that RAY_ADDRESS names, or else on a private local Ray. The constructor returns once the
+    minimum number of replicas is ready.
+
+    Example:
+        >>> with LLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
+        ...     print(llm.generate("The capital of France is")[0].outputs[0].text)
     """
 
     @list_keywords(EngineConfig)
@@ -84,7 +89,7 @@ class LLM:
         self._config = config = with_absolute_paths(config)
         self._own_template: object = _UNSEEN
         if not (config.replica_range[0] and connection.is_local()):
-            _ = self._checkpoint  # A worker that would refuse the model may be minutes away.
+            _ = self._checkpoint  # Check the model now, since a worker may take minutes to start.
         self._deployment = Deployment(config)
         self._adapters = SharedAdapters(self._deployment.client)
         self._lock = threading.Lock()
@@ -105,9 +110,26 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Continues each prompt, and returns the outputs in the prompts' order.
+        """Generate a completion of each prompt. A request that fails is logged and has `finish_reason="error"`.
 
-        A request that fails has `finish_reason="error"` and is logged. It is an InputError only if all fail.
+        Args:
+            prompts: One or many, each a text, a list of token ids, a `TextPrompt` or a `TokensPrompt`.
+            sampling_params: One `SamplingParams`, or one for each prompt. None means the model's defaults.
+            use_tqdm: Whether to show a progress bar, or a function that makes one.
+            lora_request: One `LoRARequest`, or one for each prompt. It needs `enable_lora`.
+            priority: Must be None.
+            tokenization_kwargs: `add_special_tokens` and `truncate_prompt_tokens`.
+            mm_processor_kwargs: Options for the model's image processor.
+
+        Returns:
+            One output for each prompt, in the prompts' order.
+
+        Raises:
+            InputError: An argument is not valid, or every request failed.
+            RunError: The replicas failed or were shut down.
+
+        Example:
+            >>> llm.generate(["Roses are"], SamplingParams(max_tokens=8))[0].outputs[0].text
         """
         refuse_unsupported(priority=priority)
         tokenization = dict(tokenization_kwargs or {})
@@ -131,7 +153,35 @@ class LLM:
         tokenization_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Like `generate`, for conversations, which go through the model's chat template."""
+        """Generate the assistant's reply to each conversation, using the model's chat template.
+
+        A request that fails is logged and has `finish_reason="error"`.
+
+        Args:
+            messages: One conversation or many, each a list of dicts with `role` and `content`.
+            sampling_params: One `SamplingParams`, or one for each conversation. None means the model's defaults.
+            use_tqdm: Whether to show a progress bar, or a function that makes one.
+            lora_request: One `LoRARequest`, or one for each conversation. It needs `enable_lora`.
+            priority: Must be None.
+            chat_template: A Jinja template to use in place of the model's.
+            chat_template_content_format: "auto" or "string", or "openai" if there are images. It has no effect.
+            add_generation_prompt: Whether to end the prompt with the start of an assistant message.
+            continue_final_message: Continue the last message instead of starting a new one.
+            tools: Tool definitions to pass to the chat template.
+            chat_template_kwargs: More variables for the chat template, such as `enable_thinking`.
+            tokenization_kwargs: `truncate_prompt_tokens`.
+            mm_processor_kwargs: Options for the model's image processor.
+
+        Returns:
+            One output for each conversation, in order.
+
+        Raises:
+            InputError: An argument is not valid, or every request failed.
+            RunError: The replicas failed or were shut down.
+
+        Example:
+            >>> llm.chat([{"role": "user", "content": "Name a fruit."}])[0].outputs[0].text
+        """
         refuse_unsupported(priority=priority)
         arguments = {
             "chat_template": chat_template,
@@ -156,9 +206,24 @@ class LLM:
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: AdaptersForm = None,
     ) -> Generator[RequestOutput, None, None]:
-        """Yields outputs as tokens arrive, by each request's `output_kind`. Leaving early frees the requests.
+        """Generate completions, and yield outputs as tokens arrive. Closing the generator cancels the requests.
 
-        An output's `request_id` is the position of its prompt, as a string.
+        Args:
+            prompts: One or many, as for `generate`.
+            sampling_params: As for `generate`. Its `output_kind` chooses between new text and all text so far.
+            mm_processor_kwargs: Options for the model's image processor.
+            lora_request: One `LoRARequest`, or one for each prompt. It needs `enable_lora`.
+
+        Returns:
+            A generator of outputs. Each `request_id` is the position of the output's prompt, as a string.
+
+        Raises:
+            InputError: An argument is not valid.
+            RunError: The replicas failed or were shut down.
+
+        Example:
+            >>> for output in llm.stream("Once upon a time"):
+            ...     print(output.outputs[0].text)
         """
         given = read_prompts(prompts, True, media.processor_options(mm_processor_kwargs))
         return self._run(given, sampling_params, lora_request, {}, stream=True)
@@ -173,18 +238,25 @@ class LLM:
         lora_request: None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[EmbeddingRequestOutput]:
-        """Embed each prompt with an embedding model, and return the outputs in the prompts' order.
-
-        A request that fails has an `error` and is logged. It is an InputError only if all fail.
+        """Embed each prompt with an embedding model. A request that fails is logged and has an `error`.
 
         Args:
             prompts: One or many, each a text or a list of token ids.
-            truncate_prompt_tokens: Keep so many tokens of a text's start, or with -1 as many as the model takes.
-                Without it, a text that is too long fails.
+            truncate_prompt_tokens: Keep only this many tokens from the start of a text, or with -1 as many as the
+                model takes. Without it, a text that is too long fails.
             use_tqdm: Whether to show a progress bar, or a function that makes one.
             pooling_params: One `PoolingParams`, or one for each prompt.
             lora_request: Must be None.
             tokenization_kwargs: `add_special_tokens`, `truncate_prompt_tokens`, or `truncation` and `max_length`.
+
+        Returns:
+            One output for each prompt, in order, with the vector in `outputs.embedding`.
+
+        Raises:
+            InputError: An argument is not valid, or every request failed.
+
+        Example:
+            >>> vector = llm.embed("A short text")[0].outputs.embedding
         """
         run = functools.partial(self._pool, use_tqdm)
         call = PoolingCall(run, pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request)
@@ -200,7 +272,14 @@ class LLM:
         lora_request: None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ClassificationRequestOutput]:
-        """Return a classifier's probability of each label for each prompt. The arguments are those of `embed`."""
+        """Classify each prompt with a sequence classification model. The arguments and errors are those of `embed`.
+
+        Returns:
+            One output for each prompt, in order, with each label's probability in `outputs.probs`.
+
+        Example:
+            >>> llm.classify("What a good film")[0].outputs.probs
+        """
         run = functools.partial(self._pool, use_tqdm)
         call = PoolingCall(run, pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request)
         return call.classify(prompts)
@@ -216,9 +295,19 @@ class LLM:
         lora_request: None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[ScoringRequestOutput]:
-        """Score pairs of texts with a cross-encoder, or by the cosine of an embedding model's vectors.
+        """Score pairs of texts with a cross-encoder, or by the cosine similarity of an embedding model's vectors.
 
-        `data_1` is one query, or one for each document of `data_2`. The other arguments are those of `embed`.
+        The keyword arguments and the errors are those of `embed`.
+
+        Args:
+            data_1: One query, or one for each document.
+            data_2: The documents.
+
+        Returns:
+            One output for each document, in order, with the score in `outputs.score`.
+
+        Example:
+            >>> llm.score("Where is Paris?", ["Paris is in France.", "Cats purr."])[0].outputs.score
         """
         run = functools.partial(self._pool, use_tqdm)
         call = PoolingCall(run, pooling_params, truncate_prompt_tokens, tokenization_kwargs, lora_request)
@@ -267,18 +356,18 @@ class LLM:
         return answered
 
     def get_tokenizer(self) -> Any:
-        """The model's transformers tokenizer. A `chat_template` that is set on it applies to later chats."""
+        """Return the model's transformers tokenizer. Setting its `chat_template` changes this LLM's later chats."""
         tokenizer = self._checkpoint.tokenizer
         if self._own_template is _UNSEEN:
             self._own_template = copy.copy(tokenizer.chat_template)
         return tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """The params of a request that has none."""
+        """Return the `SamplingParams` that a request gets when it is given none."""
         return self._checkpoint.default_params()
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
-        """Make later requests compute their whole prompts again, as a fair timing needs.
+        """Clear the prefix cache, so that later requests compute their whole prompts again, as a fair timing needs.
 
         Args:
             reset_running_requests: Must be false. Running requests keep their cache, and need not be waited for.
@@ -292,11 +381,11 @@ class LLM:
         return True
 
     def stats(self) -> Stats:
-        """What has been done so far. It may be called while requests run."""
+        """Return the statistics of this LLM's work so far. It may be called while requests run."""
         return self._deployment.stats()
 
     def shutdown(self) -> None:
-        """Frees the replicas. Requests that are still running end with a RunError."""
+        """Stop the replicas. Requests that are still running end with a RunError."""
         self._deployment.shutdown()
 
     def __enter__(self) -> Self:
@@ -319,13 +408,13 @@ class LLM:
         return self._answer(self._deployment.client.run(requests, len(requests)), len(requests), use_tqdm)
 
     def _tasks(self, arguments: Mapping[str, Any]) -> tuple[TaskList, dict[str, Client]]:
-        """Check tasks for this model, and return them with each one's client."""
+        """Validate task arguments against this model. Return the tasks, and a client by each step's name."""
         config = self._deployment.config
         tasks = self._with_template(read_tasks_for(config, arguments))
         return tasks, {name: self._adapters.client_for(task.lora, config) for name, task in tasks.tasks.items()}
 
     def _with_template(self, tasks: TaskList, names: Iterable[str] | None = None) -> TaskList:
-        """Give these steps, or all, the chat template that was set on this LLM's tokenizer."""
+        """Give the named steps, or all steps, any chat template that the user set on this LLM's tokenizer."""
         own = {name: tasks.tasks[name] for name in names or tasks.tasks}
         return tasks.replace(
             {
@@ -337,7 +426,7 @@ class LLM:
         )
 
     def _with_set_template(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        """Workers have their own tokenizers, so a template that was set on this one goes with each request."""
+        """Add to `arguments` any chat template that the user set on the tokenizer, since workers have their own."""
         if self._own_template is _UNSEEN or (tokenizer := self.get_tokenizer()).chat_template == self._own_template:
             return arguments
         template = tokenizer.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
@@ -351,7 +440,7 @@ class LLM:
         tokenization: dict[str, Any],
         stream: bool = False,
     ) -> Generator[RequestOutput, None, None]:
-        """Checks the arguments at once. Nothing is read or sent until the outputs are asked for."""
+        """Validate the arguments now, and return a generator that sends the requests once it is iterated."""
         params = read_params(sampling_params, len(given.prompts))
         keep = tokenization.pop("truncate_prompt_tokens", None)
         refuse_unsupported(**{f"tokenization_kwargs[{name!r}]": value for name, value in tokenization.items()})

@@ -1,4 +1,4 @@
-"""From a call's `lora_request` to adapters that every replica can fetch."""
+"""Loads the LoRA adapters that a call's `lora_request` names, and shares them with the replicas."""
 
 import threading
 from collections import OrderedDict
@@ -18,11 +18,11 @@ from ...params.requests import Request
 AdaptersForm = LoRARequest | Sequence[LoRARequest | None] | None
 
 KEPT_ADAPTERS = 8
-"""So many stay in the object store between calls."""
+"""The number of recently used adapters that stay in Ray's object store between calls."""
 
 
 def read_lora_requests(given: AdaptersForm, count: int, config: EngineConfig) -> list[LoRARequest | None]:
-    """One for each of `count` prompts."""
+    """Validate `lora_request`, and return a `LoRARequest` or None for each of `count` prompts."""
     listed = [given] * count if isinstance(given, LoRARequest | None) else given
     if not config.enable_lora and (not isinstance(listed, Sequence) or any(listed)):
         raise InputError(f"lora_request is not supported here: {NOT_ENABLED}")
@@ -34,7 +34,7 @@ def read_lora_requests(given: AdaptersForm, count: int, config: EngineConfig) ->
 
 
 class SharedAdapters:
-    """It reads an adapter once, and again when its files have changed. Threads may share it."""
+    """A thread-safe cache of LoRA adapters in Ray's object store. An adapter is reloaded when its files change."""
 
     def __init__(self, client: Client) -> None:
         self._client = client
@@ -44,7 +44,10 @@ class SharedAdapters:
     def attach(
         self, requests: Iterable[Request | RequestOutput], wanted: Sequence[LoRARequest | None]
     ) -> Iterator[Request | RequestOutput]:
-        """Each request with its adapter, or its failure. All of one call get the same version of an adapter."""
+        """Yield each request with its adapter attached, or a failed output if the adapter cannot be read.
+
+        All requests of one call get the same version of an adapter.
+        """
         found: dict[str, Adapter | str] = {}
         for request, lora in zip(requests, wanted, strict=True):
             if lora is None or isinstance(request, RequestOutput):
@@ -58,7 +61,7 @@ class SharedAdapters:
                 yield RequestOutput.failed(0, adapter, request.params.n if request.params else 1)
 
     def client_for(self, lora: object, config: EngineConfig) -> Client:
-        """For a task's `lora`, which all its rows share. One that cannot be read is an InputError."""
+        """Return a client that applies a task's `lora` adapter to every request. Raise InputError if unreadable."""
         if lora is None:
             return self._client
         if not config.enable_lora:
@@ -68,7 +71,7 @@ class SharedAdapters:
         return self._client.with_adapter(adapter)
 
     def _get(self, path: str) -> Adapter | str:
-        """The adapter, or why there is none."""
+        """Return the adapter at `path`, or an error message if it cannot be read."""
         try:
             files = AdapterFiles.find(path)
             version = files.version()

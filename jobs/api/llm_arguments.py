@@ -1,4 +1,4 @@
-"""The forms in which vLLM's offline API takes prompts, conversations and params."""
+"""Parses prompts, conversations and sampling params in the forms that vLLM's offline API accepts."""
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,20 +18,20 @@ Conversation = Sequence[Mapping[str, Any]]
 ParamsForm = SamplingParams | Sequence[SamplingParams | None] | None
 
 
-# Images are known by their content, so multi_modal_uuids could only repeat that.
+# multi_modal_uuids is accepted and ignored, since images are identified by their content.
 _PROMPT_KEYS = {"prompt", "prompt_token_ids", "multi_modal_data", "mm_processor_kwargs", "multi_modal_uuids"}
 
 
 class GivenPrompts(NamedTuple):
     prompts: list[Prompt]
     images: dict[int, list[Any]]
-    """By the position of their prompt, as the caller gave them. They are read only when their turn comes."""
+    """Each prompt's images as the caller gave them, by the prompt's position. They are loaded just before sending."""
 
 
 def read_prompts(
     prompts: PromptForm | Iterable[PromptForm], add_special_tokens: bool, processor_options: dict[str, Any]
 ) -> GivenPrompts:
-    """From one prompt or many."""
+    """Parse one prompt or many, and collect their images without loading them."""
     listed: list[Any] = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts)
     if listed and isinstance(listed[0], Integral):
         listed = [listed]
@@ -48,7 +48,7 @@ def read_prompts(
 def read_conversations(
     messages: Conversation | Iterable[Conversation], arguments: dict[str, Any], processor_options: dict[str, Any]
 ) -> GivenPrompts:
-    """From one conversation or many."""
+    """Parse one conversation or many into chat prompts, and collect their images without loading them."""
     stored = is_stored(messages)
     conversations: list[Any] = [messages]
     if not isinstance(messages, Mapping) or is_message(messages, stored=stored):
@@ -65,7 +65,7 @@ def read_conversations(
 
 
 def read_params(params: ParamsForm, count: int) -> list[SamplingParams | None]:
-    """One for each of `count` prompts."""
+    """Validate `sampling_params`, and return a `SamplingParams` or None for each of `count` prompts."""
     if isinstance(params, SamplingParams | None):
         return [params] * count
     if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams | None) for each in params):

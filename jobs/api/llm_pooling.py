@@ -1,4 +1,4 @@
-"""The bodies of `LLM.embed`, `classify` and `score`."""
+"""The implementation of `LLM.embed`, `LLM.classify` and `LLM.score`."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,7 +27,7 @@ PoolingForm = PoolingParams | Sequence[PoolingParams] | None
 
 
 class PoolingCall:
-    """One call's arguments. `run` answers a list of requests in order."""
+    """One call of `embed`, `classify` or `score`. `run` answers a list of requests and keeps their order."""
 
     def __init__(
         self,

@@ -51,7 +51,7 @@ def _output(given: Any, prefix: str | None) -> Output:
 
 
 def _with_dicts(cell: Any) -> Any:
-    """`pd.read_parquet` gives a map as a list of pairs, for which Arrow can infer no type."""
+    """Convert the lists of pairs that `pd.read_parquet` makes of maps into dicts, whose type Arrow can infer."""
     if isinstance(cell, list) and cell and all(isinstance(item, tuple) and len(item) == 2 for item in cell):
         cell = dict(cell)
     return {key: _with_dicts(item) for key, item in cell.items()} if isinstance(cell, dict) else cell

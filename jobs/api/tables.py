@@ -1,4 +1,4 @@
-"""`LLM.map_table`: steps over a table that is in memory."""
+"""`LLM.map_table`: runs steps over an in-memory table."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -22,7 +22,7 @@ logger = logging.getLogger("rayform")
 
 
 def map_table(table: Any, tasks: TaskList, clients: Mapping[str, Engines], *, use_tqdm: bool) -> Any:
-    """Return the table with its answers. A row gets the seed that a job gives the row at its position."""
+    """Return the table with answer columns added. Each row gets the same random seed as it would in a job."""
     frame = frame_of(table, needed_columns(tasks))
     rows, contexts = frame.rows, {name: Context(defaults=choose_defaults(task)) for name, task in tasks.tasks.items()}
     pipeline, keys = bind(tasks, rows.schema, contexts), list(map(RowKey, range(len(rows))))
@@ -60,7 +60,7 @@ def answer_rows(
     keys: Sequence[RowKey],
     on_output: Callable[[RowKey], object] | None = None,
 ) -> pa.Table:
-    """Take rows through every stage, and return them with their answers. `clients` are by the steps' names."""
+    """Run rows through every stage, and return them with their answers. `clients` is keyed by step name."""
     if not keys:
         return pa.schema([*rows.schema, *pipeline.fields], rows.schema.metadata).empty_table()
     for stage in pipeline.stages:
