@@ -97,6 +97,7 @@ class LLM:
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        """Start the model that `engine_args` describes, as the constructor does with the same arguments."""
         return cls(**vars(engine_args))
 
     def generate(
@@ -328,6 +329,9 @@ class LLM:
 
         Raises:
             InputError: A task is not valid, or does not fit the dataset's columns.
+
+        Example:
+            >>> llm.map_dataset(dataset, prompt="Summarize: {text}").write_parquet("out")
         """
         from .dataset import map_dataset  # Imports Ray Data, which most scripts never need.
 
@@ -349,6 +353,9 @@ class LLM:
 
         Raises:
             InputError: A task is not valid, or does not fit the table's columns.
+
+        Example:
+            >>> answered = llm.map_table(frame, prompt="Summarize: {text}")
         """
         from .tables import map_table
 

@@ -34,6 +34,12 @@ def report(
 
     Returns:
         A mapping with the keys of `rayform report --json`, which a notebook displays as the report's page.
+
+    Raises:
+        InputError: The output cannot be read, or an argument does not fit it.
+
+    Example:
+        >>> rayform.report("out", gold_column="label")
     """
     output = _output(frame_or_output, output_prefix)
     old = None if against is None else _output(against, output_prefix)

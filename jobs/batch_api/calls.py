@@ -1,4 +1,4 @@
-"""Takes the lines of a batch file through the engines. A line makes a request for each of its prompts."""
+"""Sends the lines of a batch file to the engines. A line becomes one engine request for each of its prompts."""
 
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -51,7 +51,10 @@ class Call:
 def finished_calls(
     client: Client, calls: Iterator[Call], adapters: dict[str, Adapter], expected: int
 ) -> Generator[Call, None, None]:
-    """Each call once all its outputs are there. Calls are read only as the engines have room for them."""
+    """Send the calls' requests, and yield each call once all its outputs have arrived.
+
+    `calls` is consumed only as fast as the engines have room.
+    """
     sent: dict[int, tuple[Call, int]] = {}
 
     def requests() -> Iterator[Request | RequestOutput]:

@@ -1,4 +1,4 @@
-"""A run's results as they arrive, in an SQLite file. It outlasts a kill, and keeps the file's size out of memory."""
+"""The SQLite journal of a batch run's results. It lets a killed run resume, and keeps the results out of memory."""
 
 import json
 import sqlite3
@@ -31,7 +31,7 @@ _SHOWN_FAILURES = 3
 
 
 class Tally(msgspec.Struct):
-    """Of the whole file, with what earlier runs finished."""
+    """Counts of requests and tokens for the whole batch file, including what earlier runs finished."""
 
     requests: int
     finished: int
@@ -40,7 +40,7 @@ class Tally(msgspec.Struct):
     prompt_tokens: int
     completion_tokens: int
     first_failures: list[tuple[int, str]]
-    """Each with its line."""
+    """The line number and error message of the first few failed requests."""
 
     def lines(self) -> Iterator[str]:
         answered = f"{self.finished - self.failed:,} answered" + f" ({self.cut_off:,} cut off)" * bool(self.cut_off)
@@ -50,14 +50,14 @@ class Tally(msgspec.Struct):
 
 
 class Journal:
-    """It opens with the answers of earlier runs. Their failures are dropped, to be tried again."""
+    """The stored results of a batch run. Opening it keeps earlier answers and drops failures, so they are retried."""
 
     def __init__(self, database: sqlite3.Connection, path: Path) -> None:
         self._database, self.path = database, path
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Without one, each change is committed alone."""
+        """Group changes into one transaction. Outside of one, each change is committed on its own."""
         self._database.execute("BEGIN")
         with self._database:
             yield
@@ -79,7 +79,7 @@ class Journal:
         return number
 
     def expect(self, line: Line) -> None:
-        """The output has a result for each expected line, in their order."""
+        """Register an input line. The output file gets one result for each registered line, in input order."""
         self._database.execute(
             "INSERT INTO lines VALUES (?, ?, ?)", (line.number, line.key, json.dumps(line.custom_id))
         )
@@ -91,7 +91,8 @@ class Journal:
         return bool(self._value(query, line.number, line.key))
 
     def record(self, line: Line, result: Result) -> None:
-        error = None if result.error is None else json.dumps(result.error)  # It may quote what is not text.
+        # As JSON, since it may quote invalid Unicode.
+        error = None if result.error is None else json.dumps(result.error)
         self._database.execute(
             "REPLACE INTO results VALUES (?, ?, ?, ?, ?, ?)", (line.key, error, *result[2:], result.text)
         )
@@ -142,6 +143,6 @@ def open_journal(path: Path) -> Iterator[Journal]:
 
 
 def _delete(path: Path) -> None:
-    """While the lock is held. The log goes last, since the rest would be damaged without it."""
+    """Delete a locked journal. The write-ahead log goes last, since the database would be corrupt without it."""
     path.unlink(missing_ok=True)
     Path(f"{path}-wal").unlink(missing_ok=True)

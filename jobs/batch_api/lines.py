@@ -1,4 +1,4 @@
-"""The lines of a batch file, as far as they can be read without a model."""
+"""Parses and validates the lines of a batch file, as far as that needs no model."""
 
 import hashlib
 import json
@@ -28,7 +28,7 @@ class Failure(NamedTuple):
 class Line(NamedTuple):
     number: int
     key: str
-    """A hash of its text, so that its result outlasts an edit of other lines."""
+    """A hash of the line's text, so that its stored result is still found after other lines are edited."""
     custom_id: str | int | None
     size: int
     endpoint: str = COMPLETIONS
@@ -40,12 +40,12 @@ class Line(NamedTuple):
         return self.endpoint == CHAT
 
     def failing(self, failure: Failure) -> "Line":
-        """It gets a key of its own, since another line may have the same text."""
+        """Return a copy of this line marked as failed, with a unique key, since another line may have the same text."""
         return self._replace(key=_hash(f"{self.number} {self.key}"), body={}, failure=failure)
 
 
 def read_lines(location: str) -> Iterator[Line]:
-    """All that are not blank. Only a file that cannot be read is an InputError."""
+    """Yield each non-blank line of a batch file. A bad line carries its `failure`; a bad file raises InputError."""
     with blaming(without_secrets(location), "a batch file"):
         for number, text in numbered_lines(*locate(location)):
             if line := _line(number, text):
@@ -75,7 +75,7 @@ def _line(number: int, text: str) -> Line | None:
 
 
 def _salvaged_id(text: str) -> str | None:
-    """So that the failure of a line that is not JSON can still be matched to its request."""
+    """Extract the custom_id from a line of invalid JSON, so that its failure can be matched to its request."""
     if match := _CUSTOM_ID.search(text):
         with suppress(ValueError):
             return str(json.loads(match[1]).encode().decode())

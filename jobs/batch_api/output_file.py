@@ -1,4 +1,4 @@
-"""The output file, which appears whole or not at all, and the place of its journal."""
+"""Writes a batch run's output file atomically, and chooses where its journal is kept."""
 
 import hashlib
 import os
@@ -19,7 +19,7 @@ _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
 class OutputFile:
-    """A place that cannot hold it is an InputError."""
+    """The output file of a batch run. The constructor raises InputError if `location` cannot be a regular file."""
 
     def __init__(self, location: str, tmp_dir: str | None) -> None:
         self.name = without_secrets(location)

@@ -1,4 +1,4 @@
-"""From the body of an OpenAI request, with vLLM's extra fields, to the engines' requests."""
+"""Converts the body of an OpenAI request, with vLLM's extra fields, into engine requests."""
 
 import hashlib
 import json
@@ -58,25 +58,25 @@ MAX_EMBEDDING_INPUTS = 16384
 
 
 class Reply(NamedTuple):
-    """What a response needs to know of its request."""
+    """The options of a request that determine the form of its response."""
 
     logprobs: int | None
     tool: str | None = None
-    """The function whose arguments the answer is."""
+    """The name of the function that the model must call. The answer is then the call's arguments."""
     echoes: bool = False
     only_echoes: bool = False
-    """It has max_tokens 0, to score its prompt."""
+    """Whether the request has `echo` and `max_tokens=0`, and so only scores its prompt."""
     has_token_ids: bool = False
     has_reasoning: bool = True
     base64: bool = False
-    """Its embeddings are encoded as base64, and not as lists of numbers."""
+    """Whether embeddings are returned as base64 instead of lists of numbers."""
 
 
 class BodyReader:
-    """Threads may share it."""
+    """Parses the bodies of OpenAI requests into engine requests. It is thread-safe."""
 
     def __init__(self, settings: BatchSettings, defaults: SamplingParams, now: str) -> None:
-        """`defaults` are the model's, and `now` is the time that the chat template sees."""
+        """Take the model's default sampling params, and the time that the chat template sees as `now`."""
         self._settings, self._now = settings, now
         self._defaults: dict[str, Any] = msgspec.to_builtins(defaults)
         self._media = MediaReader(settings.engine)
@@ -84,7 +84,7 @@ class BodyReader:
         self._params_of = lru_cache(maxsize=64)(lambda text: sampling_params_from(json.loads(text)))
 
     def read(self, line: Line) -> tuple[list[Request], Reply]:
-        """A request for each of the body's prompts. A bad body is an InputError."""
+        """Return an engine request for each prompt of a line, and its response options. Raise InputError if invalid."""
         body = _checked_fields(line)
         if line.endpoint == EMBEDDINGS:
             return _embedding_requests(body)
@@ -103,7 +103,7 @@ class BodyReader:
             fields["prompt_logprobs"] = reply.logprobs
         if reply.only_echoes:
             fields["max_tokens"] = 1
-        # A request with a seed gets what `LLM` gives. Any other has its own noise, wherever it stands in the file.
+        # A request with a seed samples as `LLM` does. Any other gets a seed from its custom_id, not from its position.
         is_seeded = fields.get("seed", -1) != -1
         params = self._params_of(json.dumps(fields if is_seeded else fields | {"seed": self._settings.engine.seed}))
         if (choices := len(prompts) * params.n) > MAX_SAMPLES:
@@ -120,11 +120,11 @@ class BodyReader:
             checks.refuse("messages", "a non-empty list of objects", messages)
         for name in ("echo", "add_special_tokens"):
             checks.one_of(f"{name} in a chat", body.get(name, False), (False,))
-        # Most templates know no effort, and have only this switch.
+        # Most templates ignore reasoning_effort, and read only enable_thinking.
         switch = {"enable_thinking": body["reasoning_effort"] != "none"} if "reasoning_effort" in body else {}
         arguments = self._settings.chat_template_kwargs | switch | _object(body, "chat_template_kwargs")
         arguments |= {name: body[name] for name in _FOR_THE_TEMPLATE if body.get(name) not in (None, [])}
-        # Few templates know OpenAI's newer name for the system.
+        # Few templates know "developer", OpenAI's newer name for the system role.
         messages = [each | {"role": "system"} if each.get("role") == "developer" else each for each in messages]
         messages, images = extract_images(messages, self._media)
         options = media.processor_options(body.get("mm_processor_kwargs"))
@@ -132,7 +132,10 @@ class BodyReader:
 
 
 def _checked_fields(line: Line) -> Body:
-    """Without those that are null. OpenAI's client spreads `extra_body`, and files that are written by hand keep it."""
+    """Return a line's body without null fields, and refuse unsupported fields.
+
+    `extra_body` is merged in, as OpenAI's client would do, since hand-written files often keep it.
+    """
     body = line.body | _object(line.body, "extra_body") | {"extra_body": None}
     body = {name: value for name, value in body.items() if value is not None}
     kind, known = _FIELDS[line.endpoint]
@@ -184,7 +187,10 @@ def _completion_reply(body: Body) -> Reply:
 
 
 def _called_tool(body: Body) -> str | None:
-    """A call is enforced as a schema. No model's own markup for calls is parsed, so the model cannot choose."""
+    """Return the name of the function that the request forces the model to call, or None.
+
+    A call is enforced as a JSON schema. Models' own tool-call markup is not parsed, so the model cannot choose a tool.
+    """
     names = list(_functions(body))
     choice = body.get("tool_choice", "auto")
     if choice == "none" or (choice == "auto" and not names):
@@ -208,7 +214,7 @@ def _functions(body: Body) -> dict[str, Body]:
 
 
 def _constraint(body: Body, tool: str | None) -> Body | None:
-    """As the fields of `StructuredOutputsParams`."""
+    """Return the request's output constraint as the fields of `StructuredOutputsParams`, or None if it has none."""
     given = {name: {name.removeprefix("guided_"): body[name]} for name in _GUIDED if name in body}
     if of_format := _response_format(_object(body, "response_format")):
         given["response_format"] = of_format
@@ -216,7 +222,7 @@ def _constraint(body: Body, tool: str | None) -> Body | None:
         given["tool_choice"] = {"json": _functions(body)[tool].get("parameters") or {"const": {}}}
     if len(given) > 1:
         raise InputError(f"{' and '.join(given)} each constrain the answer; set only one")
-    # Its options, such as finish_within_max_tokens, may go with a constraint from elsewhere.
+    # The options in structured_outputs, such as finish_within_max_tokens, may accompany another field's constraint.
     return next(iter(given.values()), {}) | _options_beside(_object(body, "structured_outputs"), given) or None
 
 

@@ -1,4 +1,4 @@
-"""From the engines' outputs to the lines of OpenAI's output file."""
+"""Converts engine outputs into the lines of OpenAI's batch output file."""
 
 import base64
 import itertools
@@ -22,7 +22,7 @@ Step = dict[int, Logprob]
 
 class Result(NamedTuple):
     text: str
-    """The line of the output."""
+    """The JSON line to write to the output file."""
     error: str | None = None
     is_cut_off: bool = False
     prompt_tokens: int = 0
@@ -30,7 +30,7 @@ class Result(NamedTuple):
 
 
 def failed(line: Line, failure: Failure) -> Result:
-    """Readers look for a failure in the status, in the body or in `error`, so it is in all three."""
+    """Build the result of a failed request. Clients check the status, the body or `error`, so all three report it."""
     cause = {"code": failure.code, "message": failure.message, "param": None}
     body = {"error": cause | {"type": "invalid_request_error"}}
     return Result(_text(line, failure.status, body, cause | {"line": line.number}), failure.message)
@@ -41,12 +41,12 @@ class Responder:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
 
     def result(self, line: Line, model: str, reply: Reply, outputs: list[RequestOutput]) -> Result:
-        """`outputs` are those of the request's prompts, in order."""
+        """Build a line's result from `outputs`, which has one output for each of its prompts, in order."""
         samples = [(output, sample) for output in outputs for sample in output.outputs]
         for _, sample in samples:
             if sample.finish_reason == "error":
                 return failed(line, Failure(str(sample.error)))
-            if not sample.valid and sample.finish_reason == "stop":  # A reader takes "stop" to mean that it fits.
+            if not sample.valid and sample.finish_reason == "stop":  # Clients take "stop" to mean a valid answer.
                 return failed(line, Failure(f"the answer is not valid: {sample.error}", "invalid_answer", 422))
         if line.endpoint == EMBEDDINGS:
             return _embeddings(line, model, reply, outputs)
@@ -99,7 +99,7 @@ class Responder:
 
     def _token(self, token: int, step: Step) -> dict[str, Any]:
         text = step[token].decoded_token or ""
-        spelling = self._token_bytes[token] or text.encode()  # A control token has none of its own.
+        spelling = self._token_bytes[token] or text.encode()  # Control tokens have no bytes in the vocabulary.
         return {"token": text, "logprob": _finite(step[token]), "bytes": list(spelling)}
 
     def _plain(self, reply: Reply, output: RequestOutput, sample: CompletionOutput) -> dict[str, Any]:
@@ -107,7 +107,7 @@ class Responder:
         if reply.echoes:
             prompt = output.prompt_token_ids
             text = (self._tokenizer.decode(prompt) if output.prompt is None else output.prompt) + text
-            # The first token follows nothing. OpenAI gives it null, which its own types refuse.
+            # The first token has no logprob. OpenAI sends null, but its client's types refuse that.
             first = {prompt[0]: Logprob(0.0, decoded_token=self._tokenizer.decode(prompt[:1]))}
             tokens, steps = prompt + tokens, [first, *filter(None, output.prompt_logprobs or ()), *steps]
         if reply.logprobs is None:
@@ -128,12 +128,12 @@ class Responder:
 
 
 def _hides_thinking(reply: Reply, sample: CompletionOutput) -> bool:
-    """Tell whether the sample's tokens must be left out, since they would spell the thinking."""
+    """Return whether the sample's tokens must be left out because they would reveal reasoning that is hidden."""
     return sample.reasoning is not None and not reply.has_reasoning
 
 
 def _token_ids(line: Line, reply: Reply, output: RequestOutput, sample: CompletionOutput) -> dict[str, Any]:
-    """Return a choice's fields for `return_token_ids`. As in vLLM, a chat has its prompt's beside the choices."""
+    """Return a choice's fields for `return_token_ids`. As in vLLM, a chat's prompt ids go in the body instead."""
     own = {"token_ids": None if _hides_thinking(reply, sample) else sample.token_ids}
     return own if line.is_chat else own | {"prompt_token_ids": output.prompt_token_ids}
 
@@ -152,12 +152,12 @@ def _embeddings(line: Line, model: str, reply: Reply, outputs: list[RequestOutpu
 
 
 def _top(step: Step, count: int) -> list[int]:
-    """A step also holds its own token, however unlikely that was."""
+    """Return the `count` likeliest token ids at one position, or all for -1. `step` also holds the sampled token."""
     return sorted(step, key=lambda token: -step[token].logprob)[: None if count == -1 else count]
 
 
 def _by_text(entries: Iterable[Logprob]) -> dict[str, float]:
-    """Of tokens that read the same, the likeliest counts."""
+    """Map each token's text to its logprob. If several tokens have the same text, keep the highest."""
     by_text: dict[str, float] = {}
     for entry in sorted(entries, key=lambda entry: -entry.logprob):
         by_text.setdefault(entry.decoded_token or "", _finite(entry))
@@ -169,7 +169,7 @@ def _finite(entry: Logprob) -> float:
 
 
 def _text(line: Line, status: int, body: dict[str, Any], error: dict[str, Any] | None) -> str:
-    """All ASCII, so that no reader takes a character in an answer for the end of the line."""
+    """Serialize an output line as ASCII JSON, so that no reader mistakes a Unicode character for a line break."""
     response = {"status_code": status, "request_id": f"req_{line.key}", "body": body}
     return json.dumps(
         {"id": f"batch_req_{line.key}", "custom_id": line.custom_id, "response": response, "error": error}

@@ -29,12 +29,12 @@ from .settings import BatchSettings
 logger = logging.getLogger("rayform")
 
 HOPELESS_LINES = 1000
-"""A file that starts with this many lines that are no requests is no batch file."""
+"""A file is rejected as not a batch file if this many lines at its start hold no request."""
 LOG_SECONDS = 30
 
 
 def run_batch(settings: BatchSettings, *, use_tqdm: bool = True, engine_factory: EngineFactory | None = None) -> Tally:
-    """`engine_factory` is for tests."""
+    """Answer a batch file's requests, write the output file, and return the counts. `engine_factory` is for tests."""
     for location in (settings.input_file, settings.output_file):
         if location.lower().startswith(("http://", "https://")):
             raise InputError(f"{without_secrets(location)} is on HTTP; give a path, or a URI such as s3://bucket/key")
@@ -79,7 +79,10 @@ def _refuse_mixing(journal: Journal, changes: list[str]) -> None:
 
 
 def _list_lines(journal: Journal, location: str) -> set[str]:
-    """Enters each line in the journal, with its failure if it has one already. Returns up to two models' names."""
+    """Register each input line in the journal, and record those that are invalid as failed.
+
+    Return up to two of the model names that the requests use.
+    """
     models: set[str] = set()
     has_request, first_cause = False, None
     with journal.transaction():

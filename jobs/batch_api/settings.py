@@ -1,4 +1,4 @@
-"""What `rayform run-batch` is asked to do."""
+"""The settings of `rayform run-batch`."""
 
 from typing import Any
 
@@ -14,11 +14,11 @@ class BatchSettings(msgspec.Struct, kw_only=True):
     output_file: str
     engine: EngineConfig
     served_model_names: tuple[str, ...] = ()
-    """What requests may call the model. Results have the first."""
+    """The model names that requests may use. Results report the first."""
     lora_modules: dict[str, str] = {}
     """The paths of adapters, by the names that requests give as their model."""
     chat_template_kwargs: dict[str, Any] = {}
-    """For every chat, under its own."""
+    """Default chat template variables, which a request's own `chat_template_kwargs` override."""
     output_tmp_dir: str | None = None
     overwrite: bool = False
 
@@ -27,7 +27,7 @@ class BatchSettings(msgspec.Struct, kw_only=True):
             raise InputError(f"--lora-modules needs --enable-lora: {NOT_ENABLED}")
 
     def identity(self) -> dict[str, Any]:
-        """What all results of one file must share, as JSON values."""
+        """Return, as JSON values, the settings that must stay the same when a run is resumed."""
         fields = ("model", "seed", "generation_config", *ENGINE_FIELDS_THAT_CHANGE_ANSWERS)
         return {
             **{name: getattr(self.engine, name) for name in fields},

@@ -1,4 +1,4 @@
-"""Files wherever they are: paths, URIs, file systems, and the JSON and YAML that people type.
+"""Helpers for local and remote files: paths, URIs, file systems, and hand-written JSON and YAML.
 
 May import: params.
 Never imports: ray, torch.

@@ -1,4 +1,4 @@
-"""The file system behind a path or a URI. Those of object stores retry every request that may succeed later."""
+"""Opens the file system of a path or URI. Object stores are set up to retry transient failures."""
 
 import pyarrow as pa
 from pyarrow import fs
@@ -14,7 +14,7 @@ _S3_OPTIONS_ONLY_IN_URIS = ("tls_verify_certificates", "tls_ca_dir_path", "smart
 
 
 def locate(location: str) -> tuple[fs.FileSystem, str]:
-    """A URI that cannot be opened is an InputError or an OSError, and neither shows its secrets."""
+    """Return the file system and path of a location. Raise InputError or StorageError, without the URI's secrets."""
     if not is_uri(location):
         return fs.LocalFileSystem(), absolute(location)
     uri = Uri.parse(location)

@@ -1,4 +1,4 @@
-"""What `json.loads` needs for text that people typed."""
+"""Stricter checks and clearer error messages for hand-written JSON."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ from ...params.errors import InputError
 
 
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `json.loads`, which would keep only the last of two values."""
+    """Build a JSON object, and refuse duplicate keys. This is an `object_pairs_hook` for `json.loads`."""
     members: dict[str, Any] = {}
     for key, value in pairs:
         if key in members:
@@ -17,7 +17,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def cause_of(error: json.JSONDecodeError) -> str:
-    """What is wrong, and in which column. Python says only "Expecting value" of the commonest mistakes."""
+    """Describe a JSON syntax error and its column, more helpfully than Python's "Expecting value"."""
     before, after = error.doc[max(0, error.pos - 100) : error.pos].rstrip(), error.doc[error.pos : error.pos + 3]
     if after.startswith(("//", "/*", "#")):
         cause = "JSON allows no comment"

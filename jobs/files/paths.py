@@ -1,4 +1,4 @@
-"""Paths and URIs as users give them."""
+"""Resolves the paths and URIs that users give, and removes secrets from them."""
 
 import os
 import re
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .uris import Uri
 
-# One slash too, since that is what pathlib leaves of two.
+# Also matches a single slash, since pathlib collapses "//".
 _URI_IN_TEXT = re.compile(r"(?<![\w+.-])(?P<scheme>[a-zA-Z][\w+.-]+):(?P<slashes>//?)(?P<rest>[^\s'\"]+)")
 _PLAIN_BUCKET = re.compile(r"(s3a?|gs|gcs)://[\w.-]+(/[^?]*)?")
 
@@ -16,37 +16,43 @@ def is_uri(location: str) -> bool:
 
 
 def is_shared(location: str) -> bool:
-    """Say whether any node of a cluster can reach a location, as it can an object store."""
+    """Return whether every node of a cluster can reach a location, which holds for any URI other than `file:`."""
     return is_uri(location) and not location.lower().startswith("file:")
 
 
 def absolute(location: str, base: Path = Path()) -> str:
-    """Ray's processes do not share this one's working directory."""
+    """Make a local path absolute, since Ray's processes have other working directories. A URI is unchanged."""
     return location if is_uri(location) else os.path.normpath((base / os.path.expanduser(location)).absolute())  # noqa: PTH111
 
 
 def model_location(name: str, base: Path = Path()) -> str:
-    """A folder becomes absolute, and a name on the Hub stays as it is."""
+    """Return a model's absolute path if `name` is a local folder, and otherwise the Hub name unchanged."""
     folder = absolute(name, base)
     return folder if name and Path(folder).is_dir() else name
 
 
 def recorded_folder(folder: str, output: str) -> str | None:
-    """Return how an output records an input's folder: relative to itself on a disk, so that both may move together."""
+    """Return an input folder as the manifest stores it, or None for any URI but a plain bucket path.
+
+    A local folder is stored relative to a local output, so that the two can be moved together.
+    """
     if is_uri(folder):
         return folder if _PLAIN_BUCKET.fullmatch(folder) else None
     return folder if is_uri(output) else os.path.relpath(os.path.realpath(folder), os.path.realpath(output))
 
 
 def resolved_folder(recorded: str, output: str) -> str | None:
-    """Return the location that `recorded_folder` stands for. A manifest may come from anyone, so it names no host."""
+    """Turn the result of `recorded_folder` back into a location.
+
+    A manifest is untrusted, so any URI but a plain bucket path gives None.
+    """
     if is_uri(recorded):
         return recorded if _PLAIN_BUCKET.fullmatch(recorded) else None
     return recorded if is_uri(output) else str(Path(output, recorded).resolve())
 
 
 def without_secrets(location: str) -> str:
-    """Return a path or URI without its user and its query, which may hold keys."""
+    """Return a path or URI without its credentials and query string, which may hold keys."""
     if not is_uri(location):
         return location
     uri = Uri.parse(location)

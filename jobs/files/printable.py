@@ -7,7 +7,7 @@ from .paths import scrubbed
 
 
 def printable(line: str) -> str:
-    """Remove the credentials and queries of URIs, and spell out control characters, line breaks included."""
+    """Remove the credentials and queries of URIs, and escape control characters, line breaks included."""
     return "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in scrubbed(line))
 
 

@@ -15,7 +15,7 @@ from typing import IO, Any, Self, TypeVar
 import pyarrow as pa
 from pyarrow import fs
 
-SDK_RETRIES = 10  # Of each request. The waits double from 50 ms, and add up to 26 seconds.
+SDK_RETRIES = 10  # Per request. The waits double from 50 ms, and add up to 26 seconds.
 RETRY_SECONDS = 30
 SILENT_SECONDS = 120  # A store may send nothing while it copies or assembles a large object. The SDK waits only 3.
 MAX_COPY_BYTES = 5 * 10**9  # S3 copies no larger object in one request.
@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 
 class RetryingS3(fs.S3FileSystem):  # type: ignore[misc]
-    """A URI cannot name a retry strategy, and pyarrow's own class loses it when it is pickled."""
+    """An S3 file system that retries. A URI cannot set a retry strategy, and pyarrow's class loses it in pickling."""
 
     def __init__(self, options: dict[str, Any]) -> None:
         # Not AWS's "standard" strategy, whose quota of retries a long spell of throttling would use up.
@@ -67,7 +67,7 @@ class RetryingS3(fs.S3FileSystem):  # type: ignore[misc]
         delete, attempts = super().delete_file, itertools.count()
 
         def attempt() -> None:
-            with suppress(FileNotFoundError) if next(attempts) else nullcontext():  # An earlier one got that far.
+            with suppress(FileNotFoundError) if next(attempts) else nullcontext():  # An earlier try deleted it.
                 delete(path)
 
         _retried(attempt)
@@ -118,7 +118,7 @@ class _Download(io.RawIOBase):
         return int(self._file.seek(offset, whence))
 
     def read(self, size: int = -1) -> bytes:
-        return bytes(_retried(self._file.read, None if size < 0 else size))  # A read that fails moves nowhere.
+        return bytes(_retried(self._file.read, None if size < 0 else size))  # A failed read keeps the position.
 
 
 class _Spool(io.RawIOBase):

@@ -1,4 +1,4 @@
-"""Reads the files that people type, as text, YAML or JSON. A mistake is an InputError that names its line."""
+"""Reads hand-written text, YAML and JSON files. A mistake raises an InputError that names its line."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def read_json(path: Path, what: str) -> Any:
 
 
 def _repeated_key(text: str) -> str | None:
-    """Find the line of the first repeated key, which `json.loads` does not tell its hook."""
+    """Return a message with the first duplicate key and its line, or None. `json.loads` gives its hook no line."""
     open_objects: list[set[str]] = []
     for token in _JSON_TOKEN.finditer(text):
         if token[0] == "{":

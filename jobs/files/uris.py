@@ -1,4 +1,4 @@
-"""URIs as people type them: with spaces and wildcards in the path, and secrets in the user or the query."""
+"""Parses URIs as people type them, with spaces and wildcards in the path, and secrets in the user or the query."""
 
 import re
 from typing import NamedTuple, Self
@@ -12,17 +12,17 @@ _QUERY = re.compile(r"\?(?=[\w.-]+=)")
 class Uri(NamedTuple):
     scheme: str
     user: str
-    """With its password and its `@`."""
+    """The user name with its password and the trailing `@`, or empty."""
     place: str
     """The host or bucket, and the path."""
     query: str
 
     @classmethod
     def parse(cls, location: str) -> Self:
-        """Only a `?` before `name=` starts the query. Any other is part of the path, and so is `#`."""
+        """Split a URI into its parts. The query starts at a `?` before `name=`; any other `?` or `#` is in the path."""
         scheme, _, rest = location.partition("://")
         scheme, user = scheme.lower(), ""
-        # A password may hold a slash, as AWS's often do, so only its digits tell a port from it. Buckets have none.
+        # A password may hold a slash, as AWS's often do, so only digits tell a port from it. Buckets have no port.
         if (match := _USER.match(rest)) and (not match["port"] or scheme in _BUCKET_SCHEMES):
             user = match[0]
         place, *query = _QUERY.split(rest.removeprefix(user), maxsplit=1)
@@ -30,7 +30,7 @@ class Uri(NamedTuple):
 
     @property
     def is_fsspec(self) -> bool:
-        """Then pyarrow hands it on as it is, and nothing decodes it."""
+        """Whether fsspec handles this URI, in which case pyarrow passes it on without percent-decoding."""
         return self.scheme == "hf" or self.scheme.startswith("fsspec+")
 
     def has_option(self, name: str) -> bool:
@@ -40,7 +40,7 @@ class Uri(NamedTuple):
         return self._replace(query=f"{self.query}&{name}={value}".removeprefix("&"))
 
     def encoded(self) -> str:
-        """As a strict parser wants it."""
+        """Return the URI percent-encoded, as pyarrow's strict parser requires."""
         user = self.user and _encoded(self.user[:-1], ":") + "@"
         host, slash, path = self.place.partition("/")
         query = self.query and "?" + _encoded(self.query, "&=:/+,;@?")
@@ -48,5 +48,5 @@ class Uri(NamedTuple):
 
 
 def _encoded(text: str, safe: str) -> str:
-    """An escape such as `%20` keeps its meaning, and any other `%` is itself."""
+    """Percent-encode text. Existing escapes such as `%20` are kept, and any other `%` is encoded."""
     return quote(re.sub(r"%(?![0-9a-fA-F]{2})", "%25", text), safe + "%")

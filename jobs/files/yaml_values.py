@@ -20,7 +20,7 @@ from ...params.errors import InputError
 
 MAX_VALUES = 1_000_000
 MAX_TEXT = 64 * 2**20
-"""Both count what an alias stands for, each time that it is used."""
+"""Limits on a YAML file's values and text, counted with all aliases expanded."""
 
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _SWITCHES = {"yes": True, "on": True, "no": False, "off": False}
@@ -62,7 +62,7 @@ _FREE_FORM = {"json": _Schema, "examples": EXAMPLES}
 
 
 def parse_yaml(text: str, annotation: Any) -> Any:
-    """Read a document whose type is `annotation`. A mistake is an InputError that starts with its line."""
+    """Parse a YAML document whose type is `annotation`. A mistake raises an InputError that starts with its line."""
     yaml = YAML(typ="safe", pure=True)
     yaml.Composer = _Composer  # type: ignore[assignment]
     try:
@@ -89,7 +89,7 @@ def _refuse(problem: str, place: Any) -> NoReturn:
 
 
 class _Composer(Composer):
-    """Keeps only the tags that were typed, and measures what the aliases will expand to."""
+    """A YAML composer that keeps only explicit tags, and limits the size that aliases expand to."""
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)

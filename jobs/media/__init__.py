@@ -1,4 +1,4 @@
-"""Where images come from: cells, arguments and conversations, read into encoded bytes under the rules of access.
+"""Loads images from cells, arguments and conversations as encoded bytes, from allowed folders and hosts only.
 
 May import: jobs.documents.parsing, jobs.files, actors.engine.images.decoding, params.
 Never imports: ray, torch.

@@ -1,4 +1,4 @@
-"""Reading in threads, a bounded way ahead of whoever takes the results."""
+"""Prefetching in threads, with bounded memory."""
 
 import itertools
 from collections import deque
@@ -14,7 +14,10 @@ R = TypeVar("R")
 
 
 def read_ahead(function: Callable[[T], R], items: Iterable[T], size: Callable[[R], int]) -> Generator[R, None, None]:
-    """Like `map`. A result's bytes are known only once it is read, so the last few decide how many are under way."""
+    """Yield `function(item)` for each item in order, computing ahead in threads.
+
+    The `size` of recent results sets how many are prefetched, so that about AHEAD_BYTES are in flight.
+    """
     unread = iter(items)
     pending: deque[Future[R]] = deque()
     sizes = deque([AHEAD_BYTES // 4], maxlen=MAX_THREADS)

@@ -17,7 +17,7 @@ from ..files.paths import is_uri, without_secrets
 from .files import shortened
 
 FETCH_SECONDS = 30
-"""For all of a fetch: its redirects, its retries and its last byte."""
+"""The time limit of a whole download, including redirects and retries."""
 MAX_REDIRECTS = 5
 RETRY_WAITS = (0.25, 1.0)
 
@@ -27,7 +27,7 @@ _URL_PUNCTUATION = "%/:?@!$&'()*+,;=[]~"
 
 
 def fetch(url: str, domains: Collection[str]) -> bytes:
-    """Download `url` if its host is in `domains`. A failure is an InputError, without the URL's user or query."""
+    """Download `url` if its host is in `domains`. Errors are InputErrors that omit the URL's credentials and query."""
     try:
         with ThreadPoolExecutor(1) as thread:  # In a notebook, this thread has an event loop already.
             return thread.submit(asyncio.run, _fetch(url, domains)).result()
@@ -67,7 +67,7 @@ async def _follow(session: aiohttp.ClientSession, url: str, domains: Collection[
 
 
 def _checked(base: str, target: str, domains: Collection[str], subject: str) -> URL:
-    """Resolve a redirect and check its host. Escapes in the path and query stay, since a signature covers them."""
+    """Resolve a redirect and check its host. Percent-escapes are kept as they are, since signed URLs depend on them."""
     try:
         parts = urlsplit(urljoin(base, target))
         path, query = (quote(part, _URL_PUNCTUATION, errors="surrogateescape") for part in (parts.path, parts.query))

@@ -1,4 +1,4 @@
-"""Images by their path or URI, which open only under the folders that are allowed."""
+"""Reads image files by path or URI, but only from under the allowed folders."""
 
 import functools
 import os
@@ -23,7 +23,7 @@ _SAME_STORE = {"s3a": "s3", "gcs": "gs"}
 
 class AllowedFolders:
     def __init__(self, base: str | None, other: str | None) -> None:
-        """Relative paths start at `base`."""
+        """Allow the input's folder, `base`, where relative paths start, and `other`, the allowed_local_media_path."""
         folders = [_without_file_scheme(os.fspath(folder)) for folder in (base, other) if folder]
         self._local = [Path(os.path.realpath(folder)) for folder in folders if not is_uri(folder)]
         self._stores = [_StoreFolder(folder) for folder in folders if is_uri(folder)]
@@ -57,12 +57,15 @@ class AllowedFolders:
 
 
 def shortened(location: str) -> str:
-    """A cell may hold anything, at any length."""
+    """Quote a location for an error message, and cut out its middle if it is very long."""
     return repr(location if len(location) <= 200 else f"{location[:100]}...{location[-60:]}")
 
 
 class _StoreFolder:
-    """Only its own URI says how the store is reached. A cell's user and options, such as an endpoint, never do."""
+    """An allowed folder in an object store.
+
+    Credentials and options, such as the endpoint, come only from the folder's own URI and never from a cell's.
+    """
 
     def __init__(self, location: str) -> None:
         self._location = location

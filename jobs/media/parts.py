@@ -1,4 +1,4 @@
-"""The image parts of a conversation, in the spellings of OpenAI, vLLM and transformers."""
+"""Finds the image parts of a conversation, in the formats of OpenAI, vLLM and transformers."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,13 +12,16 @@ _FIELDS = ("image_url", "image_pil", "image", "url", "path")
 
 
 def extract_images(messages: list[Message], reader: MediaReader) -> tuple[list[Message], list[bytes]]:
-    """The conversation with `{"type": "image"}` in the place of each image, and their files."""
+    """Return the messages with each image replaced by `{"type": "image"}`, and the images' encoded bytes."""
     messages, images = split_images(messages)
     return messages, reader.read(images)
 
 
 def split_images(messages: list[Message]) -> tuple[list[Message], list[Any]]:
-    """Like `extract_images`, but the images stay unread. A part that holds none gives None."""
+    """Return the messages with each image replaced by `{"type": "image"}`, and the images as given, not loaded.
+
+    An image part without an image gives None.
+    """
     images: list[Any] = []
     result = []
     for message in messages:

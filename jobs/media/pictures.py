@@ -1,4 +1,4 @@
-"""Pictures in memory, into files that decode to the same pixels."""
+"""Losslessly encodes in-memory images as image files."""
 
 import io
 from typing import Any
@@ -15,7 +15,7 @@ MAX_RAW_PIXELS = 4_000_000
 
 
 def encode(image: Image.Image) -> bytes:
-    """Only the frame that it stands at counts. The image is not changed."""
+    """Encode a PIL image's current frame losslessly as the bytes of an image file, without changing the image."""
     decoding.check_size(*image.size)
     if isinstance(image, ImageFile.ImageFile) and image.tile and image.fp is None:
         raise InputError("the image's file was closed before the image was loaded")
@@ -29,7 +29,7 @@ def encode(image: Image.Image) -> bytes:
 
 
 def from_array(pixels: Any) -> Image.Image:
-    """From numpy or torch, with the channels last or first."""
+    """Convert a uint8 numpy array or torch tensor, with channels last or first, to a PIL image."""
     array = np.asarray(pixels)
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)
@@ -39,7 +39,10 @@ def from_array(pixels: Any) -> Image.Image:
 
 
 def _original_file(image: Image.Image) -> bytes | None:
-    """The file of an image that was only opened. Loading a list of those would keep all their pixels in memory."""
+    """Return the original bytes of an image that was opened but not loaded or changed, or else None.
+
+    Loading a list of such images would keep all their pixels in memory.
+    """
     if not isinstance(image, ImageFile.ImageFile) or not image.tile or image.fp is None or image.tell():
         return None
     if image.format not in (*decoding.FORMATS, "MPO") or (
@@ -55,5 +58,5 @@ def _original_file(image: Image.Image) -> bytes | None:
 
 
 def _header(image: Image.Image) -> tuple[object, ...]:
-    """What can be changed without loading the pixels."""
+    """Return the properties of an image that a caller can change without loading its pixels."""
     return image.size, image.mode, image.info.get("transparency"), decoding.orientation(image)

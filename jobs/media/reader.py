@@ -1,4 +1,4 @@
-"""Any form of an image, into the bytes of its file."""
+"""Loads an image, given as a path, URL, bytes, PIL image or array, as the bytes of an image file."""
 
 import base64
 import io
@@ -32,10 +32,10 @@ _BARE_BASE64 = re.compile(r"\s*([/_]9j[/_]|iVBORw0K|R0lGOD|UklGR|Qk.{6}AAAAA|SUk
 
 
 class MediaReader:
-    """Threads may share it. It takes a picture or a URL not to change, so it should last one call or one job."""
+    """A thread-safe image loader. It caches in-memory images and URLs, so use one for a single call or job."""
 
     def __init__(self, config: EngineConfig, base_folder: str | None = None) -> None:
-        """`base_folder` is the input's, as a path or a URI. Without one, paths start at the working directory."""
+        """Resolve relative paths against `base_folder`, the input's path or URI, or else the working directory."""
         self._arguments = config, base_folder
         self._max_images = config.max_images
         self._domains = config.allowed_media_domains
@@ -46,7 +46,7 @@ class MediaReader:
         return type(self), self._arguments
 
     def read(self, value: object) -> list[bytes]:
-        """Return the files of one image or a list of them, with a PDF as its pages. A bad one is an InputError."""
+        """Load one image or a list of them as encoded bytes, with one image per PDF page. Raise InputError if bad."""
         images = listed(value)
         media.check_count(len(images), self._max_images)
         files, nbytes = [], 0
@@ -93,7 +93,7 @@ class MediaReader:
 
 
 def listed(value: Any) -> list[Any]:
-    """The images in a value that is one or many, still unread."""
+    """Return a value that holds one image or many as a list of images, without loading them."""
     if isinstance(value, pa.Scalar):
         value = value.as_py()
     if isinstance(value, Mapping) and isinstance(value.get("bytes"), list | np.ndarray):
@@ -132,7 +132,7 @@ def _read_data_url(url: str) -> bytes:
 
 
 class _Recent:
-    """The files that were made last, so that an image which many requests share is encoded or fetched once."""
+    """A cache of recently loaded images, so that an image which many requests share is encoded or fetched once."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

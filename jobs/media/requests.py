@@ -1,4 +1,4 @@
-"""The requests of a call, each with its images read shortly before it is sent."""
+"""Loads the images of an `LLM` call's requests shortly before each request is sent."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -16,7 +16,10 @@ from .reader import MediaReader
 def with_images(
     requests: list[Request], images: Mapping[int, Any], config: EngineConfig
 ) -> Iterator[Request | RequestOutput]:
-    """`images` is by position. A request whose image cannot be read comes as its failed output."""
+    """Yield each request with its images loaded, or a failed output if one is unreadable.
+
+    `images` is keyed by the request's position.
+    """
     reader = MediaReader(config)
 
     def read(position: int) -> Request | RequestOutput:
