@@ -97,7 +97,8 @@ class BatchJob:
             A handle with the job's status and logs.
 
         Raises:
-            RayformError: The job cannot be submitted.
+            InputError: The address is not a URL, or a setting cannot be sent to a cluster.
+            OSError: The dashboard cannot be reached, or denies access.
 
         Example:
             >>> submitted = job.submit("http://127.0.0.1:8265")

@@ -118,7 +118,7 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
-    """One run has it at a time. It is deleted at the end, unless the run fails with answers in it."""
+    """Open and lock the journal. Delete it on exit, unless the run failed after it had recorded answers."""
     try:
         database = sqlite3.connect(path, timeout=0, isolation_level=None)
     except sqlite3.Error as error:

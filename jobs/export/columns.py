@@ -13,7 +13,7 @@ from ...params.spelling import require_known
 
 class Column(NamedTuple):
     path: tuple[str, ...]
-    """A column of the output, and then the fields that lead into it."""
+    """The name of an output column, followed by the names of any nested struct fields."""
 
     @property
     def name(self) -> str:
@@ -32,7 +32,10 @@ class Column(NamedTuple):
 
 
 def flat_columns(schema: pa.Schema, wanted: Sequence[str]) -> list[Column]:
-    """Return all columns, or the wanted ones in that order. A name may be a struct's, or several joined by commas."""
+    """Return the flattened columns to export: all of them, or those in `wanted`, in that order.
+
+    An entry of `wanted` may name a struct, which selects all its fields, or several columns separated by commas.
+    """
     leaves = [leaf for field in schema for leaf in _leaves((field.name,), field.type)]
     named: dict[str, list[Column]] = {}
     for leaf in leaves:

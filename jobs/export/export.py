@@ -1,4 +1,4 @@
-"""Checks an export, and writes its file whole or not at all."""
+"""Validates an export, and writes its file atomically."""
 
 import logging
 from collections.abc import Iterator, Sequence

@@ -1,4 +1,4 @@
-"""A writer for each kind of file. None lets a spreadsheet run a text, and none changes a value to make it fit."""
+"""The export writers for .xlsx, .csv and .jsonl. Text never runs as a formula, and no value is cut or rounded."""
 
 import csv
 import datetime
@@ -23,7 +23,7 @@ EXCEL_ROWS = 1_048_575  # Below the header.
 EXCEL_COLUMNS = 16_384
 EXCEL_CHARACTERS = 32_767
 EXCEL_DIGITS = 15
-EXCEL_FIRST_DAY = datetime.date(1900, 3, 1)  # Excel takes 1900 for a leap year.
+EXCEL_FIRST_DAY = datetime.date(1900, 3, 1)  # Excel wrongly treats 1900 as a leap year.
 
 _JSON = msgspec.json.Encoder(decimal_format="number", enc_hook=str)
 _FORMULA = re.compile(r"[\t\r\n]|[\s\x00]*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -91,7 +91,7 @@ def _fill(workbook: Any, names: list[str], rows: Rows) -> None:
 
 
 def _is_excel_number(value: Any) -> bool:
-    """Excel would round a longer integer or decimal, such as an id, so that is stored as text."""
+    """Return whether Excel can store a value as a number exactly. Longer numbers, such as ids, are written as text."""
     if isinstance(value, int | Decimal):
         return abs(value) < 10**EXCEL_DIGITS and Decimal(f"{value:.{EXCEL_DIGITS}g}") == value
     return isinstance(value, float) and math.isfinite(value)
@@ -110,7 +110,7 @@ def _csv_cell(value: Any) -> str:
 
 
 def _text(value: Any) -> str:
-    """Spell a value as JSON does, but without the quotes around text. Bytes become base64."""
+    """Format a value as JSON does, but without quotes around text. Bytes become base64, and null or NaN is empty."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return ""
     if isinstance(value, str | float):

@@ -13,8 +13,8 @@ from .options import ReadOptions
 
 BATCH_ROWS = 512
 BATCH_BYTES = 16 * 2**20  # Large rows come in smaller batches.
-REQUEST_BYTES = 8 * 2**20  # Of a file that is read from end to end.
-THREADS = 16  # Each look at a remote file is a round trip.
+REQUEST_BYTES = 8 * 2**20  # The size of each read of a file that is streamed.
+THREADS = 16  # Each access to a remote file waits for a round trip.
 
 PATH_COLUMN = "path"
 COMPRESSED = r"(\.(gz|bz2|zst|lz4))?"
@@ -25,9 +25,9 @@ class ColumnUse(NamedTuple):
     """How the job uses the input's columns."""
 
     needed: Collection[str] = ()
-    """The names that the job mentions. One may be a dotted path into a struct."""
+    """The column names that the job refers to. A name may be a dotted path into a struct."""
     text: Collection[str] = ()
-    """Columns that stay text where the files state no types."""
+    """Columns that are read as text in formats that do not declare types."""
     images: Collection[str] = ()
     """Columns that the model sees as images."""
 
@@ -43,9 +43,9 @@ class Format(ABC):
     suffixes: ClassVar[str]
     """A regular expression for what follows a dot at the end of a file's name, in any letter case."""
     rank: ClassVar[int]
-    """In a folder with several formats, the one with the lowest rank is the input."""
+    """The format's priority: in a folder with several formats, only the one with the lowest rank is read."""
     option_names: ClassVar[Collection[str]] = ()
-    """The fields of `ReadOptions` that it uses. Giving any other is an error."""
+    """The fields of `ReadOptions` that this format accepts. Setting any other is an error."""
     may_be_empty: ClassVar[bool] = False
     """Whether a file of no bytes is skipped without a warning."""
     image_columns: ClassVar[tuple[str, ...]] = ()
@@ -53,35 +53,35 @@ class Format(ABC):
     is_row_per_file: ClassVar[bool] = False
     """Whether each file is one row that is slow to read. `tables` is then called for several files at once."""
     hidden_fields: Sequence[pa.Field] = ()
-    """Columns that `tables` gives beside the schema's, for steps to use. They are not written to the output."""
+    """Extra columns that `tables` yields for steps to use. They are not written to the output."""
 
     def __init__(self, filesystem: fs.FileSystem, options: ReadOptions, columns: ColumnUse) -> None:
         self.filesystem, self.options, self.columns = filesystem, options, columns
         self.faults: dict[tuple[str, int], str] = {}
-        """Why a row must fail, by its file's path and its position there. `scan` and `tables` may both add to it."""
+        """An error message for each bad row, by file path and row position. `scan` and `tables` may both add to it."""
 
     @classmethod
     def is_opaque(cls, path: str) -> bool:
-        """Return whether a file is one row that is identified by the file's bytes, as an image is.
+        """Return whether a file is a single row that is identified by a hash of the whole file, as an image is.
 
         `scan` must not open such a file, so that an empty, damaged or unreadable one fails only its own row.
         """
         return False
 
     def unscanned(self) -> Self:
-        """Return a reader of the same input, to scan other files with."""
+        """Return a fresh reader with the same options, for scanning a different set of files."""
         return type(self)(self.filesystem, self.options, self.columns)
 
     @abstractmethod
     def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
-        """Return the number of rows in each file, and a schema that holds them all.
+        """Return the number of rows in each file, and one schema that fits all the files.
 
         `paths` maps each file's name to its path. A bad file raises an InputError that names it.
         """
 
     @abstractmethod
     def tables(self, path: str) -> Iterator[pa.Table]:
-        """Yield a scanned file's rows in batches, with some of the schema's columns in types that cast to theirs."""
+        """Yield a scanned file's rows in batches. A batch may lack columns, or have types that cast to the schema's."""
 
 
 @contextmanager

@@ -15,7 +15,7 @@ MAX_CELL_BYTES = 16 * 2**20  # About four million tokens. A tokenizer needs a hu
 MAX_DECIMAL_EXPONENT = 100  # Past it, a decimal keeps its scientific notation.
 
 OPTIONAL_KEY = b"rayform.optional"
-"""In a struct field's metadata: some objects lack this key, so a null is left out of the cell's text."""
+"""A metadata key that marks a struct field as missing from some objects. A null there is omitted from the text."""
 
 # This registers pandas' extension types with Arrow, which would otherwise read a period in Parquet as an integer.
 pa.array(pd.array([], "period[M]"))
@@ -67,7 +67,7 @@ def value_text(column: str, value: Any) -> str:
 
 
 def plain_value(value: Any) -> Any:
-    """Convert the collections and numbers of Arrow, NumPy and pandas to Python's, and missing values to None."""
+    """Convert Arrow, NumPy and pandas collections and numbers to plain Python values, and missing values to None."""
     if isinstance(value, pa.Scalar):
         value = _unwrapped(value)
     if value is None or isinstance(value, str | int):
@@ -88,7 +88,7 @@ def plain_value(value: Any) -> Any:
 
 
 def scalar_text(value: Any) -> str:
-    """Return the text of a value that is no collection. One that has none raises a ValueError."""
+    """Return a scalar value as text. Raise ValueError if it has no meaningful text form."""
     if isinstance(value, str):
         return value
     if isinstance(value, bytes | bytearray | memoryview):
@@ -146,7 +146,7 @@ def _is_optional(field: pa.Field) -> bool:
 
 
 def without_nulls(value: Any) -> Any:
-    """Drop null members at any depth. A struct has the fields of every row, so those are keys that a row lacks."""
+    """Remove null dict values at any depth. Arrow structs use nulls for the keys that a row does not have."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return [without_nulls(item) for item in value] if isinstance(value, list) else value

@@ -16,7 +16,7 @@ from .grids import HEADER_LINES, SKIP_LINES, Grid, Header, Row, is_filled
 from .text_streams import is_decoded, open_text
 
 DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-HEAD_CHARACTERS = 2**20  # Of the start of a file, in which the header is looked for.
+HEAD_CHARACTERS = 2**20  # How much of a file's start is searched for the header.
 
 _EXCEL_HINT = re.compile(r'"?sep=([ -/:-@|\t^~])"?[,;]*[\r\n]', re.IGNORECASE)
 _ADVICE = (
@@ -64,7 +64,9 @@ class CsvFiles(Grid):
                     yield row if len(row.cells) <= width else _shortened(row, delimiter, width)
 
     def _head(self, path: str, skipped: int) -> tuple[list[tuple[int, str]], str | None]:
-        """Return the first lines that are not skipped, and the delimiter if an option or Excel's hint gives it."""
+        """Return the file's first numbered lines after `skipped`, and any delimiter from the options or a `sep=`
+        line.
+        """
         given, size = self.options.csv_delimiter, 0
         head: list[tuple[int, str]] = []
         with closing(self._lines(path)) as lines:
@@ -85,7 +87,7 @@ class CsvFiles(Grid):
         return head, given
 
     def _first_rows(self, head: list[tuple[int, str]], delimiter: str) -> list[Row]:
-        # Under a wrong delimiter, any quoting is unclear. Stating it keeps the splitter from refusing the file.
+        # A wrong delimiter makes any quoting look ambiguous. Explicit options keep the splitter from refusing the file.
         stated = {"csv_quotes": self.options.csv_quotes is not False, "csv_escape": self.options.csv_escape or '"'}
         rows = RowSplitter(iter(head), msgspec.structs.replace(self.options, **stated), delimiter, 0, delimiter != " ")
         return list(itertools.islice((row for row in rows if any(map(is_filled, row.cells))), HEADER_LINES))
@@ -105,7 +107,7 @@ class CsvFiles(Grid):
 
 
 def _first_and_widest(candidates: list[tuple[Row, str]]) -> tuple[Row, str]:
-    """Choose among headers, each with its delimiter. A header of one cell has the empty delimiter."""
+    """Choose the earliest, then widest, of the (header, delimiter) candidates. One column gives the delimiter ""."""
     (row, delimiter), *others = sorted(candidates, key=lambda each: (each[0].line, -len(each[0].cells)))
     for other, sign in others:
         if other.line == row.line and len(other.cells) == len(row.cells) > 1:
@@ -117,7 +119,10 @@ def _first_and_widest(candidates: list[tuple[Row, str]]) -> tuple[Row, str]:
 
 
 def _typical(rows: list[Row], line: int, is_given: bool) -> Row:
-    """Stand in for a missing header. A sign that does not give nearly all rows one width is text."""
+    """Build a placeholder header for a file without one, as wide as most of `rows`.
+
+    It has one column if the delimiter was guessed and fewer than 80% of the rows agree on a width.
+    """
     [(width, count)] = Counter(len(row.cells) for row in rows).most_common(1)
     return Row(line, ["any"] * (width if is_given or count >= 0.8 * len(rows) else 1))
 
@@ -128,7 +133,7 @@ def _is_spaced(head: list[tuple[int, str]], header: Row, delimiter: str) -> bool
 
 
 def _shortened(row: Row, delimiter: str, width: int) -> Row:
-    """Cut a row to the header's width. If it has text past that, it fails, and its last cell keeps the rest."""
+    """Cut a row to the header's width. A row with text beyond it is marked bad, and its last cell keeps the rest."""
     count = max(width, *(place for place, cell in enumerate(row.cells, 1) if is_filled(cell)))
     signs = DELIMITERS.get(delimiter, "delimiters")
     fault = f"has {count:,} cells for {width:,} columns; a cell with {signs} in it needs quotes around it"

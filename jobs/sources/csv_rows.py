@@ -20,12 +20,12 @@ _SET_QUOTES = "set csv_quotes to false (--no-csv-quotes) if they are all text, o
 
 
 class RowSplitter:
-    """Iterates over the rows of numbered lines. It raises an InputError where their quoting could be read two ways."""
+    """An iterable that splits numbered CSV lines into rows. It raises InputError if their quoting is ambiguous."""
 
     def __init__(
         self, lines: Iterator[tuple[int, str]], options: ReadOptions, delimiter: str, width: int, is_spaced: bool
     ) -> None:
-        """`delimiter` is empty for a file of one column. With `is_spaced`, the spaces after it belong to it."""
+        """Pass an empty `delimiter` for a file of one column, and `is_spaced` to skip spaces after each delimiter."""
         self._lines, self._options, self._delimiter, self._width = lines, options, delimiter or "\n", width
         self._unread: list[tuple[int, str]] = []
         self._is_spaced, self._quotes = is_spaced, options.csv_quotes is not False
@@ -79,7 +79,10 @@ class RowSplitter:
         raise InputError(f"line {number:,} has more than the limit of {MAX_CELLS:,} cells")
 
     def _quoted_cell(self, lines: list[tuple[int, str]], start: int) -> tuple[str, int] | None:
-        """Return the cell after an opening quote in the last of `lines`, and where it ends. Add the lines it spans."""
+        """Parse the quoted cell at `start` in the last of `lines`, and append any further lines that it spans.
+
+        Return the cell's text and end position, or None if the quote is not properly closed.
+        """
         spanned, size = [lines[-1]], 0
         pieces = [lines[-1][1][start : (end := _end(self._inside, lines[-1][1], start))]]
         while end == len(spanned[-1][1]) and (following := self._next_line()):

@@ -19,7 +19,7 @@ _PHYSICAL_NAME = b"delta.columnMapping.physicalName"
 
 
 class Delta(TableFormat):
-    """The library's own scan gives rows in any order, so each data file is read as Parquet."""
+    """The reader of Delta tables. It reads each data file as Parquet, since `deltalake`'s scan has no fixed order."""
 
     name = "a Delta table"
     library, extra = "deltalake", "delta"
@@ -87,7 +87,7 @@ class Delta(TableFormat):
         return table[stored.name].combine_chunks().cast(stored.type).view(field.type)
 
     def _require_physical_names(self, stored: pa.Schema) -> None:
-        """Refuse a file that only its columns' ids would map, as in a table that was converted from Iceberg."""
+        """Refuse a file whose columns match the table's only by field id, as after a conversion from Iceberg."""
         names = {field.metadata[b"delta.columnMapping.id"]: _physical(field).name for field in self._schema}
         ids = {field.name: (field.metadata or {}).get(b"PARQUET:field_id") for field in stored}
         if any(names.get(number, name) != name for name, number in ids.items()):
@@ -95,7 +95,7 @@ class Delta(TableFormat):
 
 
 def _physical(field: pa.Field) -> pa.Field:
-    """Return a field with the names that it has in the files. Renaming a column changes only the log."""
+    """Return a field under the physical names that the data files use, which stay when a column is renamed."""
     kind = field.type
     if pa.types.is_struct(kind):
         kind = pa.struct(map(_physical, kind))
@@ -114,7 +114,7 @@ def _path_of(uri: str, folder: str) -> str:
 
 
 def _uri_and_options(location: str, path: str, filesystem: fs.FileSystem) -> tuple[str, dict[str, Any]]:
-    """Translate a location for `deltalake`, which takes S3's credentials and settings apart from the URI."""
+    """Split a location into the URI and the storage options, such as S3 credentials, that `deltalake` takes."""
     if isinstance(filesystem, fs.LocalFileSystem):
         return path, {}
     uri = Uri.parse(location)

@@ -17,7 +17,7 @@ TEXT_COLUMN = "text"
 PAGES_COLUMN = "pages"
 _PAGES = pa.list_(pa.int64())
 LAYOUT = pa.field("__layout__", pa.struct({"pages": _PAGES, "boxes": pa.large_binary()}))
-"""Where a PDF's characters stand. This column travels with the rows, but the output does not keep it."""
+"""The positions of a PDF's characters on its pages. Steps can read this column, but it is not in the output."""
 
 PLAIN_SUFFIXES = f"(txt|md|markdown){COMPRESSED}"
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
@@ -26,7 +26,7 @@ _SCHEMA = pa.schema([(PATH_COLUMN, pa.string()), (TEXT_COLUMN, pa.string()), (PA
 
 
 class Documents(Format):
-    """A file is parsed when its row is read, and one that cannot be parsed fails only that row."""
+    """The reader of PDF, Office, HTML and text files. Each is parsed when read, and a bad one fails only its row."""
 
     name = "documents"
     suffixes = f"pdf|docx|pptx|html?|{PLAIN_SUFFIXES}"
@@ -54,7 +54,7 @@ class Documents(Format):
         yield pa.table([[self._names[path]], [text], [pages], [layout]], schema=_SCHEMA)
 
     def _read(self, path: str) -> Document | None:
-        """Return the document, or record its row's fault. A store that fails is no fault of the row, and raises."""
+        """Return the parsed document, or record its row's error and return None. A storage failure is raised."""
         name, suffix = self._names[path], _suffix(path)
         limit = limits.MAX_FILE_BYTES if self.is_opaque(path) else MAX_CELL_BYTES
         with blaming(path, self.name):
@@ -77,7 +77,7 @@ class Documents(Format):
         content = _at_most(limit, name, self.filesystem.open_input_stream(path, compression=None))
         if (codec := _CODECS.get(_suffix(path))) is None:
             return content
-        try:  # Unpacking comes apart from reading, so that a damaged file is told from a failing store.
+        try:  # Decompress separately from reading, to tell a corrupt file from a storage failure.
             return _at_most(limit, name, pa.input_stream(pa.py_buffer(content), codec))
         except OSError as error:
             raise InputError(f"cannot read {name}: it is damaged ({error})") from None
@@ -87,7 +87,7 @@ class Documents(Format):
         declared = _declared_encoding(content) if self.is_opaque(name) else None
         encoding = declared or webencodings.Encoding(self.options.encoding, codecs.lookup(self.options.encoding))
         try:
-            is_wide = encoding.name.startswith("utf-32")  # Its mark starts as UTF-16's does.
+            is_wide = encoding.name.startswith("utf-32")  # UTF-32's byte order mark starts like UTF-16's.
             text: str = (
                 content.decode(encoding.name) if is_wide else webencodings.decode(content, encoding, "strict")[0]
             )
@@ -118,7 +118,7 @@ def _at_most(limit: int, name: str, file: pa.NativeFile) -> bytes:
 
 def _declared_encoding(html: bytes) -> webencodings.Encoding | None:
     label = _CHARSET.search(html, 0, 4096)
-    # A label that can be read as ASCII is wrong about UTF-16.
+    # A declaration that was readable as ASCII cannot be right if it says UTF-16.
     return webencodings.lookup(label[1].decode()) if label and b"16" not in label[1] else None
 
 

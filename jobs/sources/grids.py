@@ -15,7 +15,7 @@ from .base import BATCH_BYTES, BATCH_ROWS, Format, blaming
 logger = logging.getLogger("rayform")
 
 HEADER_LINES = 20
-"""The header is among this many lines with text."""
+"""How many non-blank lines at the start of a file are searched for the header."""
 MAX_COLUMNS = 16_384
 MAX_FAULTS = 100_000
 MAX_WARNINGS = 10
@@ -32,32 +32,35 @@ class Row(NamedTuple):
 
 class Header(NamedTuple):
     line: int
-    """Where it starts. In a file without a header, this is the line of the first row."""
+    """The header's line number. In a file without a header, this is the line of the first row."""
     names: list[str]
-    """As the file has them, without outer spaces. Any may be empty or repeated."""
+    """The column names as written, with outer spaces stripped. They may be empty or repeated."""
     key: str
-    """The delimiter or the sheet under which it was found."""
+    """The CSV delimiter, or the name of the workbook's sheet, with which the header was found."""
     is_spaced: bool = False
     """Whether the spaces after a delimiter belong to it, as in `id, name`."""
 
 
 class Grid(Format):
-    """A format whose files are rows of text under a header. A scan reads every row, to count them."""
+    """The base class of CSV files and workbooks: rows of text cells under a header. A scan reads and counts all
+    rows.
+    """
 
     empty_is_null: ClassVar[bool] = False
 
     @abstractmethod
     def header(self, name: str, path: str) -> Header | None:
-        """Find a file's header. A file with no text has none."""
+        """Find a file's header, or return None if the file is blank."""
 
     @abstractmethod
     def rows(self, path: str, header: Header) -> Iterator[Row]:
         """Yield the rows below the header that have any text, with no more cells than the header."""
 
     def needed_in(self, rows: Iterable[Row]) -> list[str]:
-        """Return the names that the header must hold, given a file's first rows.
+        """Return the column names that the header must contain, given a file's first rows.
 
-        A template's `{"a": 1}` is text, and its `{Q1: why?}` names a column only where there is one.
+        A name with a quote or a colon counts only if some cell has it. So a template's `{"a": 1}` stays literal text,
+        while `{Q1: why?}` can name a column.
         """
         present = {_fold(cell) for row in rows for cell in row.cells}
         return [name for name in self.columns.needed if _fold(name) in present or not re.search("[\"':]", name)]
@@ -98,7 +101,7 @@ class Grid(Format):
             yield _table(batch, columns)
 
     def _scan(self, name: str, path: str, header: Header) -> tuple[int, list[str]]:
-        """Count a file's rows, and record its faults and its columns. Also return what deserves a warning."""
+        """Record a file's columns and bad rows, and return its row count and any warnings."""
         if (width := len(header.names)) > MAX_COLUMNS:
             raise InputError(f"it has {width:,} columns, and the limit is {MAX_COLUMNS:,}")
         has_header = self.options.csv_header is not False
@@ -156,7 +159,7 @@ def require_title(path: str, rows: Sequence[Row], header: Row) -> None:
 
 
 def require_no_namesake(rows: Sequence[Row], header: Row, needed: Collection[str]) -> None:
-    """Raise an InputError if the header may be a title that is spelled like a column, as `Review` over `id,review`."""
+    """Raise an InputError if the header may be a title that matches a column name, as in `Review` over `id,review`."""
     below = header_among([row for row in rows if row.line > header.line][:1], needed)
     if needed and below and filled_cells(header) == 1 < filled_cells(below):
         raise InputError(
@@ -166,7 +169,7 @@ def require_no_namesake(rows: Sequence[Row], header: Row, needed: Collection[str
 
 
 def no_header(lines: Sequence[str], rows: Iterable[Row], needed: Collection[str], advice: str) -> InputError:
-    """Return the error for a file in which no row qualifies. It shows the first lines and the nearest names."""
+    """Build the error for a file in which no header was found. It shows the first lines and the closest names."""
     wanted = set(map(_fold, needed))
     rows = sorted(rows, key=lambda row: (-len(wanted.intersection(map(_fold, row.cells))), row.line, -len(row.cells)))
     name = next(name for name in needed if header_among(rows[:1], [name]) is None)
@@ -185,7 +188,10 @@ def _fold(name: str) -> str:
 
 
 def _column_names(written: Sequence[str], needed: Collection[str]) -> list[str]:
-    """Name each column. One with no name or an earlier one's gets its position, and a needed one the job's spelling."""
+    """Return unique column names. An empty or repeated name gets its position as a suffix.
+
+    A name that matches one in `needed`, ignoring case, takes that spelling.
+    """
     spellings = {_fold(name): name for name in reversed(list(needed)) if name not in written}
     written = [name if name in needed else spellings.pop(_fold(name), name) for name in written]
     taken = set(written)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class Iceberg(TableFormat):
-    """Its version is the id of a snapshot."""
+    """The reader of Iceberg tables. Its `version` is a snapshot id."""
 
     name = "an Iceberg table"
     library, extra = "pyiceberg", "iceberg"
@@ -78,7 +78,7 @@ class Iceberg(TableFormat):
         return _read_all_delete_files(self._io(), [self._tasks[path]])
 
     def _io(self) -> "PyArrowFileIO":
-        """Return file access through the input's own file system, so that no property of the table chooses it."""
+        """Return a file reader that uses the input's own file system, so that table properties cannot redirect it."""
         from pyiceberg.io.pyarrow import PyArrowFileIO
 
         io = PyArrowFileIO()

@@ -1,4 +1,4 @@
-"""Image files as an input: each is one row, whose `path` leads to it from the input's folder."""
+"""Image files as an input: each file is one row, with its `path` relative to the input's folder."""
 
 from collections.abc import Iterator, Mapping
 

@@ -24,7 +24,7 @@ MAX_STRUCT_FIELDS = 1024  # An object with more keys than this uses them as data
 MAX_DEPTH = 16
 MAX_COLUMNS = 16_384
 MAX_LINE_BYTES = 256 * 2**20
-MAX_MARKUP_BYTES = 16 * 2**20  # Of a line, outside its strings. In memory, `[],` is twenty times that size.
+MAX_MARKUP_BYTES = 16 * 2**20  # Per line, not counting its strings. Parsed, `[],` takes twenty times its size.
 READ_CHARACTERS = 2**16
 
 _DECODER = json.JSONDecoder(object_pairs_hook=unique_keys)
@@ -35,7 +35,7 @@ _ESCAPE = re.compile(r"\\(?:\\|ud[89ab]..\\ud[c-f]|(?P<half>ud[89a-f]))", re.IGN
 
 
 class JsonLines(Format):
-    """A scan reads every line, since any of them may change a column's type."""
+    """The reader of JSON Lines and JSON arrays. A scan reads every record, since any may change a column's type."""
 
     name = "JSON"
     suffixes = f"(jsonl|ndjson|json){COMPRESSED}"
@@ -87,7 +87,7 @@ class _Array:
         self._text = file.read(READ_CHARACTERS).removeprefix("\ufeff")
 
     def take(self, sign: str) -> bool:
-        """Pass white space, and then `sign` if that is next."""
+        """Skip whitespace, consume `sign` if it comes next, and return whether it did."""
         while True:
             self._pass(found.start() if (found := _SIGN.search(self._text, self._position)) else len(self._text))
             if self._position < len(self._text) or not self._read_more():
@@ -153,7 +153,7 @@ def numbered_lines(filesystem: fs.FileSystem, path: str) -> Iterator[tuple[int, 
 
 
 def record_of(line: str, number: int) -> dict[str, Any] | None:
-    """The object in one of `numbered_lines`, or None if it is blank. Anything else is an InputError."""
+    """Parse a line from `numbered_lines` as a JSON object. Return None if it is blank; raise InputError if invalid."""
     _require_text(line := line.removeprefix("\ufeff"), f"line {number}")
     if not line or line.isspace():
         return None
@@ -187,7 +187,7 @@ def _require_text(text: str, where: str) -> None:
 
 
 class Shape:
-    """The kinds of value seen at one place of the records."""
+    """Infers an Arrow type from the JSON values seen at one position in the records, including nested positions."""
 
     def __init__(self, depth: int = 0) -> None:
         self._depth = depth
@@ -215,7 +215,7 @@ class Shape:
                 self._children[key].observe(item)
 
     def schema(self, text_columns: Collection[str]) -> pa.Schema:
-        """The schema of the observed records. `text_columns` stay JSON text, whatever they hold."""
+        """Return the Arrow schema of the observed records. `text_columns` are strings, whatever values they hold."""
         return pa.schema(
             {name: pa.string() if name in text_columns else shape._type(str(name)) for name, shape in self._fields()}
         )

@@ -1,4 +1,4 @@
-"""Finds the data files that a path, a URI or a glob stands for."""
+"""Finds the data files that a path, a URI or a glob refers to."""
 
 import fnmatch
 import functools
@@ -40,7 +40,7 @@ _WORK_FOLDER = re.compile(
 
 @functools.cache
 def _classes() -> list[type[Format]]:
-    """Return the formats that this package's modules define."""
+    """Return every concrete `Format` subclass that this package's modules define."""
     names = (module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]))
     members = (each for name in names for each in vars(importlib.import_module(f".{name}", __package__)).values())
     found: set[type[Format]] = {each for each in members if isinstance(each, ABCMeta) and issubclass(each, Format)}
@@ -49,13 +49,13 @@ def _classes() -> list[type[Format]]:
 
 @functools.cache
 def formats() -> dict[type[Format], re.Pattern[str]]:
-    """Return the formats that have suffixes, by rank, each with the pattern of its files' names."""
+    """Return the formats that are recognized by suffix, in rank order, each with a pattern for its file names."""
     ranked = sorted((kind for kind in _classes() if not issubclass(kind, TableFormat)), key=lambda kind: kind.rank)
     return {kind: re.compile(rf".*\.({kind.suffixes})", re.IGNORECASE | re.DOTALL) for kind in ranked}
 
 
 def table_format(filesystem: fs.FileSystem, path: str, options: ReadOptions) -> type[TableFormat] | None:
-    """Return the format of the table that `path` names, if it names one."""
+    """Return the table format, such as Delta, of `path`, or None if it is not a table."""
     for kind in _classes():
         if issubclass(kind, TableFormat) and kind.is_at(filesystem, path):
             _require_options(kind, options)
@@ -70,7 +70,7 @@ def format_of(path: str) -> type[Format] | None:
 
 
 def input_format(path: str, filesystem: fs.FileSystem, options: ReadOptions) -> type[Format]:
-    """Return the format of the input whose first file this is. An option that it would ignore is an InputError."""
+    """Return an input's format, given its first file. Raise InputError for options that the format does not use."""
     kind = format_of(path) or Parquet
     is_unknown = kind is Parquet and not _is_parquet(filesystem, path)
     if is_unknown:
@@ -96,14 +96,14 @@ def data_files(
 ) -> tuple[str, list[fs.FileInfo]]:
     """Return the folder that a file, folder or glob starts from, and its data files, sorted by path.
 
-    `outputs` are left out of a folder that holds them: first the job's own, and then any that it reuses.
+    `outputs` are output folders to skip inside the input: first the job's own, and then any that it reuses.
     """
     root = PurePosixPath(pattern)
     while (info := filesystem.get_file_info(str(root))).type == fs.FileType.NotFound and len(root.parts) > 1:
         root = root.parent
     if info.type == fs.FileType.NotFound:
         raise FileNotFoundError(f"found no bucket {root}")
-    wildcards = PurePosixPath(pattern).relative_to(root).parts  # What exists is taken as it is, even `a[1].parquet`.
+    wildcards = PurePosixPath(pattern).relative_to(root).parts  # An existing path is literal, even `a[1].parquet`.
     if info.is_file:
         return str(root.parent), [] if wildcards else [info]
     refuse_enclosing_table(filesystem, str(root))
@@ -175,7 +175,9 @@ class _Walk:
         return [child for child in kept if child.path not in self.excluded]
 
     def _is_output(self, children: Mapping[str, fs.FileInfo]) -> bool:
-        """Return whether these are the contents of a job's output folder. Other tools write manifests too."""
+        """Return whether `children` are the contents of a rayform output folder, and not another tool's with a
+        manifest.
+        """
         if (manifest := children.get("_manifest.json")) is None or not manifest.is_file:
             return False
         with self._filesystem.open_input_stream(manifest.path) as file:
@@ -189,7 +191,7 @@ def _data_among(
     options: ReadOptions,
     needed: Collection[str],
 ) -> list[fs.FileInfo]:
-    """Return the files of the input's one format. Names such as `_notes.json` do not decide which that is."""
+    """Choose the input's format, and return the files in it. Names such as `_notes.json` do not affect the choice."""
     by_format: dict[type[Format], list[fs.FileInfo]] = {kind: [] for kind in formats()}
     for file in files:
         if kind := format_of(file.path) if "." in file.base_name else Parquet:  # Hive and Athena write no suffix.

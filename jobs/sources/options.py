@@ -34,17 +34,17 @@ class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
     input_encoding: str | None = None
     """The encoding of CSV and text files, such as cp1252. The default is UTF-8, and a byte order mark wins."""
     csv_delimiter: str | None = None
-    """The character between cells, or `tab`. By default the header shows it."""
+    """The character between cells, or `tab`. By default it is detected from the header."""
     csv_skip_lines: int | dict[str, int] | None = None
-    """How many lines stand above the header. By default it is the first line with the job's columns."""
+    """How many lines to skip above the header. By default the header is the first line with the job's columns."""
     csv_header: bool | None = None
     """Whether the first row names the columns, as by default. Otherwise they are column_1, column_2..."""
     csv_quotes: bool | None = None
     """Whether double quotes enclose cells, as by default. Otherwise they are text, and each line is a row."""
     csv_escape: str | None = None
-    """What stands before a quote inside quotes: another `quote`, as by default, or a `backslash`, as in Spark."""
+    """How a quote is escaped inside quotes: by another `quote`, the default, or a `backslash`, as in Spark."""
     sheet: str | None = None
-    """The name of a workbook's sheet. It is needed only if several have the job's columns."""
+    """The workbook sheet to read. It is needed only if several sheets have the job's columns."""
 
     def __post_init__(self) -> None:
         if self.input_encoding is not None:
@@ -71,7 +71,7 @@ class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
                 setattr(self, field, checks.flag(field, getattr(self, field)))
 
     def skipped_lines(self, name: str) -> int | None:
-        """Return `csv_skip_lines` for one file. It may be a dict by the files' paths under the input's folder."""
+        """Return `csv_skip_lines` for the file `name`. The option may be a dict keyed by the files' relative paths."""
         return self.csv_skip_lines.get(name) if isinstance(self.csv_skip_lines, dict) else self.csv_skip_lines
 
     def excludes(self, name: str) -> bool:

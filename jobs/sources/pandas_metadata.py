@@ -1,4 +1,4 @@
-"""What pandas notes in a Parquet file beside the columns: their dtypes, and an index that has no column."""
+"""Reads and updates the pandas metadata of a Parquet file: column dtypes, and a range index that has no column."""
 
 import json
 from collections.abc import Sequence
@@ -10,12 +10,12 @@ UNNAMED_INDEX = "__index_level_0__"
 
 
 class RangeIndex(NamedTuple):
-    """Evenly spaced ids, of which pandas stores only the start, stop and step."""
+    """A pandas RangeIndex, which a Parquet file stores as a start, stop and step in its metadata, not as a column."""
 
     name: Any
     ids: range
     column: str
-    """What pandas would have named its column."""
+    """The name that pandas would give the index if it stored it as a column."""
 
 
 def range_index(schema: pa.Schema, rows: int) -> RangeIndex | None:
@@ -23,14 +23,14 @@ def range_index(schema: pa.Schema, rows: int) -> RangeIndex | None:
         case [{"kind": "range", "start": int(start), "stop": int(stop), "step": int(step)} as index] if step:
             name, ids = index.get("name"), range(start, stop, step)
             column = UNNAMED_INDEX if name is None or str(name) in schema.names else str(name)
-            # A file that holds only part of a frame has the whole frame's note, and pandas ignores that too.
+            # A file with only part of a frame has the whole frame's range, which pandas ignores too.
             if max(abs(start), abs(stop)) < 2**62 and len(ids) == rows and column not in schema.names:
                 return RangeIndex(name, ids, column)
     return None
 
 
 def are_ids(indexes: Sequence[RangeIndex | None], rows: Sequence[int]) -> bool:
-    """Whether the files' indexes say more than where each row is, in its file or in the whole input."""
+    """Return whether the files' range indexes are real ids: named, or other than row positions in file or input."""
     position = 0
     for index, count in zip(indexes, rows, strict=True):
         if index and (index.name is not None or index.ids not in (range(count), range(position, position + count))):
@@ -40,7 +40,7 @@ def are_ids(indexes: Sequence[RangeIndex | None], rows: Sequence[int]) -> bool:
 
 
 def with_index(schema: pa.Schema, index: RangeIndex) -> pa.Schema:
-    """As if pandas had stored the index as a column."""
+    """Add a range index to a schema as a column, and update the pandas metadata as if pandas had stored it so."""
     notes = _notes(schema)
     note = {"name": index.name, "field_name": index.column, "pandas_type": "int64", "numpy_type": "int64"}
     notes |= {"index_columns": [index.column], "columns": [*notes["columns"], note | {"metadata": None}]}
@@ -48,7 +48,7 @@ def with_index(schema: pa.Schema, index: RangeIndex) -> pa.Schema:
 
 
 def lasting_notes(schema: pa.Schema) -> dict[bytes, bytes]:
-    """Those that stay true of the output. Without them, pandas reads integers with gaps as floats."""
+    """Return the pandas metadata that also applies to the output. Without it, nullable integers read as floats."""
     if not (notes := _notes(schema)):
         return {}
     stored = [index for index in notes["index_columns"] if isinstance(index, str)]
@@ -56,7 +56,7 @@ def lasting_notes(schema: pa.Schema) -> dict[bytes, bytes]:
 
 
 def _notes(schema: pa.Schema) -> dict[str, Any]:
-    """Damaged notes count as none, since the columns are whole without them."""
+    """Return a schema's pandas metadata, or an empty dict if it is missing or corrupt."""
     try:
         notes = schema.pandas_metadata
     except ValueError:

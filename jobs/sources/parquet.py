@@ -16,7 +16,7 @@ from .pandas_metadata import RangeIndex, are_ids, lasting_notes, range_index, wi
 
 FIRST_BATCH_ROWS = 4
 
-# Metadata about the file itself, or with a list of all its columns, which would hide the added ones from its reader.
+# Metadata keys that describe the file itself or list all its columns, which would hide the added columns.
 _OF_THE_FILE = re.compile(
     rb"pandas|rayform|content_defined_chunking|(org\.apache|com\.databricks|parquet|avro|iceberg|hoodie|writer)[._].*"
 )
@@ -29,12 +29,12 @@ class _Footer(NamedTuple):
 
 
 class Parquet(Format):
-    """A scan reads only the footers."""
+    """The reader of Parquet files. A scan reads only their footers."""
 
     name = "Parquet"
     suffixes = r"(parquet|parq|pq)(\.\w+)?"
     rank = 10
-    _indexes: Mapping[str, RangeIndex] = {}  # By path, where they become a column.
+    _indexes: Mapping[str, RangeIndex] = {}  # By file path, for range indexes that become a column.
 
     def scan(self, paths: Mapping[str, str]) -> tuple[list[int], pa.Schema]:
         footers = self.footers(paths.values())
@@ -66,7 +66,8 @@ class Parquet(Format):
             for group in range(file.num_row_groups):  # Nested dictionaries cannot be read across groups.
                 rows = _batch_rows(file.metadata.row_group(group))
                 for batch in file.iter_batches(min(rows, fitting), row_groups=[group], use_threads=False):
-                    # The footer counts a value that repeats only once, so batches grow as far as they prove small.
+                    # The footer's size counts a repeated value only once, so batches start small and grow by measured
+                    # size.
                     fitting = min(8 * fitting, 1 + BATCH_BYTES * len(batch) // max(1, _decoded_bytes(batch)))
                     file.reader.set_batch_size(min(rows, fitting))
                     table = pa.Table.from_batches([batch])
@@ -104,12 +105,12 @@ def _batch_rows(group: pq.RowGroupMetaData) -> int:
 
 
 def _decoded_bytes(batch: pa.RecordBatch) -> int:
-    """Without dictionaries, which are as large however few rows use them."""
+    """Return a batch's size without its dictionary columns, whose size does not depend on the number of rows."""
     return sum(column.get_total_buffer_size() for column in batch.columns if "dictionary<" not in str(column.type))
 
 
 def _merged(schemas: Mapping[pa.Schema, str], has_many_dictionaries: bool) -> list[pa.Field]:
-    """Return fields that hold the columns of all the schemas, each of which maps to the name of a file with it."""
+    """Merge the fields of several schemas. `schemas` maps each to the name of a file that has it, for errors."""
     fields: dict[str, tuple[pa.Field, str]] = {}
     for schema, name in schemas.items():
         for field in map(_with_wide_indices, schema) if has_many_dictionaries else schema:
@@ -127,7 +128,7 @@ def _merged(schemas: Mapping[pa.Schema, str], has_many_dictionaries: bool) -> li
 
 
 def _with_wide_indices(field: pa.Field) -> pa.Field:
-    """pandas numbers a few categories in 8 bits, which cannot number those of several row groups together."""
+    """Widen a field's dictionary indices to 32 bits. pandas' 8 bits may overflow once row groups are combined."""
     kind = field.type
     if pa.types.is_dictionary(kind) and kind.index_type.bit_width < 32:
         indices = pa.int32() if pa.types.is_signed_integer(kind.index_type) else pa.uint32()
@@ -144,7 +145,7 @@ def _with_wide_indices(field: pa.Field) -> pa.Field:
 
 
 def _merge_fields(first: pa.Field, second: pa.Field) -> pa.Field:
-    """The same values in another layout merge. Integers and floats do not, since that would round."""
+    """Merge two types of one column, such as string and large_string. Integers and floats are refused, as lossy."""
     if first.type != second.type and _is_text(first.type) and _is_text(second.type):
         return first.with_type(pa.large_string()).with_nullable(True)
     alike = str(first.type).replace("large_", "") == str(second.type).replace("large_", "")
@@ -158,7 +159,7 @@ def _is_text(kind: pa.DataType) -> bool:
 
 
 def _lasting_metadata(schemas: Sequence[pa.Schema]) -> dict[bytes, bytes]:
-    """Return the schema metadata that stays true of the output. A key on which the files disagree is dropped."""
+    """Return the input's schema metadata that also applies to the output, without keys on which the files disagree."""
     others = [schema.metadata or {} for schema in schemas[1:]]
     kept = {
         key: value

@@ -4,7 +4,9 @@ import random
 
 
 def sample_positions(rows: int, count: int, seed: int | None) -> list[int]:
-    """`count` of the positions below `rows`, or all of them, ascending. A larger sample holds a smaller one.
+    """Return a seeded random sample of up to `count` positions below `rows`, in ascending order.
+
+    With the same seed, a larger sample contains a smaller one.
 
     A resumed job draws its sample again, so this must never change. Of Python's generator, only `random` is promised
     to stay the same.

@@ -1,4 +1,4 @@
-"""A job's input: its files in order, their common schema, and any stretch of their rows."""
+"""`Source`, a job's input: its files in order, their common schema, and access to any range of their rows."""
 
 import bisect
 import copy
@@ -30,32 +30,32 @@ logger = logging.getLogger("rayform")
 
 TAIL_BYTES = 64 * 1024
 HASHED_AT_ONCE = 4 * 2**20
-FILE_ROWS_BYTES = 4 * 2**20  # Of the tables of documents, whose rows are large.
+FILE_ROWS_BYTES = 4 * 2**20  # Like PIECE_BYTES, for documents, whose rows are large.
 KEPT_BYTES = 64 * 2**20
 PIECE_BYTES = 32 * 2**20
-"""Of the tables in which a span of rows comes. The last batch may take one past it."""
+"""The target size of each table that `read_in_pieces` yields. Its last batch may push a table past this."""
 
 
 class MissingInput(InputError):
-    """This machine cannot see the input."""
+    """The input does not exist or cannot be accessed from this machine."""
 
 
 class InputFile(msgspec.Struct):
     """A file as the manifest records it."""
 
     name: str
-    """Its path under the input's folder, so that the folder may move."""
+    """The file's path relative to the input's folder, so that the folder can be moved."""
     bytes: int
     rows: int
     tail_sha256: str
-    """A hash of its end, where Parquet has its statistics. It tells most edits that keep the size.
+    """A hash of the file's end, where Parquet keeps its statistics. It detects most edits that keep the size.
 
-    It is empty for an opaque file, such as an image: the part that holds its row has a hash of the whole file.
+    It is empty for an opaque file, such as an image, whose full hash is stored in the output file with its row.
     """
 
 
 class _Faults(Mapping[int, str]):
-    """A live view of a format's faults, by each row's position in the whole input."""
+    """A live view of a reader's errors for bad rows, keyed by each row's position in the whole input."""
 
     def __init__(self, reader: Format, paths: Iterable[str], counts: Iterable[int]) -> None:
         self._reader, self._paths, self._starts = reader, list(paths), list(itertools.accumulate(counts, initial=0))
@@ -74,7 +74,10 @@ class _Faults(Mapping[int, str]):
 
 
 class Source:
-    """Opening it reads the footers of Parquet files, and all of files of text. Bad input is an InputError."""
+    """A job's input files, read as one sequence of rows with one schema. Bad input raises InputError.
+
+    Opening a source reads only the footers of Parquet files, but the whole of text files.
+    """
 
     def __init__(
         self,
@@ -128,7 +131,7 @@ class Source:
         columns = ColumnUse(needed, tuple(text_columns), tuple(shown_as_images))
         self._format = table or kind(self._filesystem, options, columns)
         self.folder = _folder_of(location, pattern, self._root)
-        """Where the paths in its cells start from."""
+        """The folder against which relative paths in the input's cells are resolved."""
         kept = [info for info in found if info.size or kind.is_opaque(info.path)]
         self._sizes = {str(PurePosixPath(info.path).relative_to(self._root)): info.size for info in kept}
         if not kept and not may_be_empty:
@@ -136,12 +139,15 @@ class Source:
         if empty := [info.path for info in found if not (info.size or kind.may_be_empty or kind.is_opaque(info.path))]:
             logger.warning("skipping %d of the input's files, which have no bytes, such as %s", len(empty), empty[0])
         self.versions = dict(zip(self._sizes, map(self._version, kept), strict=True))
-        """For each file's name, a text that changes whenever the file is written."""
+        """A version string for each file, by name, which changes whenever the file is written."""
         self._moved_from: dict[str, str] = {}
         self._scan(list(self._sizes) if scan else [])
 
     def only(self, names: Sequence[str], moved_from: Mapping[str, str] | None = None) -> Self:
-        """Open these files as if there were no others. One that has moved keeps the cells that its first name gave."""
+        """Return a source of only the named files.
+
+        `moved_from` maps a moved file to its original name, from which its `path` and partition values still come.
+        """
         source = copy.copy(self)
         source._moved_from = dict(moved_from or {})
         source._format = self._format.unscanned()
@@ -150,7 +156,7 @@ class Source:
         return source
 
     def read_as(self, kind: type[Format]) -> None:
-        """Read only the listed files that have another format's suffixes, and in that format."""
+        """Switch to the format `kind`, and keep only the listed files that have its suffixes."""
         self._format = kind(self._filesystem, self._format.options, self._format.columns)
         pattern = re.compile(rf".*\.({kind.suffixes})", re.IGNORECASE | re.DOTALL)
         self.versions = {name: version for name, version in self.versions.items() if pattern.fullmatch(name)}
@@ -166,9 +172,9 @@ class Source:
         self.rows = sum(counts)
         self._kept: dict[int, pa.Table] = {}
         self.faults: Mapping[int, str] = _Faults(self._format, paths.values(), counts)
-        """Why a row must fail without a request, by its position in the input. Reading a row may add its fault."""
+        """An error message for each row that must fail without a request, by position. Reading may add entries."""
         first_names = [self._moved_from.get(name, name) for name in names]
-        for field in _partition_fields(first_names) if self.table_version is None else ():  # A log states its own.
+        for field in _partition_fields(first_names) if self.table_version is None else ():  # A table's log has them.
             if field.name not in self.schema.names:
                 self.schema = self.schema.append(field)
         self.row_schema = pa.schema([*self.schema, *self._format.hidden_fields], self.schema.metadata)
@@ -185,13 +191,13 @@ class Source:
         return int(self._sizes[name])
 
     def has_changed(self) -> bool:
-        """Whether a file is gone, or has another size or time than when the input was opened."""
+        """Return whether any input file has been deleted, or has changed in size or time, since it was listed."""
         with ThreadPoolExecutor(THREADS) as threads:
             now = threads.map(self._filesystem.get_file_info, map(self.path_of, self.versions))
             return list(map(self._version, now)) != list(self.versions.values())
 
     def file_digests(self, names: Iterable[str]) -> list[str]:
-        """Of whole files. One that cannot be read has the empty digest."""
+        """Return a hash of each named file's whole content, or "" for a file that is missing or unreadable."""
         with ThreadPoolExecutor(THREADS) as threads:
             return list(threads.map(self._file_digest, names))
 
@@ -205,16 +211,16 @@ class Source:
             return list(threads.map(digest, names))
 
     def read(self, spans: Iterable[Sequence[int]]) -> Iterator[pa.Table]:
-        """A table for each of the ascending, disjoint spans of rows, in one pass that holds little else.
+        """Yield one table for each span of rows, in a single streaming pass over the input.
 
-        A span is a range, or a list of ascending positions.
+        A span is a range or an ascending list of row positions. The spans must be ascending and must not overlap.
         """
         return (pa.concat_tables(list(each) or [self.schema.empty_table()]) for each in self.read_in_pieces(spans))
 
     def read_in_pieces(self, spans: Iterable[Sequence[int]], *, keep: bool = False) -> Iterator[Iterator[pa.Table]]:
-        """Yield the tables of each span, for spans that may not fit in memory. Read each to its end before the next.
+        """Yield an iterator of tables for each span of rows, for spans too large for memory. Consume them in order.
 
-        With `keep`, rows that are slow to read stay with the source, up to KEPT_BYTES, until they are read again.
+        With `keep`, up to KEPT_BYTES of rows that are slow to read, such as PDFs, are cached until their next read.
         """
         spans, ahead = itertools.tee(spans)
         if self._format.is_row_per_file:
@@ -224,7 +230,7 @@ class Source:
         return (_pieces(slices, len(span), PIECE_BYTES) for span in spans)
 
     def _file_rows(self, positions: Iterable[int], room: int) -> Iterator[pa.Table]:
-        """Yield the rows of files that have one each, reading several at once. Keep `room` bytes of them."""
+        """Yield the rows of a one-row-per-file input, reading several files at once. Cache up to `room` bytes."""
 
         def read(position: int) -> tuple[int, pa.Table]:
             return position, self._kept.pop(position, None) or next(self._tables(self.files[position]))
@@ -235,7 +241,7 @@ class Source:
             yield row
 
     def _slices(self, spans: Iterator[range]) -> Iterator[pa.Table]:
-        """The spans' rows, in tables of which none has rows of two spans."""
+        """Yield the rows of `spans` as tables, none of which mixes rows from two spans."""
         span = next(spans, None)
         for stretch, tables in self._stretches():
             position = stretch.start
@@ -252,7 +258,7 @@ class Source:
                 return
 
     def _stretches(self) -> Iterator[tuple[range, Iterator[pa.Table]]]:
-        """The rows of each file. A file is opened only when its tables are asked for."""
+        """Yield each file's range of row positions, and a lazy iterator of its tables."""
         start = 0
         for file in self.files:
             yield range(start, start + file.rows), self._tables(file)
@@ -283,7 +289,7 @@ class Source:
         return pa.Table.from_arrays(cast, schema=schema)
 
     def _version(self, info: fs.FileInfo) -> str:
-        """On a disk, a program can set a file's time back, but not the time of its last change."""
+        """Return a file's size and time as a version string. Local files use ctime, which programs cannot set back."""
         if info.is_file and isinstance(self._filesystem, fs.LocalFileSystem):
             return f"{info.size} {Path(info.path).stat().st_ctime_ns}"
         return f"{info.size} {info.mtime_ns}"
@@ -325,7 +331,7 @@ def _pieces(slices: Iterator[pa.Table], rows: int, most_bytes: int) -> Iterator[
 
 
 def _folder_of(location: str, pattern: str, root: str) -> str:
-    """`root` as a location: the input's, less what `pattern` has below it."""
+    """Return `root` as a full path or URI, with the scheme, credentials and query of the input's `location`."""
     if not is_uri(location):
         return root
     uri, below = Uri.parse(location), len(PurePosixPath(pattern).relative_to(root).parts)
@@ -334,7 +340,7 @@ def _folder_of(location: str, pattern: str, root: str) -> str:
 
 
 def _is_folder_or_glob(filesystem: fs.FileSystem, pattern: str, root: str) -> bool:
-    """Return whether a pattern with no files may get some. `root` is as much of it as exists."""
+    """Return whether a pattern that matches no file is a folder or glob. `root` is its longest existing prefix."""
     below = PurePosixPath(pattern).relative_to(root).parts
     if not below or re.search(r"[*?[]", below[0]):
         return True
@@ -349,7 +355,7 @@ def _partition_values(name: str) -> dict[str, str | None]:
 
 
 def _partition_fields(names: Iterable[str]) -> list[pa.Field]:
-    """A hive partition is an integer only if that keeps every spelling: `zip=02134` is text."""
+    """Return the Hive partition columns in these paths. One is an integer only if lossless: `zip=02134` is text."""
     integral: dict[str, bool] = {}
     for name in names:
         for key, value in _partition_values(name).items():

@@ -31,7 +31,7 @@ class TableFormat(Format):
     option_names = ("input_version",)
     library: ClassVar[str]
     extra: ClassVar[str]
-    """The extra of rayform that installs the library."""
+    """The name of the pip extra of rayform that installs `library`."""
     version: int | None
     """The version that `load` read."""
 
@@ -71,7 +71,7 @@ class TableFormat(Format):
 
 
 def refuse_table(filesystem: fs.FileSystem, children: Iterable[fs.FileInfo]) -> None:
-    """Raise an InputError if these are the children of a table's folder."""
+    """Raise an InputError if `children`, a folder's entries, include the log of a Delta, Hudi or Iceberg table."""
     for child in children:
         if child.type == fs.FileType.Directory and _is_log(filesystem, child):
             raise InputError(
@@ -81,7 +81,7 @@ def refuse_table(filesystem: fs.FileSystem, children: Iterable[fs.FileInfo]) -> 
 
 
 def refuse_enclosing_table(filesystem: fs.FileSystem, folder: str) -> None:
-    """Raise an InputError if a folder above this one is a table's. None is listed, since any may be huge."""
+    """Raise an InputError if `folder` lies inside a Delta, Hudi or Iceberg table. No parent is listed, for speed."""
     above: list[PurePath] = list(PurePosixPath(folder).parents)
     if isinstance(filesystem, fs.LocalFileSystem):
         above += Path(folder).resolve().parents

@@ -1,4 +1,4 @@
-"""The cells of Arrow tables, whatever their layout: their digest, their size, and taking rows of any type."""
+"""Helpers for Arrow tables of any memory layout: hashing their values, measuring rows, and selecting rows."""
 
 import hashlib
 from collections import defaultdict
@@ -15,9 +15,9 @@ _OFFSET_BYTES = 8
 
 
 class Digest:
-    """A hash of the values of rows and their order. Parts store it, so it must never change.
+    """An incremental hash of rows' values and order. Output files store it, so the algorithm must never change.
 
-    Tables, chunks, slices, dictionaries, the width of offsets and what lies under a null make no difference to it.
+    It does not depend on Arrow's memory layout: chunks, slices, dictionaries, offset widths or bytes under nulls.
     """
 
     def __init__(self) -> None:
@@ -36,7 +36,7 @@ class Digest:
 
 
 def row_bytes(table: pa.Table) -> NDArray[np.int64]:
-    """About how large each row is, with dictionaries decoded."""
+    """Return the approximate size of each row in bytes, with dictionaries decoded."""
     sizes = np.zeros(len(table), np.int64)
     for column in table.columns:
         if len(column):
@@ -45,7 +45,7 @@ def row_bytes(table: pa.Table) -> NDArray[np.int64]:
 
 
 def take(table: pa.Table, positions: Sequence[int] | NDArray[np.int64]) -> pa.Table:
-    """The rows at ascending positions. Arrow's own `take` first joins a column's chunks, which can overflow."""
+    """Return the rows at ascending `positions`. Arrow's own `take` first joins chunks, which can overflow."""
     wanted = np.asarray(positions, np.int64)
 
     def chunks(column: pa.ChunkedArray) -> Iterator[pa.Array]:
@@ -68,7 +68,10 @@ def _take(array: pa.Array, positions: NDArray[np.int64]) -> pa.Array:
 
 
 def _streams(array: pa.Array, place: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], memoryview]]:
-    """Bytes for each place in the type, such that those of two arrays join up to those of the arrays joined."""
+    """Yield an array's content for hashing, as (path in its type, bytes).
+
+    For each path, the bytes of two arrays concatenate to the bytes of the concatenated array.
+    """
     if not len(array):
         return
     array = _plain(array)
@@ -122,7 +125,7 @@ def _width(kind: pa.DataType) -> int:
 
 
 def _plain(array: pa.Array) -> pa.Array:
-    """One type for all text and bytes, lists for maps, and no extension types."""
+    """Normalize an array's type: text and bytes become large_binary, maps lists, and extension types their storage."""
     if isinstance(array, pa.ExtensionArray):
         return _plain(array.storage)
     if pa.types.is_map(array.type):

@@ -18,7 +18,7 @@ def open_text(filesystem: fs.FileSystem, path: str, encoding: str) -> Iterator[i
     A byte that does not decode becomes a surrogate, so that the caller can name its line: see `is_decoded`.
     """
     with io.BufferedReader(filesystem.open_input_stream(path, buffer_size=REQUEST_BYTES), 2**16) as stream:
-        if not encoding.startswith("utf-32"):  # Its mark starts as UTF-16's does.
+        if not encoding.startswith("utf-32"):  # UTF-32's byte order mark starts like UTF-16's.
             given = webencodings.Encoding(encoding, codecs.lookup(encoding))
             mark = stream.peek(3)[:3]
             encoding = webencodings.decode(mark, given, "ignore")[1].codec_info.name
@@ -26,7 +26,7 @@ def open_text(filesystem: fs.FileSystem, path: str, encoding: str) -> Iterator[i
 
 
 def is_decoded(text: str) -> bool:
-    """Return whether every byte behind a text from `open_text` was valid."""
+    """Return whether a string from `open_text` was decoded without any invalid bytes."""
     try:
         return text.isascii() or bool(text.encode())
     except UnicodeEncodeError:

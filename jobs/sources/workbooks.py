@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from python_calamine import CalamineSheet, CalamineWorkbook
 
 MAX_WORKBOOK_BYTES = 2**30
-"""Of the file, and of its contents when unpacked. A sheet is held in memory."""
+"""The size limit of a workbook, both as a file and decompressed, since a whole sheet is held in memory."""
 
 _ADVICE = f"If the header is further down, set {SKIP_LINES}; with no header, csv_header to false (--no-csv-header)"
 
@@ -28,7 +28,7 @@ class Workbooks(Grid):
     suffixes = "xls[xmb]?|ods"
     rank = 45
     option_names = ("sheet", "csv_skip_lines", "csv_header")
-    empty_is_null = True  # So is a formula that was never computed, which must not reach the model as empty text.
+    empty_is_null = True  # An uncomputed formula reads as empty, and must not reach the model as empty text.
 
     def header(self, name: str, path: str) -> Header | None:
         skipped, has_header = self.options.skipped_lines(name), self.options.csv_header is not False
