@@ -1,4 +1,4 @@
-"""`rayform check`: what a job would do, found without weights or a cluster."""
+"""`rayform check`: a dry run that reports what a job would do, without loading weights or starting Ray."""
 
 import itertools
 import logging
@@ -27,13 +27,13 @@ from .survey import Survey, shared_start
 logger = logging.getLogger("rayform")
 
 MIN_PASSAGE_TOKENS = 32
-"""Sharing a shorter passage between steps saves too little to mention."""
+"""The shortest shared passage, in tokens, for which `check` suggests reordering two steps' prompts."""
 SHOWN_FAILURES = 20
 SHOWN_PROMPT = 4000  # characters
 
 
 def report(plan: Plan) -> Iterator[str]:
-    """Yield the lines of the report. What is likely to go wrong is logged as a warning."""
+    """Yield the lines that `rayform check` prints. Likely problems are logged as warnings."""
     rows, files, tasks = plan.source.rows, len(plan.source.files), plan.tasks
     checkpoints = {name: Checkpoint(task.engine) for name, task in tasks.tasks.items()}
     limited = f", of which {len(plan.positions):,} run" if len(plan.positions) < rows else ""
@@ -91,12 +91,12 @@ def _answer(plan: Plan, name: str, checkpoint: Checkpoint, survey: Survey) -> It
 
 
 def _reordering(plan: Plan, surveys: dict[str, Survey]) -> str | None:
-    """Say how two steps could compute a passage once, if both read it and their prompts differ before it."""
+    """Return advice if two steps read the same long column but cannot share its prefix cache, or else None."""
     (one, first), (other, second) = surveys.items()
     names = [template_names(plan.tasks.tasks[name].prompt or "") for name in surveys]
     shared = [name for name in names[0] if name in names[1] and name in field_paths(plan.schema)]
     pairs = [(first.prompts[row], second.prompts[row]) for row in first.prompts.keys() & second.prompts.keys()]
-    # What follows the start of all of a step's prompts is its rows' own, and the two steps should share most of that.
+    # The tokens after a step's common prefix are specific to the row, and the two steps should share most of them.
     own = [len(tokens) - len(first.prefix or ()) for tokens, _ in pairs]
     is_split = all(len(shared_start(*pair)) <= min(len(first.prefix or ()), len(second.prefix or ())) for pair in pairs)
     if not (shared and len(pairs) > 1 and is_split and statistics.fmean(own) >= MIN_PASSAGE_TOKENS):

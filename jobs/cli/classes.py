@@ -17,7 +17,10 @@ CLASS_NAME = re.compile(rf"(?P<module>{_DOTTED}|.+\.py):(?P<name>{_DOTTED})")
 
 
 def load_class(module_name: str, name: str, folder: Path) -> type:
-    """The module is a path that ends in `.py`, or a name that is looked for in `folder` and then on `sys.path`."""
+    """Import and return the schema class `name`.
+
+    `module_name` is a path that ends in `.py`, or a module that is looked for in `folder` and then on `sys.path`.
+    """
     if module_name.endswith(".py"):
         file = Path(absolute(module_name, folder))
         if not file.is_file():

@@ -85,7 +85,7 @@ class Flag(click.Option):
 
 
 def job_flags() -> list[Flag]:
-    """Make a flag for each setting of a job. Of two settings with one name, the one in the earlier group gets it."""
+    """Make a flag for each setting of a job. If two settings share a name, the earlier group's gets the flag."""
     model = dict(_flag_attributes(EngineConfig))["model"]
     flags = {"model": Flag("model", "Job", (), **model)}
     for group, struct, section in _GROUPS:
@@ -108,7 +108,7 @@ def job_arguments(job_file: Path | None, flags: list[Flag], values: Mapping[str,
 
 
 def _drop_alternatives(arguments: dict[str, Any], fields: set[str]) -> None:
-    """A flag's prompt or constraint takes the place of the file's, even if that is of another kind."""
+    """Remove a job file's prompt or constraint if a flag in `fields` replaces it, even with one of another kind."""
     if fields.intersection(("prompt", "messages_column")):
         arguments.pop("embed", None)
     if "embed" in fields:

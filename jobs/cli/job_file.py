@@ -13,7 +13,7 @@ from .classes import CLASS_NAME, load_class
 
 
 class _Job(JobArguments, StepArguments):
-    """The keys of a job file. Their annotations give YAML's plain values their types."""
+    """The keys of a job file. Their annotations decide the types of unquoted YAML values."""
 
     input: str
     output: str
@@ -21,7 +21,7 @@ class _Job(JobArguments, StepArguments):
 
 
 def read_job(path: Path) -> dict[str, Any]:
-    """Read the arguments of `BatchJob`. Paths in the file are relative to it."""
+    """Read a YAML or JSON job file as the arguments of `BatchJob`. Paths in it are relative to the file."""
     job = read_json(path, "job file") if path.suffix.lower() == ".json" else read_yaml(path, "job file", _Job)
     if not isinstance(job, dict):
         raise InputError(f"{path} must hold keys and values, such as `model: NAME`")
@@ -41,7 +41,7 @@ def _resolve_paths(job: dict[str, Any], folder: Path) -> None:
         (job, "examples"),
         (engine, "allowed_local_media_path"),
     ):
-        # An empty one allows no folder, as in vLLM.
+        # An empty allowed_local_media_path allows no folder, as in vLLM.
         if isinstance(section.get(key), str) and (section is job or section[key]):
             section[key] = absolute(section[key], folder)
     for section, key in ((job, "model"), (job, "lora"), (job, "student_model"), (engine, "tokenizer")):
@@ -59,7 +59,7 @@ def _resolve_paths(job: dict[str, Any], folder: Path) -> None:
 
 
 def read_schema(name: str | Path, folder: Path = Path()) -> Any:
-    """The schema in a file, or the class that `module:Class` names."""
+    """Return the JSON Schema in the file `name`, or the class that `name` gives as `module:Class`."""
     path = folder / Path(name).expanduser()
     if (match := CLASS_NAME.fullmatch(str(name))) and not path.exists():
         return load_class(match["module"], match["name"], folder)

@@ -32,7 +32,7 @@ Example:
 
 
 class JobCommand(click.Command):
-    """A command that takes a job, as a file, as flags, or as a file with flags over it."""
+    """A command that takes a job as a job file, as flags, or as a file whose settings the flags override."""
 
     def __init__(self, name: str, params: list[click.Parameter], **attributes: Any) -> None:
         self._flags = job_flags()
@@ -82,7 +82,7 @@ def run(arguments: dict[str, Any]) -> None:
 @click.option("--address", required=True, metavar="URL", help="The cluster's dashboard, such as http://127.0.0.1:8265.")
 @click.option("--no-wait", is_flag=True, help="Print the job's id and return, instead of following its log.")
 def submit(arguments: dict[str, Any], address: str, no_wait: bool) -> None:
-    """Hand a job to a Ray cluster, where it goes on without this machine."""
+    """Submit a job to a Ray cluster, where it keeps running without this machine."""
     settings = Settings.from_arguments(arguments)
     from ..runner import submit as jobs_api
 

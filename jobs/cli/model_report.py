@@ -1,4 +1,4 @@
-"""What `rayform check` says of the model."""
+"""The part of `rayform check`'s output that describes the model: its layers, memory use and reasoning parser."""
 
 from collections import Counter
 from collections.abc import Iterator

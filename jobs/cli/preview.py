@@ -1,4 +1,4 @@
-"""A few rows of a finished job, for the terminal."""
+"""The preview of a finished job's first rows that `rayform run` prints."""
 
 import shutil
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ SHOWN_ROWS = 3
 
 
 def first_rows(plan: Plan) -> Iterator[str]:
-    """Yield lines with the cells that each row's prompts were made of, and its answers."""
+    """Yield preview lines for a job's first rows: the input cells that the prompts use, and the answers."""
     prefix, width = plan.pipeline.prefix, max(60, shutil.get_terminal_size((240, 0)).columns)
     paths, shown = field_paths(plan.schema), dict[str, FieldPath]()
     for task in plan.tasks.tasks.values():
@@ -42,5 +42,5 @@ def first_rows(plan: Plan) -> Iterator[str]:
 
 
 def _line(name: str, text: str, width: int) -> str:
-    line = printable(f"  {name}: {text[: width + 10_000]}")  # A URL that is cut first may keep its password.
+    line = printable(f"  {name}: {text[: width + 10_000]}")  # Scrub before cutting, or a URL may keep its password.
     return line if len(line) <= width else f"{line[: width - 3]}..."

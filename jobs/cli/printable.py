@@ -1,4 +1,4 @@
-"""The one way in which commands print."""
+"""`echo`, which commands print through so that no secret or control character reaches the terminal."""
 
 import click
 

@@ -1,4 +1,4 @@
-"""`rayform run-batch`, which takes its flags as vLLM's command of that name does."""
+"""`rayform run-batch`, which accepts the same flags as vLLM's command of that name."""
 
 import re
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""What a cluster runs for a submitted job, whose settings were uploaded inside the package."""
+"""The entry point that a cluster runs for a submitted job. The job's settings were uploaded inside the package."""
 
 import json
 import os
@@ -19,7 +19,7 @@ PACKAGE = Path(__file__).parents[2]
 
 @rayform.command(cls=JobCommand, hidden=True)
 def submitted(_: dict[str, Any]) -> None:
-    """`run`, with the secrets and the Pydantic classes that came beside the settings. No job file can name either."""
+    """Run the uploaded job, after restoring the secrets and Pydantic classes that were sent with its settings."""
     arguments = json.loads((PACKAGE / SUBMITTED_FILE).read_bytes())  # Not as a job file, whose choices are text.
     secrets = receive_secrets(PACKAGE)
     for step, pickled_class in msgspec.msgpack.decode((PACKAGE / CLASS_FILE).read_bytes()).items():

@@ -1,4 +1,4 @@
-"""A step's prompts for a seeded sample of a job's rows, and what they say of the whole job."""
+"""Builds a step's prompts for a seeded sample of rows, from which `rayform check` estimates the whole job."""
 
 import bisect
 import functools
@@ -28,10 +28,10 @@ ROWS = 1000
 IMAGE_ROWS = 100  # Each is fetched and decoded.
 LONG_ROWS = 20
 TOKENS = 300_000
-"""A sample of long texts stops growing past this many."""
+"""The number of prompt tokens past which a sample of chunked texts stops growing."""
 READ_BYTES = 256 * 2**20
 READ_FILES = 16
-"""A row is reached through those before it in its file. Past READ_BYTES, only the starts of so many files are read."""
+"""How many files are sampled, from their starts only, if reaching a uniform sample would read over READ_BYTES."""
 
 
 class Survey:
@@ -46,20 +46,20 @@ class Survey:
             self.context = PoolingLoader(self._task.engine, checkpoint, recipe).max_length
             self._texts = TextEncoder(checkpoint.tokenizer, recipe, checkpoint.vocab_size, self.context)
         self.first: tuple[int, str] | None = None
-        """The sample's first row that has a prompt, and that prompt as the model sees it."""
+        """The position of the first sampled row that has a prompt, and that prompt as the model sees it."""
         self.prompts: dict[int, list[int]] = {}
-        """The tokens of the first prompt of a few rows."""
+        """The token ids of each row's first prompt, by row position, for the first few rows only."""
         self.source: str | None = None
-        """The text that this row quotes."""
+        """The source text from which the answer of the row in `first` may quote."""
         self.failures: dict[int, str] = {}
         self.lengths: list[int] = []
-        """Of each prompt. A row that is split has one for each chunk."""
+        """The length of each sampled prompt in tokens. A row that is split has one for each chunk."""
         self.image_lengths: list[int] = []
         self.tokens: dict[int, int] = {}
-        """Those that each row of the sample gives the model to read."""
+        """The total prompt tokens of each sampled row, by row position."""
         self.requests = self.most_generated = 0
         self.has_labels = False
-        """Whether `most_generated` counts a choice's longest label."""
+        """Whether `most_generated` is bounded by the longest choice label instead of max_tokens."""
         self._longest = functools.cache(self._count_longest)
         self._seen: set[int] = set()
         self._is_duplicate: dict[int, bool] = {}
@@ -77,18 +77,18 @@ class Survey:
 
     @property
     def scale(self) -> float:
-        """How many of the job's rows each of the sample stands for."""
+        """The number of the job's rows that each sampled row represents."""
         return len(self._plan.positions) / len(self.tokens)
 
     @property
     def duplicates(self) -> int:
-        """The rows of the sample whose greedy requests all equal those of earlier rows in it."""
+        """The number of sampled rows whose requests are all greedy and repeat those of earlier sampled rows."""
         reads_input_only = set(self._plan.pipeline.steps[self._step].columns) <= set(self._plan.schema.names)
         return sum(self._is_duplicate.values()) * reads_input_only  # Any earlier answer is just a placeholder here.
 
     @property
     def margin(self) -> float:
-        """Of the estimate of the job's prompt tokens, as a share of it, at 95%."""
+        """The relative margin of error, at 95% confidence, of the estimate of the job's total prompt tokens."""
         counts = list(self.tokens.values())
         if len(counts) < 2 or not any(counts):
             return 0.0
@@ -96,7 +96,7 @@ class Survey:
         return 1.96 * error / statistics.fmean(counts)
 
     def _sample(self, count: int) -> list[int]:
-        """A larger one holds a smaller one."""
+        """Return a seeded sample of up to `count` row positions. A larger sample contains a smaller one."""
         positions, files = self._plan.positions, self._plan.source.files
         starts = list(itertools.accumulate((file.rows for file in files), initial=0))
 
@@ -109,7 +109,7 @@ class Survey:
             return [positions[place] for place in places]
         self.is_uniform = False
         chosen = [file_at((2 * part + 1) * len(positions) // (2 * READ_FILES)) for part in range(READ_FILES)]
-        # Each part of the input stands on equally many rows, so that none weighs more.
+        # Sample equally many rows for each part of the input, so that no part weighs more.
         width = max(1, min(READ_BYTES // READ_FILES * files[file].rows // files[file].bytes for file in chosen))
         sample = set()
         for place in places:
@@ -146,7 +146,7 @@ class Survey:
         return len(self._seen) == count
 
     def _most_tokens(self, params: SamplingParams) -> int | None:
-        """Return the most tokens of an answer. A model that thinks first may use all of max_tokens for a label."""
+        """Return the most tokens that an answer can have. A reasoning model may use all of max_tokens for a label."""
         constraint = params.structured_outputs
         if constraint is None or constraint.choice is None or self._thinks:
             return params.max_tokens
@@ -191,7 +191,7 @@ class Survey:
         self.requests += 1
         self.tokens[position] += len(tokens)
         self.most_generated += params.n * min(self._most_tokens(params) or context, context - len(tokens))
-        # Images have the same tokens whatever they show.
+        # Placeholder tokens are the same for every image, so they are not a shared prefix.
         self.prefix = [] if files else shared_start(tokens, tokens if self.prefix is None else self.prefix)
 
     @functools.cached_property

@@ -1,4 +1,4 @@
-"""What a command logs to the terminal."""
+"""Sets up a command's logging to the terminal."""
 
 import logging
 import os
