@@ -1,4 +1,4 @@
-"""What a model is: its checkpoint, the table of families, its caches, and the one loader.
+"""Model loading and the forward pass: checkpoints, the table of model families, layer caches and the loader.
 
 May import: actors.engine.models.formats, actors.engine.models.layers, actors.engine.models.lora,
 actors.engine.scheduling.cache_kinds, kernels, params.

@@ -1,4 +1,4 @@
-"""What each layer keeps of a sequence, and where that lies in the cache's memory."""
+"""Describes each layer's KV cache or recurrent state, and places it in the cache's memory."""
 
 import math
 from dataclasses import dataclass, field
@@ -13,19 +13,19 @@ from ..scheduling.cache_kinds import CacheKind, PageLayout
 
 ALIGNMENT = 64
 TOLERATED_WASTE = 0.05
-"""Of a page, for the kind that fills it worst."""
+"""The fraction of a page that may go unused, for the cache kind that fills it worst."""
 
 
 @dataclass(eq=False)
 class LayerCache:
-    """A layer that reads another's keys and values has the same one."""
+    """One layer's KV cache or recurrent state. Layers that share keys and values share one instance."""
 
     kind: CacheKind
     shape: tuple[int, ...]
-    """Of one block."""
+    """The shape of one block."""
     dtype: torch.dtype
     blocks: Tensor = field(init=False)
-    """[blocks, *shape], once it is bound."""
+    """The layer's view of the cache's memory, [blocks, *shape]. `bind` sets it."""
 
     @classmethod
     def of_attention(cls, layer: Attention, kernels: Kernels, max_model_len: int) -> "LayerCache":
@@ -42,7 +42,10 @@ class LayerCache:
 
 
 def lay_out(caches: list[LayerCache]) -> PageLayout:
-    """A block of one kind holds all the layers of that kind. A page is a few of the largest blocks."""
+    """Choose the cache's page size: a small multiple of the largest block, which wastes little for any kind.
+
+    A block of one kind holds the data of all the layers of that kind.
+    """
     sizes = dict.fromkeys((cache.kind for cache in caches), 0)
     for cache in caches:
         sizes[cache.kind] += cache.block_bytes
@@ -58,7 +61,10 @@ def lay_out(caches: list[LayerCache]) -> PageLayout:
 
 
 def bind(caches: list[LayerCache], layout: PageLayout, pages: int, kernels: Kernels) -> Tensor:
-    """Give every layer its view of so many new pages. Zeros claim them now, so a job's memory does not grow."""
+    """Allocate `pages` cache pages, give every layer its view of them, and return the memory.
+
+    Zeroing commits the memory now, so a job's memory use does not grow later.
+    """
     memory = kernels.zeros((pages * layout.page_bytes,), torch.uint8)
     for kind, per_page in zip(layout.kinds, layout.blocks_per_page, strict=True):
         unclaimed = memory.view(pages * per_page, -1)

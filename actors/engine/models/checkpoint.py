@@ -1,4 +1,4 @@
-"""All that is known of a model without its weights."""
+"""Loads everything about a model except its weights: its config, tokenizer and generation defaults."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ from .thinking import suited_parser, template_thinks
 from .tokenizer import load_tokenizer
 
 _ADOPTED_TYPES = ("deepseek_v3", "nemotron_h", "paddleocr_vl", "phi3")
-"""They come with code that transformers has since taken in, so it is not run even where it is trusted."""
+"""Model types whose remote code transformers has since adopted. That code is not run, even if it is trusted."""
 DEFAULT_CONTEXT = 2048
 _GENERATION_DEFAULTS = {
     "presence_penalty": "presence_penalty",
@@ -36,11 +36,11 @@ _GENERATION_DEFAULTS = {
 
 
 class Checkpoint:
-    """A model's configuration and tokenizer. One that is missing or cannot run is a one-line ValueError."""
+    """A model's config and tokenizer. Raises a one-line InputError if the model is missing or unsupported."""
 
     def __init__(self, config: EngineConfig) -> None:
         self.base, self.adapter = split_adapter(config)
-        """Where the model is an adapter, its files, and the config under which all else is found."""
+        """The base model's engine config and, if `model` names a LoRA adapter, that adapter's files."""
         config = self.base
         self.name = config.model
         self.runs_own_code = config.trust_remote_code
@@ -68,18 +68,20 @@ class Checkpoint:
         listed = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
         ends = dict.fromkeys([self.tokenizer.eos_token_id, *listed])
         self.end_tokens: list[int] = [token for token in ends if token is not None and token < self.vocab_size]
-        """The tokenizer's own comes first."""
+        """The ids of the model's end tokens. The tokenizer's own comes first."""
         self._generation = generation.to_diff_dict() if config.generation_config == "auto" else {}
         self._suited_parser = functools.lru_cache(8)(functools.partial(suited_parser, self.tokenizer))
 
     def default_params(self) -> SamplingParams:
-        """The params of a request that has none."""
+        """Return the sampling params for a request that has none, from the model's generation config."""
         return SamplingParams.from_optional(
             **{field: self._generation[key] for key, field in _GENERATION_DEFAULTS.items() if key in self._generation}
         )
 
     def reasoning_parser(self, chat_template_kwargs: Mapping[str, Any]) -> str | None:
-        """Name the parser of a chat with these template arguments: the engine's, or the one that suits the template."""
+        """Return the reasoning parser's name for a chat: the configured one, or else the one that suits its
+        template.
+        """
         name = self.base.reasoning_parser or self._suited_parser(str(chat_template_kwargs.get("chat_template") or ""))
         return None if name == NO_PARSER else name
 
@@ -106,7 +108,7 @@ class Checkpoint:
         return tokenizer
 
     def _refuse_misfit(self) -> None:
-        """Refuse what the config shows to be out of reach. A probe after loading catches the rest."""
+        """Raise InputError if the config shows an unsupported architecture. A probe after loading catches the rest."""
         config = self.text_config
         reasons = {
             "an encoder": self.model_config.is_encoder_decoder,

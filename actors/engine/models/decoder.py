@@ -1,4 +1,4 @@
-"""A model of the table of families, on fused layers and prepacked weights."""
+"""The decoder of a supported model family, built from fused layers and prepacked weights."""
 
 from collections.abc import Hashable
 from dataclasses import fields, is_dataclass, replace
@@ -25,14 +25,17 @@ def embedding_name(decoder: torch.nn.Module) -> str:
 
 
 def _shapes(spec: Any) -> Hashable:
-    """What tells one spec from another, apart from the values of its tensors."""
+    """Return a hashable summary of a kernel spec in which each tensor is replaced by its shape."""
     if is_dataclass(spec):
         return tuple(_shapes(getattr(spec, field.name)) for field in fields(spec))
     return spec.shape if isinstance(spec, Tensor) else spec
 
 
 def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor | Quantized | None]:
-    """No head where it is the embedding. A file may hold either of a tied pair, or both, and then they may differ."""
+    """Read the embedding and the LM head. The head is None if it is the embedding itself.
+
+    Of a tied pair, a checkpoint may store either tensor, or both, and then they may differ.
+    """
     name = f"{embedding_name(source.module)}.weight"
     if is_tied and HEAD not in source.weights:
         return source.stored(name), None
@@ -47,7 +50,10 @@ def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor |
 
 
 def _pack_ends(source: Source, embedding: Tensor, head: Tensor | Quantized | None) -> tuple[Any, Weight]:
-    """In float32 they would outweigh a small model's quantised layers, so bfloat16 stays where the kernels allow."""
+    """Pack the embedding and the LM head for the kernels.
+
+    They stay in bfloat16 where the kernels allow, since in float32 they would outweigh a small quantized model.
+    """
     kernels, rounding = source.kernels, head_rounding(source.quantization)
     if head is None and rounding is None:
         return kernels.pack_tied(embedding)
@@ -59,7 +65,7 @@ def _pack_ends(source: Source, embedding: Tensor, head: Tensor | Quantized | Non
 
 
 class Decoder(Model):
-    """It reads and packs one layer at a time, so that the weights are never in memory twice."""
+    """A decoder-only model on fused layers. It loads one layer at a time, so weights are never in memory twice."""
 
     recordable = True
 
@@ -78,7 +84,7 @@ class Decoder(Model):
         norm = source.norm(source.find("norm", "norm_f", "embedding_norm") or "norm")
         self._logits, self._logit_cap = kernels.zeros((max_logits, self._head.outputs), torch.float32), scales.logit_cap
 
-        # The residual stream is held divided by the branches' scale, which a norm notices only in its epsilon.
+        # The residual stream is stored divided by the branches' scale. A norm only needs its epsilon adjusted for that.
         self._embedding_scale = float(torch.tensor(scales.embedding).to(kernels.dtype)) / scales.branches
         self._norm = Norm(norm.scale * scales.logits, norm.epsilon / scales.branches**2)
         for branch in self._branches:
@@ -102,7 +108,8 @@ class Decoder(Model):
             self.kernels.take_rows(self._embedding, step.tokens, hidden, self._embedding_scale)
             self._prologue(step)
             done = 0
-        # Past the last layer that writes a cache, only tokens with logits matter. A graph cannot plan for just those.
+        # After the last layer that writes a cache, only tokens with logits matter. A CUDA graph cannot plan attention
+        # for just those.
         wide = self._readers if step.inputs is None else self._writers
         for branch in self._branches[done:wide]:
             branch(step)
@@ -125,7 +132,10 @@ class Decoder(Model):
         return logits
 
     def _start_with_images(self, step: Step, images: ImageInput) -> int:
-        """Embed the step, and run the layers after which images are added again. Returns how many branches ran."""
+        """Embed a step with images, and run the layers after which image features are added again (DeepStack).
+
+        Return how many branches ran.
+        """
         hidden, rows = step.carried["hidden"], self.kernels.upload(images.rows)
         embeddings, *deepstack = images.features.to(hidden.device).to(hidden.dtype).unbind(1)
         step.tokens = step.tokens.index_fill(0, rows, self._filler)  # Gemma 4 looks these up for each layer.

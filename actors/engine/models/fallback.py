@@ -1,4 +1,4 @@
-"""A type that has no family: transformers' own layers on packed tokens, with our attention in place of theirs."""
+"""Runs a model type without fused layers: transformers' own layers on packed tokens, with rayform's attention."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -24,7 +24,11 @@ _SHORTEST_WINDOW = 4
 
 
 class TransformersModel(Model):
-    """Most architectures that do not fit give wrong logits and no error, so it is first compared with itself."""
+    """A transformers model that runs on packed tokens and the paged KV cache.
+
+    An architecture that does not suit this usually gives wrong logits without an error, so the constructor compares its
+    logits with those of the unmodified model.
+    """
 
     def __init__(self, model: Any, kernels: Kernels, max_model_len: int, max_tokens: int) -> None:
         super().__init__(kernels, max_tokens)
@@ -70,7 +74,10 @@ class TransformersModel(Model):
         return logits
 
     def _discover(self, tokens: Tensor) -> list[Attention]:
-        """From what the layers really pass, which a config does not always tell. Some show a window only in a mask."""
+        """Return each layer's attention settings, found by running the model and watching its attention calls.
+
+        A config does not always tell them, and some models show their sliding window only in a mask.
+        """
         layers = []
 
         def note(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
@@ -94,7 +101,10 @@ class TransformersModel(Model):
 
 @contextmanager
 def _short_windows(model: Any) -> Iterator[dict[int | None, int]]:
-    """A probe must cross every window, and one of thousands of tokens would take minutes. Yields the real lengths."""
+    """Shorten the model's sliding windows for a `with` block. Yield a map from short to real lengths.
+
+    A probe must cross every window, which would take minutes for a window of thousands of tokens.
+    """
     owners = [model.config.get_text_config(), *model.modules()]
     settings = [(owner, name, vars(owner).get(name)) for owner in owners for name in _WINDOW_NAMES]
     windows = [(owner, name, window) for owner, name, window in settings if type(window) is int and window > 0]

@@ -1,4 +1,4 @@
-"""The model types that run on fused layers. A row says how one of transformers' layers becomes branches."""
+"""The model families that run on fused layers. Each says how a transformers layer becomes residual branches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,7 +20,7 @@ from .step import Step
 Builder = Callable[[Source], Layer]
 
 GEMMA4_IMAGE_TOKENS = 1120
-"""The largest `max_soft_tokens` that its processor takes."""
+"""The largest `max_soft_tokens` that Gemma 4's image processor takes."""
 
 
 class Scales(NamedTuple):
@@ -40,7 +40,7 @@ class Family:
 
 
 def pre_norm(attention: Builder = SelfAttention, mlp: Builder = feed_forward) -> Callable[[Source], list[Branch]]:
-    """Llama's layer, and that of most since."""
+    """Return the builder of a Llama-style layer: attention, then an MLP, each with a norm before it."""
     return lambda layer: [
         Branch.of(layer, "input_layernorm", attention(layer["self_attn"])),
         Branch.of(layer, "post_attention_layernorm", mlp(layer["mlp"])),
@@ -72,7 +72,7 @@ def _qwen3_next(layer: Source) -> list[Branch]:
 
 
 def two_way_tokens(model_config: Any) -> int:
-    """The most tokens of an image that see each other in both directions. For most models there are none."""
+    """Return the most tokens of one image that attend to each other bidirectionally. It is 0 for most models."""
     if model_config.model_type == "gemma3":
         return int(model_config.mm_tokens_per_image)
     is_two_way = getattr(model_config.get_text_config(), "use_bidirectional_attention", None) == "vision"
@@ -201,13 +201,13 @@ FAMILIES = {
     "qwen3_vl_text": _LLAMA,
     "smollm3": Family(pre_norm(lambda source: SelfAttention(source, rotates=source.module.use_rope))),
 }
-"""By the type of the text config."""
+"""The families, by the `model_type` of the text config."""
 
 VISION_TYPES = (
     *("gemma3", "gemma4", "glm_ocr", "idefics3", "lighton_ocr", "llama4", "mistral3", "paddleocr_vl"),
     *("qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe", "smolvlm"),
 )
-"""Those that are known to hand text to their decoder as it is. PaliGemma, for one, changes what its tokens see."""
+"""Vision models known to run text through their decoder unchanged. PaliGemma, for one, changes the attention mask."""
 
 
 def family_of(model_config: Any) -> Family | None:

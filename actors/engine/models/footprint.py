@@ -1,4 +1,4 @@
-"""The memory that a model's weights take, from the shapes of its modules."""
+"""Estimates the memory that a model's weights take, from the shapes of its modules."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,10 @@ from ....kernels.quantized import Scheme
 
 
 def held_bytes(layers: torch.nn.Module, expected: Callable[[str], Scheme | None], dtype: torch.dtype) -> int:
-    """Of a decoder's layers. `expected` says how each linear one is quantised, by a name that starts with `layers.`."""
+    """Return the bytes that a decoder's layers take in memory.
+
+    `expected` gives each linear layer's quantization scheme, by a name that starts with `layers.`.
+    """
     total = 0
     for name, parameter in layers.named_parameters("layers"):
         owner, _, attribute = name.rpartition(".")
@@ -16,7 +19,7 @@ def held_bytes(layers: torch.nn.Module, expected: Callable[[str], Scheme | None]
         if parameter.ndim == 3 and owner.endswith("experts"):
             scheme = expected(module_name(name, 0))
         elif attribute == "weight" and isinstance(layers.get_submodule(owner.removeprefix("layers.")), torch.nn.Linear):
-            scheme = None if owner.endswith("kv_b_proj") else expected(owner)  # Latent attention absorbs that one.
+            scheme = None if owner.endswith("kv_b_proj") else expected(owner)  # Latent attention keeps this one dense.
         total += matrix_bytes(parameter.shape, scheme, dtype)
     return total
 
@@ -29,6 +32,6 @@ def matrix_bytes(shape: torch.Size, scheme: Scheme | None, dtype: torch.dtype) -
 
 
 def module_name(tensor: str, expert: int | None) -> str:
-    """As configs name the linear layer that has a tensor. To them each expert is a module."""
+    """Return the name that quantization configs use for a tensor's linear layer. Each expert counts as a module."""
     owner, _, attribute = tensor.rpartition(".")
     return owner if expert is None else f"{owner}.{expert}.{attribute.replace('gate_up_proj', 'up_proj')}"

@@ -1,4 +1,4 @@
-"""A model's files, in a folder or on the Hugging Face Hub."""
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
 
 import re
 from http import HTTPStatus
@@ -17,7 +17,10 @@ from ....params.errors import StorageError, first_line
 
 
 def optional_file(model: str, name: str, revision: str | None, cache_dir: str | None = None) -> Path | None:
-    """None only if the model has no such file. If the Hub cannot tell, that is an OSError, and not an absence."""
+    """Return the local path of a model's file, downloading it if needed, or None if the model has no such file.
+
+    If the Hub cannot tell whether the file exists, raise an OSError rather than treat it as absent.
+    """
     if Path(model).is_dir():
         return path if (path := Path(model, name)).is_file() else None
     is_known_absent = _is_known_absent(model, name, revision, cache_dir)
@@ -40,7 +43,10 @@ def optional_file(model: str, name: str, revision: str | None, cache_dir: str | 
 
 
 def _is_known_absent(model: str, name: str, revision: str | None, cache_dir: str | None) -> bool:
-    """The cache notes the files that it asked for in vain, and has the list of a model that was downloaded whole."""
+    """Return whether the local Hub cache shows that the model has no such file.
+
+    The cache records files that were not found, and the file list of a model that was downloaded whole.
+    """
     if (known := try_to_load_from_cache(model, name, cache_dir, revision)) is not None:
         return not isinstance(known, str)
     try:

@@ -1,6 +1,6 @@
-"""What tells one model from another, without loading either: a commit on the Hub, or digests of a folder's files.
+"""Identifies a model without loading it: by its commit on the Hub, or by digests of its folder's files.
 
-Output folders record these digests, so the way in which they are taken must not change.
+Output folders record these digests, so the way they are computed must not change.
 """
 
 import functools
@@ -23,7 +23,7 @@ from ....params.wire import describe
 from .lora.base_model import split_adapter
 
 WHOLE_WEIGHTS_BYTES = 512 * 2**20
-"""For `ModelIdentity.weights`, larger weights are sampled: at each tensor's ends, and evenly through each file."""
+"""`ModelIdentity.weights` hashes larger weights by sampling: at each tensor's ends, and evenly through each file."""
 SAMPLE_BYTES = 4096
 EVEN_SAMPLES = 256
 MAX_HEADER_BYTES = 100_000_000  # The safetensors format's own limit.
@@ -44,11 +44,11 @@ _CHAT_TEMPLATE = ("chat_template.jinja", "chat_template.json", "additional_chat_
 
 
 class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A name on the Hub has a commit, and a folder has digests. Neither depends on where the files lie."""
+    """The commits of a Hub model, or the content digests of a model folder. Neither depends on the files' location."""
 
     commit: str | None = None
     weights: str | None = None
-    """The only digest of the weights that older outputs recorded. It can miss an edit inside a large tensor."""
+    """The weights' digest that older outputs recorded. It samples large files, so it can miss an edit in a tensor."""
     all_weights: str | None = None
     """The digest of every byte of the weights."""
     config: str | None = None
@@ -56,13 +56,13 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
     tokenizer: str | None = None
     chat_template: str | None = None
     processor: str | None = None
-    """Only a folder with an image processor has one, and an output from before images has none to compare."""
+    """The digest of the image processor's config. None without one, and in outputs from before image support."""
     adapter: str | None = None
-    """Where the model is an adapter, its digest. The rest is then its base's, but for its commit on the Hub."""
+    """If the model is a LoRA adapter, its digest. The other fields but `commit` then describe its base model."""
     base_commit: str | None = None
 
     def pin(self, config: EngineConfig) -> EngineConfig:
-        """The config that loads these very commits, wherever its branches have moved since."""
+        """Return `config` with its revisions pinned to these commits, in case the branches have moved since."""
         return msgspec.structs.replace(
             config,
             revision=self.commit or config.revision,
@@ -89,7 +89,7 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 
 
 def identify(config: EngineConfig, *, uses_hub: bool = True) -> ModelIdentity:
-    """The model as this machine has it now. Without `uses_hub`, a name that is no folder identifies nothing."""
+    """Compute the identity of the model as this machine has it now. Without `uses_hub`, Hub names are left out."""
     is_folder = Path(config.model).is_dir()
     base, adapter = split_adapter(config) if is_folder or uses_hub else (config, None)
     parts = _parts(base, uses_hub)
@@ -121,15 +121,15 @@ def _parts(config: EngineConfig, uses_hub: bool) -> dict[str, str | None]:
 
 
 def _resolve(what: str, name: str, revision: str | None, files: list[str]) -> str:
-    """The commit, by way of a small file. That works on mirrors too, and from the cache if the Hub is away."""
+    """Resolve a revision to its commit by fetching a small file, which also works on mirrors and from the cache."""
     if revision is not None and re.fullmatch(r"[0-9a-f]{40}", revision):
         return revision
-    from huggingface_hub import hf_hub_download  # A folder need not wait for it to load.
+    from huggingface_hub import hf_hub_download  # Imported late, since a local folder does not need it.
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
         return Path(hf_hub_download(name, files[0], revision=revision)).parent.name
-    except Exception as error:  # Those of its HTTP library are no OSError.
+    except Exception as error:  # The Hub's HTTP library raises errors that are not OSErrors.
         if isinstance(error, EntryNotFoundError) and files[1:]:
             return _resolve(what, name, revision, files[1:])
         cause = f"it is no folder, and the Hugging Face Hub did not provide it ({describe(error)})"
@@ -163,7 +163,7 @@ def _code(config: EngineConfig) -> list[str]:
 
 
 def _weight_files(folder: Path) -> list[Path]:
-    """Those that would be loaded. What is missing or damaged is for the loader to report."""
+    """Return the weight files that the loader would read. Missing or damaged ones are left for it to report."""
     named = _read_json(folder / "config.json").get("transformers_weights")
     for name in [named] if isinstance(named, str) else _WEIGHTS:
         if (folder / name).is_file():
@@ -175,13 +175,16 @@ def _weight_files(folder: Path) -> list[Path]:
 
 @functools.lru_cache(4096)
 def _xxh3(path: Path, version: object) -> str:
-    """Hash a whole file. A replica asks before and after it loads, and reads each version of the file only once."""
+    """Hash a whole file. Cached by `version`, since a replica asks both before and after it loads the model."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 def _version(path: Path) -> object:
-    """Return a value that changes with every write. A very recent file may be written again within one clock tick."""
+    """Return a value that changes with every write to a file.
+
+    A file under two seconds old gets a unique value, since it may be written again within one clock tick.
+    """
     status = path.stat()
     return (status.st_ino, status.st_size, status.st_ctime_ns) if time.time() - status.st_ctime > 2 else object()
 
@@ -213,7 +216,7 @@ def _tensor_starts(header: bytes) -> list[int]:
 
 def _files(folder: Path, patterns: Iterable[str]) -> dict[str, str]:
     files = [file for pattern in patterns for file in folder.glob(pattern) if file.is_file()]
-    # macOS adds hidden twins of files when it copies them.
+    # macOS adds a hidden companion (._name) to each file that it copies.
     return {file.relative_to(folder).as_posix(): _file_digest(file) for file in files if not file.name.startswith(".")}
 
 

@@ -1,4 +1,4 @@
-"""Projections that read the same inputs. They are one product, unless a checkpoint has quantised them differently."""
+"""Fuses projections of the same input into one matrix product, unless they are quantized differently."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +14,10 @@ from .step import Step
 
 @dataclass(slots=True, kw_only=True)
 class Joined(Weight):
-    """Several products whose results lie side by side. An activation gates the second with the first."""
+    """Projections that run as separate products, with their results concatenated.
+
+    With an activation there are two, and the first gates the second.
+    """
 
     parts: list[Weight]
 
@@ -30,7 +33,7 @@ class Joined(Weight):
 
 
 def pack_joined(parts: Sequence[Matrix], kernels: Kernels, activation: Activation | None = None) -> Weight:
-    """A weight with the rows of them all, for `multiply`."""
+    """Pack projections of the same input into one weight with all their output rows, for `multiply`."""
     runs = [Matrix.stack(list(run)) for _, run in groupby(parts, lambda part: part.scheme)]
     if len(runs) == 1:
         return runs[0].pack(kernels, activation)

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model: on fused layers if its type has a family, and otherwise on transformers' own."""
+"""Loads a checkpoint into a model: on fused layers if its family is supported, else on transformers' own."""
 
 import copy
 from collections.abc import Iterator
@@ -31,7 +31,7 @@ from .weights import HEAD, RandomWeights, StoredWeights, Weights
 
 
 class Loader:
-    """Making one reads no weights."""
+    """Plans and loads one rank's share of a model. No weights are read until `load` is called."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, ranks: TensorParallel) -> None:
         self._config, self._checkpoint, self._ranks = config, checkpoint, ranks
@@ -59,7 +59,7 @@ class Loader:
             )
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        """About what one rank holds."""
+        """Estimate the bytes of weights that one rank holds."""
         if self.family is None:
             return int(self._skeleton.num_parameters()) * dtype.itemsize
         decoder, expected = self._decoder, self.quantization.expected
@@ -70,11 +70,14 @@ class Loader:
         return outside * dtype.itemsize + in_layers // self._ranks.size + (0 if self._is_tied and not scheme else head)
 
     def outline(self, kernels: Kernels) -> Decoder | None:
-        """The fused model without its values, on kernels whose device is meta."""
+        """Build the fused model without weights, on meta-device `kernels`. Return None if it has no fused layers."""
         return self._fuse(self.family, RandomWeights(0, kernels.device), kernels, 1) if self.family else None
 
     def specs(self, dtype: torch.dtype) -> list[Any]:
-        """What the model will ask of the kernels. Without a family that is a guess, and the probe sees the rest."""
+        """List the operations that the model needs from the kernels, for their self-check.
+
+        For a model without fused layers this is a guess, and the probe after loading checks the rest.
+        """
         if outline := self.outline(Kernels(torch.device("meta"), dtype)):
             return [*outline.specs, *self.quantization.schemes]
         return list(dict.fromkeys(self.guessed_attention()))
@@ -119,7 +122,7 @@ class Loader:
         return weights
 
     def _stored_embedding(self, name: str) -> torch.Tensor | None:
-        """Read the embedding or the head from the files again, since the model holds them split, packed or rounded."""
+        """Reread the embedding or the head from the files, since the model holds them split, packed or quantized."""
         embedding = f"{embedding_name(self._decoder)}.weight"
         if name not in (embedding, HEAD):
             return None
@@ -150,7 +153,7 @@ class Loader:
         if adapters:
             adapters.require_fixed_in_place()
         model.adapters = adapters
-        # Such a tensor stands for a setting that the family's row does not know of.
+        # An unused tensor means a feature that the family's entry does not implement.
         if unused := sorted(decoder.state_dict().keys() - source.used):
             raise InputError(f"rayform's layers for {decoder.config.model_type} have no place for {unused[0]}")
         return model

@@ -1,4 +1,4 @@
-"""A linear layer on its way from a checkpoint to the kernels."""
+"""A linear layer's weights between the checkpoint and the kernels: slicing, stacking, quantizing and packing."""
 
 import functools
 from collections.abc import Sequence
@@ -22,11 +22,11 @@ class Matrix:
     """[outputs, inputs]"""
     bias: Tensor | None = None
     rounding: Kind | None = None
-    """What it is rounded to when it is packed, if it is dense."""
+    """The type to which a dense weight is quantized when it is packed, or None to keep it dense."""
     origin: Origin | None = None
-    """Only in a model with slots for adapters."""
+    """The transformers modules that the rows come from. Set only in a model with LoRA slots."""
     peaks: Tensor | None = None
-    """[outputs, 1]: the largest magnitude in each whole row. So ranks round their columns as one rank would."""
+    """[outputs, 1]: each whole row's largest magnitude, so that ranks quantize their columns as one rank would."""
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -37,11 +37,14 @@ class Matrix:
 
     @property
     def scheme(self) -> Scheme | None:
-        """The one in which it was stored."""
+        """The quantization scheme in which the weight was stored, or None if it is dense."""
         return None if isinstance(self.weight, Tensor) else self.weight.scheme
 
     def share_of_inputs(self, ranks: TensorParallel) -> range:
-        """This rank's, where any would do. Whole groups are best, since a cut inside one takes more scales."""
+        """Return this rank's range of input columns, for a layer that can be split anywhere.
+
+        It splits at quantization groups where it can, since a cut inside a group takes more scales.
+        """
         if self.scheme is None:
             return ranks.share_of_values(self.inputs)
         steps = (self.scheme.group or SMALLEST_GROUP, SMALLEST_GROUP)
@@ -59,7 +62,7 @@ class Matrix:
         return replace(self, weight=self.weight[index], bias=bias, origin=origin, peaks=peaks)
 
     def columns(self, columns: range) -> "Matrix":
-        """The results of the parts are summed, so only the first part has the bias."""
+        """Return a slice of the input columns. The slices' results are summed, so only the first keeps the bias."""
         weight, start, stop = self.weight, columns.start, columns.stop
         own = weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
         origin = self.origin and self.origin.columns(start, stop)
@@ -72,7 +75,7 @@ class Matrix:
 
     @staticmethod
     def stack(parts: Sequence["Matrix"]) -> "Matrix":
-        """One with the rows of them all."""
+        """Concatenate matrices along their output rows."""
         _require_alike(parts)
         bias = next((part.bias for part in parts if part.bias is not None), None)
         if bias is not None:
@@ -90,7 +93,10 @@ class Matrix:
         return kernels.pack(self._placed(kernels), bias, activation)
 
     def pack_router(self, kernels: Kernels) -> Any:
-        """Some checkpoints keep their routers in float32. None is rounded, since that would choose other experts."""
+        """Pack the matrix as an expert router.
+
+        It is never quantized, and stays in float32 if stored so, since less precision would choose other experts.
+        """
         weight = self.dense()
         dtype = torch.float32 if weight.dtype == torch.float32 else kernels.dtype
         return kernels.pack_router(
@@ -128,5 +134,5 @@ def _require_alike(parts: Sequence[Matrix]) -> None:
 
 
 def placed(tensor: Tensor, kernels: Kernels, dtype: torch.dtype | None = None) -> Tensor:
-    """A copy, since a view would keep all of its checkpoint's file in memory."""
+    """Copy a tensor to the kernels' device and dtype. A view would keep its whole checkpoint file in memory."""
     return tensor.to(kernels.device, dtype or kernels.dtype, copy=True, memory_format=torch.contiguous_format)

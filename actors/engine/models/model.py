@@ -1,4 +1,4 @@
-"""What the engine needs of a model."""
+"""The interface through which the engine runs a model."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -13,13 +13,13 @@ from .step import ModelInput, Step, Workspace
 
 
 class Model(ABC):
-    """The forward pass comes in two halves, since only the second needs the masks."""
+    """A loaded model. Its forward pass is split into `forward` and `logits`, since only the latter needs masks."""
 
     recordable = False
     """Whether a forward pass can be recorded as a CUDA graph."""
     caches: list[LayerCache]
     specs: list[Any]
-    """What its layers ask of the kernels, for their self-check."""
+    """The operations that the layers need from the kernels, for the kernels' self-check."""
     adapters: AdapterSlots | None = None
 
     def __init__(self, kernels: Kernels, max_tokens: int) -> None:
@@ -41,4 +41,4 @@ class Model(ABC):
 
     @abstractmethod
     def logits(self, states: Tensor, masks: Masks | Tensor | None) -> Tensor:
-        """[rows, vocabulary] in float32, with -inf where masked. The next step may overwrite them."""
+        """Return float32 logits, [rows, vocabulary], with -inf where masked. The next step may overwrite them."""

@@ -39,7 +39,7 @@ def read_quantization_config(config: EngineConfig, model_config: Any) -> Any:
     """Return the description of the checkpoint's quantized weights, or None if they are dense."""
     configs = (model_config, model_config.get_text_config())
     described = next(filter(None, (getattr(each, key, None) for each in configs for key in _FORMAT_KEYS)), None)
-    # NVIDIA's ModelOpt names no quant_method in older versions, and often writes only a file of its own.
+    # NVIDIA's ModelOpt names no quant_method in older versions, and often writes only hf_quant_config.json.
     if described is None and (file := optional_file(config.model, "hf_quant_config.json", config.revision)):
         described = _read_modelopt_file(file)
     elif not (isinstance(described, dict) and "quant_algo" in described):
@@ -74,7 +74,10 @@ def _overridden(described: dict[str, Any], overrides: dict[str, Any]) -> dict[st
 
 
 def _merged(key: str, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    """Merge a plain dict. Gemma has rotary settings for each type of layer, beside which flat ones would be ignored."""
+    """Merge an override into a nested dict of the config.
+
+    Gemma has rotary settings for each layer type. Flat settings beside them would be ignored, so they are refused.
+    """
     if old and all(isinstance(each, dict) for each in old.values()) and not new.keys() <= old.keys():
         raise InputError(f"hf_overrides must give {key} for each of {' and '.join(old)}")
     return old | {

@@ -1,4 +1,4 @@
-"""Made-up steps, to check a model and to measure it."""
+"""Synthetic engine steps, for checking a model and measuring its memory."""
 
 from collections.abc import Iterator
 
@@ -21,13 +21,13 @@ def probe_tokens(vocab_size: int, max_model_len: int) -> Integers:
 
 
 def probe_logits(model: Model, tokens: Integers) -> Tensor:
-    """The last logits of short sequences that share their steps, and read from the cache in the second."""
+    """Run short sequences in one batch, in two steps so that the cache is read, and return their last logits."""
     *_, (_, states) = _probe(model, tokens)
     return model.logits(states, None)
 
 
 def overflows(model: Model, tokens: Integers) -> bool:
-    """Whether the probe leaves the range of the model's dtype, or comes so near its end that real text might."""
+    """Return whether a probe's activations overflow the model's dtype, or come so close that real text might."""
     limit = torch.finfo(model.kernels.dtype).max / HEADROOM
     checks = []
     for step, states in _probe(model, tokens):
@@ -51,7 +51,7 @@ def _probe(model: Model, tokens: Integers) -> Iterator[tuple[Step, Tensor]]:
 def made_up_input(
     tokens: Integers, positions: Integers, starts: Integers, blocks: dict[CacheKind, Integers]
 ) -> ModelInput:
-    """Each sequence has one block of each kind, over and over, and the logits of its last token."""
+    """Build a synthetic step in which each sequence reuses one block of each kind and asks for its last logits."""
     batches: dict[CacheKind, Batch | StateBatch] = {}
     for kind, own in blocks.items():
         if kind.recurrent:

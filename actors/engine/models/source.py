@@ -1,4 +1,4 @@
-"""What a fused layer is built from: transformers' module for its settings, and the checkpoint for its tensors."""
+"""The inputs for building a fused layer: transformers' module for its settings, and the checkpoint's tensors."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +17,10 @@ from .weights import Weights
 
 @dataclass(frozen=True)
 class Source:
-    """`module` is on the meta device, so it has shapes and no values."""
+    """A transformers module paired with the checkpoint's weights, from which a fused layer is built.
+
+    `module` is on the meta device, so it has shapes and no values. Indexing by name gives a submodule's Source.
+    """
 
     module: Any
     decoder: Any
@@ -27,13 +30,13 @@ class Source:
     ranks: TensorParallel
     max_model_len: int
     norm_offset: float = 0
-    """Some families store a norm's scale less one."""
+    """Added to each norm's stored scale, since some families store the scale minus one."""
     quantization: Kind | None = None
-    """What dense matrices are rounded to."""
+    """The type to which dense matrices are quantized as they load, if any."""
     adapters: AdapterSlots | None = None
     prefix: str = ""
     shared: dict[Any, Any] = field(default_factory=dict)
-    """What a layer leaves for later ones."""
+    """Objects that a layer leaves for later layers to share, such as a rotary embedding or a KV cache."""
     used: set[str] = field(default_factory=set)
 
     def __getitem__(self, name: str) -> "Source":
@@ -44,7 +47,7 @@ class Source:
         return self.decoder.config
 
     def find(self, *names: str) -> str | None:
-        """The first of these that the module has. Families differ in what they call the same thing."""
+        """Return the first of `names` that the module has, or None. Families name the same part differently."""
         return next((name for name in names if getattr(self.module, name, None) is not None), None)
 
     def stored(self, name: str, expert: int | None = None) -> Tensor:
@@ -56,7 +59,9 @@ class Source:
     def weight(
         self, name: str, shape: tuple[int, int], expert: int | None = None, *, transposed: bool = False
     ) -> Tensor | Quantized:
-        """An [outputs, inputs] matrix, dense or not. A `transposed` one is [inputs, outputs] to transformers."""
+        """Read an [outputs, inputs] matrix, dense or quantized. transformers stores a `transposed` one the
+        other way.
+        """
         self.used.add(name := self.prefix + name)
         if quantized := self.weights.quantized(name, shape, expert, transposed=transposed):
             return quantized
@@ -66,14 +71,14 @@ class Source:
         return placed(self.stored(name), self.kernels, torch.float32)
 
     def matrix(self, *names: str) -> Matrix:
-        """The linear layer that has one of these names."""
+        """Read the linear layer that has the first of these names to exist."""
         linear = self[self.find(*names) or names[0]]
         bias = linear.stored("bias") if linear.find("bias") else None
         origin = self.adapters.origin(linear.prefix[:-1], *linear.module.weight.shape) if self.adapters else None
         return Matrix(linear.weight("weight", tuple(linear.module.weight.shape)), bias, self.quantization, origin)
 
     def norm(self, name: str, size: int = 0, *, offset: float | None = None) -> Norm:
-        """`size` is for one that has no scale."""
+        """Read the RMS norm `name`. `size` is its width, needed only if it has no learned scale."""
         norm = self[name]
         epsilon = float(getattr(norm.module, norm.find("variance_epsilon") or "eps"))
         if not norm.find("weight"):

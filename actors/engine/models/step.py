@@ -1,4 +1,4 @@
-"""One forward pass: what the host says of it, and what the layers see of it on the device."""
+"""One forward pass: its inputs on the host (`ModelInput`), and its tensors on the device (`Step`)."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
@@ -17,7 +17,7 @@ NO_SLOT = -1
 
 @dataclass(slots=True)
 class ImageInput:
-    """The tokens of a step that are parts of images."""
+    """The image tokens of a step: their rows among its tokens, and their features from the vision tower."""
 
     rows: Integers
     features: Tensor
@@ -25,21 +25,21 @@ class ImageInput:
 
 
 class Factors(NamedTuple):
-    """An adapter's update of one matrix, which is b @ a."""
+    """A LoRA adapter's low-rank update of one weight matrix, which is b @ a."""
 
     a: Tensor
     """[rank, inputs]"""
     b: Tensor
-    """[outputs, rank], with the adapter's scale in it."""
+    """[outputs, rank], already multiplied by the adapter's scale."""
 
 
 @dataclass(slots=True)
 class AdapterInput:
     slots: Integers
-    """That of each token's adapter, or NO_SLOT."""
+    """The slot of each token's adapter, or NO_SLOT."""
     active: set[int]
     loads: dict[int, dict[str, Factors]]
-    """What goes into slots before the step, by module."""
+    """For each slot to fill before the step, the adapter's matrices by module name."""
 
 
 @dataclass(slots=True)
@@ -48,19 +48,19 @@ class ModelInput:
 
     tokens: Integers
     positions: Integers
-    """For rotation, and so not always the tokens' places. With images they may be [tokens, 3], for M-RoPE's axes."""
+    """Rotary positions, which may differ from the tokens' indices. With images they may be [tokens, 3], for M-RoPE."""
     logit_rows: Integers
-    """The tokens whose logits are wanted, ascending."""
+    """The indices of the tokens that need logits, ascending."""
     batches: dict[CacheKind, Batch | StateBatch]
-    """Where each kind of layer finds its cache."""
+    """For each cache kind, the block tables or recurrent states of the step's sequences."""
     copies: list[tuple[int, int, int]] = field(default_factory=list)
-    """Bytes of the cache to copy before the step."""
+    """The (source, target, size) byte ranges of the cache to copy before the step."""
     images: ImageInput | None = None
     adapters: AdapterInput | None = None
 
 
 class Workspace:
-    """The activations of a model, a row for each token. Each is allocated once, by the first step that uses it."""
+    """Reusable activation buffers with a row for each token. Each is allocated by the first step that uses it."""
 
     def __init__(self, kernels: Kernels, max_tokens: int) -> None:
         self._kernels, self._max_tokens = kernels, max_tokens
@@ -81,33 +81,33 @@ class Step:
     logit_rows: Tensor
     plans: dict[CacheKind, Any]
     inputs: ModelInput | None = None
-    """None in a step that is recorded as a graph, which must not depend on what the host knows."""
+    """The host's inputs. None in a step that is recorded as a CUDA graph, which must not depend on them."""
     carried: dict[str, Tensor] = field(default_factory=dict)
     """What passes from layer to layer: the residual stream, as "hidden", and whatever else a family needs."""
     _known: dict[Hashable, Tensor] = field(default_factory=dict)
 
     def operand(self, name: str, width: int) -> Tensor:
-        """A buffer for what goes into a product."""
+        """Return the named [tokens, width] buffer in the dtype of a matrix product's input."""
         return self._buffer(name, width, self.kernels.dtype)
 
     def result(self, name: str, width: int) -> Tensor:
-        """A buffer for what comes out of one."""
+        """Return the named [tokens, width] buffer in the dtype of a matrix product's output."""
         return self._buffer(name, width, self.kernels.sum_dtype)
 
     def of_positions(self, function: Callable[[Tensor], Tensor]) -> Tensor:
-        """Computed once for all the layers that ask."""
+        """Return `function(positions)`, computed once per step for all the layers that ask."""
         if function not in self._known:
             self._known[function] = function(self.positions)
         return self._known[function]
 
     def restarted(self) -> "Step":
-        """The same step, before any layer has run."""
+        """Return a copy of the step as it was before any layer ran."""
         return replace(self, carried={}, _known={})
 
     def narrowed(self, kinds: set[CacheKind]) -> "Step":
-        """The same step with only the tokens that need logits, for layers that read only caches of these kinds."""
+        """Return the step reduced to the tokens that need logits, for layers that read only caches of these `kinds`."""
         step = self.restarted()
-        step.positions = self.positions[self.logit_rows] if kinds else self.logit_rows  # Or only their number counts.
+        step.positions = self.positions[self.logit_rows] if kinds else self.logit_rows  # Else only the count matters.
         step.plans = {kind: self.kernels.plan(self._logit_batch(kind)) for kind in kinds}
         for name, values in self.carried.items():
             step.carried[name] = step.result(f"narrowed {name}", values.shape[1])
@@ -123,7 +123,7 @@ class Step:
         return Batch(batch.positions[rows], np.append(starts, len(rows)), batch.block_tables[sequences], last_visible)
 
     def _buffer(self, name: str, width: int, dtype: torch.dtype) -> Tensor:
-        # The layers share one view, since a backend remembers on it what it has worked out.
+        # The layers share one view, since a backend caches derived data on the tensor object.
         if (view := self._known.get(key := (name, width, dtype))) is None:
             view = self._known[key] = self.workspace.rows(len(self.positions), *key)
         return view

@@ -1,7 +1,7 @@
-"""One rank's place among those that share a copy of a model.
+"""Tensor parallelism: which part of a model each rank holds.
 
-Ranks split the heads, the inner values of a feed-forward layer, and the experts. Each has all of the rest: rank 0
-needs the embedding and the head whole, and the others could not use the room that leaving them out would save.
+Ranks split the attention heads, the inner width of feed-forward layers, and the experts. Each holds all of the rest:
+rank 0 needs the whole embedding and head, and the others could not use the memory that omitting them would save.
 """
 
 from typing import Any
@@ -27,16 +27,19 @@ class TensorParallel:
         self.size, self.rank = size, rank
 
     def share(self, count: int, width: int = 1) -> range:
-        """This rank's part of so many things, each `width` long. Fewer things than ranks go to several each."""
+        """Return this rank's index range in `count` items of `width` values each.
+
+        With fewer items than ranks, several ranks get the same item.
+        """
         start = count * self.rank // self.size
         return range(start * width, max(count * (self.rank + 1) // self.size, start + 1) * width)
 
     def share_of_values(self, count: int) -> range:
-        """In pairs, which is how a CPU multiplies bfloat16."""
+        """Return this rank's range of `count` values, split in pairs if possible, as a CPU multiplies bfloat16."""
         return self.share(count) if count % 2 else self.share(count // 2, 2)
 
     def sum(self, values: Tensor) -> None:
-        """In place, over all ranks."""
+        """Sum `values` over all ranks, in place (all-reduce)."""
         if self.size > 1:
             dist.all_reduce(values)
 

@@ -9,7 +9,10 @@ _QUESTION = "314159265358"
 
 
 def suited_parser(tokenizer: Any, template: str = "") -> str | None:
-    """Name the parser whose markers `template` mentions, or else the tokenizer's own template. None if it has none."""
+    """Return the name of the reasoning parser whose markers a chat template mentions, or None.
+
+    An empty `template` means the tokenizer's own.
+    """
     own = tokenizer.chat_template or ""
     source = template or ("\n".join(own.values()) if isinstance(own, dict) else own)
     added = tokenizer.get_added_vocab()

@@ -16,7 +16,7 @@ def load_tokenizer(config: EngineConfig, *, is_multimodal: bool) -> Any:
     """Return a tokenizer that the `tokenizers` library backs. Files that cannot be read raise their library's error."""
     name = config.tokenizer or config.model
     revision = config.tokenizer_revision or (config.revision if name == config.model else None)
-    for file in _OPTIONAL_FILES:  # transformers would take an outage for their absence.
+    for file in _OPTIONAL_FILES:  # transformers would mistake a Hub outage for a missing file.
         optional_file(name, file, revision)
     if not optional_file(name, "tokenizer.json", revision) and (tekken := optional_file(name, "tekken.json", revision)):
         tokenizer = _from_tekken(tekken)
@@ -27,7 +27,7 @@ def load_tokenizer(config: EngineConfig, *, is_multimodal: bool) -> Any:
     is_blind = is_multimodal and "image" not in str(tokenizer.chat_template)
     if config.chat_template:
         tokenizer.chat_template = config.chat_template
-    elif is_blind and (template := optional_file(name, "chat_template.json", revision)):  # The processor's.
+    elif is_blind and (template := optional_file(name, "chat_template.json", revision)):  # The processor's template.
         tokenizer.chat_template = json.loads(template.read_bytes())["chat_template"]
     elif not tokenizer.chat_template and "[INST]" in tokenizer.get_added_vocab():
         tekken = optional_file(name, "tekken.json", revision)

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors by name. They are mapped from their files, so only the parts that are used are read."""
+"""Reads a checkpoint's tensors by name. Files are memory-mapped, so only the parts that are used are read."""
 
 import json
 import pickle
@@ -30,30 +30,30 @@ _OLDER_NAMES = {
     r"block_sparse_moe\.output_linear\.weight": "block_sparse_moe.experts.down_proj",
     r"block_sparse_moe\.router\.layer\.": "block_sparse_moe.router.",
 }
-"""As Mixtral and Granite were published, and as transformers names them now."""
+"""Maps tensor names in published Mixtral and Granite checkpoints to transformers' current names."""
 
 HEAD = "lm_head.weight"
 _PACKED_NAMES = {"_packed": "", "_blocks": "", ".qweight": ".weight"}
-"""The ends of the names under which formats store four-bit codes, and those of the dense matrices."""
+"""Maps the name suffixes of packed four-bit tensors to those of the dense matrices."""
 
 
 class Weights(Protocol):
-    """Names start inside the text decoder, such as `layers.0.mlp.up_proj.weight`, apart from HEAD."""
+    """A source of tensors. Names other than HEAD start inside the text decoder: `layers.0.mlp.up_proj.weight`."""
 
     def __contains__(self, name: str) -> bool: ...
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
-        """With `expert`, that one's part of a stack of such shapes."""
+        """Return the dense tensor `name`, of this shape. With `expert`, return that expert's slice of a stack."""
 
     def quantized(
         self, name: str, shape: Shape, expert: int | None = None, *, transposed: bool = False
     ) -> Quantized | None:
-        """The [outputs, inputs] matrix that stands for that tensor, unless it is dense."""
+        """Return the tensor `name` as a quantized [outputs, inputs] matrix, or None if it is stored dense."""
 
 
 class StoredWeights:
     def __init__(self, config: EngineConfig, embedding: str, layout: Format | None = None) -> None:
-        """Publishers put the decoder under many prefixes, so it is taken to be where the `embedding` is."""
+        """Open the checkpoint's files. Publishers' prefixes for the decoder vary, so find it by its `embedding`."""
         self._stored, self._format = _open_files(config), layout
         marks = f"{embedding}.weight", "layers.0."  # A file may hold a tied embedding only as the head.
         prefixes = (
@@ -99,21 +99,21 @@ class StoredWeights:
 
 
 class TowerWeights(StoredWeights):
-    """Names are those of transformers' model. Publishers differ from it mostly in the modules around the tower."""
+    """A vision tower's tensors by transformers' names, ignoring the wrapper modules in which publishers differ."""
 
     def __init__(self, config: EngineConfig, layout: Format | None = None) -> None:
         self._stored, self._prefix, self._format = _open_files(config), "", layout
         self._keys = {_unwrapped(key): key for key in self._stored}
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
-        """A quantised matrix is expanded, since transformers' own layers multiply it."""
+        """Return a dense tensor. A quantized matrix is dequantized, since the tower runs transformers' layers."""
         name, is_matrix = _unwrapped(name), len(shape) == 2 and name.endswith(".weight")
         quantized = self.quantized(name, (shape[0], shape[1])) if is_matrix else None
         return quantized.dequantize() if quantized else super().read(name, shape)
 
 
 class RandomWeights:
-    """Each tensor is seeded by its name, so that all ranks and replicas hold parts of the same model."""
+    """Random weights for `load_format="dummy"`. Each is seeded by its name, so all ranks and replicas agree."""
 
     def __init__(self, deviation: float, device: torch.device, layout: Format | None = None) -> None:
         self._deviation, self._device, self._format = deviation, device, layout
@@ -145,7 +145,10 @@ class RandomWeights:
 
 
 def _open_files(config: EngineConfig) -> dict[str, Callable[[], Tensor]]:
-    """In the order in which transformers looks for them, so that a stale file beside a newer one loses in both."""
+    """Open the weight files, and return a function that reads each tensor, by name.
+
+    Formats are tried in transformers' order, so both ignore the same stale file beside a newer one.
+    """
     names = ["model.safetensors", "model.safetensors.index.json"]
     if config.load_format != "safetensors":
         names += ["pytorch_model.bin", "pytorch_model.bin.index.json"]

@@ -28,7 +28,10 @@ class Packed:
 
 
 class Backbone(ABC):
-    """Its buffers grow as steps need them, since a model's longest text may be far longer than any that comes."""
+    """The layers of a pooling model, before the pooling.
+
+    Buffers grow on demand, since the model's context may be far longer than any text that it gets.
+    """
 
     def __init__(self, kernels: Kernels) -> None:
         self.kernels = kernels
@@ -46,7 +49,7 @@ class Backbone(ABC):
 
 
 class CausalBackbone(Backbone):
-    """A fused decoder, such as Qwen3-Embedding. No text outlasts its step, so the layers take turns with one cache."""
+    """A fused decoder as a backbone, as in Qwen3-Embedding. Texts finish in one step, so layers reuse one cache."""
 
     def __init__(self, decoder: Decoder) -> None:
         super().__init__(decoder.kernels)

@@ -19,7 +19,7 @@ from .backbone import Backbone, Packed
 
 
 class Names(NamedTuple):
-    """What transformers calls the modules of a family."""
+    """The names of an encoder family's modules in transformers."""
 
     layers: str = "encoder.layer"
     qkv: tuple[str, ...] = ("attention.self.query", "attention.self.key", "attention.self.value")
@@ -85,7 +85,7 @@ class EncoderLayer:
     up: Weight
     down: Weight
     norms: list[LayerNorm | None]
-    """Those of the attention and of the feed-forward layer."""
+    """The norms of the attention and of the feed-forward layer."""
 
     @classmethod
     def of(cls, source: Source, names: Names) -> "EncoderLayer":
@@ -103,7 +103,10 @@ class EncoderLayer:
 
 
 class Encoder(Backbone):
-    """BERT norms the residual stream after each branch. ModernBERT norms each branch's input, and the last states."""
+    """A bidirectional encoder on the fused kernels.
+
+    BERT normalizes the residual stream after each branch. ModernBERT normalizes each branch's input, and the output.
+    """
 
     def __init__(self, source: Source) -> None:
         kernels, names, embeddings = source.kernels, NAMES[source.config.model_type], source["embeddings"]
@@ -176,7 +179,7 @@ class Encoder(Backbone):
 
 
 def _distance_biases(encoder: Source) -> Tensor:
-    """Spread MPNet's buckets of relative positions over all distances, as `attend_within` takes them."""
+    """Expand MPNet's bucketed relative position bias to one value per distance, as `attend_within` takes it."""
     reach, table = encoder.max_model_len + BLOCK_SIZE, encoder.floats("relative_attention_bias.weight")
     buckets = encoder.module.relative_position_bucket(torch.arange(-reach, reach + 1))
     return table[buckets.to(table.device)].T.contiguous()

@@ -31,7 +31,7 @@ class Waiting(NamedTuple):
 
 
 class PoolingEngine:
-    """A worker drives it as it does an `Engine`. Build it and step it on one thread; any thread may add and abort."""
+    """Runs a pooling model behind `Engine`'s interface. Step it on one thread; any thread may add and abort."""
 
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, recipe: Recipe) -> None:

@@ -1,4 +1,4 @@
-"""From a pooling model's checkpoint to its backbone and its head."""
+"""Loads a pooling model's backbone and head from its checkpoint."""
 
 import copy
 from functools import partial
@@ -45,7 +45,7 @@ class PoolingWeights(StoredWeights):
 
 
 class PoolingLoader:
-    """Making one reads no weights. It raises an InputError for a model or a setting that cannot pool."""
+    """Loads a pooling model. The constructor reads no weights, and raises InputError for what is not supported."""
 
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, recipe: Recipe) -> None:
         self._config, self._checkpoint, self._recipe, self._ranks = config, checkpoint, recipe, Ranks()

@@ -1,4 +1,4 @@
-"""From the states of a text's tokens to its one vector."""
+"""Pools the hidden states of a text's tokens into one vector."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,7 @@ Head = list[Callable[[Tensor], Tensor]]
 
 
 def pool(states: Tensor, batch: Batch, unpooled: Integers, mode: str, kernels: Kernels) -> Tensor:
-    """Reduce each text's rows of `states`, apart from its first `unpooled`, to one row."""
+    """Pool each text's rows of `states` into one row by `mode`, leaving out its first `unpooled` tokens."""
     if mode in ("cls", "lasttoken"):
         return states[kernels.upload(batch.starts[:-1] + unpooled if mode == "cls" else batch.starts[1:] - 1)].float()
     rows = np.flatnonzero(batch.positions >= unpooled[batch.sequence_of_tokens()])

@@ -18,7 +18,7 @@ MODES = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
-"""The pooling modes, in the order in which several are joined, each with the name of its flag in older files."""
+"""The pooling modes, in the order in which several are concatenated, each with its flag's name in older files."""
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Dense:
 
 @dataclass
 class Recipe:
-    """What happens to a text before the model's layers, and to their states afterwards."""
+    """A pooling model's settings: how a text is prepared, and how the hidden states become a vector."""
 
     model: str
     task: str
-    """embed or classify. A classifier with one label also scores pairs."""
+    """"embed" or "classify". A classifier with one label also scores pairs."""
     size: int
-    """The values of an embedding, or the number of labels."""
+    """The embedding's dimensions, or the number of labels."""
     modes: list[str]
     dense: list[Dense] = field(default_factory=list)
     activation: str | None = None
@@ -68,7 +68,7 @@ class Recipe:
 
 
 def read_recipe(config: EngineConfig) -> Recipe | None:
-    """Return the model's recipe, or None for a generative model."""
+    """Return the model's pooling settings, or None for a generative model."""
     try:
         return _read(config)
     except InputError:
@@ -79,7 +79,7 @@ def read_recipe(config: EngineConfig) -> Recipe | None:
 
 
 def require_recipe(config: EngineConfig, params: PoolingParams) -> Recipe:
-    """Return the model's recipe, or raise an InputError if it cannot serve these params."""
+    """Return the model's pooling settings, or raise InputError if it cannot serve these params."""
     if (recipe := read_recipe(config)) is None:
         raise InputError(wrong_task(config.model, "generate", params.task))
     recipe.check(params)

@@ -1,4 +1,4 @@
-"""From a pooling request to its tokens."""
+"""Tokenizes the texts of pooling requests."""
 
 import functools
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from ....params.requests import Prompt, TextPrompt, TokensPrompt
 from .recipe import Recipe
 
 CHARACTERS_PER_TOKEN = 256
-"""No more than this is read for each token that fits, since tokenizing takes a hundred times a text's memory."""
+"""The most characters read per token that fits, since tokenizing takes a hundred times a text's memory."""
 _REMEDY = "set truncate_prompt_tokens to -1 to use only its start"
 
 

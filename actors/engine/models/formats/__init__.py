@@ -1,4 +1,4 @@
-"""The layouts in which checkpoints store quantised matrices. Each becomes a `Quantized`, in the same few bits.
+"""The formats of quantized checkpoints. Each is read into a `Quantized` matrix, without expanding its bits.
 
 May import: kernels, params.
 Never imports: ray, transformers.

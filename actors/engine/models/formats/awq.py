@@ -1,4 +1,4 @@
-"""AWQ's GEMM layout: four bits with a zero and a scale for each group, stored as [inputs, outputs]."""
+"""AWQ's GEMM layout: four-bit weights with a zero point and a scale for each group, stored as [inputs, outputs]."""
 
 from typing import Any
 
@@ -34,7 +34,7 @@ class Awq(Format):
         require("zero_point", settings.zero_point, True)
         require("version", settings.version.lower(), "gemm")
         require("format", settings.format.lower(), "gemm")
-        if settings.backend == "llm-awq":  # The others only choose a kernel.
+        if settings.backend == "llm-awq":  # Other backends differ only in their kernel.
             require("backend", settings.backend, "autoawq")
         self.schemes = [Scheme("int4", checked_group("group_size", settings.group_size), has_zeros=True)]
         self._dense = Modules(["lm_head", *(settings.modules_to_not_convert or ())])
@@ -48,7 +48,7 @@ class Awq(Format):
         group = group_of(stored.sibling("scales"), count, inputs, [self.schemes[0].group])
         scales = stored.require(stored.sibling("scales"), shape=(count, outputs))
         zeros = nibbles_of(stored.require(stored.sibling("qzeros"), torch.int32, (count, outputs // 8)))
-        # A byte holds two outputs of one input, and must hold two inputs of one output.
+        # A stored byte holds two outputs of one input. Repack it to hold two inputs of one output.
         even, odd = pairs[0::2], pairs[1::2]
         codes = torch.stack([even & 15 | odd << 4, even >> 4 | odd & 240], dim=-1).flatten(1)
         return Quantized("int4", _by_output(codes), scales.T, group, _by_output(zeros))

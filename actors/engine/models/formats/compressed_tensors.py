@@ -1,4 +1,4 @@
-"""What llm-compressor writes: W8A8, FP8 and W4A16, or several of them in one model."""
+"""The compressed-tensors format that llm-compressor writes: W8A8, FP8 and W4A16, or several in one model."""
 
 from typing import Any
 
@@ -57,7 +57,7 @@ class CompressedTensors(Format):
                 scheme, block = _scheme_of(group.weights, group.format or settings.format)
                 self._targets.append((None if "Linear" in group.targets else Modules(group.targets), scheme))
                 self._blocks += [block] * (scheme.bits == 8)
-        self._targets.sort(key=lambda target: target[0] is None)  # A name counts before a class.
+        self._targets.sort(key=lambda target: target[0] is None)  # Targets by name win over "Linear".
         self.schemes = list(dict.fromkeys(scheme for _, scheme in self._targets))
 
     def read(self, stored: Stored, shape: Shape) -> Quantized | None:
@@ -81,7 +81,7 @@ class CompressedTensors(Format):
 
 
 def _is_packed(zeros: torch.Tensor | None) -> bool:
-    """Early symmetric checkpoints have zeros too, which are int8 and all 0."""
+    """Return whether these are real, packed zero points. Early symmetric checkpoints store int8 ones, all 0."""
     return zeros is not None and zeros.dtype == torch.int32
 
 

@@ -1,4 +1,4 @@
-"""What a format must tell the loader, and the checks that all formats share."""
+"""The interface of a quantization format, and the checks that all formats share."""
 
 import json
 from abc import ABC, abstractmethod
@@ -19,12 +19,12 @@ Shape = tuple[int, int]
 
 @dataclass(frozen=True)
 class Stored:
-    """The tensors of one matrix. Most are named by a suffix, as `weight_scale` is beside `weight`."""
+    """Access to the stored tensors of one matrix. Most are named by a suffix, such as `weight_scale` for `weight`."""
 
     name: str
-    """Of the dense matrix, such as `layers.0.mlp.up_proj.weight` or `layers.0.mlp.experts.down_proj`."""
+    """The dense matrix's name, such as `layers.0.mlp.up_proj.weight` or `layers.0.mlp.experts.down_proj`."""
     find: Callable[[str], Tensor | None]
-    """By name. Of stacked experts it gives one expert's part."""
+    """Returns a tensor by name, or None. For stacked experts it returns one expert's slice."""
     transposed: bool = False
     """Whether the dense matrix would be stored as [inputs, outputs]."""
 
@@ -42,28 +42,31 @@ class Stored:
         return tensor
 
     def require_groups_in_order(self, name: str, inputs: int, group: int) -> None:
-        """That tensor, if there is one, gives each input's group."""
+        """Raise InputError if the group index tensor `name` (g_idx) exists and reorders the inputs' groups."""
         order = self.find(name)
         if order is not None and len(order) and not torch.equal(order.long(), torch.arange(inputs) // group):
             raise InputError(f"{name} shuffles the groups, as desc_act and actorder do, which is not implemented")
 
 
 class Format(ABC):
-    """It is made from the `quantization_config`, and refuses by name whatever in it is not implemented."""
+    """A quantization format. It is built from a `quantization_config`, and refuses options that it cannot run."""
 
     schemes: list[Scheme]
-    """All that the config allows."""
+    """Every quantization scheme that the config allows."""
 
     @abstractmethod
     def __init__(self, described: dict[str, Any]) -> None: ...
 
     @abstractmethod
     def read(self, stored: Stored, shape: Shape) -> Quantized | None:
-        """None for a matrix that was left dense. Its tensors decide that, since lists of modules are often wrong."""
+        """Read a quantized matrix, or return None if it was left dense.
+
+        The stored tensors decide which it is, since configs' lists of modules are often wrong.
+        """
 
     @abstractmethod
     def expected(self, module: str) -> Scheme | None:
-        """What the config says of a linear layer, such as `layers.0.mlp.up_proj`, where there are no tensors to ask."""
+        """Return the scheme that the config gives a linear layer, such as `layers.0.mlp.up_proj`, or None if dense."""
 
 
 def parse(described: dict[str, Any], settings: type[Settings]) -> Settings:
@@ -86,7 +89,7 @@ def require_unset(**options: object) -> None:
 
 
 def checked_group(option: str, size: int | None) -> int | None:
-    """None for a whole row, which configs also call -1."""
+    """Validate a quantization group size. Return None for one group per row, which configs also write as -1."""
     if size is None or size == -1:
         return None
     if size <= 0 or size % SMALLEST_GROUP:
@@ -95,7 +98,7 @@ def checked_group(option: str, size: int | None) -> int | None:
 
 
 def group_of(name: str, count: int, inputs: int, groups: Sequence[int | None]) -> int:
-    """Which of the config's sizes of group gives the tensor `name` its `count` scales for a row."""
+    """Return the size in `groups` that gives `count` scales for a row of `inputs` values, or raise InputError."""
     for group in groups:
         if -(-inputs // (group or inputs)) == count:
             return min(group or inputs, inputs)
@@ -104,6 +107,6 @@ def group_of(name: str, count: int, inputs: int, groups: Sequence[int | None]) -
 
 
 def nibbles_of(words: Tensor) -> Tensor:
-    """The eight of each int32, lowest first, along the last axis."""
+    """Unpack each int32 into its eight 4-bit values, lowest first, along the last axis."""
     pairs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)

@@ -1,4 +1,4 @@
-"""GPTQ: four bits with a zero and a scale for each group, in words that run along the inputs."""
+"""GPTQ: four-bit weights with a zero point and a scale for each group, packed into int32 along the inputs."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ class _Settings(msgspec.Struct):
     rotation: Any = None
     lm_head: bool = False
     dynamic: dict[str, dict[str, Any] | None] | None = None
-    """Other settings for the modules that match a pattern. One that starts with `-:` leaves them dense."""
+    """Overrides for the modules that match a pattern. A pattern that starts with `-:` leaves them dense."""
 
 
 class Gptq(Format):
@@ -55,7 +55,7 @@ class Gptq(Format):
         scales = stored.require(stored.sibling("scales"), shape=(count, outputs))
         stored.require_groups_in_order(stored.sibling("g_idx"), inputs, group)
         packed = stored.require(stored.sibling("qzeros"), torch.int32, (count, -(-outputs // 8)))
-        # On whole words, since a zero of 0 has borrowed from its neighbour.
+        # Add to whole words: a zero point of 0, stored minus one, has borrowed from its neighbour.
         zeros = nibbles_of(packed + _ONE_IN_EACH_NIBBLE * self._stores_zeros_less_one).T[:outputs]
         is_symmetric = not self._default.has_zeros and bool((zeros == 8).all())
         codes = words.T.clone(memory_format=torch.contiguous_format).view(torch.uint8)
@@ -68,6 +68,6 @@ class Gptq(Format):
 def _scheme_of(settings: _Settings) -> Scheme:
     require("bits", settings.bits, 4)
     group = checked_group("group_size", settings.group_size)
-    if group and not settings.static_groups:  # Otherwise each input keeps its group.
+    if group and not settings.static_groups:  # Otherwise desc_act does not reorder the groups.
         require("desc_act", settings.desc_act, False)
     return Scheme("int4", group, not settings.sym)

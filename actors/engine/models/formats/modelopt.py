@@ -17,7 +17,7 @@ class _Settings(msgspec.Struct):
 
 
 class ModelOpt(Format):
-    """Its scales for activations and for an FP8 cache are not needed, since neither is rounded to a fixed scale."""
+    """ModelOpt's FP8 weights. Its static scales for activations and the KV cache are unneeded, and ignored."""
 
     def __init__(self, described: dict[str, Any]) -> None:
         settings = parse(described, _Settings)

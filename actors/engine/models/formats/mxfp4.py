@@ -1,4 +1,4 @@
-"""gpt-oss's experts: four-bit floats, with a power of two for each 32 inputs."""
+"""MXFP4, the format of gpt-oss's experts: four-bit floats, with a power-of-two scale for each 32 inputs."""
 
 from typing import Any
 

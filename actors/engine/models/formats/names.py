@@ -1,4 +1,4 @@
-"""The lists in which configs name modules, such as those that were left dense."""
+"""Matches module names against the lists in quantization configs, such as the list of modules left dense."""
 
 import re
 from collections.abc import Iterable
@@ -7,11 +7,14 @@ from itertools import combinations
 from .....params.errors import InputError
 
 _DECODERS = ("model.", "model.language_model.", "language_model.model.", "backbone.")
-"""Where publishers put the text decoder."""
+"""The prefixes under which publishers put the text decoder."""
 
 
 class Modules:
-    """An entry is a run of a name's parts, in which * stands for any, or `re:` and a pattern for the name's start."""
+    """A config's list of module names, which supports `in`.
+
+    An entry is consecutive dotted parts of a name, with * as a wildcard, or `re:` and a regex for the name's start.
+    """
 
     def __init__(self, entries: Iterable[str] | None) -> None:
         self._runs: set[str] = set()
@@ -29,7 +32,7 @@ class Modules:
                 self._runs.add(entry.strip("."))
 
     def __contains__(self, module: str) -> bool:
-        """Its name starts inside the text decoder, unless it is the head."""
+        """Return whether the list matches `module`, which is "lm_head" or a name relative to the text decoder."""
         names = [module] if module == "lm_head" else [decoder + module for decoder in _DECODERS]
         return any(map(self._has, names))
 

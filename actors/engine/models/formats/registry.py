@@ -1,4 +1,4 @@
-"""Which format a checkpoint has, and what the `quantization` argument adds to it."""
+"""Combines a checkpoint's quantization format with the `quantization` engine argument."""
 
 import json
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ FORMATS: dict[str, type[Format]] = {
     "modelopt": ModelOpt,
     "mxfp4": Mxfp4,
 }
-"""By `quant_method`."""
+"""The format for each `quant_method`."""
 
 
 @dataclass(frozen=True)
@@ -31,11 +31,14 @@ class Quantization:
     method: str | None = None
     format: Format | None = None
     rounding: Kind | None = None
-    """What the matrices that the checkpoint has dense are rounded to."""
+    """The type to which the checkpoint's dense matrices are quantized as they load, if any."""
 
     @classmethod
     def of(cls, described: Any, argument: str | None) -> "Quantization":
-        """From a `quantization_config` or None. A refusal completes the sentence "it has ..."."""
+        """Combine a checkpoint's `quantization_config`, or None, with the `quantization` argument.
+
+        The message of an InputError completes the sentence "the model is not supported: it has ...".
+        """
         method, found = None, None
         if described is not None:
             method = described.get("quant_method") if isinstance(described, dict) else None
@@ -59,7 +62,7 @@ class Quantization:
         return list(dict.fromkeys([*stored, *([Scheme(self.rounding)] if self.rounding else [])]))
 
     def expected(self, module: str) -> Scheme | None:
-        """How a linear layer will be held, going by the config alone."""
+        """Predict from the config alone a linear layer's scheme in memory. None means dense."""
         rounding = head_rounding(self.rounding) if module == "lm_head" else self.rounding
         return (self.format.expected(module) if self.format else None) or (Scheme(rounding) if rounding else None)
 
@@ -70,5 +73,5 @@ class Quantization:
 
 
 def head_rounding(rounding: Kind | None) -> Kind | None:
-    """The head is much of a small model's work, but fp8 is too coarse for logits."""
+    """Return the LM head's quantization on load: int8 or none. The head is costly, but fp8 is too coarse for it."""
     return rounding if rounding == "int8" else None

@@ -1,4 +1,4 @@
-"""Attention with grouped keys and values, in all its variants."""
+"""Self-attention with grouped keys and values (GQA), in all its variants."""
 
 from dataclasses import replace
 
@@ -17,7 +17,10 @@ from .rotary import QueryScale, RotaryEmbedding, halves_from_pairs
 
 
 class SelfAttention(Layer):
-    """Norms, biases, sinks and an output gate show in the module. What does not is an argument."""
+    """A fused self-attention layer.
+
+    Norms, biases, attention sinks and an output gate are detected from the module. Other options are arguments.
+    """
 
     cache: LayerCache
 
@@ -53,7 +56,7 @@ class SelfAttention(Layer):
             self._spec = Attention(*shape, module.scaling, window, chunk=chunk, bidirectional=bidirectional)
             self.cache = LayerCache.of_attention(self._spec, kernels, source.max_model_len)
             source.shared[SelfAttention, layer_type] = self._spec, self.cache
-        else:  # It reads what the last layer of its type has stored.
+        else:  # This layer reads the KV cache of the last layer of its type.
             self._spec, self.cache = source.shared[SelfAttention, layer_type]
         self.specs = (self._spec,)
 
@@ -79,7 +82,7 @@ class SelfAttention(Layer):
 def _projections(
     source: Source, heads: int, has_keys: bool
 ) -> tuple[Matrix, Matrix | None, Matrix | None, Matrix | None]:
-    """The queries, the gates of the output, the keys and the values."""
+    """Return the projection matrices of (queries, output gates, keys, values). Those that are absent are None."""
     size = source.module.head_dim
     if source.find("qkv_proj"):
         joined = source.matrix("qkv_proj")
@@ -104,7 +107,7 @@ def _own_heads(source: Source, matrix: Matrix, order: Tensor | None) -> Matrix:
 def _norms(
     source: Source, order: Tensor | None
 ) -> tuple[tuple[Norm | None, Norm | None, Norm | None], list[tuple[SplitNorm, slice]]]:
-    """Those of each head's query, key and value; or, as Olmo has them, those of all queries and of all keys."""
+    """Return the per-head norms of (query, key, value), and the norms that span all heads, as in Olmo."""
     size = source.module.head_dim
     names = (
         source.find("q_norm", "q_layernorm", "qk_norm"),

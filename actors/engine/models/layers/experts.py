@@ -52,7 +52,7 @@ class MixtureOfExperts(Layer):
 
 
 def feed_forward(source: Source, function: Literal["softmax", "sigmoid"] = "softmax") -> Layer:
-    """Dense or sparse, as the module is."""
+    """Build a feed-forward layer: a mixture of experts if the module has experts, and otherwise dense."""
     if not source.find("experts"):
         return FeedForward(source)
     return mixture(source, function, load_experts(source["experts"]), shared_expert(source))
@@ -88,7 +88,10 @@ def shared_expert(source: Source) -> FeedForward | None:
 
 
 def load_experts(source: Source, activation: Activation | None = None, *, transposed: bool = False) -> Experts:
-    """`transposed` ones are stored as [experts, inputs, outputs]. With swiglu_oai, gates and values alternate."""
+    """Load and pack this rank's experts.
+
+    `transposed` experts are stored as [experts, inputs, outputs]. With swiglu_oai, gate and value rows alternate.
+    """
     first = source.find("gate_up_proj") or "up_proj"
     activation = activation or Activation(FUNCTIONS[activation_name(source.config)], gated=first == "gate_up_proj")
     own = source.ranks.share(len(source.module.down_proj))
@@ -105,7 +108,7 @@ def load_experts(source: Source, activation: Activation | None = None, *, transp
 
 
 def _expert(source: Source, name: str, index: int, transposed: bool) -> Matrix:
-    """Some checkpoints stack the experts as transformers does, and most store each matrix of each by itself."""
+    """Read one expert's matrix, from a stacked tensor or, as most checkpoints have it, from tensors of its own."""
     outputs, inputs = getattr(source.module, name).shape[1:][:: -1 if transposed else 1]
     if source.prefix + name in source.weights:
         weight = source.weight(name, (outputs, inputs), index, transposed=transposed)

@@ -18,7 +18,7 @@ FUNCTIONS: dict[str, Function] = {
     "gelu_new": "gelu_tanh",
     "relu2": "relu2",
 }
-"""By transformers' names."""
+"""The kernels' activation function for each of transformers' names."""
 
 
 def activation_name(config: Any) -> str:
@@ -29,7 +29,7 @@ def activation_name(config: Any) -> str:
 
 class FeedForward(Layer):
     def __init__(self, source: Source, gate: Matrix | None = None) -> None:
-        """The sigmoid of a `gate` with one output scales the result."""
+        """Load this rank's share of the layer. The sigmoid of `gate`, which has one output, scales the result."""
         if joined := source.find("gate_up_proj", "input_linear"):
             parts = list(source.matrix(joined).halves())
         else:

@@ -13,7 +13,10 @@ from .residual import Layer, project
 
 
 class DenseBesideExperts(Layer):
-    """The dense layer, the router and the experts each have their own norms. The inputs are the dense layer's."""
+    """Gemma 4's dense feed-forward layer in parallel with a mixture of experts.
+
+    The dense layer, the router and the experts each have their own norm. `inputs` is normed for the dense layer.
+    """
 
     is_split = False
 
@@ -41,7 +44,7 @@ class DenseBesideExperts(Layer):
 
 
 class PerLayerEmbedding:
-    """Gives each token a small input for each layer, from a table and from its embedding."""
+    """Gemma 4's per-layer embeddings: a small extra input to each layer, from a table and the token's embedding."""
 
     def __init__(self, source: Source) -> None:
         config, kernels = source.config, source.kernels
@@ -49,7 +52,7 @@ class PerLayerEmbedding:
         self._table_scale = float(torch.tensor(config.hidden_size_per_layer_input**0.5).to(kernels.dtype))
         self._projection = source.matrix("per_layer_model_projection").pack(kernels)
         norm, layers = source.norm("per_layer_projection_norm"), config.num_hidden_layers
-        # The projection is divided by the root of the width, which a norm notices only in its epsilon.
+        # The projection should be divided by the square root of the width. The norm's epsilon absorbs that.
         self._norm = Norm(norm.scale.repeat(layers), norm.epsilon * config.hidden_size, layers)
 
     def __call__(self, step: Step) -> None:

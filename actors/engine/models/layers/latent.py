@@ -1,4 +1,4 @@
-"""DeepSeek's latent attention. The cache holds each token's latent, and never the heads that it expands to."""
+"""DeepSeek's multi-head latent attention (MLA). The cache holds each token's latent, never its expanded heads."""
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from .rotary import RotaryEmbedding, halves_from_pairs
 
 
 class LatentAttention(Layer):
-    """The expansion to keys is applied to the queries instead, and the expansion to values after the attention."""
+    """Latent attention with absorbed weights: the key expansion applies to the queries, the value one to the output."""
 
     cache: LayerCache
     writes_cache = True

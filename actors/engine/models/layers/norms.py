@@ -1,4 +1,4 @@
-"""A norm over values that the ranks have split among them."""
+"""An RMS norm over values that are split across tensor-parallel ranks."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from ..tensor_parallel import TensorParallel
 
 
 class SplitNorm:
-    """`whole` is that of all ranks' values, in so many groups, and `own` are this rank's."""
+    """One rank's share of an RMS norm. `whole` covers all ranks' values in `groups` groups; `own` is this rank's."""
 
     def __init__(self, whole: Norm, groups: int, own: range, ranks: TensorParallel) -> None:
         self._groups, self._ranks = groups, ranks

@@ -1,4 +1,4 @@
-"""Layers that keep one state for each sequence, in place of keys and values for each token."""
+"""Recurrent layers (Mamba, DeltaNet, short convolution), which keep one state per sequence and no KV cache."""
 
 import itertools
 
@@ -23,7 +23,7 @@ class Recurrent(Layer):
     def __init__(
         self, source: Source, spec: Recurrence, inputs: list[Matrix], own: range, norm: SplitNorm | None = None
     ) -> None:
-        """`own` are this rank's values among the recurrence's results."""
+        """Pack the layer's projections. `own` is this rank's range of the recurrence's outputs."""
         if (activation := getattr(source.module, "activation", "silu")) not in ("silu", "swish"):
             raise InputError(f"a recurrent layer with the activation {activation} is not supported")
         self._spec, self._norm, self._width = spec, norm, len(own)
@@ -96,7 +96,7 @@ def mamba(source: Source) -> Recurrent:
 
 
 def _sections(*sections: tuple[int, range]) -> list[Tensor]:
-    """This rank's rows of sections that lie end to end, from each one's length and the rank's part of it."""
+    """Return this rank's row indices in consecutive sections, each given as (length, this rank's range in it)."""
     starts = itertools.accumulate((length for length, _ in sections), initial=0)
     return [start + torch.tensor(own) for start, (_, own) in zip(starts, sections, strict=False)]
 

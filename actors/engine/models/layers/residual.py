@@ -15,18 +15,18 @@ Spec = Activation | Attention | Recurrence | Routing
 
 
 class Layer(ABC):
-    """Attention, a recurrence or a feed-forward layer."""
+    """The base class of fused layers: attention, a recurrence or a feed-forward layer."""
 
     is_split = True
-    """Whether its result is the sum of the ranks' results."""
+    """Whether the layer is split across ranks, so that their results must be summed."""
     cache: LayerCache | None = None
     writes_cache = False
     specs: tuple[Spec, ...] = ()
-    """What it asks of the kernels, for their self-check."""
+    """The operations that the layer needs from the kernels, for the kernels' self-check."""
 
     @abstractmethod
     def __call__(self, step: Step, inputs: Tensor, out: Tensor, add: bool) -> None:
-        """Write the result to `out`, or `add` it."""
+        """Run the layer on `inputs`, and write the result to `out`, or with `add` add it to `out`."""
 
 
 def project(step: Step, inputs: Tensor, weight: Weight, out: Tensor, add: bool) -> None:
@@ -35,14 +35,14 @@ def project(step: Step, inputs: Tensor, weight: Weight, out: Tensor, add: bool) 
 
 @dataclass(slots=True)
 class Branch:
-    """hidden = (hidden + norm_after(layer(norm_before(hidden)))) * scale"""
+    """A residual branch: hidden = (hidden + norm_after(layer(norm_before(hidden)))) * scale."""
 
     norm_before: Norm | None
     layer: Layer
     norm_after: Norm | None
     ranks: TensorParallel
     scale: float = 1
-    """Only with a norm after it."""
+    """Multiplies the residual stream after the addition. It applies only if there is a `norm_after`."""
 
     @classmethod
     def of(cls, source: Source, before: str | None, layer: Layer, after: str | None = None) -> "Branch":
@@ -58,7 +58,7 @@ class Branch:
             self.layer(step, self._inputs(step, hidden), hidden, add=True)
 
     def result(self, step: Step, name: str) -> Tensor:
-        """The layer's, summed over the ranks, in the buffer of that name."""
+        """Run the layer, and return its result, summed over the ranks, in the buffer called `name`."""
         hidden = step.carried["hidden"]
         out = step.result(name, hidden.shape[1])
         self.layer(step, self._inputs(step, hidden), out, add=False)

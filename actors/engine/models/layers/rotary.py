@@ -1,4 +1,4 @@
-"""What a token's position does to its queries and keys."""
+"""Rotary position embeddings (RoPE), and the scaling of queries by position."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -11,16 +11,16 @@ from ..source import Source
 
 @dataclass(frozen=True, eq=False)
 class RotaryEmbedding:
-    """transformers works out the frequencies, however they are scaled."""
+    """Computes RoPE's cosines and sines from positions. The frequencies, with any scaling, come from transformers."""
 
     frequencies: Tensor
     scale: float
     axes: Tensor | None = None
-    """With M-RoPE, whether each frequency turns with time, with an image's rows or with its columns."""
+    """With M-RoPE, the position axis of each frequency: time, an image's row or its column."""
 
     @classmethod
     def of(cls, source: Source, layer_type: str | None = None) -> "RotaryEmbedding":
-        """The layers that have the same one share it, so that a step computes its angles once."""
+        """Return the rotary embedding for a layer type. Layers share it, so a step computes its angles once."""
         prefix = f"{layer_type}_" if hasattr(source.decoder.rotary_emb, f"{layer_type}_inv_freq") else ""
         if (cls, prefix) not in source.shared:
             module = type(source.decoder.rotary_emb)(source.config)
@@ -31,7 +31,7 @@ class RotaryEmbedding:
         return rotary
 
     def __call__(self, positions: Tensor) -> Tensor:
-        """[tokens, 2, angles]: the cosines, then the sines."""
+        """Return [tokens, 2, angles]: the cosines, then the sines."""
         angles = (positions[:, None] if positions.ndim == 1 else positions[:, self.axes]) * self.frequencies
         both = torch.stack([angles.cos(), angles.sin()], dim=1)
         return both if self.scale == 1 else both * self.scale
@@ -39,7 +39,7 @@ class RotaryEmbedding:
 
 @dataclass(frozen=True)
 class QueryScale:
-    """Llama 4 and Ministral 3 sharpen the attention of far positions."""
+    """Scales queries by their position, as Llama 4 and Ministral 3 do to sharpen attention in long texts."""
 
     strength: float
     period: int
@@ -50,14 +50,17 @@ class QueryScale:
 
 
 def _axes(module: Any) -> Tensor:
-    """Families deal the frequencies out in runs or in turns, so numbered ones are sent through the module."""
+    """Return the M-RoPE axis of each frequency, by passing numbered frequencies through transformers' module.
+
+    Families differ in whether they assign the axes in blocks or interleaved.
+    """
     count = len(module.inv_freq)
     picked = module.recomposition_frequencies(torch.arange(3 * count).view(3, count))
     return torch.zeros(count, dtype=torch.int64).scatter(0, picked % count, picked // count)
 
 
 def halves_from_pairs(size: int, angles: int) -> Tensor:
-    """An order of a head's values in which those that a family turns as neighbours stand as the kernels' two halves.
+    """Return the permutation of a head's values from interleaved RoPE pairs to the two halves that the kernels use.
 
     Queries and keys are both reordered, so their products stay as they are.
     """

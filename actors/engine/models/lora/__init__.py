@@ -1,4 +1,4 @@
-"""LoRA adapters: reading one, merging it into a model, and the slots from which several serve one batch.
+"""LoRA adapters: reading them, merging one into a model, and serving several in one batch from slots.
 
 May import: actors.engine.models, actors.engine.scheduling, kernels, params.
 Never imports: ray.

@@ -1,4 +1,4 @@
-"""An adapter that is named as the model, and the base that it names in turn."""
+"""Finds the base model when the `model` argument names a LoRA adapter."""
 
 import contextlib
 import re
@@ -20,15 +20,15 @@ _OWN_WEIGHTS = (
 
 
 def split_adapter(config: EngineConfig) -> tuple[EngineConfig, AdapterFiles | None]:
-    """The config that loads the base, and the adapter to merge into it. Any other model is its own base.
+    """Return the base model's config and the adapter to merge into it, or (config, None) if it is no adapter.
 
-    A folder has no revisions, so there `revision` is the base's.
+    An adapter in a folder has no revisions, so there `revision` applies to the base model.
     """
     if not _is_adapter(config.model, config.revision):
         return config, None
     is_folder = Path(config.model).is_dir()
     files = AdapterFiles.find(config.model, config.revision)
-    files.settings()  # So that an option that is not implemented need not wait for Ray.
+    files.settings()  # Refuse unsupported options now, before Ray starts.
     options = files.options()
     if not isinstance(base := options.get("base_model_name_or_path"), str) or not base:
         raise InputError(unusable(files.name, f"its {CONFIG} has no base_model_name_or_path"))
@@ -43,9 +43,9 @@ def split_adapter(config: EngineConfig) -> tuple[EngineConfig, AdapterFiles | No
 
 def _is_adapter(model: str, revision: str | None) -> bool:
     if (folder := Path(model)).is_dir():
-        # Trainers leave a config.json beside an adapter, and an adapter beside the model that has it merged.
+        # Trainers may leave a config.json beside an adapter, or an adapter beside the model that it was merged into.
         return (folder / CONFIG).is_file() and not any((folder / name).is_file() for name in _OWN_WEIGHTS)
-    from huggingface_hub import try_to_load_from_cache  # A folder need not wait for it to load.
+    from huggingface_hub import try_to_load_from_cache  # Imported late, since a folder does not need it.
 
     with contextlib.suppress(OSError, ValueError):  # Loading it as a model reports what is wrong.
         if not isinstance(try_to_load_from_cache(model, "config.json", revision=revision), str):
@@ -54,7 +54,10 @@ def _is_adapter(model: str, revision: str | None) -> bool:
 
 
 def _locate(base: str, files: AdapterFiles) -> str:
-    """A relative path started from where the training ran, which is most likely above the adapter."""
+    """Return the base model's folder or Hub name.
+
+    A relative path is looked up in each folder above the adapter, where the training most likely ran.
+    """
     path = Path(base).expanduser()
     for folder in files.config.absolute().parents:
         if (folder / path / "config.json").is_file():

@@ -1,4 +1,4 @@
-"""The adapters that an engine's requests have brought, checked against its model and ready for a slot."""
+"""Caches the LoRA adapters of an engine's requests on the host, validated against the model."""
 
 import threading
 from collections import OrderedDict
@@ -16,12 +16,12 @@ from .slots import AdapterSlots
 from .tensors import AdapterTensors
 
 KEPT_PER_SLOT = 4
-"""So many adapters stay on the host after their last request, and with them their cached prefixes."""
+"""For each slot, this many adapters stay on the host after their last request, with their cached prefixes."""
 _MERGE_INSTEAD = "which works only when the adapter's folder is loaded as the model"
 
 
 class AdapterCache:
-    """Several threads may share one."""
+    """A thread-safe LRU cache of validated LoRA adapters, keyed by their content."""
 
     def __init__(self, slots: AdapterSlots) -> None:
         self._slots, self._shapes = slots, slots.shapes
@@ -31,7 +31,7 @@ class AdapterCache:
         self._lock = threading.Lock()
 
     def get(self, adapter: Adapter) -> LoadedAdapter:
-        """One that does not fit the model is an InputError."""
+        """Return the adapter, parsed and validated. Raise InputError if it does not fit the model."""
         key = adapter.key
         with self._lock:
             if (loaded := self._alive.get(key)) is None and key not in self._faults:
@@ -69,7 +69,7 @@ class AdapterCache:
 
 
 def _is_copy(saved: Tensor, base: Tensor | None) -> bool:
-    """Tell whether PEFT has only saved the base's tensor again, as it does with embeddings that a trainer resized.
+    """Return whether an adapter's tensor is only a copy of the base's, as PEFT saves for resized embeddings.
 
     Resizing to the tokenizer drops rows of padding, and training may have rounded the values to 16 bits.
     """

@@ -20,7 +20,7 @@ _EMBEDDING = re.compile(r"(.*\.)?embed_tokens(\.base_layer|\.modules_to_save)?\.
 
 @dataclass(frozen=True)
 class AdapterFiles:
-    """Whatever is wrong with them is an InputError that names the adapter."""
+    """The paths of an adapter's config and weights. Any problem with them raises an InputError that names it."""
 
     name: str
     config: Path
@@ -40,7 +40,7 @@ class AdapterFiles:
         return cls(name, config, weights)
 
     def version(self) -> tuple[int, ...]:
-        """It changes when either file does."""
+        """Return a value that changes whenever either file does."""
         stats = (self.config.stat(), self.weights.stat())
         return tuple(part for each in stats for part in (each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns))
 
@@ -61,7 +61,7 @@ class AdapterFiles:
             raise InputError(unusable(self.name, error)) from error
 
     def vocab_size(self) -> int | None:
-        """That of the embedding that it brings, if it brings one. Training may have added tokens."""
+        """Return the vocabulary size of the adapter's own embedding, or None. Training may have added tokens."""
         try:
             with safe_open(self.weights, "numpy") as file:
                 key = next(filter(_EMBEDDING.fullmatch, file.keys()), None)
@@ -84,7 +84,7 @@ class AdapterFiles:
 def file_of(place: str, name: str, revision: str | None) -> Path | None:
     if Path(place).is_dir():
         return path if (path := Path(place, name)).is_file() else None
-    from ..hub import optional_file  # A folder need not wait for the Hub's library to load.
+    from ..hub import optional_file  # Imported late, since a folder does not need the Hub's library.
 
     return optional_file(place, name, revision)
 
@@ -106,5 +106,5 @@ def _config_file(place: str, revision: str | None) -> Path | None:
 def _why_absent(path: Path) -> str:
     if not path.is_dir():
         return f"{path} is a file; name the folder that holds {CONFIG}" if path.exists() else f"{path} is no folder"
-    inner = sorted(path.glob(f"*/{CONFIG}"))  # As a trainer's checkpoints lie.
+    inner = sorted(path.glob(f"*/{CONFIG}"))  # Trainers save their checkpoints in subfolders.
     return f"{path} has no {CONFIG}" + (f", but {inner[-1].parent} has" if inner else "")

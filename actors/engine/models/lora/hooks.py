@@ -1,4 +1,4 @@
-"""Slots for adapters in a model that runs on transformers' own layers."""
+"""Adds LoRA slots, through forward hooks, to a model that runs on transformers' own layers."""
 
 from functools import partial
 from typing import Any
@@ -31,7 +31,7 @@ def _add_adapters(slots: AdapterSlots, weight: Adapted, _: Any, arguments: tuple
 
 
 def _seeing_every_token(model: Any) -> dict[str, Any]:
-    """The linear modules whose rows are the step's tokens. Those of an expert or of the head are only some."""
+    """Return the linear modules that process every token of a step, by name. Experts and the head see only some."""
     found = {}
 
     def note(name: str, module: Any, arguments: tuple[Tensor, ...]) -> None:

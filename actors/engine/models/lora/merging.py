@@ -1,4 +1,4 @@
-"""An adapter that is the model: it goes into the base's weights as they are read."""
+"""Merges a LoRA adapter that is loaded as the model into the base weights, as they are read."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -17,13 +17,15 @@ from .slots import needs_dense_base
 from .tensors import AdapterTensors, Update, short_name
 
 Place = tuple[str, int | None]
-"""A tensor's name, and in a stack of experts the expert."""
+"""A tensor's name, and the expert's index if the tensor is a stack of experts."""
 
 
 class Merge:
-    """`model` is transformers', and needs no values. `stored` may name more tensors, such as single experts'.
+    """Matches an adapter's tensors to a model's weights, and applies them.
 
-    A part of a model, such as its vision tower, takes `only_its_own`. Otherwise a tensor without a place is refused.
+    `model` is a transformers model, which may be on the meta device. `stored` may name more tensors, such as single
+    experts'. A tensor that matches nothing is an error, unless `only_its_own` is set, as it is for a part of a model
+    such as its vision tower.
     """
 
     def __init__(
@@ -53,7 +55,7 @@ class Merge:
         return update.merged(weight) if (update := self.updates.get((name, expert))) else weight
 
     def into(self, model: torch.nn.Module) -> None:
-        """Each parameter that changes is a new one, so that a tied one keeps its values."""
+        """Merge the adapter into a loaded model. Changed parameters are replaced, so tied ones keep their values."""
         for full_name, old in list(model.named_parameters(remove_duplicate=False)):
             name, (owner, _, attribute) = short_name(full_name), full_name.rpartition(".")
             if (name, 0) in self.updates:
@@ -66,11 +68,14 @@ class Merge:
 
 
 class MergedWeights:
-    """A quantised matrix has no room for an update. It stays as it is, and its update runs `beside` it."""
+    """The base model's weights with an adapter merged in.
+
+    A quantized matrix cannot absorb an update. It stays unchanged, and `beside` returns its update to run separately.
+    """
 
     def __init__(self, base: Weights, merge: Merge, tied_embedding: str | None = None) -> None:
         self._base, self._merge = base, merge
-        # An adapter that changes one of a tied pair unties it. A file may hold either.
+        # An adapter that changes the embedding or the head unties them. The checkpoint may store either one.
         is_untied = tied_embedding and (merge.changes(HEAD) or merge.changes(tied_embedding))
         self._twins = {HEAD: tied_embedding, tied_embedding: HEAD} if tied_embedding and is_untied else {}
 
@@ -95,7 +100,7 @@ class MergedWeights:
         return matrix
 
     def beside(self, dtype: torch.dtype) -> dict[str, Factors]:
-        """The updates of the decoder's quantised matrices, by module."""
+        """Return the updates of the decoder's quantized matrices, by module, which must run unmerged."""
         factors = {}
         for (name, expert), update in self._merge.updates.items():
             if expert is None and name in self._base and self.quantized(name, update.shape) is not None:
@@ -122,7 +127,10 @@ def _placed(
 
 
 def _of_experts(owner: str, module: Any, update: Update, *, is_inner: bool) -> Iterator[tuple[Place, Update]]:
-    """PEFT wraps the experts once for each stack that it adapts, and names neither, so the shapes must tell."""
+    """Split an update of stacked experts into one for each expert.
+
+    PEFT does not name the stack that it adapted, so the shapes decide which it is.
+    """
     stacks = [(name, stack.shape) for name, stack in module.named_parameters() if stack.ndim == 3]
     fitting = [(name, shape) for name, shape in stacks if sorted(shape[1:]) == sorted(update.shape)]
     if not fitting or len(update.a) != update.rank * fitting[0][1][0]:

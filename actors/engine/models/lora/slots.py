@@ -1,7 +1,7 @@
-"""The adapters on a device, in a fixed number of slots beside each of the base's matrices.
+"""Holds LoRA adapters on the device, in a fixed number of slots beside each of the base model's matrices.
 
-To the kernels a slot is an expert: A is its first matrix, B its second, and the request chooses it. Every backend
-groups tokens by expert without asking the host, so a step with adapters can be recorded as a graph.
+The kernels treat a slot as an expert: A is its first matrix, B its second, and the request selects it. Every backend
+groups tokens by expert on the device, so a step with adapters can be recorded as a CUDA graph.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -22,13 +22,13 @@ RANK_STEP = 8
 
 @dataclass(frozen=True)
 class Origin:
-    """Where a matrix comes from in transformers' model, after it has been split, reordered and stacked."""
+    """Maps a matrix that was split, reordered or stacked back to the transformers modules that it came from."""
 
     slots: "AdapterSlots"
     shapes: dict[str, tuple[int, int]]
-    """Of the linear modules that it draws on, by name."""
+    """The (outputs, inputs) of each linear module that the matrix draws on, by name."""
     row_numbers: Tensor
-    """Of each of its rows, among those of the modules laid end to end."""
+    """For each row of the matrix, its index in the concatenated rows of those modules."""
     column_range: slice
 
     def rows(self, index: slice | Tensor) -> "Origin":
@@ -50,7 +50,7 @@ class Origin:
         return [outputs for outputs, _ in self.shapes.values()]
 
     def fuse(self, factors: Mapping[str, Factors], rank: int, dtype: torch.dtype) -> Factors:
-        """The modules' As are stacked, and each B writes only its own module's rows."""
+        """Combine the modules' LoRA matrices into one pair for this matrix: the As stacked, the Bs block-diagonal."""
         columns = self.column_range
         a = torch.zeros(len(self.shapes), rank, columns.stop - columns.start, dtype=dtype)
         b = torch.zeros(sum(self.heights), len(self.shapes), rank, dtype=dtype)
@@ -62,7 +62,7 @@ class Origin:
 
 @dataclass(slots=True, kw_only=True)
 class Adapted(Weight):
-    """Its base has no activation, since the adapters' products come before that."""
+    """A packed weight with LoRA slots. `base` has no activation, since the adapters' products are added first."""
 
     base: Weight
     origin: Origin
@@ -72,7 +72,7 @@ class Adapted(Weight):
 
 
 class AdapterSlots:
-    """`count` of them are for requests. A `fixed` adapter gets one more, which every token goes through."""
+    """The LoRA slots of a model: `count` for requests' adapters, and one for a `fixed` adapter on every token."""
 
     def __init__(
         self, kernels: Kernels, count: int, max_rank: int, max_tokens: int, fixed: Mapping[str, Factors] | None = None
@@ -98,11 +98,14 @@ class AdapterSlots:
 
     @property
     def shapes(self) -> dict[str, tuple[int, int]]:
-        """Of the modules that have slots."""
+        """The (outputs, inputs) of each module that has slots, by name."""
         return {name: shape for weight in self._weights for name, shape in weight.origin.shapes.items()}
 
     def require_fixed_in_place(self) -> None:
-        """Once the model is built. Routers, experts and the head have no slots."""
+        """Raise InputError if the fixed adapter changes a module without slots: a router, an expert or the head.
+
+        Call this once the model is built.
+        """
         if left_over := self._fixed.keys() - self.shapes.keys():
             raise InputError(needs_dense_base(min(left_over)))
 
@@ -121,7 +124,7 @@ class AdapterSlots:
         return self._weights[-1]
 
     def select(self, inputs: AdapterInput) -> None:
-        """Before a step, also one that is replayed: fill the slots that change, and tell each token its slot."""
+        """Load new adapters into their slots and set each token's slot. Call it before every step or graph replay."""
         for slot, factors in inputs.loads.items():
             for weight in self._weights:
                 self._fill(weight, slot, factors)
@@ -129,22 +132,22 @@ class AdapterSlots:
         self._active = inputs.active
 
     def adapts(self, weight: Adapted) -> bool:
-        """Whether any adapter of the step that was selected last changes the weight."""
+        """Return whether any adapter of the current step changes `weight`."""
         return not weight.filled.isdisjoint(self._active | self._always)
 
     def add_products(self, inputs: Tensor, weight: Adapted, out: Tensor, chosen: Tensor | None = None) -> None:
-        """`chosen` has the rows' slots, unless the rows are all of the step's tokens."""
+        """Add the adapters' products to `out`. `chosen` gives each row's slot, if the rows are not the whole step."""
         chosen = self._chosen[: len(out)] if chosen is None else chosen
         self.kernels.add_experts(inputs, weight.experts, chosen, self._shares[: len(out)], out)
 
     def attach(self, step: Step, rows: Tensor | None = None) -> None:
-        """From now on the step's products include the adapters. A step that was narrowed has only these `rows`."""
+        """Make the step's linear layers apply the adapters. `rows` are the tokens that a narrowed step has kept."""
         chosen = self._chosen[: len(step.tokens)] if rows is None else self._chosen.index_select(0, rows)
         may_skip = step.inputs is not None and step.inputs.adapters is not None
         step.kernels = cast(Kernels, AdaptingKernels(self, step.workspace, chosen, may_skip))
 
     def _fill(self, weight: Adapted, slot: int, factors: Mapping[str, Factors]) -> None:
-        """In place, since a graph has the addresses."""
+        """Write an adapter's matrices into a slot of `weight`, in place, since CUDA graphs hold the addresses."""
         is_adapted = any(name in factors for name in weight.origin.shapes)
         if is_adapted or slot in weight.filled:
             kernels, fused = self.kernels, weight.origin.fuse(factors, self._rank, self.kernels.dtype)
@@ -166,13 +169,13 @@ def _matrix_of(experts: Any, index: int) -> Tensor:
 
 @dataclass(slots=True)
 class AdaptingKernels:
-    """A backend as the layers of one step see it. Only its plain products differ."""
+    """Wraps the kernels for one step, so that `linear` and `add_linear` also add the adapters' products."""
 
     slots: AdapterSlots
     workspace: Workspace
     chosen: Tensor
     may_skip: bool
-    """The products that no adapter of the step needs. A graph may not, nor a step that rehearses the largest."""
+    """Whether to skip weights that no active adapter changes. False for CUDA graphs and for memory profiling."""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.slots.kernels, name)

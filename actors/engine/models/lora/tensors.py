@@ -26,15 +26,15 @@ _STORED_AS = re.compile(r"\b(base_layer|modules_to_save(\.default)?)\.")
 
 @dataclass(frozen=True)
 class Update:
-    """A module's weight becomes weight + scale * b @ a."""
+    """A LoRA update of one module, whose weight becomes weight + scale * b @ a."""
 
     a: Tensor
     b: Tensor
     rank: int
-    """A stack of experts has it once for each."""
+    """The LoRA rank. For a stack of experts, it is the rank of each expert's update."""
     scale: float
     magnitude: Tensor | None
-    """With DoRA, the length that each output's weights then get."""
+    """With DoRA, the norm to which each output's weights are then rescaled."""
     transposed: bool
     """Whether the weight is [inputs, outputs], as an embedding is."""
 
@@ -43,7 +43,7 @@ class Update:
         return len(self.b), self.a.shape[1]
 
     def merged(self, weight: Tensor) -> Tensor:
-        """In float32, so that it is rounded only once."""
+        """Return `weight` with the update applied, in float32 so that it is rounded only once."""
         matrix = (weight.T if self.transposed else weight.flatten(1)).float()
         self.require_shape("update of a weight", *matrix.shape)
         matrix = torch.addmm(matrix, self.b.to(matrix), self.a.to(matrix), alpha=self.scale)
@@ -68,7 +68,7 @@ class Update:
 class AdapterTensors:
     updates: dict[str, Update]
     whole: dict[str, Tensor]
-    """Those that take the place of the base's, such as `modules_to_save` and biases."""
+    """Full tensors that replace the base model's, such as `modules_to_save` and biases."""
 
     @classmethod
     def read(cls, adapter: Adapter) -> "AdapterTensors":
@@ -91,7 +91,7 @@ class AdapterTensors:
 
 
 def short_name(name: str) -> str:
-    """Within the text decoder, since what lies around it depends on the class that the adapter was trained on."""
+    """Strip the wrappers around the text decoder from a name. They depend on the class used in training."""
     return _AROUND_DECODER.sub("", name)
 
 
