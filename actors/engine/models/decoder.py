@@ -12,7 +12,7 @@ from ....kernels.batch import Masks
 from ....kernels.quantized import Quantized
 from ....kernels.specs import Norm, Weight
 from .families import Family
-from .formats.registry import head_rounding
+from .formats.registry import head_quantization
 from .matrix import Matrix, placed
 from .model import Model
 from .source import Source
@@ -54,14 +54,14 @@ def _pack_ends(source: Source, embedding: Tensor, head: Tensor | Quantized | Non
 
     They stay in bfloat16 where the kernels allow, since in float32 they would outweigh a small quantized model.
     """
-    kernels, rounding = source.kernels, head_rounding(source.quantization)
-    if head is None and rounding is None:
+    kernels, quantize_to = source.kernels, head_quantization(source.quantization)
+    if head is None and quantize_to is None:
         return kernels.pack_tied(embedding)
     stays = embedding.dtype == torch.bfloat16 and kernels.dtype == torch.float32
     table = placed(embedding, kernels, embedding.dtype if stays else None)
-    if isinstance(head, Tensor) and rounding is None:
+    if isinstance(head, Tensor) and quantize_to is None:
         return table, kernels.pack_tied(head)[1]
-    return table, Matrix(embedding if head is None else head, None, rounding).pack(kernels)
+    return table, Matrix(embedding if head is None else head, None, quantize_to).pack(kernels)
 
 
 class Decoder(Model):

@@ -64,7 +64,7 @@ class Loader:
             return int(self._skeleton.num_parameters()) * dtype.itemsize
         decoder, expected = self._decoder, self.quantization.expected
         outside = int(decoder.num_parameters()) - sum(parameter.numel() for parameter in decoder.layers.parameters())
-        scheme = None if self._is_tied and self.quantization.rounding is None else expected("lm_head")
+        scheme = None if self._is_tied and self.quantization.quantize_to is None else expected("lm_head")
         head = matrix_bytes(self._skeleton.get_output_embeddings().weight.shape, scheme, dtype)
         in_layers = held_bytes(decoder.layers, expected, dtype)
         return outside * dtype.itemsize + in_layers // self._ranks.size + (0 if self._is_tied and not scheme else head)
@@ -145,9 +145,9 @@ class Loader:
         self, family: Family, weights: Weights, kernels: Kernels, max_tokens: int, adapters: AdapterSlots | None = None
     ) -> Decoder:
         decoder, context = self._decoder, self._checkpoint.max_model_len
-        rounding = None if kernels.device.type == "meta" else self.quantization.rounding
+        quantize_to = None if kernels.device.type == "meta" else self.quantization.quantize_to
         source = Source(
-            decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset, rounding, adapters
+            decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset, quantize_to, adapters
         )
         model = Decoder(family, source, self._is_tied, max_tokens, max(self._config.max_num_seqs, 2))
         if adapters:

@@ -21,7 +21,7 @@ class Matrix:
     weight: Tensor | Quantized
     """[outputs, inputs]"""
     bias: Tensor | None = None
-    rounding: Kind | None = None
+    quantize_to: Kind | None = None
     """The type to which a dense weight is quantized when it is packed, or None to keep it dense."""
     origin: Origin | None = None
     """The transformers modules that the rows come from. Set only in a model with LoRA slots."""
@@ -66,7 +66,7 @@ class Matrix:
         weight, start, stop = self.weight, columns.start, columns.stop
         own = weight[:, start:stop] if isinstance(weight, Tensor) else weight.columns(start, stop)
         origin = self.origin and self.origin.columns(start, stop)
-        is_cut = self.rounding and len(columns) < self.inputs
+        is_cut = self.quantize_to and len(columns) < self.inputs
         peaks = weight.abs().amax(1, keepdim=True) if is_cut and isinstance(weight, Tensor) else None
         return replace(self, weight=own, bias=None if start else self.bias, origin=origin, peaks=peaks)
 
@@ -83,7 +83,7 @@ class Matrix:
         weights: list[Any] = [part.weight for part in parts]
         weight = torch.cat(weights) if isinstance(weights[0], Tensor) else Quantized.cat(weights)
         return Matrix(
-            weight, bias, parts[0].rounding, parts[0].origin and Origin.stack([part.origin for part in parts])
+            weight, bias, parts[0].quantize_to, parts[0].origin and Origin.stack([part.origin for part in parts])
         )
 
     def pack(self, kernels: Kernels, activation: Activation | None = None) -> Weight:
@@ -107,15 +107,15 @@ class Matrix:
         weight = self.weight
         if isinstance(weight, Quantized):
             return weight.map(lambda tensor: placed(tensor, kernels, tensor.dtype))
-        if self.rounding:
-            return Quantized.round(weight, self.rounding, kernels.device, self.peaks)
+        if self.quantize_to:
+            return Quantized.round(weight, self.quantize_to, kernels.device, self.peaks)
         return placed(weight, kernels, kernels.weight_dtype(weight))
 
 
 def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activation | None = None) -> Any:
     _require_alike(experts)
     weights: Any
-    if isinstance(experts[0].weight, Quantized) or experts[0].rounding:
+    if isinstance(experts[0].weight, Quantized) or experts[0].quantize_to:
         weights = [expert._placed(kernels) for expert in experts]
     else:
         dtype = functools.reduce(torch.promote_types, (kernels.weight_dtype(expert.dense()) for expert in experts))

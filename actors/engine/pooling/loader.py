@@ -134,8 +134,8 @@ class PoolingLoader:
     def _encoder(self, kernels: Kernels) -> tuple[Backbone, Head]:
         base, weights = self._skeleton.base_model, self._weights(NAMES[self.text_config.model_type].embedding, kernels)
         require_room(self._config, kernels, base.num_parameters() * kernels.dtype.itemsize)
-        rounding = self._quantization.rounding
-        source = Source(base, base, weights, kernels, self._ranks, self.max_length, quantization=rounding)
+        quantize_to = self._quantization.quantize_to
+        source = Source(base, base, weights, kernels, self._ranks, self.max_length, quantization=quantize_to)
         if self._recipe.task == "embed":
             return Encoder(source), []
         return Encoder(source), _classifier(source, Source(self._skeleton, base, weights, kernels, self._ranks, 0))

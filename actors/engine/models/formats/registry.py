@@ -30,7 +30,7 @@ FORMATS: dict[str, type[Format]] = {
 class Quantization:
     method: str | None = None
     format: Format | None = None
-    rounding: Kind | None = None
+    quantize_to: Kind | None = None
     """The type to which the checkpoint's dense matrices are quantized as they load, if any."""
 
     @classmethod
@@ -59,19 +59,19 @@ class Quantization:
     @property
     def schemes(self) -> list[Scheme]:
         stored = self.format.schemes if self.format else []
-        return list(dict.fromkeys([*stored, *([Scheme(self.rounding)] if self.rounding else [])]))
+        return list(dict.fromkeys([*stored, *([Scheme(self.quantize_to)] if self.quantize_to else [])]))
 
     def expected(self, module: str) -> Scheme | None:
         """Predict from the config alone a linear layer's scheme in memory. None means dense."""
-        rounding = head_rounding(self.rounding) if module == "lm_head" else self.rounding
-        return (self.format.expected(module) if self.format else None) or (Scheme(rounding) if rounding else None)
+        quantize_to = head_quantization(self.quantize_to) if module == "lm_head" else self.quantize_to
+        return (self.format.expected(module) if self.format else None) or (Scheme(quantize_to) if quantize_to else None)
 
     def __str__(self) -> str:
         stored = f"{self.method} ({', '.join(map(str, self.format.schemes))})" if self.format else ""
-        rounded = f"rounded to {self.rounding} as they load" if self.rounding else ""
+        rounded = f"rounded to {self.quantize_to} as they load" if self.quantize_to else ""
         return "; the dense ones are ".join(filter(None, (stored, rounded))) or "dense"
 
 
-def head_rounding(rounding: Kind | None) -> Kind | None:
+def head_quantization(quantize_to: Kind | None) -> Kind | None:
     """Return the LM head's quantization on load: int8 or none. The head is costly, but fp8 is too coarse for it."""
-    return rounding if rounding == "int8" else None
+    return quantize_to if quantize_to == "int8" else None

@@ -84,7 +84,7 @@ def mixture(
 def shared_expert(source: Source) -> FeedForward | None:
     name = source.find("shared_expert", "shared_experts")
     gate = source.matrix("shared_expert_gate") if source.find("shared_expert_gate") else None
-    return FeedForward(source[name], gate and replace(gate, rounding=None)) if name else None
+    return FeedForward(source[name], gate and replace(gate, quantize_to=None)) if name else None
 
 
 def load_experts(source: Source, activation: Activation | None = None, *, transposed: bool = False) -> Experts:
