@@ -59,7 +59,7 @@ def test_adapters_reach_a_replica_and_the_one_that_replaces_it(llm, base, tmp_pa
     def check():
         too_large, absent, *others = llm.generate([random_prompt(20)] * 5, GREEDY, lora_request=requests)
         assert "max_lora_rank is 16" in too_large.outputs[0].error
-        assert "absent is no folder" in absent.outputs[0].error
+        assert "absent is not a folder" in absent.outputs[0].error
         assert_each_is_merged(others, [*adapters, None], base)
 
     check()

@@ -178,5 +178,5 @@ def _cause(name: str, error: Exception) -> str:
     if Path(name).is_dir() and not (Path(name) / "config.json").exists():
         return "the folder has no config.json"
     if isinstance(error, OSError) and not Path(name).exists():
-        return f"it is no folder, and the Hugging Face Hub did not provide it ({first_line(error)})"
+        return f"it is not a folder, and the Hugging Face Hub did not provide it ({first_line(error)})"
     return first_line(error)

@@ -132,7 +132,7 @@ def _resolve(what: str, name: str, revision: str | None, files: list[str]) -> st
     except Exception as error:  # The Hub's HTTP library raises errors that are not OSErrors.
         if isinstance(error, EntryNotFoundError) and files[1:]:
             return _resolve(what, name, revision, files[1:])
-        cause = f"it is no folder, and the Hugging Face Hub did not provide it ({describe(error)})"
+        cause = f"it is not a folder, and the Hugging Face Hub did not provide it ({describe(error)})"
         raise InputError(f"cannot load the {what} {name}: {cause}") from error
 
 

@@ -55,7 +55,7 @@ class Loader:
             raise InputError(f"{config.model} has its own code, so tensor_parallel_size must be 1")
         if self.family is None and self.quantization.schemes:
             raise InputError(
-                f"{config.model} runs on transformers' own layers, where quantised weights are not supported"
+                f"{config.model} runs on transformers' own layers, where quantized weights are not supported"
             )
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
@@ -176,7 +176,7 @@ class Loader:
                     **options,
                 )
                 if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
-                    raise InputError(f"they lack {len(missing)} tensors, such as {missing[0]}")
+                    raise InputError(f"the files lack {len(missing)} tensors, such as {missing[0]}")
             if checkpoint.adapter:
                 Merge(checkpoint.adapter.read(), model).into(model)
         model, adapters = model.to(kernels.device).eval(), AdapterSlots.of(config, kernels, max_tokens)

@@ -129,7 +129,7 @@ def pack_experts(experts: Sequence[Matrix], kernels: Kernels, activation: Activa
 def _require_alike(parts: Sequence[Matrix]) -> None:
     if len(schemes := {str(part.scheme or "dense") for part in parts}) > 1:
         raise InputError(
-            f"the experts of a layer must be quantised alike, and they are {' and '.join(sorted(schemes))}"
+            f"the experts of a layer must be quantized alike, and they are {' and '.join(sorted(schemes))}"
         )
 
 

@@ -82,11 +82,11 @@ class StoredWeights:
 
     def read(self, name: str, shape: tuple[int, ...], expert: int | None = None) -> Tensor:
         if name not in self:
-            raise InputError(f"they lack the tensor {name if name == HEAD else self._prefix + name}")
+            raise InputError(f"the files lack the tensor {name if name == HEAD else self._prefix + name}")
         tensor = self._stored[self._keys[name]]() if name in self._keys else None
         if tensor is None or (tensor.itemsize == 1 and tensor.dtype != torch.bool):
             cause = "in a way that is not implemented" if self._format else "but config.json has no quantization_config"
-            raise InputError(f"{name if name == HEAD else self._prefix + name} is quantised, {cause}")
+            raise InputError(f"{name if name == HEAD else self._prefix + name} is quantized, {cause}")
         if expert is not None:
             tensor = tensor[expert]
             if tensor.shape != shape and tensor.shape[::-1] == shape:  # As Qwen3-VL's experts were published.

@@ -53,7 +53,7 @@ def test_a_name_that_the_hub_lacks_is_refused_in_one_line(hub):
     config = EngineConfig(model="org/misspelt", replicas=(0, 1), secrets=tuple(hub.variables))
     with Deployment(config, Stub(uses_hub=True), POLICY) as deployment, pytest.raises(ValueError) as refusal:
         deployment.client.model_identity()
-    assert str(refusal.value).startswith("cannot load the model org/misspelt: it is no folder, and the Hugging")
+    assert str(refusal.value).startswith("cannot load the model org/misspelt: it is not a folder, and the Hugging")
     assert "\n" not in str(refusal.value)
 
 

@@ -17,8 +17,8 @@ JOB = {"model": "m", "input": "in", "output": "out", "prompt": "a"}
     ("model_type", "stored", "argument", "words", "gibibytes"),
     [
         # Llama 2 7B: 6,476 million weights in its layers, and twice 131 million outside them.
-        ("llama", None, "int8", "rounded to int8 as they load", 6.5),
-        ("llama", None, "fp8", "rounded to fp8 as they load", 6.5),
+        ("llama", None, "int8", "quantized to int8 as they load", 6.5),
+        ("llama", None, "fp8", "quantized to fp8 as they load", 6.5),
         ("llama", {"quant_method": "awq"}, None, "awq (int4 in groups of 128)", 3.6),
         ("llama", {"quant_method": "fp8"}, "fp8", "fp8 (fp8 with a scale for each row)", 6.5),
         # gpt-oss-120b: 114.7 billion in its experts, at 4.5 bits with their scales, and 2.2 billion others.

@@ -34,7 +34,7 @@ class Stored:
     def require(self, name: str, dtype: torch.dtype | None = None, shape: Sequence[int] | None = None) -> Tensor:
         tensor = self.find(name)
         if tensor is None:
-            raise InputError(f"they lack the tensor {name}")
+            raise InputError(f"the files lack the tensor {name}")
         if dtype not in (None, tensor.dtype):
             raise InputError(f"{name} is {tensor.dtype}, and the config implies {dtype}".replace("torch.", ""))
         if shape is not None and tensor.shape != tuple(shape):

@@ -52,7 +52,7 @@ class Quantization:
         if argument not in QUANTIZED_ON_LOAD:
             raise InputError(
                 f"{method or 'dense'} weights, but quantization is {json.dumps(argument)}; "
-                "leave that out, or set it to int8 or fp8, which round dense weights as they load"
+                "leave that out, or set it to int8 or fp8, which quantize dense weights as they load"
             )
         return cls(method, found, cast(Kind, argument))
 
@@ -68,7 +68,7 @@ class Quantization:
 
     def __str__(self) -> str:
         stored = f"{self.method} ({', '.join(map(str, self.format.schemes))})" if self.format else ""
-        rounded = f"rounded to {self.quantize_to} as they load" if self.quantize_to else ""
+        rounded = f"quantized to {self.quantize_to} as they load" if self.quantize_to else ""
         return "; the dense ones are ".join(filter(None, (stored, rounded))) or "dense"
 
 

@@ -63,6 +63,6 @@ def _locate(base: str, files: AdapterFiles) -> str:
         if (folder / path / "config.json").is_file():
             return str((folder / path).resolve())
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base):
-        cause = f"its base {base} is no model's folder; correct base_model_name_or_path in its {CONFIG}"
+        cause = f"its base {base} is not a model folder; correct base_model_name_or_path in its {CONFIG}"
         raise InputError(unusable(files.name, cause))
     return base

@@ -50,7 +50,7 @@ class AdapterFiles:
         except (OSError, ValueError, RecursionError) as error:
             raise InputError(unusable(self.name, f"its {CONFIG} cannot be read: {first_line(error)}")) from error
         if not isinstance(options, dict):
-            raise InputError(unusable(self.name, f"its {CONFIG} is no JSON object"))
+            raise InputError(unusable(self.name, f"its {CONFIG} is not a JSON object"))
         return options
 
     def settings(self) -> AdapterConfig:
@@ -99,12 +99,12 @@ def _config_file(place: str, revision: str | None) -> Path | None:
         return file_of(place, CONFIG, revision)
     except (OSError, ValueError) as error:
         raise InputError(
-            f"it is no folder, and the Hugging Face Hub did not provide it ({first_line(error)})"
+            f"it is not a folder, and the Hugging Face Hub did not provide it ({first_line(error)})"
         ) from error
 
 
 def _why_absent(path: Path) -> str:
     if not path.is_dir():
-        return f"{path} is a file; name the folder that holds {CONFIG}" if path.exists() else f"{path} is no folder"
+        return f"{path} is a file; name the folder that holds {CONFIG}" if path.exists() else f"{path} is not a folder"
     inner = sorted(path.glob(f"*/{CONFIG}"))  # Trainers save their checkpoints in subfolders.
     return f"{path} has no {CONFIG}" + (f", but {inner[-1].parent} has" if inner else "")

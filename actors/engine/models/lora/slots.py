@@ -159,7 +159,7 @@ class AdapterSlots:
 
 
 def needs_dense_base(name: str) -> str:
-    return f"an adapter can change {name} only where that is not quantised"
+    return f"an adapter can change {name} only where that is not quantized"
 
 
 def _matrix_of(experts: Any, index: int) -> Tensor:

@@ -109,7 +109,7 @@ def test_a_vision_tower_is_merged_too(tmp_path):
     assert_loads_as(tmp_path, merged)
 
 
-def test_on_a_quantised_base_it_runs_beside_the_weights_and_under_other_adapters(tiny_folder, tmp_path):
+def test_on_a_quantized_base_it_runs_beside_the_weights_and_under_other_adapters(tiny_folder, tmp_path):
     quantized, twin = quantize.write(tiny_folder, "gptq", tmp_path, modules=r"mlp\..*_proj")
     modules = linear_modules(base := reference_model(twin))
     fixed = save_adapter(tmp_path / "fixed", modules, 1, r=12, base_model_name_or_path=quantized)
@@ -119,16 +119,16 @@ def test_on_a_quantised_base_it_runs_beside_the_weights_and_under_other_adapters
     assert_each_is_merged(outputs, adapters, fixed.merged(base))
 
 
-def test_what_a_quantised_base_has_no_room_for_is_refused(tmp_path):
+def test_what_a_quantized_base_has_no_room_for_is_refused(tmp_path):
     model = save_tiny(tmp_path / "base", "qwen3_moe", **EXPERTS)
     quantized, _ = quantize.write(model, "awq", tmp_path)
     expert, attention = "model.layers.0.mlp.experts.1.up_proj", "model.layers.0.self_attn.q_proj"
     save_adapter(tmp_path, {expert: (32, 64)}, base_model_name_or_path=quantized)
-    with pytest.raises(ValueError, match=r"experts\.1\.up_proj only where that is not quantised"):
+    with pytest.raises(ValueError, match=r"experts\.1\.up_proj only where that is not quantized"):
         logits_of_ranks(str(tmp_path), 1)
     extra = saved_as({f"{attention}.lora_magnitude_vector": torch.ones(64)})
     save_adapter(tmp_path, {attention: (64, 64)}, extra=extra, use_dora=True, base_model_name_or_path=quantized)
-    with pytest.raises(ValueError, match="use_dora=True only where that is not quantised"):
+    with pytest.raises(ValueError, match="use_dora=True only where that is not quantized"):
         logits_of_ranks(str(tmp_path), 1)
 
 
@@ -144,7 +144,7 @@ def test_what_a_quantised_base_has_no_room_for_is_refused(tmp_path):
         ({"lm_head": (384, 64)}, {"extra": saved_as({"score.weight": torch.ones(2, 64)})}, r"has no score\.weight"),
         ({}, {"layer_replication": [[0, 2]]}, "layer_replication=.* is not implemented"),
         ({}, {"base_model_name_or_path": None}, "has no base_model_name_or_path"),
-        ({}, {"base_model_name_or_path": "/gone/model"}, "its base /gone/model is no model's folder; correct"),
+        ({}, {"base_model_name_or_path": "/gone/model"}, "its base /gone/model is not a model folder; correct"),
     ],
 )
 def test_a_misfit_is_refused(tiny_folder, tmp_path, modules, options, message):

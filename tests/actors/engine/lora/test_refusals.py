@@ -90,14 +90,14 @@ def test_files_that_cannot_be_read(tmp_path):
     folder = Path(save_adapter(tmp_path / "checkpoint-9", MODULES).path)
     config, weights = folder / "adapter_config.json", folder / "adapter_model.safetensors"
     for path, spoil, message in [
-        (tmp_path / "absent", None, "is no folder"),
+        (tmp_path / "absent", None, "is not a folder"),
         (tmp_path, None, "has no adapter_config.json, but .*checkpoint-9 has"),
         (weights, None, "is a file; name the folder"),
         (folder, lambda: weights.write_text("version https://git-lfs.github.com/spec/v1"), "run git lfs pull"),
         (folder, lambda: config.write_text('{"r": "four"}'), r"is not valid: .* at `\$\.r`"),
         (folder, lambda: config.write_text('{"r": 0}'), "its rank must be"),
         (folder, lambda: config.write_text('{"rank_pattern": {"(": 2}}'), "is not valid"),
-        (folder, lambda: config.write_text("[]"), "is no JSON object"),
+        (folder, lambda: config.write_text("[]"), "is not a JSON object"),
         (folder, lambda: config.write_text("{"), "cannot be read"),
         (folder, weights.unlink, "has no adapter_model.safetensors"),
     ]:

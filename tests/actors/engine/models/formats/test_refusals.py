@@ -74,16 +74,16 @@ def test_the_refusal_comes_before_any_weights_and_names_the_model(llama, tmp_pat
 
 
 def test_a_model_on_transformers_layers(tmp_path):
-    with pytest.raises(ValueError, match="transformers' own layers, where quantised weights are not supported"):
+    with pytest.raises(ValueError, match="transformers' own layers, where quantized weights are not supported"):
         logits_of_ranks(save_tiny(tmp_path, "olmo2"), 1, quantization="int8")
 
 
 @pytest.mark.parametrize(
     ("name", "described", "cause"),
     [
-        ("w8a8", None, "q_proj.weight is quantised, but config.json has no quantization_config"),
-        ("awq", None, "is quantised, but config.json has no quantization_config"),
-        ("w8a8", AWQ, "is quantised, in a way that is not implemented"),
+        ("w8a8", None, "q_proj.weight is quantized, but config.json has no quantization_config"),
+        ("awq", None, "is quantized, but config.json has no quantization_config"),
+        ("w8a8", AWQ, "is quantized, in a way that is not implemented"),
         ("awq", GPTQ, r"qweight has the shape \[64, 8\], and the config implies \[8, 64\]"),
         ("awq", AWQ | {"group_size": 16}, "has 2 scales for 64 inputs, and the config implies groups of 16"),
         ("fp8-blocks", FP8 | {"weight_block_size": [16, 16]}, r"weight_scale_inv has the shape \[2, 2\]"),
