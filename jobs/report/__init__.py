@@ -1,4 +1,4 @@
-"""Reports: the figures of an output or of two side by side, gathered in bounded memory, and the page that shows them.
+"""Reports: evaluates an output, or compares two, in bounded memory, and renders the results as text or HTML.
 
 May import: jobs.documents.parsing, jobs.media, jobs.store, jobs.sources, jobs.steps, jobs.student, jobs.files,
 actors.engine.images.decoding, actors.grammar.source.spellings, params.

@@ -1,4 +1,4 @@
-"""Compares answers with a gold column. A row that is not valid is wrong, and one with no gold value is left out."""
+"""Scores answers against a gold column. An invalid answer counts as wrong; a row with no gold value is skipped."""
 
 from collections import Counter
 from functools import cached_property
@@ -21,7 +21,7 @@ Path = tuple[str, ...]
 
 class Verdict(NamedTuple):
     path: Path
-    """The keys that lead to the values. The whole answer has none."""
+    """The keys that lead to the compared field, or () for the whole answer."""
     gold: Any
     answer: Any
     is_valid: bool
@@ -29,17 +29,17 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    """Matches a cell of the gold column with an answer of a step."""
+    """Compares a step's answers with the cells of the gold column, as a whole and field by field."""
 
     def __init__(self, column: str, answers: Answers, locale: str | None) -> None:
         self.column, self.locale, self._is_json = column, locale, answers.step.may_be_json
         self.parsed = parsed = answers.parsed_type
         self.keys = [field.name for field in parsed] if pa.types.is_struct(parsed) else []
-        """The keys that the schema gives the answer."""
+        """The top-level keys of the answer's schema, or [] if the answer is not an object."""
         self._own_key = column if column in self.keys else self.keys[0] if len(self.keys) == 1 else None
 
     def verdicts(self, cell: Any, answer: Any, is_valid: bool) -> list[Verdict]:
-        """Return the verdict on the whole answer, then one for each gold key. A row with no gold value has none."""
+        """Compare an answer with its gold cell. Return a verdict on the whole, then on each gold key; [] if no gold."""
         try:
             return self._verdicts(cell, answer, is_valid)
         except RecursionError:
@@ -70,18 +70,20 @@ def _compare(path: Path, gold: Any, answer: Any, is_valid: bool, verdicts: list[
 
 
 class Score:
-    """The metrics of the whole answers, or of one key. Read them only after the last `add`."""
+    """Accumulates accuracy and per-label metrics for whole answers or one field. Read it only after the last `add`."""
 
     def __init__(self) -> None:
         self.rows = self.right = 0
         self.nearly_right = 0
-        """Wrong only in case or spacing."""
+        """The number of answers that are wrong only in letter case or spacing."""
         self.unread = Counts[str]()
         self.golds = Counts[str]()
         self.pairs = Counts[tuple[str, str | None]]()
-        """The labels of the gold value and of the answer, which is None where there is none. Objects are left out."""
+        """Counts of (gold label, answer label) pairs, with None for an invalid answer. Gold objects are left out."""
         self.independent = 1.0
-        """The share of the rows that intervals count, which is less than 1 if an input row gave several."""
+        """The share of rows that confidence intervals treat as independent. It is below 1 if input rows gave
+        several.
+        """
         self.has_choices = False
         """Whether the constraint lists the possible values."""
         self._scalars, self._items = LabelCounts(), LabelCounts()
@@ -130,7 +132,7 @@ class Score:
 
     @property
     def is_rightly_lopsided(self) -> bool:
-        """Whether most gold values are equal, and the answers still find the others."""
+        """Whether one gold value dominates and the answers still beat the baseline, so skewed answers are correct."""
         return self.baseline >= LOPSIDED and (self.accuracy > self.baseline or self.accuracy == 1)
 
     @property
@@ -139,7 +141,7 @@ class Score:
 
     @property
     def is_of_labels(self) -> bool:
-        """Whether the gold values, or their items, repeat as classes do and names do not."""
+        """Whether the gold values, or their items, are class labels: the schema lists them, or they often repeat."""
         gold = self._label_counts.gold
         return bool(self.labels) and (self.has_choices or gold.total >= 2 * len(gold.counts))
 
@@ -149,12 +151,12 @@ class Score:
 
     @cached_property
     def labels(self) -> dict[str, LabelMetrics]:
-        """Each label's metrics. The labels of arrays are their items, and objects have none."""
+        """Each label's precision, recall and F1. For arrays the items are the labels. It is empty for objects."""
         return self._label_counts.metrics() if self.pairs.total == self.rows else {}
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        """The headline figures that apply, by their names in the JSON."""
+        """The headline metrics with their 95% intervals, keyed by their names in the JSON report."""
         trials = self.rows * self.independent
         estimates = {"accuracy": proportion(self.accuracy, trials), "baseline": proportion(self.baseline, trials)}
         mistakes = {} if self.is_of_arrays else {(gold, answer): count for gold, answer, count in self.mistakes()}
@@ -163,7 +165,7 @@ class Score:
         return estimates | (item_metrics(self._arrays.counts, self.independent) if self.is_of_arrays else {})
 
     def weakest_labels(self) -> list[tuple[str, LabelMetrics]]:
-        """Return the labels by the number of their gold rows that were missed, the most first."""
+        """Return each label with its metrics, sorted by how many of its gold rows were missed, most first."""
         return sorted(self.labels.items(), key=lambda pair: -round(pair[1].support * (1 - pair[1].recall)))
 
     def mistakes(self) -> list[tuple[str, str, int]]:
@@ -197,7 +199,7 @@ class Accuracy:
         self.whole = self.scores[()]
 
     def add(self, cells: list[Any], answers: list[Any], valid: list[bool]) -> list[list[Verdict]]:
-        """Judge and count some rows, and return each one's verdicts."""
+        """Compare rows' answers with their gold `cells`, add them to the scores, and return each row's verdicts."""
         rows = [self.judge.verdicts(*row) for row in zip(cells, answers, valid, strict=True)]
         by_path: dict[Path, list[Verdict]] = {}
         for verdicts in rows:
@@ -212,11 +214,13 @@ class Accuracy:
 
     @property
     def main(self) -> Score:
-        """The score behind the headline figures: that of the gold values' only key, or else of the whole answer."""
+        """The score for the headline metrics: that of the only gold key if there is just one, else the whole
+        answer's.
+        """
         return list(self.scores.values())[-1] if len(self.scores) == 2 and self.judge.keys else self.whole
 
     def by_key(self) -> dict[Path, Score]:
-        """Return the keys' scores in the schema's order, each followed by those inside it."""
+        """Return each field's score by path, in the schema's order, with nested fields after their parent."""
         keys = [(key,) for key in self.judge.keys]
         order = {path: number for number, path in enumerate(dict.fromkeys([*keys, *self.scores]))}
         paths = sorted(self.scores, key=lambda path: [order[path[: depth + 1]] for depth in range(len(path))])

@@ -1,4 +1,4 @@
-"""One step's answers in an output, in batches that look the same for a job with steps and for one with a prompt."""
+"""Reads one step's answers from an output, in the same batch format whether or not the job has named steps."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -26,23 +26,23 @@ _UNREAD = ("reasoning", "logprobs", "prompt_logprobs")
 
 @dataclass
 class Batch:
-    """Rows of one output file in which the step ran."""
+    """A batch of one step's answers, from the rows of one output file in which the step ran."""
 
     part: str
     positions: NDArray[np.int64]
     columns: dict[str, pa.Array]
-    """The step's columns, by the names that they have in a job with one prompt."""
+    """The step's output columns, under the names that they would have in a single-prompt job."""
     inputs: pa.RecordBatch
     valid: list[bool]
     answers: list[Any]
-    """As JSON values. An answer that is not valid is None."""
+    """Each row's answer as a JSON value, or None if it is invalid."""
 
     def place(self, offset: int) -> Place:
         return Place(self.part, int(self.positions[offset]))
 
     @property
     def starts_a_row(self) -> NDArray[np.bool_]:
-        """Which rows are the first that their input row gave."""
+        """A mask of the output rows that come first for their input row, which may have several samples or chunks."""
         return self.integers("sample_index") + self.integers("chunk_index") < 1
 
     @property
@@ -61,7 +61,7 @@ class Batch:
         return self.columns.get(name, pa.nulls(len(self.valid))).cast(pa.large_string())
 
     def scores(self) -> Iterator[tuple[str, NDArray[np.int64], NDArray[np.float64]]]:
-        """Yield each scored choice, the offsets of the rows that scored it, and its probability in those."""
+        """Yield, for each scored choice: its label, the offsets of the rows that scored it, and its probabilities."""
         column = self.columns.get("probabilities")
         if column is None or column.null_count == len(column):
             return
@@ -79,7 +79,7 @@ class Batch:
             yield choice, offsets[group], np.asarray(values)[group]
 
     def confidences(self) -> NDArray[np.float64]:
-        """Return the probability of each answer, or NaN. Older outputs have no column for it."""
+        """Return the probability of each row's answer, or NaN. For older outputs it is derived from the scores."""
         if "confidence" in self.columns:
             return np.array(self.columns["confidence"].to_pylist(), np.float64)
         confidences = np.full(len(self.valid), np.nan)
@@ -90,7 +90,10 @@ class Batch:
 
 
 class Answers:
-    """The answers of a step that replaces another are those that it overwrote in that step's columns."""
+    """A reader of one step's answers in an output.
+
+    For a step that replaces another, it reads only the answers that this step wrote into the other's columns.
+    """
 
     def __init__(self, output: Output, step: str) -> None:
         self.output, self.job, self.step = output, output.job, output.job.steps[step]
@@ -106,23 +109,23 @@ class Answers:
         self._own = {name: prefix + column for name, column in own.items() if prefix + column in added}
         self.parsed_type = schema.field(self._own["parsed"]).type if "parsed" in self._own else pa.null()
         self.has_values = "parsed" in self._own and not pa.types.is_fixed_size_list(self.parsed_type)
-        """False for embeddings, which are not read."""
+        """Whether the step has answer values to report on. It is false for embeddings, which are not read."""
         if not self.has_values:
             self._own.pop("parsed", None)
         hidden = {*self._own.values(), *(prefix + name for name in _UNREAD)}.intersection(added).difference(plain)
         self._stored = {plain.get(name, name): name for name in schema.names if name not in hidden}
         self.inputs = pa.schema([schema.field(stored).with_name(name) for name, stored in self._stored.items()])
-        """The columns that the step could read. Those of the steps have no prefix, as in a prompt."""
+        """The schema of the columns that the step could read. Steps' columns lack the output prefix, as in a prompt."""
 
     @property
     def source(self) -> str | None:
-        """The column or field that is quoted and split."""
+        """The name of the column or field that the step quotes from and splits into chunks, if any."""
         task = self.step.task
         return source_name(task.get("prompt"), task.get("source_column"), self.inputs) if self.inputs else None
 
     @property
     def cell_names(self) -> list[str]:
-        """The columns and fields that the prompt holds. If the prompt is unknown, they are the columns of text."""
+        """The names of the columns and fields in the step's prompt, or of all text inputs if the prompt is unknown."""
         if not self.step.task:
             added = self.job.prefix + "row_index"
             names = self.output.schema.names if self.output.schema else [added]
@@ -133,12 +136,12 @@ class Answers:
         return [name for name in dict.fromkeys(named) if name is not None]
 
     def columns_of(self, names: Iterable[str]) -> list[str]:
-        """Return the columns that hold these columns or fields."""
+        """Return the top-level columns that contain the named columns or nested fields."""
         paths = field_paths(self.inputs)
         return list(dict.fromkeys(paths[name][0] for name in names if name in paths))
 
     def batches(self, inputs: list[str]) -> Iterator[Batch]:
-        """Yield all rows in which the step ran, with these of the `inputs`."""
+        """Yield batches of all rows in which the step ran, including the input columns named in `inputs`."""
         return self._batches(self.output.batches, inputs)
 
     def rows_at(self, places: Iterable[Place], inputs: list[str]) -> Iterator[Batch]:
@@ -189,9 +192,10 @@ class Answers:
 
 
 def _typed(written: Any, parsed: Any) -> Any:
-    """Merge an answer's text with its column, since neither is enough.
+    """Combine an answer decoded from its generated text, `written`, with its typed column value, `parsed`.
 
-    The column keeps a value of several types as JSON text, and the text keeps a typed quote as its source spells it.
+    Neither is enough alone: the column stores mixed-type values as JSON text, and the generated text has a quoted date
+    or number only as the source spells it.
     """
     if isinstance(written, dict) and isinstance(parsed, dict):
         return {key: _typed(item, parsed.get(key)) for key, item in written.items()}

@@ -1,4 +1,4 @@
-"""Single rows as the page shows them: what the model read, beside what it answered."""
+"""Builds the HTML report's cards, each of which shows one row's input beside its answer."""
 
 import itertools
 import json
@@ -38,14 +38,14 @@ class Cell(NamedTuple):
 
 
 class Line(NamedTuple):
-    """One value of an answer."""
+    """One leaf value of an answer, shown as a line on a card."""
 
     name: str
     pieces: list[Piece]
     is_literal: bool
-    """A null, a number or the like, which must not look like the string of that spelling."""
+    """Whether the value is shown as JSON, like null or a number, and so must look different from a string."""
     colour: int | None
-    """Set for a quote."""
+    """The index of the highlight colour if the value is a quote, else None."""
 
 
 @dataclass
@@ -118,7 +118,7 @@ class Cards:
         return card
 
     def _quote(self, span: dict[str, Any]) -> Quote:
-        """A field has one colour throughout the page."""
+        """Convert a stored span to a Quote, with the same colour for its field throughout the page."""
         colour = self._colours.setdefault(re.sub(r"/\d+\b", "", span["path"]), len(self._colours) % COLOURS)
         return Quote(span["start"], span["end"], _name(span["path"]), colour)
 
@@ -144,7 +144,7 @@ class Cards:
 
 
 def _standing_in(text: str, copied: dict[Quote, str]) -> list[Quote]:
-    """Return the quotes that are in this text. A row's own params may bring another source for its spans."""
+    """Return the quotes whose offsets match `text`. Per-row params may have made a row quote another source."""
     return [quote for quote, value in copied.items() if text[quote.start : quote.end] == value]
 
 
@@ -154,7 +154,7 @@ def _images(name: str, value: Any) -> Cell:
 
 
 def _conversation(cell: pa.Scalar) -> Iterator[Cell]:
-    """Yield the last turns. A system message is much the same in every row, and is left out."""
+    """Yield cells for a conversation's images and last few messages, without system messages, which rarely vary."""
     messages, images = split_images(read_conversation(cell, stored=True))
     if held := [image for image in images if image is not None]:
         yield _images("images", held)
@@ -165,7 +165,7 @@ def _conversation(cell: pa.Scalar) -> Iterator[Cell]:
 
 
 def _leaves(answer: Any) -> Iterator[tuple[str, Any]]:
-    """Yield each leaf with its JSON pointer. An empty array or object is a leaf."""
+    """Yield the JSON pointer and value of each leaf of an answer. An empty array or object is a leaf."""
     unseen = [("", answer)]
     while unseen:
         pointer, value = unseen.pop()
@@ -177,6 +177,6 @@ def _leaves(answer: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _name(pointer: str) -> str:
-    """`/tools/0/name` is `tools[0].name`."""
+    """Convert a JSON pointer such as `/tools/0/name` to a display name such as `tools[0].name`."""
     keys = (key.replace("~1", "/").replace("~0", "~") for key in pointer.split("/")[1:])
     return "".join(f"[{key}]" if key.isdigit() else f".{key}" for key in keys).removeprefix(".")[:120]

@@ -1,4 +1,4 @@
-"""The geometry of the page's charts. Positions are percentages, so a chart fits any width and its text one size."""
+"""Lays out the report's charts. Positions are percentages, so a chart fits any width without scaling its text."""
 
 import datetime
 import math
@@ -17,7 +17,7 @@ BINS = 30
 TICKS = 4
 MATRIX_LABELS = 12
 LIMIT_REACH = 3
-"""A limit so many times past the longest value would squeeze the bars into a corner, and is left off the axis."""
+"""A limit more than this many times the largest value is left off a histogram, since it would squeeze the bars."""
 
 
 class Tick(NamedTuple):
@@ -37,22 +37,22 @@ class Histogram(NamedTuple):
     ticks: list[Tick]
     tallest: int
     limit: float | None
-    """Its position."""
+    """The horizontal position of the limit's marker, or None if it is not drawn."""
 
 
 class Curve(NamedTuple):
     points: list[tuple[float, float]]
     marks: list[tuple[float, float, str]]
     ticks: list[Tick]
-    """Of the vertical axis, from the top."""
+    """The ticks of the vertical axis, from the top down."""
 
 
 class Matrix(NamedTuple):
     columns: list[str]
     rows: list[tuple[str, list[int]]]
-    """The first columns have the labels of the rows, so that the right answers are on the diagonal."""
+    """Each gold label with its counts by column. The columns start with the same labels, in the same order."""
     labels: int
-    """How many the gold values have, shown or not."""
+    """The number of distinct gold labels, including those that are not shown."""
 
 
 def histogram(spread: Spread, limit: int | None = None, *, of_days: bool = False) -> Histogram:
@@ -105,7 +105,7 @@ def _day(ordinal: float) -> str:
 
 
 def curve(cuts: list[Cut], marked: list[Cut]) -> Curve:
-    """Accuracy against the share of rows kept."""
+    """Lay out the chart of accuracy against the share of rows kept, with a marker at each cut in `marked`."""
     judged = [(cut, cut.accuracy) for cut in cuts if cut.accuracy is not None]
     lowest = min(accuracy for _, accuracy in judged)
     step = _round_step(max(1 - lowest, 0.04) / 5)
@@ -124,7 +124,7 @@ def curve(cuts: list[Cut], marked: list[Cut]) -> Curve:
 
 
 def precision_curve(points: list[Point], marked: list[Point]) -> Curve:
-    """Precision against recall."""
+    """Lay out a label's precision-recall chart, with a marker at each point in `marked`."""
     places = {point: (100 * point.recall, 100 * (1 - point.precision)) for point in sorted({*points, *marked})[::-1]}
     marks = [
         (
@@ -138,7 +138,7 @@ def precision_curve(points: list[Point], marked: list[Point]) -> Curve:
 
 
 def matrix(score: Score) -> Matrix:
-    """Lay out the confusion matrix. Of many labels, it has those that are confused most."""
+    """Lay out the confusion matrix. If there are too many labels, keep those that are confused most often."""
     golds = score.golds.counts
     confused = [label for gold, answer, _ in score.mistakes() for label in (gold, answer) if label in golds]
     ranked = list(dict.fromkeys([*confused, *golds]))[:MATRIX_LABELS]

@@ -1,4 +1,4 @@
-"""Two runs side by side, on the rows that both have."""
+"""Compares two runs on the rows that they have in common."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ NOT_VALID = "(not valid)"
 
 class _Row(NamedTuple):
     key: tuple[int, int]
-    """`row_index` and `chunk_index`."""
+    """The row's `row_index` and `chunk_index`."""
     offset: int
     cells: tuple[Any, ...]
     is_valid: bool
@@ -40,7 +40,7 @@ class Side:
 
 @dataclass
 class Flips:
-    """The rows that only the new run gets right, and those that only the old one does."""
+    """Counts of the rows that only the new run gets right (`fixed`), and that only the old run does (`broken`)."""
 
     fixed: int = 0
     broken: int = 0
@@ -54,7 +54,7 @@ class Flips:
 
 
 class Comparison:
-    """Joins the new run's batches with the old run's rows as both stream by, in the order of `row_index`.
+    """Compares a new run's answers with an old run's, by a streaming merge join on `row_index`.
 
     Only a row's first sample is compared, since the test needs independent pairs. Both runs are judged by the new
     run's gold column, so labels may be added or corrected in between.
@@ -68,12 +68,12 @@ class Comparison:
             self.after.accuracy = Accuracy(judge)
         self.rows = self.changed = 0
         self.other_inputs = 0
-        """Rows that are left out because the two runs read different cells at the same `row_index`."""
+        """The number of rows left out because the two runs had different input cells at the same `row_index`."""
         self.flips: dict[Path, Flips] = {(): Flips()}
         self.changes = Counts[tuple[str, str]]()
         self.picks = {kind: Picks(SHOWN_ROWS) for kind in ("broken", "fixed", "changed")}
         self.old_answers: dict[Place, str] = {}
-        """The old answer of each picked row."""
+        """The old run's answer for each row that was picked as an example."""
         read = set(new.columns_of(new.cell_names)) & set(old.columns_of(old.cell_names))
         added = {job.prefix + name for job in (new.job, old.job) for name in job.steps if job.has_named_steps}
         self.columns = sorted(read - added - {f"{name}_info" for name in added} - {judge and judge.column})
@@ -121,21 +121,21 @@ class Comparison:
 
     @property
     def difference(self) -> Estimate | None:
-        """The change in accuracy, if some compared rows have a gold value."""
+        """The change in accuracy with its 95% interval, or None if no compared row has a gold value."""
         rows = self.after.accuracy.whole.rows if self.after.accuracy else 0
         is_judged = rows and self.before.accuracy and self.before.accuracy.whole.rows
         return paired_difference(self.flips[()].fixed, self.flips[()].broken, rows) if is_judged else None
 
     @property
     def verdict(self) -> str:
-        """One of `wording.VERDICTS`."""
+        """The result of the paired significance test: "better", "worse", or "chance" if it is not significant."""
         flips = self.flips[()]
         if flips.p_value >= SIGNIFICANCE:
             return "chance"
         return "better" if flips.fixed > flips.broken else "worse"
 
     def label_changes(self) -> list[tuple[str, float, float]]:
-        """Return each label whose F1 changed, with the old and the new one, the largest change first."""
+        """Return (label, old F1, new F1) for each label whose F1 changed, the largest change first."""
         if not (self.before.accuracy and self.after.accuracy and self.after.accuracy.main.is_of_labels):
             return []
         old, new = self.before.accuracy.main.labels, self.after.accuracy.main.labels

@@ -20,13 +20,13 @@ SHOWN_SHARES = (1.0, 0.9, 0.75, 0.5, 0.25, 0.1)
 
 
 class Cut(NamedTuple):
-    """The rows whose confidence is at least `threshold`."""
+    """The result of keeping only the rows whose confidence is at least `threshold`."""
 
     threshold: float
     kept: float
-    """Their share of all rows."""
+    """The share of all rows that are kept."""
     accuracy: float | None
-    """Among those of them that have a gold value."""
+    """The accuracy of the kept rows that have a gold value, or None if none has one."""
 
 
 class Confidence:
@@ -35,7 +35,7 @@ class Confidence:
         self._rows, self._judged, self._right = np.zeros((3, len(THRESHOLDS)), np.int64)
 
     def add(self, confidences: NDArray[np.float64], outcomes: list[bool | None] | None) -> None:
-        """A row with no confidence has NaN, and only the threshold 0 keeps it."""
+        """Count rows' confidences and whether each was right. A NaN confidence is kept only by the threshold 0."""
         self.spread.add(confidences[~np.isnan(confidences)])
         bins = _bins(confidences)
         np.add.at(self._rows, bins, 1)
@@ -44,7 +44,7 @@ class Confidence:
             np.add.at(self._right, bins, [outcome is True for outcome in outcomes])
 
     def cuts(self) -> list[Cut]:
-        """Return the cuts from all rows to the fewest. Each has the highest threshold that keeps its rows."""
+        """Return the kept share and accuracy at each distinct confidence threshold, from all rows to the fewest."""
         rows, judged, right = (each[::-1].cumsum()[::-1].tolist() for each in (self._rows, self._judged, self._right))
         return [
             Cut(float(THRESHOLDS[step]), rows[step] / rows[0], right[step] / judged[step] if judged[step] else None)
@@ -52,13 +52,15 @@ class Confidence:
         ]
 
     def main_cuts(self) -> list[Cut]:
-        """Return the strictest cut that keeps each of a few round shares."""
+        """Return, for each share in SHOWN_SHARES, the highest threshold's cut that keeps at least that share of
+        rows.
+        """
         cuts = self.cuts()
         return list(dict.fromkeys([cut for cut in cuts if cut.kept >= share][-1] for share in SHOWN_SHARES))
 
 
 class Point(NamedTuple):
-    """The result of giving a label to the rows in which its probability is at least `threshold`."""
+    """A point on a precision-recall curve: a label is predicted wherever its probability is at least `threshold`."""
 
     threshold: float
     precision: float
@@ -68,17 +70,17 @@ class Point(NamedTuple):
 
 
 class LabelCurve:
-    """One label's precision against its recall."""
+    """One label's precision-recall curve."""
 
     def __init__(self, counts: NDArray[np.int64], support: int) -> None:
-        """`counts` has two histograms of the label's probability: in the other rows, and in its own."""
+        """Build the curve from two histograms of the label's probability: in other rows, and in its `support` rows."""
         self.support = support
         others, own = counts[:, ::-1].cumsum(1)[:, ::-1].tolist()
         self.points = [
             Point(float(THRESHOLDS[at]), own[at] / (own[at] + others[at]), own[at] / support, own[at] + others[at])
             for at in np.flatnonzero(counts[1])[::-1].tolist()
         ]
-        """By rising recall. Other thresholds are left out, since they only lose precision."""
+        """The curve's points by rising recall. Thresholds that add no recall are left out."""
 
     def for_precision(self, wanted: float) -> Point | None:
         """Return the point with the highest recall among those with the wanted precision."""
@@ -90,12 +92,12 @@ class LabelCurve:
         return max(enough, key=lambda point: (point.precision, point.recall), default=None)
 
     def outline(self) -> list[Point]:
-        """Return the last point of each percent of recall."""
+        """Return the curve thinned for display, to one point for each percent of recall."""
         return list({int(point.recall * CURVE_POINTS): point for point in self.points}.values())
 
 
 class LabelCurves:
-    """Histograms of each label's probability in the rows that have a gold value."""
+    """Accumulates each label's probabilities in the rows with a gold value, to build precision-recall curves."""
 
     def __init__(self, parsed: pa.DataType) -> None:
         self._parsed = parsed
@@ -115,7 +117,7 @@ class LabelCurves:
             # The name that this choice has as a gold value: "True" is true if the gold column holds booleans.
             name = label(aligned(example, choice, self._parsed)[1])
             self._count(name, names[offsets[kept]] == name, probabilities[kept])
-        for offset in np.flatnonzero(is_judged & ~is_scored):  # An answer with no scores stands at any threshold.
+        for offset in np.flatnonzero(is_judged & ~is_scored):  # An unscored answer passes every threshold.
             verdict = verdicts[offset][0]
             self._count(label(verdict.answer), np.array([verdict.is_right]), np.ones(1))
 

@@ -1,4 +1,4 @@
-"""What the valid answers hold, field by field."""
+"""The distribution of values in the valid answers, field by field."""
 
 import datetime
 import sys
@@ -14,23 +14,23 @@ from .values import label
 MAX_FIELDS = 200
 MAX_DEPTH = 8
 COMMONEST = 100
-"""So many values of a field go into the JSON."""
+"""The most values of one field that the JSON report lists."""
 
 
 class Field:
-    """The values at one place in the answers, such as `tools[].name`. They need not be of one type."""
+    """Statistics of the values of one field of the answers, such as `tools[].name`. Their types may be mixed."""
 
     def __init__(self, name: str, kind: pa.DataType, parent: "Field | None" = None) -> None:
-        """`kind` is its type in `parsed`, which tells a map from a struct, and a date from other text."""
+        """Start an empty tally. `kind`, the field's Arrow type, tells a map from a struct and a date from text."""
         self.name, self.kind = name, kind
         self.count = self.nulls = 0
         self.values: Counts[str] = Counts()
-        """Its strings, numbers and booleans, or a map's keys."""
+        """Counts of the field's strings, numbers and booleans, or of a map's keys."""
         self.numbers, self.days, self.lengths, self.sizes = Spread(), Spread(), Spread(), Spread()
-        """`lengths` are those of its strings, and `sizes` those of its arrays."""
+        """The distributions of the field's numbers, dates, string lengths and array sizes."""
         self.objects = 0
         self.is_cut_short = False
-        """Whether it has more fields inside than are tallied."""
+        """Whether some nested fields were not tallied because of MAX_FIELDS or MAX_DEPTH."""
         self._children: dict[tuple[str, str], Field] = {}
         self._depth: int = parent._depth + 1 if parent else 0
         self._family: list[Field] = parent._family if parent else []
@@ -53,7 +53,7 @@ class Field:
             self._add_objects(objects)
 
     def walk(self) -> Iterator["Field"]:
-        """Itself and all inside it, but for the objects that are nothing more than their fields."""
+        """Yield this field and its nested fields, skipping plain objects, which their own fields fully describe."""
         if self.objects < self.count or self.values.total:
             yield self
         for child in self._children.values():

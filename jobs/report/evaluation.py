@@ -44,7 +44,7 @@ class Evaluation:
                 name: Figures(Answers(output, name), gold_column, olds[name], goals, bar.update) for name in names
             }
         self.only = self.steps[names[0]] if len(names) == 1 else None
-        """The figures of the one step that is covered, unless there are several."""
+        """The figures of the reported step if there is exactly one, else None."""
         self.rows, self.valid = self._count()
 
     @property
@@ -52,7 +52,7 @@ class Evaluation:
         return self.output.has_success and self.rows >= self.job.rows
 
     def warnings(self) -> Iterator[str]:
-        """Yield what a reader must know before trusting the answers or the figures."""
+        """Yield warnings about anything that makes the answers or the report's figures unreliable."""
         if self.rows < self.job.rows:
             yield f"The job is not finished: these figures are of {self.rows:,} of its {self.job.rows:,} rows."
         elif not self.output.has_success:
@@ -74,7 +74,7 @@ class Evaluation:
         return figures | {"finished": self.is_finished, "warnings": list(self.warnings())}
 
     def _count(self) -> tuple[int, int]:
-        """Count the rows that are done, and those whose answers are all valid. A step may have run on fewer."""
+        """Return the number of finished rows, and of those that are valid in every step."""
         if self.only is not None and not self.job.has_named_steps:
             return self.only.outcomes.rows, self.only.outcomes.valid
         rows = valid = 0
@@ -88,7 +88,10 @@ def _steps_with_columns(output: Output) -> list[str]:
 
 
 def _counterpart(old: Output, name: str, *, is_only: bool) -> Answers | None:
-    """Return the old run's step of this name, or its only step if the new run has only one to report."""
+    """Return the old run's answers to compare step `name` with: its step of that name, or else None.
+
+    If each run has only one step to report, the two are matched whatever their names.
+    """
     names = _steps_with_columns(old)
     if name not in old.job.steps and not (is_only and len(names) == 1):
         return None

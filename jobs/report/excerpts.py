@@ -1,11 +1,11 @@
-"""A text of any length as a few passages, with its quotes marked."""
+"""Shortens a long text to a few passages for display, with its quotes marked."""
 
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 WHOLE = 900
-"""A text of up to so many characters is shown whole."""
+"""The longest text, in characters, that is shown in full."""
 CONTEXT = 140
 QUOTE_ENDS = 200
 MAX_QUOTES = 40
@@ -21,9 +21,9 @@ class Quote(NamedTuple):
 class Piece(NamedTuple):
     text: str
     quotes: tuple[Quote, ...] = ()
-    """Those that it is a part of, the shortest first."""
+    """The quotes that cover this piece of text, the shortest first."""
     skipped: int = 0
-    """How many characters are left out in its place."""
+    """The number of omitted characters that this piece stands for, if it is a gap."""
 
 
 def excerpt(text: str, quotes: list[Quote], within: range | None = None) -> list[Piece]:

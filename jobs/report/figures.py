@@ -1,4 +1,4 @@
-"""One pass over a step's answers, and the figures that it gives."""
+"""Computes all of a report's figures for one step, in a single pass over its answers."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -28,7 +28,7 @@ UNSURE_ROWS = 5
 DEFAULT_GOALS = tuple((metric, share) for metric in ("precision", "recall") for share in (0.8, 0.9, 0.95, 0.99))
 
 Goal = tuple[str, float]
-"""A wanted "precision" or "recall"."""
+"""A target for a threshold: "precision" or "recall", and the share to reach."""
 
 
 class Figures:
@@ -46,7 +46,7 @@ class Figures:
         self.prompt_tokens, self.answer_tokens, self.chunks = Spread(), Spread(), Spread()
         self.input_tokens = self.generated_tokens = self.quotes = 0
         self.reached_limit = 0
-        """Answers that max_tokens or the context ended, valid or not."""
+        """The number of answers, valid or not, that ended at max_tokens or at the context length."""
         self.answered_by, self._judged_by, self._right_by = Counter[str](), Counter[str](), Counter[str]()
         self.confidence, self._curves = Confidence(), LabelCurves(answers.parsed_type)
         self.sample, self.wrong, self.unsure = Picks(SAMPLE_ROWS), Picks(WRONG_ROWS), Picks(UNSURE_ROWS)
@@ -69,11 +69,11 @@ class Figures:
         return {field.name or "answer": field for field in self.answer.walk()}
 
     def accuracy_of(self, answerer: str) -> float | None:
-        """Return the accuracy of the rows with this `answered_by`."""
+        """Return the accuracy of the rows whose `answered_by` is `answerer`, or None if none has a gold value."""
         return self._right_by[answerer] / self._judged_by[answerer] if self._judged_by[answerer] else None
 
     def student_lines(self) -> Iterator[str]:
-        """Yield what a student saved, and its promises and test in the latest run."""
+        """Yield lines on how many model calls the student classifier saved, and on its latest agreement guarantee."""
         for guarantee in self.step.guarantees[-1:]:
             yield f"The student saved {counted(self.answered_by[STUDENT], 'model call')}."
             yield from guarantee.lines()
@@ -84,7 +84,7 @@ class Figures:
         return [((metric, share), finders[metric](share)) for metric, share in self.goals or DEFAULT_GOALS]
 
     def warnings(self) -> Iterator[str]:
-        """Yield what a reader must know before trusting the answers or the figures."""
+        """Yield warnings about anything that makes this step's answers or figures unreliable."""
         scores = {".".join(path): score for path, score in self.accuracy.scores.items()} if self.accuracy else {}
         confirmed = {name for name, score in scores.items() if score.is_rightly_lopsided}
         yield from self._counts.warnings(frozenset(confirmed))

@@ -12,7 +12,7 @@ from ..student.guarantee import Guarantee
 
 @dataclass
 class Step:
-    """One step's settings. Those of a data frame's steps are unknown, and stay empty."""
+    """One step's settings, from the manifest. They stay empty for an in-memory table, which has no manifest."""
 
     name: str
     model: str | None = None
@@ -23,7 +23,7 @@ class Step:
     """The sampling params of each retry."""
     context: int | None = None
     guarantees: list[Guarantee] = field(default_factory=list)
-    """What its student was tested for in each run."""
+    """The agreement guarantee of the step's student classifier, for each run."""
 
     @classmethod
     def of_record(cls, name: str, record: StepRecord) -> Self:
@@ -49,12 +49,12 @@ class Step:
 
     @property
     def max_tokens(self) -> int | None:
-        """The largest that any run had."""
+        """The largest max_tokens of the first run and any retries, or None if one of them had no limit."""
         limits: list[Any] = [params.get("max_tokens") for params in (self.params, *self.retries)]
         return max(limits) if all(limits) else None
 
     def settings(self) -> Iterator[tuple[str, Any]]:
-        """Yield what the user set, by the names of the job file."""
+        """Yield the name and value of each setting of the step, named as in a job file."""
         retries = {f"retry {number}": changed for number, changed in enumerate(self.retries, 1)}
         named = {"model": self.model, "lora": self.lora} | self.engine | self.task | self.params | self.constraint
         for name, value in (named | retries).items():
@@ -69,11 +69,11 @@ class Job:
     prefix: str
     input_rows: int
     scope: dict[str, int] = field(default_factory=dict)
-    """`limit` and `sample_rows`, if they are set."""
+    """The job's `limit` and `sample_rows`, by name, if they are set."""
     files: dict[str, int] = field(default_factory=dict)
-    """The size of each input file."""
+    """The size in bytes of each input file, by name."""
     input_folder: str | None = None
-    """Where the input's PDFs are, as the manifest records it."""
+    """The input's folder as the manifest records it, from which the report reads PDFs to show their pages."""
 
     @classmethod
     def of_manifest(cls, manifest: Manifest) -> Self:
@@ -90,16 +90,16 @@ class Job:
 
     @property
     def rows(self) -> int:
-        """The rows of the input that a finished output has."""
+        """The number of input rows that the finished output covers, after `limit` and `sample_rows`."""
         return min([self.input_rows, *self.scope.values()])
 
     def column_of(self, step: str) -> str:
-        """Return the name of the step in whose columns this step's answers are."""
+        """Return the step whose columns hold `step`'s answers: the step itself, or the one that it replaces."""
         replaced = self.steps[step].task.get("replaces")
         return step if replaced is None else self.column_of(replaced)
 
     def settings(self, step: str) -> dict[str, str]:
-        """Return the settings behind a step's answers as text, with those of the steps that replace it."""
+        """Return a step's settings as text, with the differing settings of any steps that replace it."""
         named = dict(self.steps[step].settings())
         for other in self.steps.values():
             if other.name != step and self.column_of(other.name) == step:

@@ -15,7 +15,7 @@ Z = 1.959964
 
 
 class Estimate(NamedTuple):
-    """A share, with its 95% interval."""
+    """A metric's value, with the bounds of its 95% confidence interval."""
 
     value: float
     low: float
@@ -23,7 +23,7 @@ class Estimate(NamedTuple):
 
 
 class LabelMetrics(NamedTuple):
-    """The metrics of one label. As in scikit-learn, a share of nothing is 0."""
+    """The metrics of one label. As in scikit-learn, a ratio with a zero denominator is 0."""
 
     precision: float
     recall: float
@@ -32,7 +32,7 @@ class LabelMetrics(NamedTuple):
 
 
 class LabelCounts:
-    """How often each label is the gold value, the answer, and both."""
+    """Counts of how often each label is the gold value, the answer, or both."""
 
     def __init__(self) -> None:
         self.gold, self.answered, self.right = Counts[str](), Counts[str](), Counts[str]()
@@ -54,7 +54,7 @@ class LabelCounts:
         }
 
     def macro_f1(self, mistakes: Mapping[tuple[str, str], int], independent: float) -> Estimate | None:
-        """Return the mean F1. `mistakes` counts pairs of a gold label and another answer, as far as they are known."""
+        """Return macro F1 with a bootstrap interval. `mistakes` counts the known (gold, wrong answer) label pairs."""
         if not (numbers := {name: number for number, name in enumerate(self.metrics())}):
             return None
         neither = len(numbers)
@@ -78,7 +78,10 @@ class LabelCounts:
 
 
 def item_metrics(rows: Mapping[tuple[int, int, int], int], independent: float) -> dict[str, Estimate]:
-    """Return precision, recall and F1 over all items. `rows` counts arrays by their right, gold and answered items."""
+    """Return micro-averaged precision, recall and F1 over the items of array answers.
+
+    `rows` counts the rows by their numbers of (correct, gold, answered) items.
+    """
     (right, gold, answered), counts = np.array(list(rows)).T, np.array(list(rows.values()))
 
     def ratio(total: NDArray[Any]) -> Estimate:
@@ -88,14 +91,14 @@ def item_metrics(rows: Mapping[tuple[int, int, int], int], independent: float) -
 
 
 def proportion(share: float, trials: float) -> Estimate:
-    """Return a share of so many trials with Wilson's interval."""
+    """Return an observed proportion of `trials` trials, with its 95% Wilson interval."""
     weight = Z**2 / trials
     centre, radius = share + weight / 2, math.sqrt(weight * share * (1 - share) + weight**2 / 4)
     return Estimate(share, max(0.0, (centre - radius) / (1 + weight)), min(1.0, (centre + radius) / (1 + weight)))
 
 
 def bootstrap(counts: NDArray[Any], statistic: Callable[[NDArray[Any]], float], independent: float) -> Estimate:
-    """Return a statistic of the counts of kinds of rows, with an interval from resampling the rows.
+    """Return `statistic(counts)` with a 95% bootstrap interval. `counts` holds the number of rows in each category.
 
     `independent` is the share of the rows that count as independent: the samples of one input row do not.
     """
@@ -118,7 +121,7 @@ def paired_p_value(fixed: int, broken: int) -> float:
 
 
 def paired_difference(fixed: int, broken: int, rows: int) -> Estimate:
-    """Return the change in accuracy, with the interval of Agresti and Min."""
+    """Return the change in accuracy between two paired runs, with its 95% Agresti-Min interval."""
     centre = (fixed - broken) / (rows + 2)
     radius = Z * math.sqrt(((fixed + broken + 1) / (rows + 2) - centre**2) / (rows + 2))
     return Estimate((fixed - broken) / rows, max(-1.0, centre - radius), min(1.0, centre + radius))

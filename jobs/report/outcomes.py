@@ -1,4 +1,4 @@
-"""How many rows are valid, and why the others are not."""
+"""Counts valid and invalid rows, and groups the invalid ones by the cause of their error."""
 
 import re
 from collections import Counter, defaultdict
@@ -11,7 +11,7 @@ MAX_CAUSES = 200
 EXAMPLES_OF_A_CAUSE = 3
 CAUSE_CHARACTERS = 300
 KINDS = {"length": "cut_off", "error": "failed"}
-"""By `finish_reason`. Any other row that is not valid is "invalid"."""
+"""The kind of failure for each `finish_reason`. Any other row that is not valid counts as "invalid"."""
 
 # What differs from row to row in one kind of error: its details, the values that it quotes, and numbers.
 _DETAILS = re.compile(r"(fails at \S*:|cut off at \d+ tokens:|not valid JSON:|cannot hold).*", re.DOTALL)
@@ -22,13 +22,13 @@ _VALUES = re.compile(r"""(column '[^']*')|(?<!\w)(?:'[^']*'?|"[^"]*"?)|\d+(?:[.,
 class Cause:
     kind: str
     error: str
-    """The first one, which stands for all."""
+    """The first error message with this cause, which represents all of them."""
     count: int = 0
     examples: Picks = field(default_factory=lambda: Picks(EXAMPLES_OF_A_CAUSE))
 
 
 class Outcomes:
-    """The counts are those of `Summary`."""
+    """Counts of a step's valid, cut-off, invalid and failed answers, as in `Summary`, with their causes."""
 
     def __init__(self) -> None:
         self.rows = self.samples = self.valid = 0
@@ -50,7 +50,7 @@ class Outcomes:
             self._causes[key].examples.offer(batch.place, batch.ranks, offsets)
 
     def causes(self) -> list[Cause]:
-        """The commonest first."""
+        """Return the causes of errors, the most common first."""
         return sorted(self._causes.values(), key=lambda cause: -cause.count)
 
     def _key(self, kind: str, error: str) -> tuple[str, str | None]:

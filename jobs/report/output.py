@@ -29,14 +29,14 @@ class Output(ABC):
     name: str
     job: Job
     schema: pa.Schema | None
-    """None until the job has written a file."""
+    """The output's schema, or None until the job has written a file."""
     has_success: bool
     left_out: dict[str, str]
     """The output files that cannot be read, each with the reason."""
 
     @abstractmethod
     def batches(self, columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
-        """Yield all rows in the order of `row_index`, with the place of each batch's first."""
+        """Yield batches of all rows in `row_index` order, each with the location of its first row."""
 
     @abstractmethod
     def rows_at(self, places: Iterable[Place], columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
@@ -44,7 +44,7 @@ class Output(ABC):
 
 
 class Folder(Output):
-    """A job's output folder. Reading it claims nothing and changes no row, so the job may still be running."""
+    """A reader of a job's output folder. It takes no lock and changes no row, so the job may still be running."""
 
     def __init__(self, location: str) -> None:
         self.store = Store(location)
@@ -62,7 +62,7 @@ class Folder(Output):
         self.has_success, self.left_out, self.schema = SUCCESS in listing, {}, None
         self._parts: list[str] = []
         self.samples = 0
-        """The rows of the output files that can be read."""
+        """The total number of rows in the readable output files."""
         for _, name in sorted((shard, name) for name in listing if (shard := shard_of(name)) is not None):
             self._add_part(name)
 
@@ -132,7 +132,7 @@ def _group_starts(file: pq.ParquetFile) -> list[int]:
 
 
 class Table(Output):
-    """Answers in memory. They have no manifest, so the steps follow from the columns' names."""
+    """An in-memory table of answers. It has no manifest, so its steps are inferred from its column names."""
 
     def __init__(self, table: pa.Table, prefix: str | None) -> None:
         self.name, self.has_success, self.left_out = "table", True, {}
@@ -172,7 +172,7 @@ class Table(Output):
 
 
 def _may_be_details(kind: pa.DataType) -> bool:
-    """In pandas, the details of a step that ran on no row have no type."""
+    """Return whether a type could be a step's `_info` column: its struct, or null if pandas saw no values."""
     return bool(pa.types.is_null(kind) or (pa.types.is_struct(kind) and "answered_by" in kind.names))
 
 

@@ -23,7 +23,7 @@ _SPELLINGS = ("percent", "number", "compact", "total", "counted", "interval", "p
 
 
 class StepView:
-    """What the page shows of one step beside its figures."""
+    """The example rows, error causes and settings that the HTML page shows for one step."""
 
     def __init__(self, figures: Figures) -> None:
         causes = figures.outcomes.causes()

@@ -1,4 +1,4 @@
-"""Pictures of the PDF pages on which a row's quotes stand, with a box around each value."""
+"""Renders the PDF pages that contain a row's quotes, with a box around each quoted value."""
 
 import base64
 import io
@@ -25,13 +25,13 @@ SIDE_PIXELS = 1200
 class Outline(NamedTuple):
     quote: Quote
     box: Sequence[float]
-    """Left, top, right and bottom, as shares of the page."""
+    """The box's left, top, right and bottom edges, as fractions of the page's size."""
 
 
 class PdfPage(NamedTuple):
     number: int
     image: str
-    """A data URL."""
+    """The page's image, as a data URL."""
     outlines: list[Outline]
 
 
@@ -39,11 +39,11 @@ class Pdf(NamedTuple):
     name: str
     pages: list[PdfPage]
     note: str = ""
-    """What is not shown, and why."""
+    """A note for the reader on any pages that are not shown, and why."""
 
 
 def shown_pdf(output: Output, row: pa.RecordBatch, spans: Iterable[tuple[Quote, dict[str, Any]]]) -> Pdf | None:
-    """Render the first pages of a row's PDF that hold these spans, if the output says where its input is."""
+    """Render the first few pages of a row's PDF that contain `spans`. Return None if the input's folder is unknown."""
     if not (folder := output.job.input_folder and resolved_folder(output.job.input_folder, output.name)):
         return None
     name, outlines = row[PATH_COLUMN][0].as_py(), defaultdict[int, list[Outline]](list)

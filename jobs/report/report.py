@@ -12,9 +12,14 @@ from .evaluation import Evaluation
 
 
 class Report(Mapping[str, Any]):
-    """The result of `rayform.report`: a mapping with the keys of `rayform report --json`.
+    """The result of `rayform.report`: a read-only mapping with the keys of `rayform report --json`.
 
     A notebook displays it as the report's page, and `print` shows the main figures.
+
+    Example:
+        >>> result = rayform.report("out", gold_column="label")
+        >>> print(result["accuracy"])
+        >>> result.save("report.html")
     """
 
     def __init__(self, evaluation: Evaluation) -> None:
@@ -35,14 +40,17 @@ class Report(Mapping[str, Any]):
 
     @cached_property
     def html(self) -> str:
-        """The page, as one HTML document with no script."""
+        """The report as one self-contained HTML document with no script."""
         return page.render(self._evaluation)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the page to a local file.
+        """Write the report's HTML page to a local file.
 
         Args:
             path: The file to write, such as `report.html`.
+
+        Raises:
+            OSError: The file cannot be written.
         """
         Path(path).expanduser().write_text(self.html, encoding="utf-8")
 

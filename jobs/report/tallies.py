@@ -1,4 +1,4 @@
-"""Counts of any number of values, each in a bounded space."""
+"""Counters, distributions and samples that use bounded memory however many values they see."""
 
 import heapq
 import math
@@ -16,7 +16,7 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 class Counts(Generic[Key]):
-    """How often each value occurs. Past MAX_DISTINCT values the rarest are forgotten, and counts are lower bounds."""
+    """A counter in bounded memory. Past MAX_DISTINCT values the rarest are dropped, and counts become lower bounds."""
 
     def __init__(self) -> None:
         self.counts: Counter[Key] = Counter()
@@ -31,11 +31,11 @@ class Counts(Generic[Key]):
 
 
 class Spread:
-    """A distribution of numbers. Past MAX_BINS distinct ones, they lose their last bits until few enough are left."""
+    """A distribution of numbers in bounded memory. Past MAX_BINS distinct values, they are stored less precisely."""
 
     def __init__(self) -> None:
         self.values: NDArray[np.float64] = np.empty(0)
-        """Ascending."""
+        """The distinct values seen, in ascending order."""
         self.counts: NDArray[np.int64] = np.empty(0, np.int64)
         self.count, self.min, self.max, self.mean = 0, math.inf, -math.inf, 0.0
         self.is_integral = True
@@ -70,21 +70,21 @@ class Spread:
 
 
 class Place(NamedTuple):
-    """Where a row of the output is."""
+    """The location of an output row: its file's name and its position in that file."""
 
     part: str
     position: int
 
 
 class Picks:
-    """The few rows of the lowest rank among all that are offered."""
+    """Keeps the locations of the `count` lowest-ranked rows among all that are offered, to show as examples."""
 
     def __init__(self, count: int) -> None:
         self._count = count
         self._best: list[tuple[float, Place]] = []
 
     def offer(self, place: Callable[[int], Place], ranks: NDArray[np.float64], among: Iterable[int]) -> None:
-        """Offer the rows at the offsets `among` in a batch. `place` says where the row at an offset is."""
+        """Consider the rows of a batch at the offsets `among`. `place` maps an offset to the row's location."""
         offsets = np.fromiter(among, np.int64)
         lowest = offsets[np.argsort(ranks[offsets], kind="stable")[: self._count]].tolist()
         new = [(float(ranks[offset]), place(offset)) for offset in lowest]
@@ -96,7 +96,7 @@ class Picks:
 
 
 def shuffled_ranks(numbers: NDArray[np.int64]) -> NDArray[np.float64]:
-    """SplitMix64's hash. Two runs over the same rows then show the same ones, however they were sharded."""
+    """Hash row numbers to pseudo-random ranks with SplitMix64, so two runs sample the same rows however sharded."""
     bits = numbers.astype(np.uint64) + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)

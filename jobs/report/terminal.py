@@ -1,4 +1,4 @@
-"""The main figures, as lines of text."""
+"""Formats a report's main figures as text for the terminal."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ SHOWN_VALUES = 3
 
 
 def lines(evaluation: Evaluation) -> Iterator[str]:
-    """Yield the lines. They quote cells and answers, control characters included."""
+    """Yield the lines of the text report. They may quote cells and answers with unescaped control characters."""
     if evaluation.only is not None:
         yield from _step(evaluation.only)
         return

@@ -1,4 +1,4 @@
-"""Small copies of the images that a cell holds. Nothing is opened or fetched for one that it only names."""
+"""Makes thumbnails of the images embedded in a cell. Images given by path or URL are never opened or fetched."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ SHOWN_IMAGES = 3
 
 
 def thumbnails(value: Any) -> tuple[list[str], list[str]]:
-    """Data URLs, and words for the images that have none."""
+    """Return thumbnails of a cell's first few images as data URLs, and text notes for those that are not shown."""
     urls, notes = [], []
     images = listed(value)
     for image in images[:SHOWN_IMAGES]:

@@ -1,4 +1,4 @@
-"""Answers and gold cells as JSON values: reading them, comparing them, and naming them in a few words."""
+"""Converts answers and gold cells to JSON values, normalizes them for comparison, and gives them short labels."""
 
 import datetime
 import json
@@ -53,7 +53,7 @@ def _json_value(value: Any, kind: pa.DataType) -> Any:
 
 
 def decoded(text: str) -> Any:
-    """Return the value that a JSON text spells, or else the text."""
+    """Parse a text as JSON, or return the text itself if it is not valid JSON."""
     try:
         return msgspec.json.decode(text)
     except (ValueError, RecursionError):
@@ -61,13 +61,13 @@ def decoded(text: str) -> Any:
 
 
 class Unread(str):
-    """A gold text where a date or a number belongs, which has no reading as one, or several."""
+    """A gold value that should be a date or a number, but cannot be parsed as one or is ambiguous."""
 
 
 def aligned(gold: Any, answer: Any, kind: pa.DataType, locale: str | None = None) -> tuple[Any, Any]:
-    """Spell a gold value and an answer of the Arrow type `kind` in one way, so that `==` compares them by value.
+    """Normalize a gold value and an answer of the Arrow type `kind`, so that `==` compares them by value.
 
-    A gold value gets the same spelling whatever the answer is, or one label would count as several.
+    A gold value must normalize the same way whatever the answer is, or one label would count as several.
     """
     is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind)
     if isinstance(gold, str):
@@ -81,7 +81,7 @@ def aligned(gold: Any, answer: Any, kind: pa.DataType, locale: str | None = None
     if isinstance(gold, dict):
         if not isinstance(answer, dict):
             return {key: aligned(item, None, _member(kind, key), locale)[0] for key, item in gold.items()}, answer
-        # A struct has every key that any row has, so a null and an absent key are one.
+        # A struct has every key that any row has, so a null is the same as an absent key.
         keys = (key for key in answer | gold if key in answer or gold[key] is not None)
         members = {key: aligned(gold.get(key), answer.get(key), _member(kind, key), locale) for key in keys}
         return {key: pair[0] for key, pair in members.items()}, {key: pair[1] for key, pair in members.items()}
@@ -89,7 +89,7 @@ def aligned(gold: Any, answer: Any, kind: pa.DataType, locale: str | None = None
         given, item_kind = answer if isinstance(answer, list) else [], kind.value_type if is_list else _UNTYPED
         pairs = [aligned(item, other, item_kind, locale) for item, other in zip_longest(gold, given)]
         return [pair[0] for pair in pairs[: len(gold)]], [pair[1] for pair in pairs[: len(given)]] or answer
-    # The cells of a CSV file are text, and so are choices. Text is read as what the other side is.
+    # CSV cells and choices are always text, so text is parsed as the other side's type.
     other = gold if isinstance(answer, str | None) else answer
     if pa.types.is_boolean(kind) or (isinstance(other, bool) and not _is_numeric(kind)):
         return _boolean(gold), _boolean(answer)
@@ -107,7 +107,7 @@ def aligned(gold: Any, answer: Any, kind: pa.DataType, locale: str | None = None
 
 
 def _read(text: str, kind: Kind, locale: str | None) -> Any:
-    """Read a text that is one date or amount, such as "3 March 2031" or "$1,480.00", as a typed quote would."""
+    """Parse a date or amount such as "3 March 2031" or "$1,480.00" as a typed quote would, or return it as `Unread`."""
     bare = "".join(each for each in text if unicodedata.category(each) != "Sc").strip()
     spelling = Source(bare, locale).spellings(kind).get(bare) if len(bare) <= LABEL_CHARACTERS else None
     return _json_value(spelling.readings[0], _UNTYPED) if spelling and len(spelling.readings) == 1 else Unread(text)
@@ -141,7 +141,7 @@ def _number(value: Any) -> Any:
 
 
 def _text(value: Any, is_day: bool) -> Any:
-    """Strip a text, and give an ISO timestamp one spelling for each instant."""
+    """Strip a text's outer whitespace, and normalize an ISO timestamp so that equal instants are equal strings."""
     if not isinstance(value, str):
         return value
     if _TIMESTAMP.match(value := value.strip()):
@@ -154,7 +154,7 @@ def _text(value: Any, is_day: bool) -> Any:
 
 
 def label(value: Any) -> str:
-    """Name a value in a few words. Values that differ get different names, short of a collision of checksums."""
+    """Return a short display string for a value. A long one is cut and gets a checksum, to keep it distinct."""
     if not isinstance(value, str):
         text = json.dumps(_whole_numbers(value), ensure_ascii=False, sort_keys=True)
     else:

@@ -1,4 +1,4 @@
-"""Numbers and results as people read them."""
+"""Formats numbers and results for people to read."""
 
 from .metrics import Estimate
 
@@ -18,7 +18,7 @@ VERDICTS = {
 
 
 def percent(share: float) -> str:
-    """Only none is 0%, and only all is 100%."""
+    """Format a share as a percentage, without ever rounding to 0% or 100%."""
     if 0 < share < 0.001:
         return "<0.1%"
     if 0.999 < share < 1:
@@ -31,7 +31,7 @@ def interval(estimate: Estimate) -> str:
 
 
 def points(difference: float) -> str:
-    """Spell a difference between two shares in percentage points, with its sign."""
+    """Format a difference between two shares in percentage points, with its sign."""
     return f"{100 * difference:+.1f}".removesuffix(".0") if round(difference, 3) else "0"
 
 

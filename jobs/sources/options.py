@@ -32,7 +32,7 @@ class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
     input_version: int | None = None
     """The version of a Delta table, or the snapshot id of an Iceberg table. The default is the latest."""
     input_encoding: str | None = None
-    """The encoding of CSV and text files, such as cp1252. The default is UTF-8, and a byte order mark wins."""
+    """The encoding of CSV and text files, such as cp1252. The default is UTF-8. A byte order mark overrides it."""
     csv_delimiter: str | None = None
     """The character between cells, or `tab`. By default it is detected from the header."""
     csv_skip_lines: int | dict[str, int] | None = None
