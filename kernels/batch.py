@@ -1,4 +1,4 @@
-"""What the kernels are told about one step."""
+"""The per-step inputs of the kernels: token positions, block tables, state slots, masks and sampling settings."""
 
 from dataclasses import dataclass
 
@@ -22,36 +22,38 @@ SAMPLING_ROW = np.dtype(
     ],
     align=True,
 )
-"""How to draw from one row of logits. A top_k of 0 keeps all tokens."""
+"""The record type of the sampling settings for one row of logits. A top_k of 0 keeps all tokens."""
 
 NO_TOKEN = -1
-"""The draw from a row in which every token is ruled out."""
+"""The sampler's result for a row in which every token is masked."""
 NOT_A_NUMBER = -2
-"""The draw from a row that holds a NaN."""
+"""The sampler's result for a row whose logits include a NaN."""
 
 
 NO_BLOCK = -1
-"""In a block table, a block that a window has passed."""
+"""A block table entry for a block that has slid out of the attention window."""
 
 NO_STATE = -1
 
 
 @dataclass(slots=True)
 class Batch:
-    """The new tokens of several sequences, packed end to end, as the attention layers of one block table see them."""
+    """One step's new tokens from several sequences, packed end to end, with the block tables of one KV cache."""
 
     positions: Integers
-    """Each token's position in its own sequence. Those of one sequence ascend, and may have gaps."""
+    """Each token's position in its own sequence. Within a sequence the positions ascend, but may have gaps."""
     starts: Integers
     """Sequence i has the tokens from starts[i] up to starts[i + 1]."""
     block_tables: NDArray[np.int32]
-    """Row i lists the cache blocks of sequence i. Those that none of its tokens here can see may be NO_BLOCK."""
+    """Row i lists the cache blocks of sequence i. A block that no token in this batch attends to may be NO_BLOCK."""
     last_visible: Integers | None = None
-    """For bidirectional layers, the last position that each token sees, which is in this step. None is its own."""
+    """The last position that each token attends to in bidirectional layers, within this step. None means causal."""
 
     @classmethod
     def of_texts(cls, lengths: Integers, window: int | None = None) -> "Batch":
-        """Lay out whole sequences, each in blocks of its own. A token sees forward as far as `window` sees back."""
+        """Build an encoder's batch of whole sequences, each with its own blocks. `window` applies in both
+        directions.
+        """
         starts, blocks = np.append(0, lengths.cumsum()), -(-lengths // BLOCK_SIZE)
         tables = np.full((len(lengths), blocks.max()), NO_BLOCK, np.int32)
         tables[np.arange(blocks.max()) < blocks[:, None]] = np.arange(blocks.sum())
@@ -62,20 +64,23 @@ class Batch:
         return np.repeat(np.arange(len(self.starts) - 1), np.diff(self.starts))
 
     def slots(self) -> Integers:
-        """Where each token's key and value go, as block * BLOCK_SIZE + offset."""
+        """Return each token's slot in the KV cache, as block * BLOCK_SIZE + offset."""
         blocks = self.block_tables[self.sequence_of_tokens(), self.positions // BLOCK_SIZE]
         return blocks.astype(np.int64) * BLOCK_SIZE + self.positions % BLOCK_SIZE
 
 
 @dataclass(slots=True)
 class StateBatch:
-    """The same tokens, as recurrent layers see them. A slot that one sequence writes, no other reads or writes."""
+    """One step's tokens as recurrent layers see them: which state slots to read and write.
+
+    A slot that one sequence writes is neither read nor written by any other.
+    """
 
     starts: Integers
     sources: Integers
     """For each sequence, the slot that holds its state before its first token, or NO_STATE for zeros."""
     targets: Integers
-    """For each token, the slot that gets the state after it, or NO_STATE. A sequence's last may be its source."""
+    """For each token, the slot that stores the state after it, or NO_STATE. A sequence may end in its source slot."""
 
 
 def mask_words(vocab_size: int) -> int:

@@ -1,4 +1,4 @@
-"""Random noise as a hash, so that batching, routing and retries cannot change it. Every backend draws this noise."""
+"""Hash-based sampling randomness, which every backend shares and which batching, routing and retries cannot change."""
 
 import torch
 from torch import Tensor
@@ -6,11 +6,11 @@ from torch import Tensor
 _WORD = 2**32 - 1
 _DOUBLE_WORD = 2**64 - 1
 MULTIPLIERS = (0x85EBCA6B, 0xC2B2AE35)
-"""MurmurHash3's finaliser."""
+"""The constants of MurmurHash3's finalizer."""
 
 
 def mix(key: int, value: int) -> int:
-    """A 64-bit key that depends on both arguments, by SplitMix64's finaliser."""
+    """Derive a new 64-bit random key from `key` and `value`, with SplitMix64's finalizer."""
     bits = (key + (value + 1) * 0x9E3779B97F4A7C15) & _DOUBLE_WORD
     bits = ((bits ^ bits >> 30) * 0xBF58476D1CE4E5B9) & _DOUBLE_WORD
     bits = ((bits ^ bits >> 27) * 0x94D049BB133111EB) & _DOUBLE_WORD
@@ -18,7 +18,10 @@ def mix(key: int, value: int) -> int:
 
 
 def waiting_times(keys: Tensor, vocab_size: int) -> Tensor:
-    """An exponential variate for each key and token. The token with the largest probability / time is a fair draw."""
+    """Return a deterministic Exp(1) random number for each key and token, as [keys, vocab_size].
+
+    Taking the token with the largest probability / time samples from the distribution (the exponential race).
+    """
     tokens = torch.arange(vocab_size, device=keys.device)
     low, high = keys[:, None] & _WORD, keys[:, None] >> 32 & _WORD
     bits = _scramble(_scramble(tokens ^ low) ^ high)

@@ -1,4 +1,4 @@
-"""A matrix in its few bits, as every checkpoint format hands it to the kernels."""
+"""Quantized weight matrices, in the one form to which every checkpoint format is converted for the kernels."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,9 +14,9 @@ SMALLEST_GROUP = 16
 _FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6)
 _LARGEST_CODES = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 _DEVIATIONS = {"int8": 74, "fp8": 100, "int4": 5, "mxfp4": 3}
-"""Of the values of all the codes."""
+"""The approximate standard deviation of each kind's code values, for scaling random weights."""
 _VALUES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
-"""Rounding goes through float32, which should stay in a CPU's cache, and never takes much of a GPU's memory."""
+"""How many values are quantized at a time, so that their float32 copy fits a CPU's cache or little GPU memory."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Scheme:
 
     kind: Kind
     group: int | None = None
-    """None where a row has one scale."""
+    """The number of inputs that share a scale, or None if each row has one scale."""
     has_zeros: bool = False
 
     @property
@@ -38,7 +38,7 @@ class Scheme:
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """A weight is (its code's value - zero) * scale. Each output has a zero and a scale for each group of inputs."""
+    """A quantized matrix. Each weight is (code value - zero) * scale, with a zero and scale per row and group."""
 
     kind: Kind
     codes: Tensor
@@ -46,13 +46,13 @@ class Quantized:
     scales: Tensor
     """[outputs, groups], in any floating type."""
     group: int
-    """The inputs that share a scale: all of them, or a multiple of 16. The last group may have fewer."""
+    """The number of inputs that share a scale: all of them, or a multiple of 16. The last group may have fewer."""
     zeros: Tensor | None = None
-    """[outputs, groups] of uint8, only for int4. Without them, its zero is 8."""
+    """The zero points, as [outputs, groups] of uint8, only for int4. If None, int4's zero point is 8."""
 
     @classmethod
     def round(cls, matrix: Tensor, kind: Kind, device: torch.device, peaks: Tensor | None = None) -> "Quantized":
-        """The nearest int8 or fp8 values, with a scale for each row: from its largest magnitude, or from its peak."""
+        """Quantize a matrix to int8 or fp8 by rounding, scaling each row by its largest magnitude or by `peaks`."""
         dtype, largest = _LARGEST_CODES[kind]
         codes, scales = (
             torch.empty(matrix.shape, dtype=dtype, device=device),
@@ -70,7 +70,7 @@ class Quantized:
     def random(
         cls, scheme: Scheme, shape: tuple[int, int], deviation: float, generator: torch.Generator
     ) -> "Quantized":
-        """Every code that is a number, with scales that give the weights about that standard deviation."""
+        """Return a random quantized matrix with no NaN codes, whose weights have about the standard `deviation`."""
         (outputs, inputs), device = shape, generator.device
         group = min(scheme.group or inputs, inputs)
         groups = outputs, -(-inputs // group)
@@ -89,7 +89,7 @@ class Quantized:
 
     @classmethod
     def cat(cls, parts: Sequence["Quantized"]) -> "Quantized":
-        """One with the rows of them all, which have one scheme."""
+        """Concatenate the rows of matrices that have the same quantization scheme."""
         first = parts[0]
         codes = torch.cat([part.codes.view(torch.uint8) for part in parts]).view(first.codes.dtype)
         zeros = [part.zeros for part in parts if part.zeros is not None]
@@ -111,13 +111,13 @@ class Quantized:
         return self.map(lambda tensor: tensor[rows])
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Quantized":
-        """With each of its tensors changed. Codes pass as bytes, since torch lacks most operations on float8."""
+        """Apply `change` to the codes, scales and zeros. Codes pass as bytes, since torch has few float8 operations."""
         codes = change(self.codes.view(torch.uint8)).view(self.codes.dtype)
         zeros = None if self.zeros is None else change(self.zeros)
         return replace(self, codes=codes, scales=change(self.scales), zeros=zeros)
 
     def columns(self, start: int, stop: int) -> "Quantized":
-        """A cut inside a group leaves smaller groups, which repeat its scale."""
+        """Return the input columns from `start` to `stop`. Cutting a group makes smaller groups with the same scale."""
         is_within_one = start // self.group == (stop - 1) // self.group
         group, per_byte = stop - start if is_within_one else math.gcd(self.group, start), 8 // self.scheme.bits
         if start % per_byte or stop % per_byte or (group % SMALLEST_GROUP and not is_within_one):
@@ -127,7 +127,7 @@ class Quantized:
         return Quantized(self.kind, codes, self.scales[:, groups], group, None if zeros is None else zeros[:, groups])
 
     def dequantize(self) -> Tensor:
-        """[outputs, inputs], in float32."""
+        """Return the weights as an [outputs, inputs] float32 matrix."""
         groups = torch.arange(self.shape[1], device=self.codes.device) // self.group
         if self.kind in _LARGEST_CODES:
             values = self.codes.float()

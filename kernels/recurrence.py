@@ -1,4 +1,7 @@
-"""The recurrent layers in plain torch, one token at a time. A state is a convolution's last inputs, then a matrix."""
+"""Reference recurrent layers in plain torch, run token by token.
+
+A sequence's state is its convolution's last inputs, followed by the recurrent matrix.
+"""
 
 import itertools
 

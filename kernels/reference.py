@@ -19,7 +19,7 @@ from .quantized import Quantized
 from .specs import Activation, Attention, Experts, Function, LayerNorm, Norm, Recurrence, Rotary, Routing, Weight
 
 _QUERIES_AT_ONCE = 128
-"""It bounds the memory for the scores of a long prompt."""
+"""The number of queries attended at a time, which bounds the memory for a long prompt's attention scores."""
 
 
 _FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
@@ -33,7 +33,7 @@ _FUNCTIONS: dict[Function, Callable[[Tensor], Tensor]] = {
 
 @dataclass(slots=True)
 class Plan:
-    """A batch on the device, with whatever its backend works out once for all layers."""
+    """A batch uploaded to the device, with any metadata that its backend computes once for all layers."""
 
     batch: Batch
     positions: Tensor
@@ -46,10 +46,10 @@ class StatePlan:
 
 
 class Kernels:
-    """Operations write into `out`, so that a step can run in buffers that were allocated once.
+    """The kernel interface and its reference implementation. Operations write into preallocated `out` buffers.
 
-    Activations are contiguous, unless an operation says that it takes columns: a slice of a wider buffer's rows.
-    A cache has gaps between its blocks, and what has not been written to it may be anything, NaN too.
+    Activations are contiguous, unless an operation says that it accepts column slices of a wider buffer. A cache has
+    gaps between its blocks, and its unwritten parts may hold anything, even NaN.
     """
 
     recordable = False
@@ -57,26 +57,28 @@ class Kernels:
     asynchronous = False
     """Whether the host is free while the device works."""
     free_tokens = 0
-    """A step with fewer tokens takes nearly as long as one with this many, since it waits for the weights."""
+    """The batch size in tokens up to which a step is bound by reading the weights, so more tokens cost almost
+    nothing.
+    """
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
-        """Of what is multiplied with weights and the KV cache, and of those too unless a backend keeps them smaller."""
+        """The type of matrix product inputs, and of weights and the KV cache unless a backend stores those smaller."""
         self.sum_dtype = dtype
-        """Of the results of products: the residual stream, and queries, keys and values before they are cached."""
+        """The type of matrix product results: the residual stream, and queries, keys and values before caching."""
 
     def stage(self, array: NDArray[Any]) -> Tensor:
-        """For a GPU, a pinned copy, which torch does not reuse before the device has read it."""
+        """Wrap an array as a host tensor. For a GPU it is a pinned copy, which torch keeps until it has been read."""
         tensor = torch.from_numpy(array)
         return tensor.pin_memory() if self.device.type == "cuda" else tensor
 
     def upload(self, array: NDArray[Any]) -> Tensor:
-        """The array on the device, without waiting for the work that is queued there."""
+        """Copy an array to the device, without waiting for the work that is queued there."""
         return self.stage(array).to(self.device, non_blocking=True)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """Memory that lasts as long as the engine."""
+        """Allocate a zeroed tensor on the device that lives as long as the engine."""
         return torch.zeros(shape, dtype=dtype, device=self.device)
 
     # Rows
@@ -88,19 +90,22 @@ class Kernels:
         out.copy_(inputs)
 
     def rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor) -> None:
-        """It takes columns, and may work in place."""
+        """Write the RMS norm of `inputs` to `out`. It accepts column slices, and may work in place."""
         out.copy_(_normed(inputs, norm))
 
     def add_rms_norm(self, inputs: Tensor, norm: Norm, out: Tensor, scale: float = 1) -> None:
-        """The scale multiplies the sum."""
+        """Compute `out = (out + rms_norm(inputs)) * scale`."""
         out.copy_((out + _normed(inputs, norm)) * scale)
 
     def layer_norm(self, inputs: Tensor, norm: LayerNorm, out: Tensor) -> None:
-        """It may work in place."""
+        """Write the layer norm of `inputs` to `out`, which may be the same tensor."""
         out.copy_(functional.layer_norm(inputs.float(), norm.scale.shape, norm.scale, norm.bias, norm.epsilon))
 
     def gate(self, values: Tensor, gates: Tensor, function: Function, out: Tensor) -> None:
-        """values * function(gates). It takes columns, may work in place, and one gate may serve a whole row."""
+        """Compute `out = values * function(gates)`, where `gates` may have one column.
+
+        It accepts column slices, and may work in place.
+        """
         out.copy_(values * _FUNCTIONS[function](gates.float()))
 
     # Products
@@ -112,11 +117,11 @@ class Kernels:
     def pack(
         self, matrix: Tensor | Quantized, bias: Tensor | None = None, activation: Activation | None = None
     ) -> Weight:
-        """Prepare an [outputs, inputs] matrix, which is contiguous. Its bias is in `dtype`."""
+        """Convert a contiguous [outputs, inputs] matrix and its bias, in `dtype`, to the backend's weight layout."""
         return Weight(matrix, bias, len(matrix) // (2 if activation and activation.gated else 1), activation)
 
     def pack_tied(self, matrix: Tensor) -> tuple[Any, Weight]:
-        """An embedding that is also the head: a table for `take_rows`, and a weight. They share memory if they can.
+        """Pack tied embeddings as a table for `take_rows` and a weight for the LM head, sharing memory if possible.
 
         The matrix is as the checkpoint has it, in any floating type, and must not be kept.
         """
@@ -124,7 +129,7 @@ class Kernels:
         return table, self.pack(table)
 
     def linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
-        """With the weight's activation, if it has one."""
+        """Apply a linear layer to `inputs`, followed by the weight's activation if it has one."""
         out.copy_(activated(_product(inputs, weight), weight.activation))
 
     def add_linear(self, inputs: Tensor, weight: Weight, out: Tensor) -> None:
@@ -133,7 +138,7 @@ class Kernels:
     def masked_linear(
         self, inputs: Tensor, weight: Weight, masks: Masks | Tensor | None, out: Tensor, softcap: float | None = None
     ) -> None:
-        """Logits, in float32. A backend need not compute those that are masked."""
+        """Compute float32 logits, with -inf for tokens that `masks` forbids. A backend may skip computing those."""
         self.linear(inputs, weight, out)
         if softcap:
             out.div_(softcap).tanh_().mul_(softcap)
@@ -141,28 +146,28 @@ class Kernels:
             self.apply_masks(out, masks)
 
     def pack_heads(self, matrices: Tensor) -> Any:
-        """Prepare [heads, outputs, inputs] matrices."""
+        """Pack [heads, outputs, inputs] matrices for `head_linear`."""
         return matrices
 
     def head_linear(self, inputs: Tensor, packed: Any, out: Tensor) -> None:
-        """Each head of [tokens, heads * inputs] times its own matrix."""
+        """Multiply each head of `inputs`, which is [tokens, heads * inputs], by that head's own matrix."""
         out.copy_(torch.einsum("thi,hoi->tho", inputs.unflatten(1, (len(packed), -1)), packed).flatten(1))
 
     # Experts
 
     def pack_router(self, matrix: Tensor, bias: Tensor | None = None) -> Any:
-        """The matrix may be in float32 whatever `dtype` is, since rounding it would choose other experts."""
+        """Pack an MoE router for `route`. The matrix may be float32, since rounding it would choose other experts."""
         return Weight(matrix, bias, len(matrix))
 
     def route(self, inputs: Tensor, router: Any, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each token's experts and their shares, as [tokens, per_token] in int64 and float32, in any order."""
+        """Return each token's chosen experts (int64) and their weights (float32), as [tokens, per_token], unordered."""
         bias = None if router.bias is None else router.bias.float()
         return choose_experts(functional.linear(inputs.float(), router.matrix.float(), bias), routing)
 
     def pack_experts(
         self, matrices: Tensor | Sequence[Quantized], biases: Tensor | None = None, activation: Activation | None = None
     ) -> Any:
-        """Prepare [experts, outputs, inputs] matrices of one scheme, as the `up` or the `down` of `Experts`."""
+        """Pack [experts, outputs, inputs] matrices of one quantization scheme, as the `up` or `down` of `Experts`."""
         return [
             self.pack(each, None if biases is None else biases[index], activation)
             for index, each in enumerate(matrices)
@@ -188,16 +193,18 @@ class Kernels:
         return self.dtype
 
     def block_shape(self, layer: Attention) -> tuple[int, ...]:
-        """The shape of one layer's keys and values for BLOCK_SIZE tokens. A cache is [blocks, *block_shape]."""
+        """Return the shape of one layer's keys and values for BLOCK_SIZE tokens. A cache is [blocks, *block_shape]."""
         return 1 if layer.latent else 2, BLOCK_SIZE, layer.kv_heads, layer.head_size
 
     def copy_blocks(self, memory: Tensor, copies: list[tuple[int, int, int]]) -> None:
-        """In order, each (source, target, length) within the bytes of `memory`. All are multiples of 16."""
+        """Copy byte ranges within `memory`, in order. Each is (source, target, length), all multiples of 16."""
         for source, target, length in copies:
             memory[target : target + length] = memory[source : source + length]
 
     def store(self, qkv: Tensor, layer: Attention, rotary: Rotary, cache: Tensor | None, plan: Plan) -> None:
-        """A row has queries, keys and values, and maybe more. The queries change in place, and the rest is cached.
+        """Apply the norms and rotary embedding, to the queries in place, and write the keys and values to the cache.
+
+        A row of `qkv` has queries, keys and values, and maybe further columns.
 
         A layer that reads another's cache passes none, and its rows have only queries.
         """
@@ -214,7 +221,10 @@ class Kernels:
     def store_latent(
         self, queries: Tensor, keys: Tensor, layer: Attention, rotary: Rotary, cache: Tensor, plan: Plan
     ) -> None:
-        """Each head is a part that rotates, then the latent. Of the norms there is only the key's, for its latent."""
+        """Rotate the queries in place and cache the keys, for multi-head latent attention.
+
+        Each head is its rotary part followed by the latent. Only the key's latent is normalized.
+        """
         heads = queries.unflatten(1, (layer.heads, layer.head_size))
         heads.copy_(_rotated(heads.float(), rotary.angles))
         joined = torch.cat([keys[:, : -layer.latent].float(), _normed(keys[:, -layer.latent :], rotary.key_norm)], 1)
@@ -224,9 +234,9 @@ class Kernels:
     def attend(
         self, qkv: Tensor, layer: Attention, cache: Tensor, plan: Plan, out: Tensor, sinks: Tensor | None = None
     ) -> None:
-        """Each token's attention over its own sequence in the cache, into [tokens, heads * value_size].
+        """Compute each token's attention over its own sequence in the cache, into [tokens, heads * value_size].
 
-        A row starts with its queries. A sink is one more score for each head, which has no value.
+        Each row of `qkv` starts with its queries. `sinks` adds one score per head to the softmax, with no value.
         """
         self._attend(qkv, layer, cache, plan, out, sinks, None)
 
@@ -284,11 +294,13 @@ class Kernels:
         return StatePlan(batch)
 
     def state_size(self, layer: Recurrence) -> int:
-        """The float32 words of one sequence's state, in a layout of the backend's own. States are [slots, size]."""
+        """Return the size of one sequence's recurrent state in float32 words. Each backend has its own layout."""
         return recurrence.state_size(layer)
 
     def recur(self, projected: Tensor, layer: Recurrence, states: Tensor, plan: StatePlan, out: Tensor) -> None:
-        """Run each sequence's rows through the layer, from its source state, and keep the states that have targets."""
+        """Run a recurrent layer over each sequence's rows from its source state, and save states to the target
+        slots.
+        """
         recurrence.recur(projected, layer, states, plan.batch, out)
 
     # Sampling
@@ -299,18 +311,21 @@ class Kernels:
         logits.masked_fill_(bits.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
 
     def mask_words(self, masks: Masks | Tensor) -> Tensor:
-        """Masks as int32 on the device, where a GPU may already have them."""
+        """Return token masks as an int32 tensor on the device, uploading them unless they are there already."""
         return masks if isinstance(masks, Tensor) else self.upload(masks.view(np.int32))
 
     def penalize(self, logits: Tensor, places: Integers, changes: NDArray[np.float32]) -> None:
-        """Each distinct place in the flattened logits has a row of `changes`: a bias, a divisor and a deduction."""
+        """Apply logit biases and penalties in place, at the distinct indices `places` of the flattened logits.
+
+        Each row of `changes` holds a bias, a repetition penalty to divide by, and an amount to subtract.
+        """
         flat, indices = logits.view(-1), self.upload(places)
         biases, divisors, deductions = self.upload(changes).T
         biased = flat[indices] + biases  # The bias comes first, so that the repetition penalty scales it too.
         flat[indices] = torch.where(biased > 0, biased / divisors, biased * divisors) - deductions
 
     def sample(self, logits: Tensor, rows: NDArray[np.void]) -> list[int]:
-        """Draw from each row of float32 logits as its SAMPLING_ROW says. The logits may be overwritten."""
+        """Sample a token from each row of float32 logits, by its SAMPLING_ROW. The logits may be overwritten."""
         keys, top_k, temperature, top_p, min_p = (
             torch.from_numpy(column.copy()).to(self.device)[:, None]
             for column in (
@@ -335,7 +350,7 @@ class Kernels:
         return tokens.masked_fill(best == -torch.inf, NO_TOKEN).masked_fill(has_nan, NOT_A_NUMBER)[:, 0].tolist()
 
     def draw(self, logits: Tensor, rows: NDArray[np.void]) -> Tensor:
-        """As `sample`, but the tokens stay on the device, in int32."""
+        """Sample tokens as `sample` does, but return them as an int32 tensor on the device."""
         return self.upload(np.array(self.sample(logits, rows), np.int32))
 
 

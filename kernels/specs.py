@@ -1,4 +1,4 @@
-"""What the kernels are told about a layer. Their tensors are float32 unless they are a `Weight`."""
+"""Descriptions of layers for the kernels. Their tensors are float32, except those in a `Weight`."""
 
 import math
 from dataclasses import dataclass
@@ -13,24 +13,24 @@ Function = Literal["silu", "gelu", "gelu_tanh", "relu2", "sigmoid", "swiglu_oai"
 
 @dataclass(frozen=True, slots=True)
 class Activation:
-    """What follows the first product of a feed-forward layer."""
+    """The activation function after a feed-forward layer's first matrix product."""
 
     function: Function = "silu"
     gated: bool = True
-    """The matrix has the rows of the gate, then those that it gates."""
+    """Whether the activation is gated. The matrix then has the gate's rows first, and the value's rows after them."""
     alpha: float = 1.0
     limit: float = math.inf
-    """For swiglu_oai, which is gate * sigmoid(alpha * gate) * (value + 1), with both clamped to the limit."""
+    """The clamp of swiglu_oai, which is gate * sigmoid(alpha * gate) * (value + 1), for both gate and value."""
 
 
 @dataclass(slots=True)
 class Weight:
-    """A linear layer, in the layout that its backend likes."""
+    """A linear layer's matrix, bias and activation, packed in its backend's layout."""
 
     matrix: Tensor | Quantized
     bias: Tensor | None
     outputs: int
-    """After the activation, if it has one."""
+    """The number of outputs after the activation. A gated activation halves the matrix's rows."""
     activation: Activation | None = None
 
 
@@ -41,7 +41,7 @@ class Norm:
     scale: Tensor
     epsilon: float
     groups: int = 1
-    """A row is so many equal parts, each of which is normed by itself."""
+    """The number of equal parts of a row, each of which is normalized separately."""
 
 
 @dataclass(slots=True)
@@ -55,16 +55,16 @@ class LayerNorm:
 
 @dataclass(slots=True)
 class Rotary:
-    """What happens to each head between its projection and the cache, in this order."""
+    """The norms, rotary embedding and scaling applied to attention heads after their projection, in that order."""
 
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     value_norm: Norm | None = None
-    """The three have one epsilon. Queries and keys have a norm together or not at all, where a layer has both."""
+    """The norm of each value head. All three norms share one epsilon, and queries and keys both have one or neither."""
     angles: Tensor | None = None
-    """[tokens, 2, angles]: the cosines, then the sines. They turn the two halves of a head's first 2 * angles."""
+    """The rotary cosines and sines, as [tokens, 2, n]. They rotate the two halves of a head's first 2 * n values."""
     query_scales: Tensor | None = None
-    """[tokens]"""
+    """A factor for each token's queries, as [tokens]."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,18 +76,18 @@ class Attention:
     head_size: int
     scale: float
     window: int | None = None
-    """A token sees itself and the window - 1 tokens before it."""
+    """The sliding window's size: a token attends to itself and the window - 1 tokens before it."""
     softcap: float | None = None
     chunk: int | None = None
-    """A token sees only those with the same position // chunk."""
+    """The chunk size of chunked attention: a token attends only to tokens with the same position // chunk."""
     latent: int = 0
-    """If set, there is one key and no value: a key's last `latent` values serve as its value."""
+    """The latent size in multi-head latent attention, or 0. The one key's last `latent` entries serve as the value."""
     bidirectional: bool = False
-    """A token sees forward too, up to its entry in the batch's `last_visible`."""
+    """Whether a token also attends forward, up to its entry in the batch's `last_visible`."""
     cached: bool = True
-    """False for an encoder, whose texts are whole in one step."""
+    """Whether the layer uses the KV cache. An encoder does not, since it processes whole texts in one step."""
     biased: bool = False
-    """In an encoder, each score gets a bias for its head and for the distance from the query to the key."""
+    """Whether an encoder adds a relative position bias, by head and query-key distance, to each attention score."""
 
     @property
     def value_size(self) -> int:
@@ -96,49 +96,49 @@ class Attention:
 
 @dataclass(slots=True)
 class Routing:
-    """How each token's experts, and their shares of its result, follow from the router's scores."""
+    """How an MoE router's scores determine each token's experts and their weights."""
 
     per_token: int
     function: Literal["softmax", "sigmoid"]
     normalized: bool
-    """The shares of the chosen experts add up to one, before they are scaled."""
+    """Whether the chosen experts' weights are normalized to sum to one, before `scales` is applied."""
     scales: Tensor
-    """[experts], which multiply the shares."""
+    """A factor for each expert's weight, as [experts]."""
     bias: Tensor | None = None
-    """[experts], added to the shares only to choose among them."""
+    """A bias for each expert, as [experts], which affects which experts are chosen but not their weights."""
     groups: int = 1
     kept_groups: int = 1
-    """Experts come only from the groups whose two best add up to the most."""
+    """How many groups experts may be chosen from. Groups are ranked by the sum of their two best scores."""
 
 
 @dataclass(slots=True)
 class Experts:
-    """One rank's experts, in the layout that its backend likes."""
+    """The experts of an MoE layer that one rank holds, packed in its backend's layout."""
 
     up: Any
     down: Any
     first: int
-    """The router's number for the first of them. Those of other ranks add nothing."""
+    """The router's index of this rank's first expert. Experts of other ranks are skipped."""
     count: int
     scales_inputs: bool = False
-    """A share multiplies what goes into its expert, and not what comes out."""
+    """Whether a routing weight multiplies its expert's input instead of its output."""
     activation: Activation = Activation()
-    """The one that `up` was packed with."""
+    """The activation that `up` was packed with."""
 
 
 @dataclass(slots=True)
 class Convolution:
-    """A causal convolution of each channel by itself. Its state is its last inputs."""
+    """A depthwise causal convolution. Its state is its last inputs."""
 
     weight: Tensor
-    """[taps, channels]. The last tap meets the token itself."""
+    """The filter, as [taps, channels]. The last tap applies to the current token."""
     bias: Tensor
-    """[channels]"""
+    """The bias, as [channels]."""
 
 
 @dataclass(slots=True)
 class ShortConvolution:
-    """LFM2's. A row is [b, c, x], and the result is c * convolution(b * x)."""
+    """LFM2's gated short convolution. An input row is [b, c, x], and the result is c * convolution(b * x)."""
 
     convolution: Convolution
 
@@ -156,7 +156,7 @@ class DeltaNet:
     """[heads], negative. At each token the state shrinks by exp(decay * softplus(a + step_bias))."""
     step_bias: Tensor
     norm: Norm
-    """Of one head's result, which SiLU of z then gates."""
+    """The RMS norm of each head's result, which is then gated by SiLU(z)."""
 
 
 @dataclass(slots=True)
@@ -172,7 +172,7 @@ class Mamba:
     """[heads], negative. At each token the state shrinks by exp(decay * step)."""
     step_bias: Tensor
     step_limits: tuple[float, float]
-    """The step is softplus(dt + step_bias), clamped to these."""
+    """The lower and upper clamp of the step size, softplus(dt + step_bias)."""
     skip: Tensor
     """[heads]: how much of x goes straight into the result, which SiLU of z then gates."""
 

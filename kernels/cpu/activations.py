@@ -1,4 +1,4 @@
-"""Activation functions on vectors. A kernel is told which one as data, so that it is compiled only once."""
+"""SIMD activation functions. A kernel gets its function as data, a "curve", so that it is compiled only once."""
 
 import math
 from functools import cache
@@ -15,7 +15,7 @@ _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
 
 @cache
 def curve_of(function: str, alpha: float = 1, limit: float = math.inf) -> Array:
-    """A function as the kernels take it. The limit of "softcap" is its cap."""
+    """Encode an activation function and its parameters as an array for the kernels. `limit` is "softcap"'s cap."""
     return np.array([_FUNCTIONS.index(function), alpha, limit], np.float32)
 
 
@@ -46,7 +46,7 @@ def activate(values: Vector, curve: Array) -> Vector:
 
 @helper
 def _gelu(values: Vector) -> Vector:
-    """max(x, 0) - |x| * P(Z > |x|), within 1e-6. The series is a minimax fit of that tail's binary logarithm."""
+    """Compute GELU as max(x, 0) - |x| * P(Z > |x|), within 1e-6, from a minimax fit of that tail's log2."""
     sizes = maximum(values, 0.0 - values)
     series = ((sizes * -0.00048811722 + 0.00719880539) * sizes - 0.0521468027) * sizes - 0.459595711
     return maximum(0.0, values) - sizes * exp2((series * sizes - 1.15100058) * sizes - 1.0)
@@ -67,7 +67,7 @@ def _tanh(values: Vector) -> Vector:
 
 @helper
 def softplus(values: Vector) -> Vector:
-    """max(x, 0) + log1p(y) for y = exp(-|x|), by the series of 2 atanh(y / (2 + y))."""
+    """Compute softplus as max(x, 0) + log1p(y), where y = exp(-|x|), by the series of 2 atanh(y / (2 + y))."""
     small = exp2(maximum(values, 0.0 - values) * -LOG2_E)
     ratios = small / (small + 2.0)
     series = splat(0.0)

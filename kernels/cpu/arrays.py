@@ -1,4 +1,4 @@
-"""Tensors as the arrays that kernels take, and the memory that they work in."""
+"""NumPy views of tensors for the numba kernels, and scratch memory for them."""
 
 import math
 from typing import Any
@@ -13,7 +13,7 @@ PAGE_BYTES = 4096
 
 
 def array_of(tensor: Tensor) -> Array:
-    """The tensor's memory, for numba. The view is remembered, since making it costs more than a small kernel."""
+    """Return a NumPy view of a contiguous tensor. It is cached, since making it costs more than a small kernel."""
     try:
         return tensor.__dict__["array"]
     except KeyError:
@@ -23,9 +23,9 @@ def array_of(tensor: Tensor) -> Array:
 
 
 def rows_of(tensor: Tensor) -> Array:
-    """For a tensor with gaps between its rows, a matrix whose rows take in the gaps, which kernels must not touch.
+    """Return a cached 2D NumPy view of a tensor, in which each row includes any stride gap after it.
 
-    That is contiguous, so numba needs no second version of a kernel for it.
+    Kernels must not touch the gaps. The view is contiguous, so numba needs no second version of a kernel for it.
     """
     try:
         return tensor.__dict__["rows"]
@@ -47,13 +47,13 @@ def _view(tensor: Tensor) -> Array:
 
 
 def pages(size: int) -> Array:
-    """So many bytes of zeros, in huge pages if they are many: NumPy asks for those, and torch does not."""
+    """Allocate `size` zeroed, page-aligned bytes. NumPy uses huge pages for large buffers, which torch does not."""
     memory = np.zeros(size + PAGE_BYTES, np.uint8)
     return memory[-memory.ctypes.data % PAGE_BYTES :][:size]
 
 
 class Workspace:
-    """Room for results that last only as long as one operation. It grows to the largest that was asked for."""
+    """Reusable scratch memory for one operation's temporary results. It grows to the largest size requested."""
 
     def __init__(self) -> None:
         self._memory = pages(0)

@@ -38,22 +38,25 @@ from .simd import (
 from .tile import CACHE_LINE, CELLS, COLUMNS, ROWS, multiply_tile
 
 RUN = 12
-"""Tokens that a thread takes at a time, for one kv head."""
+"""The most tokens in a run, which is the unit of work that a thread takes for one KV head."""
 RUN_ROWS = 192
-"""A run is shorter where its tokens' heads would be more than this, since their sums must stay in L2."""
+"""The most rows (tokens times query heads) in a run, so that their accumulators stay in the L2 cache."""
 HEADROOM = 8.0
-"""A row's weights are 2 ** (score - level). Its level moves only when a score is this far above it, which is rare."""
+"""How far a score may exceed a row's running maximum in the online softmax, in log2, before the row is rescaled."""
 
 Rules = tuple[int, int, int, int, int, float, float]
-"""The tokens in a run, the kv heads, the heads for each, the sizes of a key and a value, the scale and the softcap."""
+"""The tokens per run, KV heads, query heads per KV head, key size, value size, scale and softcap."""
 Scratch = tuple[Array, Array, Array, Array, Array]
-"""For each row of a run: its query, its span, its level and its sum of weights, and [panel, row, 64] weighted
-values. Then the weights of one tile."""
+"""A thread's scratch arrays. For each row of a run: its query, its visible span, its softmax maximum and sum, and its
+weighted values as [panel, row, 64]. The last array holds one tile's attention weights.
+"""
 
 
 @kernel()
 def plan_visits(spans: Array, sequences: Array, block_tables: Array, run: int) -> tuple[Array, Array]:
-    """Rows of (block, its first position, first token, end token), and where each run's rows start.
+    """List the cache blocks that each run of `run` tokens must visit.
+
+    Return rows of (block, its first position, first token, end token), and the index of each run's first row.
 
     A token's span is the first and the last position that it sees.
     """
@@ -96,7 +99,7 @@ def attend(
     scratch: Scratch,
     out: Array,
 ) -> None:
-    """Each array of `scratch` has one more axis in front, for the threads. `sinks` may be empty."""
+    """Compute paged attention into `out`. Each `scratch` array has a leading thread axis. `sinks` may be empty."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
     # A parallel loop cannot take tuples in.
@@ -172,7 +175,9 @@ def _attend_runs(
 def _visit(
     block: Pointer, origin: int, first: int, end: int, rules: Rules, scratch: Scratch, upcoming: Pointer, itemsize: int
 ) -> None:
-    """Fold one block, whose first token is at `origin`, into these rows. Meanwhile, fetch the upcoming block."""
+    """Add one cache block, starting at position `origin`, to the attention of rows `first` to `end`. Prefetch the
+    next.
+    """
     size, _, scale, softcap = rules[3:]
     queries, places, tallies, values, weights = scratch
     sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)
@@ -206,7 +211,7 @@ def _weigh(
     row: int,
     weights: Pointer,
 ) -> None:
-    """Turn one row's scores for a block into weights."""
+    """Turn one row's attention scores for a block into weights, and update the row's online softmax."""
     first = _scores(sums, start, visible, scale, softcap)
     second = _scores(sums, start + LANES, visible >> LANES, scale, softcap)
     third = _scores(sums, start + 2 * LANES, visible >> 2 * LANES, scale, softcap)
@@ -232,7 +237,7 @@ def _weigh(
 
 @helper
 def _scores(sums: Pointer, offset: int, visible: int, scale: float, softcap: float) -> Vector:
-    """In powers of two."""
+    """Return 16 scaled and soft-capped attention scores as base-2 exponents, with -inf where not `visible`."""
     scores = load(sums, offset) * (scale * LOG2_E)
     if softcap:
         scores = (1.0 - 2.0 / (exp2(scores * (2 / softcap)) + 1.0)) * (softcap * LOG2_E)

@@ -1,4 +1,4 @@
-"""The tuned kernels behind the interface of the reference."""
+"""The CPU backend: implements the `Kernels` interface with numba kernels."""
 
 import math
 from collections.abc import Sequence
@@ -48,11 +48,11 @@ _AttentionArguments = tuple[Array, Array, Array, attention.Rules, attention.Scra
 @dataclass(slots=True)
 class CpuPlan(Plan):
     arguments: dict[Attention, _AttentionArguments] = field(default_factory=dict)
-    """What `attention.attend` is told about each kind of layer in this step, once one has asked."""
+    """The arguments of `attention.attend` for each kind of layer in this step, computed on first use."""
 
 
 class CpuKernels(Kernels):
-    """For float32 and bfloat16. Sums are float32 either way. Use it from the thread that made it."""
+    """Kernels for float32 and bfloat16 on CPUs, which sum in float32. Use them only from the thread that made them."""
 
     free_tokens = 32
 
@@ -71,7 +71,7 @@ class CpuKernels(Kernels):
         self._scan_scratch: dict[bytes, scan.Scratch] = {}
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-        """In huge pages, since a step strides through more than the TLB spans."""
+        """Allocate a zeroed tensor in huge pages, since a step reads more memory than the TLB otherwise covers."""
         size = math.prod(shape) * dtype.itemsize
         if self._free_space.size < size:
             self._free_space = pages(max(size, SLAB_BYTES))
@@ -175,7 +175,7 @@ class CpuKernels(Kernels):
     # Experts
 
     def pack_router(self, matrix: Tensor, bias: Tensor | None = None) -> list[Panels]:
-        """What rounding to `dtype` takes from the matrix is a second one."""
+        """Pack a router as its matrix rounded to `dtype`, plus a second matrix with any rounding error."""
         rounded = matrix.to(self.dtype)
         parts = [self._packer.pack(rounded, bias)]
         if (rest := matrix - rounded).any():
@@ -267,7 +267,7 @@ class CpuKernels(Kernels):
     def attend_within(
         self, qkv: Tensor, layer: Attention, angles: Tensor | None, biases: Tensor | None, plan: Plan, out: Tensor
     ) -> None:
-        if angles is not None:  # The keys follow the queries, so they can turn in place as further queries.
+        if angles is not None:  # The keys follow the queries, so rotate them as extra query heads.
             self.store(qkv, replace(layer, heads=2 * layer.heads), Rotary(angles=angles), None, plan)
         batch, size = plan.batch, layer.head_size
         lengths, tops = np.diff(batch.starts), np.flatnonzero(batch.positions % encoder_attention.RUN == 0)

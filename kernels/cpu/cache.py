@@ -18,7 +18,7 @@ from .tile import COLUMNS, load_pair, store_pair
 
 @helper
 def panel_size(size: int) -> int:
-    """The room that one head's keys, or its values, take in a block."""
+    """Return the number of elements that one head's keys, or its values, take in a cache block."""
     return -(-size // COLUMNS) * COLUMNS * BLOCK_SIZE
 
 
@@ -37,7 +37,7 @@ def rotate_and_store(
     slots: Array,
     cache: Array,
 ) -> None:
-    """An empty array skips its step."""
+    """Normalize, rotate and scale heads in place, and cache the keys and values. An empty array skips its step."""
     for first in prange(len(qkv)):
         for token in _own_tokens(slots, np.int64(first)):
             for head in range(heads + 2 * kv_heads):
@@ -67,7 +67,10 @@ def rotate_and_store_latent(
     cache: Array,
     scratch: Array,
 ) -> None:
-    """`scratch` is [tokens, head size] in float32. An empty array skips its step."""
+    """Rotate queries and keys for latent attention, and cache the keys. An empty `norm` or `angles` skips its step.
+
+    `scratch` is [tokens, head size] in float32.
+    """
     size = scratch.shape[1]
     for first in prange(len(queries)):
         for token in _own_tokens(slots, np.int64(first)):
@@ -84,7 +87,7 @@ def rotate_and_store_latent(
 
 @helper
 def _own_tokens(slots: Array, token: Any) -> range:
-    """The values of two tokens share their cells, so the thread that has the first takes both."""
+    """Return the tokens to store in `token`'s iteration. Two tokens that share cache cells go to the same thread."""
     if slots[token] % 2:
         return range(token, token if token > 0 and slots[token - 1] == slots[token] - 1 else token + 1)
     return range(token, token + 2 if token + 1 < len(slots) and slots[token + 1] == slots[token] + 1 else token + 1)
@@ -116,6 +119,6 @@ def _store_head(key: Pointer, size: int, value: Pointer, value_size: int, slot: 
         if token % 2:
             odd = load_before(value, offset, value_size, 0.0)
         else:
-            # Its partner, which may never have been written, gets a weight of zero. That does not cancel a NaN.
+            # The pair's other token may be unwritten. Its weight is zero, but that would not cancel a NaN.
             even, odd = load_before(value, offset, value_size, 0.0), where(odd - odd >= 0.0, odd, 0.0)
         store_pair(panel, token // 2, offset % COLUMNS, even, odd)

@@ -22,9 +22,9 @@ def convolve(
     oldest: int,
     out: Pointer,
 ) -> None:
-    """One token's channels from `first` up to `end`, into whole vectors at the start of `out`.
+    """Convolve one token's channels from `first` up to `end`, writing whole vectors from the start of `out`.
 
-    `history` is a ring of rows `width` apart, in which they replace the oldest.
+    `history` is a ring buffer of earlier inputs, with rows `width` apart. The new inputs replace the `oldest` row.
     """
     taps, done = len(weight), 0
     if taps == 4:  # Nearly every model's, and twice as fast without the inner loop and the masks.
@@ -66,7 +66,7 @@ def convolve_short(
     spares: Array,
     out: Array,
 ) -> None:
-    """`spares` has a part for each thread."""
+    """Run LFM2's gated short convolution over a batch. `spares` has scratch space for one state part per thread."""
     for thread in prange(len(spares)):
         _convolve_parts(
             projected, weight, bias, layouts, states, starts, sources, targets, spares, np.int64(thread), out
@@ -87,7 +87,7 @@ def _convolve_parts(
     thread: Any,
     out: Array,
 ) -> None:
-    """A thread takes the parts that start within its share of the step's work."""
+    """Run the short convolution on the state parts that fall in this thread's share of the step's work."""
     layout, width, mixed = layouts[0], len(bias), stack(PART_WIDTH, np.float32)
     for sequence in range(len(sources)):
         first, end = starts[sequence], starts[sequence + 1]

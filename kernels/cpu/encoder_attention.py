@@ -36,14 +36,16 @@ RUN = 40 * ROWS
 """The queries that a thread takes at a time, so that several threads can share a long text."""
 
 Rules = tuple[int, int, int, float]
-"""The heads, their size, how far a token sees to either side, and the scale."""
+"""The number of heads, the head size, how far a token attends to either side, and the scale."""
 
 
 @kernel(parallel=True)
 def attend_within(
     qkv: Array, runs: Array, rules: Rules, biases: Array, keys: Array, values: Array, weights: Array, out: Array
 ) -> None:
-    """A row of `runs` has a text's first token, its length, and the position of the run's first query.
+    """Compute bidirectional attention within each text, into `out`.
+
+    A row of `runs` has a text's first token, its length, and the position of the run's first query.
 
     Each thread has `keys` as [groups of 16 tokens, size, 16], `values` as [groups of 16 columns, tokens, 16], and
     `weights` as [ROWS, tokens]. `biases` may be empty.
@@ -114,7 +116,7 @@ def _product(rows: Pointer, stride: int, count: int, panel: Pointer, depth: int)
 def _softmax(
     scores: Pointer, first: int, end: int, seen: tuple[int, int], scale: float, biases: Array, head: int, position: int
 ) -> float:
-    """Turn one query's scores into weights, which are zero outside `seen`, and return one over their sum."""
+    """Turn one query's scores into unnormalized weights, zero outside `seen`, and return one over their sum."""
     largest, total = splat(-np.inf), splat(0.0)
     for key in range(first // LANES * LANES, end, LANES):
         own = load(scores, key) * (scale * LOG2_E)

@@ -1,4 +1,4 @@
-"""Many matrices in one parallel product, each with its own rows: a layer's experts, or its heads.
+"""Grouped matrix multiplication, in which each matrix has its own input rows: a layer's experts, or its heads.
 
 An entry is one choice of one token, numbered token * choices + choice. Each has a row of the output to itself.
 """
@@ -17,7 +17,10 @@ from .unpacking import Unpacking, dense_depth, dense_panel
 
 @kernel()
 def sort_entries(chosen: Array, first: int, count: int, band_rows: int) -> tuple[Array, Array]:
-    """The entries that chose one of these matrices, in their order, and bands of them as (matrix, start, end)."""
+    """Sort the entries by the matrix that they chose, keeping those for the `count` matrices from `first` on.
+
+    Return the sorted entries, and bands of at most `band_rows` of them as (matrix, start, end).
+    """
     choices, places = chosen.reshape(-1), np.zeros(count, np.int64)
     for choice in choices:
         if first <= choice < first + count:
@@ -54,7 +57,10 @@ def multiply_groups(
     out: Array,
     threads: int,
 ) -> None:
-    """`inputs` has a row for each token or for each entry. `factors`, unless it is empty, scales each entry's."""
+    """Multiply each entry's input row by its matrix, scaled by its entry in `factors` unless that is empty.
+
+    `inputs` has a row for each token, or a row for each entry.
+    """
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for thread in prange(threads):
@@ -77,7 +83,7 @@ def _multiply_bands(
     counter: Array,
     thread: Any,
 ) -> None:
-    """An item is a band times a panel. A thread claims one item ahead, and fetches its panel while it works."""
+    """Run one thread's share of a grouped product. It claims (band, panel) items one ahead, to prefetch the panel."""
     sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)
     items, per_input = len(bands) * panels.shape[1], len(out) // len(inputs)
     depth, held = dense_depth(panels.shape[2], unpacking), stack(1, np.int64)
@@ -108,7 +114,7 @@ def _multiply_bands(
 
 @kernel(parallel=True)
 def add_entries(results: Array, chosen: Array, first: int, count: int, shares: Array, out: Array) -> None:
-    """Add to each token the results of its entries, times their shares unless those are empty."""
+    """Add each token's expert `results` to its row of `out`, weighted by `shares` unless that is empty."""
     choices, width = chosen.shape[1], out.shape[1]
     for token in prange(len(out)):
         for choice in range(choices):

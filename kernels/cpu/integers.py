@@ -1,4 +1,4 @@
-"""The inner loop for int8 weights, and the rounding of its rows to int8.
+"""The matrix product's inner loop for int8 weights, and the quantization of its input rows to int8.
 
 A panel is [depth, 64] cells of four weights, each plus 128, since the CPU multiplies unsigned by signed bytes.
 A row is a run of groups: a scale, the sum's starting value, which cancels those 128s, and the group's codes.
@@ -43,18 +43,20 @@ from .simd import (
 
 SHORT_SUMS = HAS_AVX2 and not HAS_VNNI
 GROUP = 32 if SHORT_SUMS else 64
-"""The inputs that share a scale. One scale for a whole row would let its few large values drown the rest."""
+"""The number of inputs that share a scale. With one scale per row, a few outliers would drown the rest."""
 _STEPS, _HEADER = GROUP // 4, 2
 GROUP_CELLS = _HEADER + _STEPS
 _LARGEST_CODE, _LARGEST_SHORT_SUM = 127, 32_700
 _ROUNDER = 1.5 * 2**23
-"""Adding it rounds a float32 to a whole number, and leaves that in the lowest bits."""
+"""Adding this constant rounds a float32 to an integer, and leaves the integer in the lowest bits."""
 
 
 def limits_of(codes: Tensor) -> Tensor:
-    """For each group, the least square of a scale, over the square of the length of the inputs of one short sum.
+    """Return the bound for each group of int8 weights that keeps its 16-bit sums from overflowing.
 
-    A sum is at most the product of two lengths (Cauchy-Schwarz), and rounding 16 codes adds at most 2 to theirs.
+    The inputs' squared scale must be at least this bound times the squared norm of the inputs of one sum.
+
+    A sum is at most the product of two norms (Cauchy-Schwarz), and rounding 16 inputs adds at most 2 to their norm.
     """
     if not SHORT_SUMS:
         return torch.zeros(codes.shape[1] // GROUP)
@@ -95,14 +97,14 @@ def _quantize_group(source: Pointer, start: int, end: int, limit: float, target:
 
 @helper
 def _sums_of_halves(values: Vector) -> Vector:
-    """Each lane gets the sum of all that stand in the same half of their cells."""
+    """Replace each lane with the sum of all lanes in the same half (first or last two) of their groups of four."""
     values = values + swapped(values, 1)
     values = values + swapped(values, 4)
     return values + swapped(values, 8)
 
 
 def emit_integer_loop(builder: Any, rows: list[Any], places: dict[Any, Any], depth: Any, load_columns: Any) -> None:
-    """The whole numbers of a group stay in registers, and are then scaled and added to the floats at `places`."""
+    """Emit the int8 product loop. A group is summed in integer registers, then scaled and added to `places`."""
     totals = {cell: cgutils.alloca_once(builder, WORDS) for cell in places}
     with cgutils.for_range(builder, builder.udiv(depth, INT64(_STEPS))) as group:
         starts = [builder.gep(row, [builder.mul(group.index, INT64(GROUP_CELLS))]) for row in rows]
@@ -152,7 +154,7 @@ def _whole_sums(builder: Any, total: Any) -> Any:
 
 
 def _by_registers(builder: Any, name: str, result: Any, *operands: tuple[Any, Any]) -> Any:
-    """Call an instruction on vectors, each with the type of its lanes. Without AVX-512, a vector is two registers."""
+    """Emit an intrinsic on (vector, lane type) operands. Without AVX-512, it is called on each half of the vectors."""
     cells, parts = LANES if HAS_AVX512 else LANES // 2, []
     for first in range(0, LANES, cells):
         chosen = ir.VectorType(INT32, cells)(list(range(first, first + cells)))

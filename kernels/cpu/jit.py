@@ -1,4 +1,4 @@
-"""How the CPU kernels are compiled, and what the host can do."""
+"""The numba decorators that compile the CPU kernels, and the host CPU's features."""
 
 import hashlib
 from collections.abc import Callable
@@ -27,13 +27,13 @@ _VERSION = hashlib.sha256(b"".join(source.read_bytes() for source in _SOURCES)).
 
 
 def helper(function: Function) -> Function:
-    """A function that only kernels call. It counts no references, since threads would contend for the counts."""
+    """Compile an inlined function that only kernels call. It skips reference counting, which threads contend for."""
     options = {"_nrt": False, "forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return cast(Function, numba.njit(error_model="numpy", **options)(function))
 
 
 def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
-    """A function that Python calls. It runs without the GIL."""
+    """Return a decorator that compiles a kernel for Python to call. It is cached on disk and runs without the GIL."""
 
     def compile_lazily(function: Function) -> Function:
         function.__qualname__ += f"_{_VERSION}"  # It names the cache's files.

@@ -1,4 +1,4 @@
-"""Linear layers on prepacked weights, with what follows them fused in."""
+"""Linear layers on prepacked weights, with the bias, activation, residual add and token masks fused in."""
 
 from typing import Any
 
@@ -28,12 +28,12 @@ from .tile import CELLS, COLUMNS, ROW_LINES, ROWS, multiply_tile
 from .unpacking import Unpacking, dense_depth, dense_panel
 
 WRITE, ADD, GATE, ACTIVATE = range(4)
-"""What to do with the sums. A panel for GATE has 32 columns of the gate, then the 32 that they gate."""
+"""The output modes of a product: write, add, gate or activate. A GATE panel has 32 gate columns, then 32 values."""
 
 INPUT_BYTES_IN_CACHE = 320 * 1024
-"""A band of rows meets every panel in turn, so it must stay in L2, beside two panels."""
+"""The most bytes in a band of input rows, which must stay in the L2 cache while it meets every weight panel."""
 OWN_BAND_ROWS = 96
-"""With this many rows for each thread, each takes its own rows, whose results then stay in its own cache."""
+"""From this many rows per thread on, each thread takes its own rows, so that its results stay in its own cache."""
 ITEMS_PER_THREAD = 24
 
 
@@ -49,7 +49,9 @@ def multiply(
     out: Array,
     progress: Array,
 ) -> None:
-    """With masks, a row skips the panels in which it may choose no token, and masked outputs are -inf.
+    """Multiply `inputs` by a packed weight, and write, add, gate or activate the result into `out`, by `mode`.
+
+    With `masks`, forbidden outputs are -inf, and a row skips the panels in which it has no allowed token.
 
     `progress` has a cache line for each thread.
     """
@@ -72,7 +74,7 @@ def _multiply_items(
     progress: Array,
     thread: Any,
 ) -> None:
-    """An item is a part of a band of rows, times a panel. A thread does its own items, then helps slower threads."""
+    """Run one thread's share of a product, then steal work from slower threads. An item is some rows times a panel."""
     threads, tiles = len(progress), -(-len(inputs) // ROWS)
     bands = -(-len(inputs) // max(8 * ROWS, INPUT_BYTES_IN_CACHE // inputs.strides[0]))
     if len(inputs) >= OWN_BAND_ROWS * threads:
@@ -151,7 +153,7 @@ def prefetch_outputs(mode: int, out: Array, row: int, panel: int) -> None:
 
 @helper
 def _biased(sums: Pointer, bias: Pointer, column: int) -> Vector:
-    """The 64 biases are followed by the columns' scales."""
+    """Return 16 sums times their columns' scales plus their biases. `bias` holds 64 biases and then 64 scales."""
     return load(sums, column) * load(bias, COLUMNS + column) + load(bias, column)
 
 

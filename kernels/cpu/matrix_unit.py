@@ -1,4 +1,4 @@
-"""For CPUs with Intel's AMX, whose matrix unit outruns any vector code. oneDNN drives it."""
+"""The backend for CPUs with Intel's AMX, whose matrix unit is faster than vector code. It calls oneDNN."""
 
 from typing import Any
 
@@ -14,7 +14,9 @@ from .packing import Panels
 
 
 class MatrixUnitKernels(CpuKernels):
-    """Only unquantised linear layers differ. oneDNN picks its blocking by the batch, so their last bits vary."""
+    """CPU kernels that run unquantized linear layers on AMX. Their last bits vary with the batch, as oneDNN tiles
+    it.
+    """
 
     def __init__(self, threads: int) -> None:
         super().__init__(torch.bfloat16, threads)

@@ -1,4 +1,4 @@
-"""Weights as the panels that `multiply_tile` takes, or from which it can be given them."""
+"""Packs weights into the panels that `multiply_tile` takes, or into quantized panels that are unpacked for it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,33 +22,33 @@ from .unpacking import KINDS, PADDING, Unpacking, stored_cells
 
 @dataclass(slots=True, kw_only=True)
 class Panels(Weight):
-    """One matrix, or a stack of them along one more axis in front."""
+    """A weight matrix packed into panels of 64 columns, or a stack of such matrices along an extra leading axis."""
 
     cells: Array
-    """[panels, depth, 64 cells]"""
+    """The packed weights, as [panels, depth, 64 cells]."""
     offsets: Array
-    """[panels, 2, 64] in float32: the bias, and what the sums are multiplied by before it is added."""
+    """Each column's bias, and the scale applied to its sum before the bias, as [panels, 2, 64] in float32."""
     mode: int
     curve: Array
     unpacking: Unpacking = None
     limits: Array | None = None
-    """Set if the inputs are rounded to int8, as `quantize_rows` takes them."""
+    """The `limits` argument of `quantize_rows` if the inputs are quantized to int8, else None."""
 
     def rows(self, rows: Array) -> Array:
-        """Those rows of a dense matrix, in the type in which it is stored."""
+        """Return the given rows of an unquantized matrix, in the type in which it is stored."""
         cells = self.cells.view(np.int32)[rows // COLUMNS, :, rows % COLUMNS]
         return np.ascontiguousarray(cells).view(self.cells.dtype)
 
 
 @dataclass(slots=True)
 class _Rows:
-    """One matrix with each output's cells in a row."""
+    """A matrix as 32-bit cells with one row per output, before it is cut into panels."""
 
     cells: Tensor
     scales: Tensor | None = None
     limits: Tensor | None = None
     layout: tuple[int, int, int] | None = None
-    """If it must be unpacked: its kind, the cells that hold codes, and those that share a scale."""
+    """For a matrix that must be unpacked: its kind, the number of cells with codes, and the cells per scale."""
 
 
 class Packer:
@@ -117,14 +117,14 @@ class Packer:
         return _Rows(cells, layout=(KINDS.index(matrix.kind), codes_end, group))
 
     def _unpacking(self, kind: int, codes_end: int, group: int, inputs: int) -> Unpacking:
-        """All matrices with as many inputs share their rooms."""
+        """Describe how to unpack a quantized matrix. Matrices with equally many inputs share their scratch buffers."""
         if inputs not in self._rooms:
             self._rooms[inputs] = array_of(self._allocate((self._threads, inputs + PADDING, COLUMNS), self._dtype))
         return kind, inputs * self._dtype.itemsize // 4, codes_end, group, self._rooms[inputs]
 
 
 def _in_panels(rows: Tensor, halves: int) -> Tensor:
-    """[panels, 64, a row]. Of a gated matrix, a panel has 32 rows from each half."""
+    """Split a matrix's rows into zero-padded panels, as [panels, 64, row]. If gated, each has 32 from either half."""
     parts, width = rows.reshape(halves, -1, rows.shape[1]), COLUMNS // halves
     if missing := -parts.shape[1] % width:
         parts = functional.pad(parts, (0, 0, 0, missing))

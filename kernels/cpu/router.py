@@ -22,7 +22,7 @@ from .simd import (
 )
 
 _LOWEST = float(np.finfo(np.float32).min)
-"""The rank of a NaN. It is above that of an expert that is ruled out, so the choices are always distinct."""
+"""The rank given to a NaN score. It is above that of an excluded expert, so the chosen experts stay distinct."""
 
 
 @kernel()
@@ -37,7 +37,7 @@ def choose_experts(
     chosen: Array,
     shares: Array,
 ) -> None:
-    """`bias` may be empty."""
+    """Write each token's top experts to `chosen`, and their routing weights to `shares`. `bias` may be empty."""
     count, by_share = scores.shape[1], len(bias) > 0 or groups > 1
     weights, ranks, merits = np.empty(count, np.float32), np.empty(count, np.float32), np.empty(groups, np.float32)
     for token in range(len(scores)):
@@ -88,7 +88,7 @@ def _drop_groups(ranks: Array, merits: Array, kept: int) -> None:
 
 @helper
 def _best(values: Pointer, count: int) -> int:
-    """Where the first of the largest is."""
+    """Return the index of the first maximum among `count` values."""
     largest = splat(-np.inf)
     for offset in range(0, count, LANES):
         largest = maximum(load_before(values, offset, count, -np.inf), largest)

@@ -1,4 +1,4 @@
-"""Operations on whole rows. They are told their width, since an array of columns is as wide as its buffer."""
+"""Row-wise kernels: norms, gates and copies. Each takes its width, since a column slice's array is buffer-wide."""
 
 import numpy as np
 

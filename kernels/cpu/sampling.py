@@ -1,4 +1,4 @@
-"""Masks and draws, in a few passes over each row and with no sort."""
+"""Kernels for token masks and sampling, which take a few passes over each row of logits and need no sort."""
 
 import math
 from typing import Any
@@ -52,7 +52,7 @@ def apply_masks(logits: Array, masks: Array) -> None:
 
 @kernel(parallel=True)
 def sample(logits: Array, rows: Array, heaps: Array, tokens: Array) -> None:
-    """`heaps` has a row as long as the largest top_k for each thread."""
+    """Sample a token from each row of logits into `tokens`. `heaps` is per-thread scratch for the largest top_k."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
     for thread in prange(len(heaps)):
@@ -82,7 +82,7 @@ def _sample_rows(logits: Array, rows: Array, heap: Pointer, counter: Array, toke
 
 @helper
 def _largest(values: Pointer, size: int) -> float:
-    """NaN if any value is."""
+    """Return the largest of `size` values, or NaN if any value is NaN."""
     largest, nans = splat(-np.inf), splat(0.0)
     for offset in range(0, size, LANES):
         logits = load_before(values, offset, size, -np.inf)
@@ -101,7 +101,7 @@ def _first_at_least(values: Pointer, size: int, bound: float) -> int:
 
 @helper
 def _kth_largest(values: Pointer, size: int, k: int, heap: Pointer) -> float:
-    """A min-heap holds the k largest so far, and most vectors have nothing that beats its root."""
+    """Return the k-th largest value, using a min-heap of the k largest so far, which most vectors skip."""
     for index in range(k):
         heap[index] = -np.inf
     for offset in range(0, size, LANES):
@@ -129,7 +129,7 @@ def _replace_root(heap: Pointer, size: int, value: float) -> None:
 
 @helper
 def _to_weights(values: Pointer, size: int, best: float, temperature: float, kth: float, min_p: float) -> None:
-    """In place: the likeliest token weighs 1, and those that top-k or min-p drop weigh 0."""
+    """Turn logits into sampling weights in place: the likeliest token gets 1, and those cut by top-k or min-p get 0."""
     for offset in range(0, size, LANES):
         logits = load_before(values, offset, size, -np.inf)
         weights = where(logits >= kth, exp2((logits - best) * (LOG2_E / temperature)), 0.0)
@@ -138,10 +138,10 @@ def _to_weights(values: Pointer, size: int, best: float, temperature: float, kth
 
 @helper
 def _draw_from_nucleus(weights: Pointer, size: int, top_p: float, key: int) -> int:
-    """The winner of the race among the nucleus, without finding the nucleus's edge.
+    """Sample a token with top-p, without sorting to find where the nucleus ends.
 
-    A winner among more tokens that lies in the nucleus has won there too. One that lies outside rules out itself
-    and all that weigh no more. The noise stays the same, so this is exact, and most draws take one round.
+    If the exponential race's winner lies in the nucleus, it is the sample. Otherwise the race is rerun among heavier
+    tokens only. The random numbers stay the same, so this is exact, and most draws take one round.
     """
     token = _race(weights, size, _NO_FLOOR, key)
     if top_p < 1:
@@ -165,7 +165,7 @@ def _mass_above(weights: Pointer, size: int, floor: float) -> float:
 
 @helper
 def _race(weights: Pointer, size: int, floor: float, key: int) -> int:
-    """The token above `floor` with the largest weight / waiting time. `noise.waiting_times` defines the times."""
+    """Sample among the tokens whose weight exceeds `floor`, as the largest weight / `noise.waiting_times` value."""
     low, high = np.uint32(key), np.uint32(np.uint64(key) >> np.uint64(32))
     uniforms, winner, record = stack(LANES, np.float32), NO_TOKEN, 0.0
     for offset in range(0, size, LANES):

@@ -54,20 +54,22 @@ Parameters = tuple[Array, Array, Array, Array, Array, Array, float, float, float
 """The convolution's weight and bias, the decay, the step's bias, Mamba's skip, the delta net's norm, its epsilon, and
 the step's limits. Either the skip or the norm is empty."""
 Scratch = tuple[Array, Array, Array, Array, Array]
-"""A spare part. Then for each token of a run: its query, in the kernels' type and in float32, its values, and notes."""
+"""A thread's scratch: a spare state part, then for a run's tokens the queries, float32 vectors, values and notes."""
 
 NOTES = 5
 _SHRINK, _RATE, _QUERY_DOTS, _KEY_DOTS, _MATRIX_SHARE = range(NOTES)
-"""A token's notes are vectors. For each head, the logarithm of its decay and the factor of its update. For each
-logged key, its product with the token's query and key. For the head at hand, what is left of the matrix."""
+"""Indices of the vectors noted for each token: each head's log decay and update rate, each logged key's dot product
+with the token's query and key, and the current head's remaining share of the matrix.
+"""
 _READS = 2 * PERIOD
 _SUMS, _WEIGHTS = _READS * COLUMNS, _READS * PERIOD
 _SHORT_ITEM = 4 * PERIOD
 _EARLY_LINES = 8
-"""For each vector that it convolves, a thread fetches so much of the upcoming matrices, so that memory never idles.
-Its products fetch the rest."""
+"""The cache lines of the next matrices that a thread prefetches per convolved vector, to keep memory busy. The matrix
+products prefetch the rest.
+"""
 _FOLD_AHEAD = 4096
-"""How many bytes ahead a fold fetches the remainders."""
+"""How many bytes ahead `_fold` prefetches the matrices' remainders."""
 
 
 @kernel(parallel=True)
@@ -82,7 +84,7 @@ def scan(
     scratch: Scratch,
     out: Array,
 ) -> None:
-    """Each array of `scratch` has one more axis in front, for the threads."""
+    """Run a gated delta net or Mamba 2 layer over a batch. Each `scratch` array has a leading thread axis."""
     counter = np.empty(1, np.int64)
     counter[0] = 0
     # A parallel loop cannot take tuples in.
@@ -108,7 +110,7 @@ def _scan_parts(
     counter: Array,
     out: Array,
 ) -> None:
-    """An item is one part of one sequence. A thread claims one item ahead, and fetches its state while it works."""
+    """Run one thread's share of a scan. It claims (sequence, state part) items one ahead, to prefetch the state."""
     layout = layouts[0]
     items, following = len(sources) * layout.parts, claim(at(counter, 0))
     while following < items:
@@ -152,7 +154,7 @@ def _scan_parts(
 
 @helper
 def _fetch_row(projected: Array, token: int, layout: Layout, part: int, out: Array) -> None:
-    """A part reads a few short pieces of each row, which the CPU does not foresee."""
+    """Prefetch the scattered pieces of a token's row that one state part uses, which the CPU cannot predict."""
     key, width = part // layout.group_parts * layout.key_size, layout.heads * layout.head_size
     for column in layout.queries, layout.keys:
         fetch(at(projected, token, column + key), layout.key_size * projected.itemsize)
@@ -174,7 +176,7 @@ def _prepare(
     index: int,
     upcoming: Pointer,
 ) -> None:
-    """All of one token that does not need the matrix. Its key joins the log."""
+    """Do the work for one token that needs no state matrix: convolve it, compute its decay, and log its key."""
     weight, bias, decay, step_bias, skip, _, _, low, high = parameters
     _, queries, vectors, values, notes = scratch
     size, room, delta = layout.key_size, layout.key_room, len(skip) == 0
@@ -234,7 +236,7 @@ def _run_head(
     scratch: Scratch,
     upcoming: Pointer,
 ) -> None:
-    """Log the run's updates to one head, and replace its values in the scratch by its results."""
+    """Log a run of tokens' updates to one head, and replace the head's values in `scratch` with its outputs."""
     _, queries, _, values, notes = scratch
     room, per_cell, delta = layout.key_room, 4 // queries.itemsize, len(skip) == 0
     reads = 2 if delta else 1  # The delta net reads with its key too, to learn what the matrix already knows.
@@ -327,7 +329,7 @@ def _finish(row: Pointer, parameters: Parameters, layout: Layout, part: int, res
 
 @helper
 def _fold(layout: Layout, state: Pointer, scratch: Scratch) -> None:
-    """Empty the full log into the matrices: each decays, and gains the logged keys times its logged values."""
+    """Apply the full log of updates to the state matrices: decay each, and add the logged keys times the values."""
     room, per_cell = layout.key_room, 4 // scratch[1].itemsize
     decayed, transposed = at(scratch[1], 0), at(scratch[2], 0)
     sums, addresses = stack(CELLS, np.float32), stack(ROWS, np.int64)

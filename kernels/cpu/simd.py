@@ -81,7 +81,7 @@ def _lanewise(function: Any, operand: _VectorType, result: _VectorType, emit: Ca
 
 
 def maximum(left: Vector, right: Vector) -> Vector:
-    """Where `left` is NaN, it gives `right`."""
+    """Return the lane-wise maximum of two vectors, or `right` where `left` is NaN. Only compiled code can call it."""
     raise TypeError("only compiled code has vectors")
 
 
@@ -148,7 +148,7 @@ lowest_bit = _unary(types.int64, types.int64, lambda builder, bits: builder.cttz
 lane_sum = _reduction(ir.IRBuilder.fadd)
 lane_max = _reduction(_emit_maximum)
 largest_size = _unary(types.float32, floats, _emit_largest_size)
-"""Of lanes that are not negative. NaN is the largest."""
+"""The maximum of a vector's non-negative lanes. A NaN counts as the largest."""
 
 
 @intrinsic
@@ -161,7 +161,7 @@ def lane(typing: Any, vector: Any, index: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def swapped(typing: Any, vector: Any, distance: Any) -> Any:
-    """Each lane changes places with its partner at a constant distance, which is a power of two."""
+    """Swap each lane i of a vector with lane i ^ distance, where `distance` is a constant power of two."""
     if not isinstance(distance, types.IntegerLiteral):
         return None
 
@@ -189,7 +189,7 @@ def _constant(value: float) -> Any:
 
 
 def _emit_exp2(builder: Any, exponent: Any) -> Any:
-    """2 ** the nearest whole number, times a series for the rest."""
+    """Emit 2 ** x, as 2 ** the nearest integer times a polynomial of the remainder."""
     exponent = _emit_maximum(builder, exponent, _constant(-127))
     exponent = builder.select(builder.fcmp_ordered("<", exponent, _constant(127)), exponent, _constant(127))
     # Adding this rounds to a whole number, and leaves it in the low bits as the exponent field of a float32.
@@ -204,13 +204,13 @@ def _emit_exp2(builder: Any, exponent: Any) -> Any:
 
 
 exp2 = _unary(floats, floats, _emit_exp2)
-"""2 ** x within 3e-7 of it, and exactly 0 below -126.5 and for NaN."""
+"""Lane-wise 2 ** x, with a relative error within 3e-7. It is exactly 0 below -126.5 and for NaN."""
 LOG2_E = math.log2(math.e)
 
 
 @intrinsic
 def at(typing: Any, array: Any, *indices: Any) -> Any:
-    """A pointer to `array[*indices]`. Indices that are left out are 0."""
+    """Return a pointer to `array[*indices]`. Indices that are left out are 0."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         pairs = zip(cgutils.unpack_tuple(builder, values[1]), indices, strict=True)
@@ -230,7 +230,7 @@ def shifted(typing: Any, pointer: Any, count: Any) -> Any:
 
 @intrinsic
 def cast(typing: Any, pointer: Any, kind: Any) -> Any:
-    """The same address, as a pointer to a NumPy type or to what another pointer points to."""
+    """Reinterpret a pointer as pointing to `kind`, which is a NumPy type or another pointer's element type."""
     result = types.CPointer(kind.dtype)
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -246,7 +246,7 @@ def _widen(builder: Any, vector: Any) -> Any:
 
 
 def narrow(builder: Any, vector: Any) -> Any:
-    """To bfloat16, rounding to the nearest even."""
+    """Emit the conversion of a float32 vector to bfloat16, rounding to nearest even."""
     if HAS_BFLOAT16:
         halves = call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", ir.VectorType(BFLOAT, LANES), vector)
         return builder.bitcast(halves, HALVES)
@@ -256,7 +256,7 @@ def narrow(builder: Any, vector: Any) -> Any:
 
 
 def _address(builder: Any, pointer: Any, kind: Any, offset: Any) -> tuple[Any, Any, str]:
-    """The address of a vector in memory, its layout there, and the layout's name in LLVM's intrinsics."""
+    """Return a vector's address in memory, its LLVM type there, and that type's name in LLVM's intrinsics."""
     layout, name = (FLOATS, "v16f32") if kind.dtype == types.float32 else (HALVES, "v16i16")
     return builder.bitcast(builder.gep(pointer, [offset]), layout.as_pointer()), layout, name
 
@@ -267,7 +267,7 @@ def _first_lanes(builder: Any, count: Any) -> Any:
 
 @intrinsic
 def load(typing: Any, pointer: Any, offset: Any) -> Any:
-    """16 values of float32 or bfloat16, as float32."""
+    """Load 16 float32 or bfloat16 values at `pointer + offset`, as a float32 vector."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address, layout, _ = _address(builder, values[0], pointer, values[1])
@@ -287,7 +287,7 @@ def store(typing: Any, pointer: Any, offset: Any, vector: Any) -> Any:
 
 @intrinsic
 def load_words(typing: Any, pointer: Any, offset: Any) -> Any:
-    """The offset counts words, whatever the pointer's type."""
+    """Load a vector of 16 32-bit words. `offset` counts words, whatever the pointer's type."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = builder.gep(builder.bitcast(values[0], INT32.as_pointer()), values[1:])
@@ -298,7 +298,7 @@ def load_words(typing: Any, pointer: Any, offset: Any) -> Any:
 
 @intrinsic
 def store_bytes(typing: Any, pointer: Any, vector: Any) -> Any:
-    """The lowest byte of each word."""
+    """Store the lowest byte of each of a vector's 16 words at `pointer`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         layout = ir.VectorType(ir.IntType(8), LANES)
@@ -331,7 +331,7 @@ def _store_first(typing: Any, pointer: Any, offset: Any, count: Any, vector: Any
 
 @helper
 def load_before(pointer: Pointer, offset: int, end: int, filler: float) -> Vector:
-    """Like `load`, but lanes at or past `end` get the filler."""
+    """Load a vector as `load` does, but give `filler` to the lanes at or past the offset `end`."""
     return load(pointer, offset) if offset + LANES <= end else _load_first(pointer, offset, end - offset, filler)
 
 
@@ -350,7 +350,7 @@ def first_bits(count: int) -> int:
 
 @intrinsic(prefer_literal=True)
 def stack(typing: Any, count: Any, dtype: Any) -> Any:
-    """A pointer to a constant number of values on the thread's own stack."""
+    """Allocate a constant `count` of values on the thread's stack, and return a pointer to them."""
     if not isinstance(count, types.IntegerLiteral):
         return None
 
@@ -387,7 +387,7 @@ def emit_prefetch(builder: Any, address: Any, *, to_write: bool) -> None:
 
 @intrinsic
 def claim(typing: Any, counter: Any) -> Any:
-    """Add one to a counter that threads share, and return what it held."""
+    """Atomically increment a counter that threads share, and return its previous value."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         return builder.atomic_rmw("add", values[0], INT64(1), "monotonic")

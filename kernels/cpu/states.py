@@ -1,4 +1,4 @@
-"""How a recurrent layer's state lies in its slot, and how a kernel moves it between slots.
+"""The memory layout of a recurrent layer's state in its slot, and helpers that copy it between slots.
 
 A slot is cut into parts that share nothing, so that threads can share one sequence. A part has some channels of a
 short convolution, or some heads of one group with its own copy of what the group shares. It holds, in this order:
@@ -21,7 +21,7 @@ from .simd import LANES, Pointer, address_of, at, cast, load, prefetch_to_read, 
 from .tile import CACHE_LINE, COLUMNS
 
 PERIOD = LANES
-"""The updates that the log holds before they are folded into the matrix."""
+"""The number of token updates that the log holds before they are applied to the state matrix."""
 PART_WIDTH = 512
 """The most channels or values in a part, unless one head has more."""
 
@@ -30,12 +30,13 @@ _COLUMNS = "queries", "keys", "values", "gates", "rates", "steps"
 _PLACES = "decays", "history", "logged_keys", "logged_values", "matrices", "remainders", "size"
 _LAYOUT = np.dtype([(name, np.int64) for name in (*_SIZES, *_COLUMNS, *_PLACES)], align=True)
 Layout = Array
-"""A record. `heads` and `channels` are one part's, a room is a padded size, the columns are those of a projected row,
-and the places count values of the kernels' type from the start of a part."""
+"""A NumPy record that describes a state's layout. `heads` and `channels` are per part, and a `_room` is a padded size.
+_COLUMNS are offsets in a projected row, and _PLACES are offsets in a part, counted in elements.
+"""
 
 
 def layout_of(layer: Recurrence, itemsize: int) -> Array:
-    """An array of one Layout."""
+    """Return a recurrent layer's state layout, as an array of one Layout record that kernels can take."""
     taps, channels = layer.convolution.weight.shape
     if isinstance(layer, ShortConvolution):
         return _short_layout(taps, channels, itemsize)
@@ -88,7 +89,7 @@ def _padded(size: int, unit: int) -> int:
 
 @helper
 def open_part(states: Array, source: int, target: int, start: int, size: int, spare: Pointer) -> Pointer:
-    """A sequence's state, in the slot where it is to end, or else in the spare part."""
+    """Copy one part of a sequence's starting state to its target slot, or to `spare` if none, and return it."""
     state = spare if target == NO_STATE else at(states, target, start)
     if source == NO_STATE:
         for offset in range(0, size * states.itemsize // 4, LANES):
@@ -118,6 +119,6 @@ def counter_of(state: Pointer) -> Pointer:
 
 @helper
 def fetch(start: Pointer, length: int) -> None:
-    """Prefetch so many bytes."""
+    """Prefetch `length` bytes from `start` for reading."""
     for offset in range(0, length, CACHE_LINE):
         prefetch_to_read(shifted(cast(start, np.uint8), offset))

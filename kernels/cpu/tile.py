@@ -33,7 +33,7 @@ _SIXTEEN, _UPPER, _LOWER, _HALF = (WORDS([value] * LANES) for value in (16, -(2*
 class _Kind(NamedTuple):
     panel: Any
     is_widened: bool
-    """Whether the rows are float32 and the panel has 16 bits."""
+    """Whether the rows are float32 and the panel is 16-bit, so that the panel is widened as it is read."""
 
 
 @intrinsic
@@ -127,7 +127,7 @@ def _emit_loop(
 
 
 def _products(kind: _Kind) -> list[Any]:
-    """The steps that add the product of two vectors of cells to a vector of sums."""
+    """Return the emitters that multiply two vectors of cells and add the result to a vector of sums, in order."""
 
     def dot_pairs(builder: Any, left: Any, right: Any, total: Any) -> Any:
         pairs = (builder.bitcast(cells, ir.VectorType(BFLOAT, 2 * LANES)) for cells in (left, right))
@@ -188,7 +188,7 @@ def store_pair(typing: Any, panel: Any, pair: Any, column: Any, even: Any, odd: 
 
 @intrinsic
 def load_split_pair(typing: Any, panel: Any, remainders: Any, pair: Any, column: Any) -> Any:
-    """The very bits that `store_split_pair` was given."""
+    """Load two rows of 16 float32 values exactly as `store_split_pair` stored them."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         rows = _load_rows(builder, panel, values[0], *values[2:])
@@ -202,7 +202,7 @@ def load_split_pair(typing: Any, panel: Any, remainders: Any, pair: Any, column:
 
 @intrinsic
 def store_split_pair(typing: Any, panel: Any, remainders: Any, pair: Any, column: Any, even: Any, odd: Any) -> Any:
-    """A panel of bfloat16 gets the nearest values, and a second panel the 16 bits that those lack."""
+    """Store two rows of 16 float32 values losslessly. A bfloat16 `panel` leaves the low 16 bits to `remainders`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         rows = [builder.bitcast(row, WORDS) for row in values[4:]]

@@ -1,4 +1,4 @@
-"""Weights that stay in few bits. A thread expands one panel at a time into its own room, and multiplies by that.
+"""Quantized weights that are dequantized on the fly: a thread unpacks one panel at a time into its own buffer.
 
 A stored panel has rows of 64 cells: those with the codes, then those with the groups' scales.
 """
@@ -29,14 +29,19 @@ from .tile import COLUMNS, store_pair
 KINDS = ("int8", "fp8", "int4", "mxfp4")
 _INT8, _FP8, _INT4, _MXFP4 = range(len(KINDS))
 PADDING = 8
-"""The last cell of codes may reach so far past the inputs."""
+"""How many weights the last cell of codes may extend past a matrix's inputs."""
 
 Unpacking = tuple[int, int, int, int, Array] | None
-"""The kind, the dense panel's depth, the rows of codes, those in a group, and the threads' rooms. None if dense."""
+"""How to unpack a matrix, or None if it is dense: its kind, the dense panel's depth, the rows of codes, the rows per
+scale group, and the threads' buffers.
+"""
 
 
 def stored_cells(matrix: Quantized) -> tuple[Tensor, int, int]:
-    """[outputs, cells], how many of them hold codes, and how many of those share a scale."""
+    """Pack a quantized matrix's codes and scales into 32-bit cells, as [outputs, cells].
+
+    Also return how many cells of a row hold codes, and how many of those share a scale.
+    """
     codes = _as_cells(matrix.codes.view(torch.uint8))
     scales = matrix.scales.float().contiguous().view(torch.int32)
     if matrix.kind == "mxfp4":
@@ -58,7 +63,7 @@ def dense_depth(stored_depth: int, unpacking: Unpacking) -> int:
 
 @helper
 def dense_panel(stored: Pointer, unpacking: Unpacking, thread: Any, held: Pointer) -> Pointer:
-    """`held` remembers the address of the panel that the thread's room holds."""
+    """Return a panel in dense form, unpacking it into the thread's buffer unless `held` says that it is there."""
     if unpacking is None:
         return stored
     kind, _, rows, group_rows, rooms = unpacking
@@ -93,7 +98,9 @@ def _unpack(stored: Pointer, rows: int, group_rows: int, room: Pointer, kind: in
 
 @helper
 def _scales(stored: Pointer, rows: int, group: int, column: int, kind: int) -> tuple[Vector, Vector]:
-    """MXFP4 has four exponents in a cell. int4 has its zero in the last four bits of its scale."""
+    """Load a group's scales and zero points. MXFP4 has four exponents per cell; int4's zero is its scale's low 4
+    bits.
+    """
     if kind == _MXFP4:
         cells = load_words(stored, (rows + (group >> 2)) * COLUMNS + column)
         return as_floats((cells >> 8 * (group & 3) & 255) << 23), splat(0.0)
@@ -105,7 +112,7 @@ def _scales(stored: Pointer, rows: int, group: int, column: int, kind: int) -> t
 
 @helper
 def _value(cells: Vector, kind: int) -> Vector:
-    """Of the code in each cell's lowest bits."""
+    """Decode the quantized code in each cell's lowest bits as a float."""
     if kind == _INT8:
         return to_floats(cells << 24) * 2.0**-24
     if kind == _INT4:
