@@ -28,9 +28,9 @@ def map_with_feeder(
     batch_size: int | None,
     node: str | None = None,
 ) -> ray.data.Dataset:
-    """Map a dataset with one actor. It mostly waits for the engines, so it holds no CPU.
+    """Lazily map a dataset with one `feeder` actor, which reserves no CPU since it mostly waits for the engines.
 
-    It runs on this node, or on `node` for as long as that lives and then on any other.
+    The actor runs on this node. If `node` is given, it runs there, or on any other node if that one dies.
     """
     if secrets.variables:
         feeder, arguments = _with_secrets(feeder), (secrets, cloudpickle.dumps(arguments))

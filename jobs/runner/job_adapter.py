@@ -1,4 +1,4 @@
-"""A job's `lora`. Every request carries it, so it reaches any replica, on any node and at any time."""
+"""A job's LoRA adapter. Every request carries it, so that it reaches replicas on any node whenever they start."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class JobAdapter:
-    """It does not hold the weights, since it is part of a plan, which travels."""
+    """A reference to a job's LoRA adapter. It holds no weights, since it is sent to actors as part of the plan."""
 
     files: AdapterFiles
     key: str
@@ -34,11 +34,11 @@ class JobAdapter:
         return cls(files, files.read().key, files.settings().highest_rank)
 
     def with_slot(self, engine: EngineConfig) -> EngineConfig:
-        """For an engine that the job starts, which meets no other adapter."""
+        """Return the engine config with LoRA enabled and sized for just this adapter."""
         return msgspec.structs.replace(engine, enable_lora=True, max_loras=1, max_lora_rank=self.rank)
 
     def attach(self, client: "Client") -> "Client":
-        """Return a client whose requests carry the adapter. A trial request finds a misfit before the job starts."""
+        """Return a client whose requests carry the adapter. A trial request checks that the adapter fits the model."""
         if (adapter := self.files.read()).key != self.key:
             raise InputError(f"the adapter {adapter.name} changed while the job started; run the job again")
         client = client.with_adapter(client.share(adapter))

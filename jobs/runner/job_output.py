@@ -1,4 +1,4 @@
-"""A job's output from the start of a run to its `_SUCCESS`. A crash at any point leaves it true to its manifest."""
+"""Manages a job's output folder during a run, so that a crash at any point leaves it consistent with its manifest."""
 
 import itertools
 import logging
@@ -30,7 +30,11 @@ logger = logging.getLogger("rayform")
 
 
 class JobOutput:
-    """The job must own its folder. Until `begin`, nothing changes there but that an untrue `_SUCCESS` goes."""
+    """The state of an output during one run: which shards remain, and the summary so far.
+
+    The job must own the folder. Before `begin`, the folder's answers stay as they are, though a stale `_SUCCESS` may be
+    deleted.
+    """
 
     def __init__(self, plan: Plan) -> None:
         plan.refresh()
@@ -38,13 +42,13 @@ class JobOutput:
         self.missing = list(plan.layout.shards)
         """The shards that have no intact file."""
         self.flawed: dict[int, int] = {}
-        """The shards that this run's retry has yet to go over, each with the number of samples that it runs again."""
+        """The shards that this run's retry has yet to process, each with its number of samples to run again."""
         self.next_stage = dict.fromkeys(self.missing, 0)
-        """For each shard of those two kinds, the number of the first stage that it has not been through."""
+        """For each shard that is missing or awaits the retry, the number of the next stage that it must go through."""
         self.retry = 0
-        """The number of the retry that this run is, or 0."""
+        """This run's retry number, from 1, or 0 if it is not a retry."""
         self.summary = self._latest = Summary()
-        """Of the intact files."""
+        """The summary of the intact output files."""
         self._stamps: dict[int, Stamp] = {}
         for warning in plan.input.warnings:
             logger.warning("%s", warning)
@@ -96,7 +100,7 @@ class JobOutput:
         self._delete_stale_files()
 
     def finish(self) -> None:
-        """Write the summary, and `_SUCCESS` unless the job falls short, which is a RunError."""
+        """Write the summary and `_SUCCESS`. Raise RunError instead if shards are missing or too few rows are valid."""
         folder, summary, layout = self._folder, self.summary, self._plan.layout
         if self.next_stage:
             raise RunError(
@@ -204,7 +208,7 @@ class JobOutput:
                 self.writer.require_fit(list(shards))
 
     def _join_retry(self, audit: Audit) -> int:
-        """Return the number of the retry that this run goes on with or starts, or 0 if it has nothing to retry."""
+        """Resume or start a retry in the manifest, and return its number, or 0 if there is nothing to retry."""
         steps, retries = list(self._manifest.steps.values()), self._manifest.first.retries
         params = [step.retry_params() for step in self._plan.requested.steps.values()]
         last = [step.retries[-1].sampling_params if retries else step.retry_params() for step in steps]

@@ -1,4 +1,4 @@
-"""The secrets of a submitted job, which go beside its package: Ray unpacks that on every node, and lists the rest."""
+"""A submitted job's secrets. They are sent apart from its package and settings, which the whole cluster can read."""
 
 import contextlib
 import copy
@@ -17,7 +17,7 @@ from ..steps.task_list import step_arguments
 from .settings import Settings
 
 KEY_FILE_VARIABLE = "GOOGLE_APPLICATION_CREDENTIALS"
-"""Its value is the path of a file, which the cluster does not have."""
+"""The variable that holds the path of Google's key file. The file itself is sent too, since the cluster lacks it."""
 
 _MEDIA = "allowed_local_media_path"
 
@@ -25,7 +25,7 @@ _MEDIA = "allowed_local_media_path"
 class JobSecrets(msgspec.Struct):
     variables: dict[str, str]
     locations: dict[str, str]
-    """The input, the outputs and each step's folder of images, where their URIs may hold keys."""
+    """The job's input, output and image folder URIs that contain credentials or a query, by setting."""
     key_file: bytes | None = None
 
     @classmethod
@@ -53,7 +53,7 @@ class JobSecrets(msgspec.Struct):
 
     @contextlib.contextmanager
     def installed(self, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """On the cluster: sets the variables, and yields the arguments as they were before `hide`."""
+        """Install the secrets in this process on the cluster, and yield the job's arguments with their full URIs."""
         os.environ.update(self.variables)
         with tempfile.TemporaryFile() as file:  # It has no name, so not even a killed job leaves it behind.
             if self.key_file is not None:

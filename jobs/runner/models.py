@@ -24,15 +24,15 @@ logger = logging.getLogger("rayform")
 
 
 class Models:
-    """Only one of the job's own models is up at any time, so a cluster needs room for just the largest."""
+    """Starts and stops a job's models. Only one runs at a time, so a cluster needs room for just the largest."""
 
     def __init__(self, plan: Plan, lent: Mapping[str, Client], engine_factory: EngineFactory | None) -> None:
-        """`lent` has the clients of engines that are up already, by the names of the steps that use them."""
+        """Start no model yet. `lent` has the clients of already running engines, by the name of the step using each."""
         self._plan, self._lent, self._engine_factory = plan, lent, engine_factory
         self._deployment: Deployment | None = None
         self._current: tuple[tuple[EngineConfig, str | None], Client] | None = None
         self.fallbacks: list[str] = []
-        """Each way in which the engines ran slower than they could."""
+        """A description of each slow fallback path that the engines took."""
 
     def __enter__(self) -> Self:
         return self
@@ -41,7 +41,9 @@ class Models:
         self._stop()
 
     def look_up(self) -> dict[str, int]:
-        """Return each step's context in tokens, where it can be looked up. A misspelt model is refused at once."""
+        """Return each step's context length, if its model runs on this machine. Refuse a missing or unfit model
+        early.
+        """
         names = [name for name in self._plan.tasks.tasks if name not in self._lent]
         if not names or self._engine_factory is not None or not _runs_here():
             return {}
@@ -56,7 +58,7 @@ class Models:
         return {name: checkpoint.max_model_len for name, checkpoint in checkpoints.items()}
 
     def require_same_folders(self, *, is_finished: bool) -> None:
-        """Check local models before any has started, or where none will because the output is finished."""
+        """Check that models in local folders have not changed since the output began, without starting them."""
         checked: list[EngineConfig] = []
         for name, step in self._plan.manifest.steps.items():
             engine = self._plan.engine_of(name)
@@ -70,7 +72,7 @@ class Models:
                 self._record(name, identify(engine))
 
     def identify(self, stage: Stage, rows: int) -> None:
-        """Record which model a stage has. It is started for that only if this machine cannot see it."""
+        """Record the identity of a stage's model in the manifest, starting it only if this machine cannot read it."""
         name = stage.names[0]
         if name not in self._lent:
             uses_hub = self._engine_factory is None or getattr(self._engine_factory, "uses_hub", False)
@@ -84,7 +86,7 @@ class Models:
         self.client(stage, rows)
 
     def client(self, stage: Stage, rows: int) -> Client:
-        """Return the client of a stage's model and adapter, and start the model for `rows` rows if it is not up."""
+        """Return a client for a stage's model and adapter, starting the model for `rows` rows if it is not running."""
         name = stage.names[0]
         task = self._plan.tasks.tasks[name]
         if self._current is None or self._current[0] != (task.engine, task.lora):
@@ -105,7 +107,7 @@ class Models:
             deployment.shutdown()
 
     def _record(self, name: str, identity: ModelIdentity) -> None:
-        """Record the model of all steps that share it with this one. One that has changed is an InputError."""
+        """Record a model's identity for every step that uses step `name`'s engine. Raise InputError if it changed."""
         tasks = self._plan.tasks.tasks
         for step in (self._plan.manifest.steps[each] for each in tasks if tasks[each].engine == tasks[name].engine):
             if step.model_identity is None:
@@ -115,5 +117,5 @@ class Models:
 
 
 def _runs_here() -> bool:
-    """Say whether the engines run on this machine. On a cluster, only the workers may have the model."""
+    """Return whether the engines will run on this machine. On a cluster, only the workers may have the model."""
     return not ray.is_initialized() and os.environ.get("RAY_ADDRESS", "") in ("", "local")

@@ -39,7 +39,7 @@ _RETRY_HINT = "Only a retry (--retry), which runs the samples that are not valid
 
 
 class Plan:
-    """Making a plan changes nothing. A bad task, input or output is an InputError."""
+    """A job's settings, checked against its input and output without writing anything. Bad ones raise InputError."""
 
     def __init__(self, settings: Settings) -> None:
         tasks = settings.steps.tasks.values()
@@ -67,10 +67,12 @@ class Plan:
         return {name: value for name, value in vars(self).items() if name != "pipeline"}
 
     def refresh(self) -> None:
-        """Read the output's manifest again. What the plan says lasts only while the job owns its folder."""
+        """Reread the output's manifest and update the plan. The result is reliable only while the job owns the
+        folder.
+        """
         earlier = self.folder.manifest(overwrite=self.settings.overwrite)
         if earlier is not None and not self.folder.finished_shards() and not self.folder.interim_files():
-            # A few saved requests are worth a resume, but not a refusal of a job that has been changed.
+            # Resume from a few saved requests if the job is unchanged. Otherwise start anew instead of refusing it.
             with suppress(InputError):
                 self._follow(earlier)
                 if [file.name for file in self.layout.segments[0].files] == list(self.input.listing.versions):
@@ -121,16 +123,16 @@ class Plan:
             can_append = self.layout.rows == self.layout.input_rows
             raise self.folder.of_another_job(changes, _APPEND_HINT * (only_files and can_append))
         self.schema = self._input_schema()
-        """Of the input's rows."""
+        """The schema of the input's rows."""
         vars(self).pop("pipeline", None)
 
     @functools.cached_property
     def pipeline(self) -> Pipeline:
-        """The steps as they would run in a new folder."""
+        """The job's steps, bound as they would be for a new output folder."""
         return self.bind(None)
 
     def bind(self, stored: Sequence[pa.Field] | None) -> Pipeline:
-        """Bind the steps, with all that the manifest has settled, to write the `stored` columns."""
+        """Bind the steps with the manifest's defaults and fitted state, to write the `stored` columns if given."""
         folder, now = self.input.listing.folder, self.manifest.started_at
         has_pdfs = any(is_pdf_name(file.name) and not file.tail_sha256 for file in self.layout.files)
         context = functools.partial(Context, has_pdfs=has_pdfs)
@@ -155,7 +157,7 @@ class Plan:
         return sample
 
     def engine_of(self, step: str) -> EngineConfig:
-        """Return a step's engine. A name on the Hub may have moved on, and a resume stays at the recorded commit."""
+        """Return a step's engine config, pinned to the model commit that the manifest records, if any."""
         engine, identity = self.tasks.tasks[step].engine, self.manifest.steps[step].model_identity
         return engine if identity is None else msgspec.convert(identity, ModelIdentity).pin(engine)
 
@@ -165,12 +167,12 @@ class Plan:
 
     @property
     def source(self) -> Source:
-        """The files that came last: the whole input, unless the output was appended to."""
+        """The latest segment's input files: the whole input, unless the output was appended to."""
         return self.input.source(self.layout.segments[-1])
 
     @property
     def positions(self) -> Sequence[int]:
-        """The rows of `source` that run."""
+        """The positions in `source` of the rows that run, after `limit` and `sample_rows`."""
         if self.layout.rows == self.layout.input_rows:
             return range(self.source.rows)
         return self.layout.segments[0].rows if self.source.rows == self.layout.input_rows else ()
@@ -211,7 +213,9 @@ class Plan:
         return msgspec.structs.replace(task, image_columns=default) if default and task.image_columns is None else task
 
     def _input_schema(self) -> pa.Schema:
-        """A run that brings no files need not open any to learn their schema."""
+        """Return the input's schema. An append or retry with no new files takes it from the output, opening no
+        input.
+        """
         brings_rows = self.layout.shards != self.input.seen_shards
         if (self.settings.append or self.settings.retry) and not brings_rows and (stored := self.folder.schema()):
             return input_schema(stored, self.manifest.prefix)

@@ -38,15 +38,15 @@ MAX_OPEN_SHARDS = 128
 FIRST_ACTORS = 4
 """On shared storage, a stage starts with one actor on each node, up to this many."""
 WAIT_SECONDS = 15
-"""The pool doubles once the engines have lacked requests for most of this long."""
+"""The pool of actors doubles when the engines have been short of requests for most of this many seconds."""
 
 Reports = Generator[ShardReport | None, None, None]
-"""First None, once work has begun, and then a report for each shard."""
+"""A pool's progress: first None, once work has begun, and then a report for each finished shard."""
 Pool = Callable[[Client, EngineConfig, Assignment], Reports]
 
 
 def on_ray_data(client: Client, engine: EngineConfig, assignment: Assignment) -> Reports:
-    """Run the shards: all over a cluster if every node can reach the job's files, and otherwise on this node."""
+    """Run a stage's shards on Ray Data: across the cluster if every node can reach the files, else on this node."""
     settings = assignment.plan.settings
     images = [task.engine.allowed_local_media_path for task in settings.steps.tasks.values()]
     is_spread = not connection.is_private() and all(
@@ -77,7 +77,9 @@ class ShardFeeder(Feeder):
         return pa.table({"outcome": [pickle.dumps(self._outcome(shard)) for shard in block["shard"].to_pylist()]})
 
     def _outcome(self, shard: int | None) -> ShardReport | Exception | None:
-        """An expected error travels as a value, since Ray Data would wrap it in pages of traceback."""
+        """Run a shard and return its report. An expected error is returned, since Ray Data would bury it in
+        tracebacks.
+        """
         try:
             return None if shard is None else self._run(shard)
         except (RayformError, OSError, MemoryError) as error:
@@ -163,7 +165,7 @@ class _Actors:
         threading.Thread(target=self._forward, args=(shards, node, own), name="rayform-shards").start()
 
     def _forward(self, shards: list[int], node: str, own: deque[int]) -> None:
-        """Pass an actor's reports on, until it reaches the shards that another has taken over."""
+        """Queue one actor's reports, until it reaches the shards that another actor has taken over."""
         try:
             with closing(self.reports(shards, node)) as reports:
                 for report in reports:
@@ -177,6 +179,6 @@ class _Actors:
 
 
 def _nodes() -> dict[str, int]:
-    """Return the CPUs of each node that takes work. A head without any takes none, unless it is alone."""
+    """Return the CPU count of each live node by id. Nodes without CPUs are left out, unless no node has any."""
     cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]}
     return {node: count for node, count in cpus.items() if count} or cpus

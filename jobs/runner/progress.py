@@ -1,4 +1,4 @@
-"""A job's progress on stderr: a bar on a terminal, and otherwise a plain line now and then."""
+"""Shows a job's progress on stderr: a bar on a terminal, and otherwise a periodic line of text."""
 
 import sys
 import threading
@@ -15,12 +15,12 @@ from ...params.outputs import Stats
 REFRESH_SECONDS = 1
 LINE_SECONDS = 30
 SPEED_WINDOW = 120
-"""Speeds are over this many refreshes, so that they follow a pool that grows."""
+"""Speeds are averaged over this many refreshes, so that they keep up with a growing pool of replicas."""
 
 
 class Progress:
     def __init__(self, stats: Callable[[], Stats], total: int, resumed: int, *, shown: bool, per_row: int) -> None:
-        """`per_row` is the number of a row's requests. If that is not known, 0, rows count once they are written."""
+        """Track progress to `total` rows. `per_row` is the requests per row, or 0 to count rows only once written."""
         self._per_row = per_row
         self._stats, self._total, self._resumed = stats, total, resumed
         self._unsent = self._committed = 0

@@ -1,4 +1,4 @@
-"""Keeps Ray's chatter off the terminal, unless rayform's logger is at DEBUG."""
+"""Suppresses Ray's noisy logging, unless rayform's logger is at DEBUG."""
 
 import logging
 import os
@@ -27,7 +27,7 @@ def quiet(*logger_names: str) -> Iterator[None]:
 
 @contextmanager
 def without_false_alarm() -> Iterator[None]:
-    """Ray's native code prints an error whenever Ray Data starts its first actor. All else is only delayed."""
+    """Buffer stderr, and then print it without the spurious error that Ray logs when Ray Data starts an actor."""
     with tempfile.TemporaryFile() as held, os.fdopen(os.dup(_STDERR), "wb") as stderr:
         os.dup2(held.fileno(), _STDERR)
         try:

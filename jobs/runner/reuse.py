@@ -27,7 +27,7 @@ logger = logging.getLogger("rayform")
 
 
 class Reuse:
-    """The output that a job's `reuse` names."""
+    """The earlier output that a job's `reuse` setting names, from which matching steps copy their answers."""
 
     def __init__(self, plan: Plan) -> None:
         assert plan.settings.reuse is not None
@@ -35,7 +35,10 @@ class Reuse:
         self._manifest, self._schema = self._folder.manifest(overwrite=False), self._folder.schema()
 
     def load(self, pipeline: Pipeline, names: list[str], stack: ExitStack) -> dict[str, EarlierAnswers]:
-        """Return the earlier answers of those steps that have any, until `stack` closes. Their models must be known."""
+        """Index the earlier answers of the named steps, and return them by step. They last until `stack` closes.
+
+        The steps' models must have been identified. A step with nothing to reuse is logged and left out.
+        """
         loaded = {}
         for name in (name for name in names if not pipeline.tasks.tasks[name].replaces):
             if isinstance(match := self._match(pipeline, name), Match):
@@ -58,7 +61,9 @@ class Reuse:
         return loaded
 
     def adopt_fit(self) -> bool:
-        """Take over the earlier job's calibration if fitting would repeat it: with the same steps and sample."""
+        """Copy the earlier job's calibration if its steps and sample were the same, and return whether it was
+        copied.
+        """
         old, new, plan = self._manifest, self._plan.manifest, self._plan
         if old is None or list(old.steps) != list(new.steps):
             return False
@@ -76,7 +81,7 @@ class Reuse:
         return True
 
     def _match(self, pipeline: Pipeline, name: str) -> Match | str:
-        """Find a step with the same answers, under any name, or else say why there is none."""
+        """Find an earlier step, under any name, that gives the same answers as step `name`, or return why none does."""
         old, reads = self._manifest, Reads.of(pipeline, name)
         if old is None or self._schema is None:
             return "it has no finished file"
@@ -130,7 +135,7 @@ class Reuse:
         return Match(candidate, authors, pipeline.steps[name].answer_column, reads, frozenset(attempts), is_trusted)
 
     def _record(self, name: str) -> StepRecord:
-        """Return a step as it runs now: with a retry's params, and with what the output has settled."""
+        """Return a step's record for this run: the requested params, with the manifest's model identity and state."""
         settled = self._plan.manifest.steps[name]
         return msgspec.structs.replace(
             self._plan.requested.steps[name], model_identity=settled.model_identity, task_state=settled.task_state
@@ -141,11 +146,12 @@ class Reuse:
         if old.model_identity and new.model_identity:
             before, now = (msgspec.convert(each.model_identity, ModelIdentity) for each in (old, new))
             yield from before.differences(now)
-            ignored |= {"model", "revision", "tokenizer", "tokenizer_revision"}  # Names for what was just compared.
+            # These only name the model just compared.
+            ignored |= {"model", "revision", "tokenizer", "tokenizer_revision"}
         yield from old.answer_differences(new, ignored, is_retry=is_retry)
 
     def _has_no_parser(self, old: StepRecord, new: StepRecord, name: str) -> bool:
-        """Tell whether one step turns the reasoning parser off, and the other leaves it to a model that needs none."""
+        """Return whether one step disables the reasoning parser, while the other auto-detects that none is needed."""
         if {each.engine.get("reasoning_parser") for each in (old, new)} != {None, NO_PARSER}:
             return False
         from ...actors.engine.models.checkpoint import Checkpoint  # It loads transformers.
@@ -179,11 +185,11 @@ def count_reused(plan: Plan, positions: list[int]) -> int:
 
 
 class NeedsModel(Exception):
-    """A row has no earlier answer."""
+    """Raised by `NoEngines` when a row has no earlier answer, and so needs a request to the model."""
 
 
 class NoEngines:
-    """Stands in for a model that has not been started. A request raises NeedsModel, or with `fails` just fails."""
+    """A stand-in for engines that have not started. A request raises NeedsModel, or with `fails` returns a failure."""
 
     def __init__(self, *, fails: bool = False) -> None:
         self._fails = fails
@@ -201,7 +207,7 @@ class NoEngines:
 
 
 def _entanglement(pipeline: Pipeline, name: str, reads: Reads) -> str | None:
-    """Say why a step and those that replace it cannot be copied in one go, when the first of them is due."""
+    """Return why a step and the steps that replace it cannot be reused as one unit, or None if they can."""
     tasks, order, replacers = pipeline.tasks, list(pipeline.steps), pipeline.tasks.replacers(name)
     for other in replacers:
         media = [(tasks.tasks[each].image_columns, tasks.tasks[each].messages_column) for each in (other, name)]

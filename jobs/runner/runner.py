@@ -1,4 +1,4 @@
-"""Runs a job: takes its missing shards, and those of a retry, through each stage, and marks its end."""
+"""Runs a job: takes its missing shards, and those of a retry, through each stage, and then marks the output done."""
 
 import logging
 import time
@@ -27,7 +27,7 @@ logger = logging.getLogger("rayform")
 HOPELESS_ROWS = 500
 """A new job stops once its first shards have sent this many rows to the engines, and all have failed."""
 MAX_PASSES = 3
-"""Files that are lost or damaged while the job runs are made again, but not for ever."""
+"""How many passes a run makes over its shards, to remake output files that were lost or damaged meanwhile."""
 
 
 def run(
@@ -120,7 +120,7 @@ class _Run:
             plan.manifest.steps[name].task_state = state
 
     def _run_stage(self, stage: Stage) -> float:
-        """Run the shards that are at this stage. Return the seconds that their rows took, without any start-up."""
+        """Run the shards that are waiting at this stage, and return the seconds that took, not counting start-up."""
         plan, output, pipeline = self._plan, self._output, self._plan.pipeline
         if not (shards := [shard for shard, number in output.next_stage.items() if number == stage.number]):
             return 0
@@ -139,7 +139,9 @@ class _Run:
         return 0
 
     def _copy_shards(self, stage: Stage, assignment: Assignment) -> list[int]:
-        """Write shards here for as long as none needs the model, and return the rest."""
+        """Write shards from reused answers alone, in this process, until one needs the model. Return those that
+        remain.
+        """
         if not self._plan.pipeline.students.keys().isdisjoint(stage.names):
             return assignment.shards  # A student is tested on all the shards of a run, before any is written.
         run_shard = ShardRunner(NoEngines(), assignment)

@@ -1,4 +1,4 @@
-"""Saves the finished requests of open shards in hidden files, so that a job that is stopped repeats little."""
+"""Checkpoints the finished requests of unfinished shards in hidden files, so that a stopped job repeats little."""
 
 import itertools
 import signal
@@ -23,7 +23,7 @@ from ..store.parts import saved_name
 
 SAVE_SECONDS = 50
 QUICK_SECONDS = 5
-"""After a shard that was finished this quickly, the next keeps nothing for this long, which is cheaper to repeat."""
+"""If a shard finished within this time, the next one saves nothing for as long, since repeating it is cheaper."""
 LAST_SAVE_SECONDS = 10
 """The longest that a job waits for its answers to be saved when it is interrupted."""
 
@@ -32,12 +32,14 @@ _params_encoder = msgspec.json.Encoder(enc_hook=rough_fingerprint)
 
 
 class SavedAnswers:
-    """The engines of one shard. A request that was finished before, down to its seed and images, is not sent again."""
+    """Wraps the engines for one shard: saves finished outputs, and answers identical requests from earlier saves."""
 
     def __init__(
         self, engines: Engines, folder: OutputFolder, owner: str, shard: int, files: list[str], delay: float
     ) -> None:
-        """`owner` is the output's id, `files` are those that earlier runs saved, and nothing is kept for `delay`."""
+        """Load the `files` that earlier runs saved. `owner` is the output's id; nothing is saved for `delay`
+        seconds.
+        """
         self._engines, self._folder, self._owner, self._shard = engines, folder, owner.encode(), shard
         self._files, self._keeps_from = list(files), time.monotonic() + delay
         self._earlier = {key: output for name in files for key, output in self._read(name).items()}
@@ -68,7 +70,7 @@ class SavedAnswers:
                 yield output
 
     def save(self) -> None:
-        """Write the outputs that have come since the last time. Any thread may call it."""
+        """Write the outputs that have finished since the last save to a new file. It is thread-safe."""
         with self._saving:
             with self._lock:
                 outputs, self._unsaved = self._unsaved, {}
@@ -78,7 +80,7 @@ class SavedAnswers:
                 self._files.append(name)
 
     def discard(self) -> None:
-        """Delete the files, once the shard's own is written."""
+        """Delete the saved files and stop saving. Call it once the shard's output file is written."""
         with self._saving:
             self._is_closed = True
             for name in self._files:
@@ -125,13 +127,13 @@ class SavedAnswers:
 
 
 def _all_fields(value: Any) -> Any:
-    """Spell out a struct's defaults too. msgspec omits one only if it is the very object, which a pickle changes."""
+    """Convert a struct to a list of all its fields, since which defaults msgspec omits changes after pickling."""
     return list(map(_all_fields, msgspec.structs.astuple(value))) if isinstance(value, msgspec.Struct) else value
 
 
 @contextmanager
 def before_stopping(save: Callable[[], None]) -> Iterator[None]:
-    """Call `save` on Ctrl-C or SIGTERM, and only then let the signal take effect. A second one does so at once."""
+    """On Ctrl-C or SIGTERM, call `save` before the signal takes effect. A second signal takes effect at once."""
     is_main = threading.current_thread() is threading.main_thread()
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
     handlers = {number: each for number, each in handlers.items() if each not in (None, signal.SIG_IGN)}

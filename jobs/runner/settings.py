@@ -1,4 +1,4 @@
-"""All of a job's arguments, checked."""
+"""`Settings`: all of a job's arguments, validated."""
 
 import os
 import re
@@ -46,7 +46,7 @@ class Settings(msgspec.Struct, kw_only=True):
     steps: TaskList
     reading: ReadOptions
     input: str
-    """Parquet, JSON Lines, CSV, text or images: a file, a folder or a glob, here or at a URI such as s3://bucket."""
+    """The input: a file, a folder or a glob of tables, documents or images, local or at a URI such as s3://bucket."""
     output: str
     """The folder for the Parquet files. Running the job again resumes it."""
     shard_rows: int = DEFAULT_SHARD_ROWS
@@ -62,7 +62,7 @@ class Settings(msgspec.Struct, kw_only=True):
     retry: bool = False
     """Run again the samples that are not valid. Sampling params may differ from the first run's."""
     min_valid: float | None = None
-    """Fail unless this share of the latest append or first run is valid, such as 0.95. By default one is enough."""
+    """Fail unless this share of the latest append or first run is valid, such as 0.95. By default one row is enough."""
     reuse: str | None = None
     """Another job's output, whose valid answers are copied where the step, its model and its cells are the same."""
 
@@ -87,7 +87,7 @@ class Settings(msgspec.Struct, kw_only=True):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """Check the arguments of `BatchJob`, which are the keys of a job file too."""
+        """Validate the arguments of `BatchJob`, which are also the keys of a job file, and build the settings."""
         of_tasks = ["model", "engine", "steps", *TaskArguments.__annotations__]
         _require_top_level(arguments, ["input", "output", *of_tasks, *JobArguments.__annotations__])
         given = {name: value for name, value in arguments.items() if value is not None}

@@ -35,31 +35,34 @@ logger = logging.getLogger("rayform")
 
 @dataclass(frozen=True)
 class Assignment:
-    """One stage's work, as it travels to the actors."""
+    """The description of one stage's work that is sent to the Ray Data actors."""
 
     plan: Plan
     writer: PartWriter
     stage: int
     shards: list[int]
     flawed: frozenset[int]
-    """The shards that have a file already, whose rows that are not valid run again."""
+    """The shards that already have an output file, and whose invalid rows a retry runs again."""
     retry: int
     rows: int
-    """How many run in the whole stage."""
+    """The number of rows that run in the whole stage."""
     students: Mapping[str, "StudentState"] = field(default_factory=dict)
     earlier: Mapping[str, EarlierAnswers] = field(default_factory=dict)
-    """What `reuse` has for each step."""
+    """The earlier answers that `reuse` found, by step name."""
 
 
 class ShardReport(msgspec.Struct):
     shard: int
     summary: Summary = msgspec.field(default_factory=Summary)
     requests: int = 0
-    """How many went to the engines."""
+    """The number of the shard's requests that went to the engines."""
 
 
 class ShardRunner:
-    """Threads may call it for several shards at once, in about their order. A shard that is done is not run again."""
+    """A callable that runs one shard through a stage and writes its file. A finished shard is not run again.
+
+    Threads may call it for several shards at once, in roughly ascending order.
+    """
 
     def __init__(self, engines: Engines, assignment: Assignment) -> None:
         self._engines, self._assignment, self._plan = engines, assignment, assignment.plan
@@ -80,7 +83,9 @@ class ShardRunner:
         self._open: dict[int, SavedAnswers] = {}
 
     def save(self) -> None:
-        """Save the finished requests of the open shards. A folder that cannot be written ends the job elsewhere."""
+        """Save the finished requests of the shards in progress. Write errors are ignored, since they surface
+        elsewhere.
+        """
         for saved in list(self._open.values()):
             try:
                 saved.save()
@@ -101,7 +106,7 @@ class ShardRunner:
             return self._run(shard, stamp, rows, Work.of(map(RowKey, self._plan.layout.span(shard)), faults))
 
     def _origin(self, shard: int) -> str | None:
-        """Name the file of answers that the stage goes on from, unless it starts from the input."""
+        """Return the name of the file of earlier answers that this stage continues, or None to start from the input."""
         if self._stage.number:
             return interim_name(shard, self._stage.number - 1)
         return part_name(shard) if shard in self._assignment.flawed else None
@@ -117,10 +122,10 @@ class ShardRunner:
         return None
 
     def _continue(self, shard: int, origin: str) -> ShardReport:
-        """The file has the input's cells too, so the input is not read again, and may be gone."""
+        """Run a shard from its file of earlier answers. That file has the input's cells, so the input is not needed."""
         folder, attempt = self._plan.folder, self._assignment.retry * (shard in self._assignment.flawed)
         if (stamp := self._stamp(origin, shard)) is None:
-            return ShardReport(shard)  # The check at the job's end sees to it.
+            return ShardReport(shard)  # The check at the job's end handles it.
         report = ShardReport(shard)
         try:
             with ExitStack() as stack:
@@ -172,7 +177,7 @@ class ShardRunner:
 
 
 class ShardReader:
-    """One pass over the input, shared by calls that come nearly in order. A row group cannot be entered midway."""
+    """Reads shards in one pass over the input, for threads that ask nearly in order. Row groups cannot be seeked."""
 
     def __init__(self, job_input: JobInput, shards: list[int]) -> None:
         self.shards = set(shards)

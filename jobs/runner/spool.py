@@ -1,4 +1,4 @@
-"""Keeps the rows of a shard while they are answered, without holding them."""
+"""Buffers a shard's rows while they are being answered, on disk if they are large."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,11 @@ import pyarrow as pa
 from ...params.errors import StorageError
 
 MEMORY_BYTES = 4 * 2**20
-"""More than this goes to a temporary file that has no name, so a killed job leaves nothing behind."""
+"""The most bytes kept in memory. More go to an unnamed temporary file, so a killed job leaves nothing behind."""
 
 
 class Spool:
-    """Tables that can be gone through several times, by one reader at a time."""
+    """A buffer of tables that spills to disk. It can be iterated several times, by one reader at a time."""
 
     def __init__(self, tables: Iterable[pa.Table]) -> None:
         self._sizes: list[int] = []

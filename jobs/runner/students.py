@@ -1,4 +1,4 @@
-"""Readies a stage's students: loads or trains each, tests it on each run's rows, and starts its embedding model."""
+"""Prepares a stage's student classifiers: loads or trains each, tests it, and starts its embedding model."""
 
 import functools
 import logging
@@ -44,7 +44,7 @@ def start_embedder(engine: EngineConfig, stack: ExitStack) -> Client:
 def ready_students(
     plan: Plan, stage: Stage, shards: set[int], client: Client, stack: ExitStack
 ) -> dict[str, StudentState]:
-    """Return the state of each student of a stage, for `shards`, which run for the first time."""
+    """Load or train and test the stage's students for the new `shards`, and return their states by step name."""
     pipeline, folder = plan.bind(None), plan.folder
     segments = [segment for segment in plan.layout.segments if not shards.isdisjoint(segment.shards)]
     students = {name: student for name, student in pipeline.students.items() if name in stage.names and segments}
@@ -59,7 +59,7 @@ def ready_students(
             if run := record.runs.get(key := files.run_key(segment)):
                 answers = pq.read_table(pa.BufferReader(files.load(folder, run.answers)))
                 state.lessons.append(Lesson(run.guarantee, answers))
-            elif shards.issuperset(segment.shards):  # A promise is for a whole run. Otherwise the model answers.
+            elif shards.issuperset(segment.shards):  # A guarantee covers a whole run. Otherwise the model answers.
                 logger.info("%s the student of %r", "testing" if record.weights else "training and testing", name)
                 read = functools.partial(_read, plan, pipeline, stage, name, segment)
                 lesson = student.teach(segment.rows, read, client)
@@ -71,7 +71,7 @@ def ready_students(
 
 
 def _same_embedder(plan: Plan, engine: EngineConfig, record: StudentRecord, stack: ExitStack) -> Client:
-    """Start the embedding model that the student was trained on. One that has changed is an InputError."""
+    """Start the embedding model that the student was trained with. Raise InputError if it has changed."""
     recorded = msgspec.convert(record.model_identity, ModelIdentity | None)
     client = start_embedder(recorded.pin(engine) if recorded else engine, stack)
     if recorded and (changes := recorded.differences(client.model_identity())):
@@ -81,7 +81,7 @@ def _same_embedder(plan: Plan, engine: EngineConfig, record: StudentRecord, stac
 
 
 def _read(plan: Plan, pipeline: Pipeline, stage: Stage, name: str, segment: Segment, rows: list[int]) -> Batch:
-    """Read those of the rows that reach a step: from the input, or from the files that the stage before has left."""
+    """Read `rows` from the input or the previous stage's files, and return those on which step `name` runs."""
     source, first = plan.input.source(segment), segment.starts[0]
     if stage.number:
         parts = _interim_rows(plan, stage, segment, np.array(rows))

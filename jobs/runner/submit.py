@@ -1,4 +1,4 @@
-"""Jobs on a cluster's Jobs API, where they outlive whoever submitted them."""
+"""Submits jobs through Ray's Jobs API, so that they outlive the submitting process."""
 
 import json
 import logging
@@ -32,7 +32,7 @@ POLL_SECONDS = 1
 BAD_INPUT = 2
 CLASS_FILE = "classes.msgpack"
 SECRETS_KEY_FILE = "secrets.key"
-"""It holds only the name under which the cluster keeps the job's secrets until the job starts."""
+"""The file in the package that holds the name, and only the name, under which the cluster keeps the job's secrets."""
 
 _FOLDERS = ("actors", "cluster", "jobs", "kernels", "params")
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
@@ -40,14 +40,14 @@ _ADDRESS_VARIABLES = ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS")
 
 
 class SubmittedJob:
-    """A job on a cluster. Ray's own `ray job` commands know it by `id` too."""
+    """A handle to a job that was submitted to a cluster. Ray's own `ray job` commands accept its `id` too."""
 
     def __init__(self, client: JobSubmissionClient, address: str, job_id: str) -> None:
         self.id = job_id
         self._client, self._address = client, address
 
     def status(self) -> JobStatus:
-        """PENDING, RUNNING, SUCCEEDED, FAILED or STOPPED. It is equal to its name as a string."""
+        """Return the job's status: PENDING, RUNNING, SUCCEEDED, FAILED or STOPPED. It also equals that name as text."""
         with _blaming(self._address):
             return self._client.get_job_status(self.id)
 
@@ -56,12 +56,24 @@ class SubmittedJob:
             return self._client.get_job_logs(self.id)
 
     def stop(self) -> None:
-        """Its finished shards stay, so the same job resumes when it is submitted again."""
+        """Stop the job. Its finished shards are kept, so submitting it again resumes it."""
         with _blaming(self._address):
             self._client.stop_job(self.id)
 
     def wait(self, timeout: float | None = None) -> JobStatus:
-        """Returns SUCCEEDED or STOPPED. A failed job raises what `run` would: an InputError or a RunError."""
+        """Wait for the job to end.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Returns:
+            SUCCEEDED or STOPPED.
+
+        Raises:
+            InputError: The job failed because of its arguments, input or output.
+            RunError: The job failed for another reason.
+            TimeoutError: The job has not ended within `timeout`.
+        """
         deadline = None if timeout is None else time.monotonic() + timeout
         while not (status := self.status()).is_terminal():
             if deadline is not None and time.monotonic() > deadline:
@@ -116,7 +128,7 @@ def submit(settings: Settings, address: str) -> SubmittedJob:
 
 
 def receive_secrets(package: Path) -> JobSecrets:
-    """On the cluster, for the job that came with this package."""
+    """Fetch, on the cluster, the secrets of the job that was uploaded with `package`."""
     if not (file := package / SECRETS_KEY_FILE).exists():
         return JobSecrets({}, {})
     if (data := ray_internals.withdraw(file.read_text())) is None:
@@ -130,7 +142,7 @@ def _connect(address: str) -> JobSubmissionClient:
 
 
 def _copy_package(target: Path) -> None:
-    """In the installed layout, whether this copy is installed or a checkout."""
+    """Copy rayform's code to `target` in its installed layout, whether it runs from an install or a checkout."""
     root = Path(__file__).parents[2]
     front_door = root if (root / "__init__.py").exists() else root / "rayform"
     caches = shutil.ignore_patterns("__pycache__")

@@ -41,7 +41,9 @@ class FieldCounts(msgspec.Struct, omit_defaults=True):
     count: int = 0
     nulls: int = 0
     values: dict[str, int] = {}
-    """Lower bounds for the commonest values. Only the whole answer, booleans and enums have them."""
+    """Lower bounds on the counts of the most common values. They are kept only for whole answers, booleans and
+    enums.
+    """
     choices: int = 0
     """How many values the constraint allows, or 0 if it does not list them."""
 
@@ -52,7 +54,7 @@ class FieldCounts(msgspec.Struct, omit_defaults=True):
         self.choices = max(self.choices, other.choices)
 
     def dominant_value(self) -> tuple[str, int] | None:
-        """Return the value that nearly every answer has, and its count."""
+        """Return the value that nearly every answer has, with its count, or None if there is no such value."""
         if self.count < MIN_ANSWERS or self.choices == 1:
             return None
         share = NEARLY_ALL_OF_MANY if self.choices >= MANY_CHOICES else NEARLY_ALL
@@ -62,7 +64,7 @@ class FieldCounts(msgspec.Struct, omit_defaults=True):
 class AnswerCounts(msgspec.Struct, omit_defaults=True):
     fields: dict[str, FieldCounts] = {}
     copies: int = 0
-    """Answers with a value of a few-shot answer that their own row does not contain."""
+    """The number of answers that contain a value from a few-shot example which their own input row lacks."""
     copied_values: dict[str, int] = {}
 
     def add(self, other: "AnswerCounts") -> None:
@@ -72,7 +74,7 @@ class AnswerCounts(msgspec.Struct, omit_defaults=True):
         self.copied_values = _commonest(self.copied_values, other.copied_values)
 
     def warnings(self, confirmed: frozenset[str] = frozenset()) -> Iterator[str]:
-        """Yield at most one warning of each kind. Gold values show that the `confirmed` fields are right."""
+        """Yield at most one warning of each kind, skipping the `confirmed` fields, which gold values show are right."""
         if WHOLE not in self.fields:
             return
         valid = self.fields[WHOLE].count
@@ -104,7 +106,7 @@ ByStep = dict[str, AnswerCounts]
 
 
 class AnswerCounter:
-    """Counts the answers of one task, which is given as the manifest has it."""
+    """Counts the values in one task's valid answers. `task` is the task's settings as the manifest stores them."""
 
     def __init__(self, task: Mapping[str, Any]) -> None:
         constraint = task.get("sampling_params", {}).get("structured_outputs") or {}
@@ -121,7 +123,9 @@ class AnswerCounter:
         """The columns or fields that `count` reads in `rows`."""
 
     def count(self, parsed: Any, texts: Any, valid: Any, rows: pa.Table | pa.RecordBatch) -> AnswerCounts:
-        """Count a batch. `parsed`, `texts` and `valid` are Arrow columns, with one value for each of `rows`."""
+        """Count a batch of answers. `parsed`, `texts` and `valid` are Arrow columns with one value for each of
+        `rows`.
+        """
         positions = np.flatnonzero(np.asarray(valid.fill_null(False)))
         if self._is_by_chunk or not len(positions):
             return AnswerCounts()
@@ -154,7 +158,7 @@ class AnswerCounter:
 
 
 class StepCounters:
-    """Counts the answers of each step in rows of an output. A step that replaces another counts with that one."""
+    """Counts each step's answers in an output. A replacing step's answers count toward the step that it replaces."""
 
     def __init__(self, tasks: Mapping[str, Mapping[str, Any]], has_named_steps: bool, prefix: str) -> None:
         self._counters = {name: AnswerCounter(task) for name, task in tasks.items() if not task.get("replaces")}
@@ -181,7 +185,7 @@ class StepCounters:
                 totals.setdefault(name, AnswerCounts()).add(counts)
 
     def warnings(self, counts: Iterable[ByStep], latest: Iterable[ByStep] = ()) -> list[str]:
-        """Return the warnings about the sum of `counts`, and any others about those of the `latest` append."""
+        """Return warnings about the sum of `counts`, plus any that apply only to the `latest` append."""
         # Months of good appends would hide a bad one.
         of_latest = {kind: f"In the latest append: {text}" for kind, text in self._warnings(latest).items()}
         return list((of_latest | self._warnings(counts)).values())
@@ -199,7 +203,7 @@ class StepCounters:
 
 
 def _fields(name: str, values: pa.Array, owners: NDArray[np.int64]) -> Iterator[tuple[str, pa.Array, Any]]:
-    """Yield everything inside `values`: its name, its values where its parent is not null, and the row of each."""
+    """Yield each field nested in `values`: its name, its values where its parent is not null, and their rows."""
     if pa.types.is_struct(values.type):
         present = np.flatnonzero(np.asarray(values.is_valid()))
         children = zip(values.type, values.take(present).flatten(), strict=True)
@@ -215,7 +219,7 @@ def _fields(name: str, values: pa.Array, owners: NDArray[np.int64]) -> Iterator[
 
 
 def _enum_sizes(root: Any, schema: Any, name: str, depth: int) -> Iterator[tuple[str, int]]:
-    """Yield the fields whose values the schema lists, each with their number."""
+    """Yield the name and number of allowed values of each `enum` or `const` field in a JSON Schema."""
     if not isinstance(schema, dict) or not depth:
         return
     if "enum" in schema or "const" in schema:
@@ -232,7 +236,7 @@ def _enum_sizes(root: Any, schema: Any, name: str, depth: int) -> Iterator[tuple
 
 
 def _telltale_values(examples: list[dict[str, str]], instructions: str) -> list[str]:
-    """Return the values of few-shot answers that belong to their own example, unlike labels, which any row may get."""
+    """Return the values in few-shot answers that are specific to one example, and so reveal copying in an answer."""
     owners: dict[str, list[str]] = {}
     for example in examples:
         answer: Any = example["answer"]
@@ -271,7 +275,7 @@ def _commonest(*counts: Mapping[str, int]) -> dict[str, int]:
 
 
 def _shown(text: str) -> str:
-    """Shorten a text. The checksum keeps apart those that start alike."""
+    """Shorten a long text for display. A checksum keeps texts with the same start distinct."""
     return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}… #{zlib.crc32(text.encode()):08x}"
 
 

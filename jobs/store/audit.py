@@ -20,9 +20,10 @@ READERS = 16  # Each look at a remote file is a round trip.
 
 
 class Audit:
-    """The folder as it is now, from its files' footers. It changes nothing there.
+    """A read-only check of an output folder's files against its manifest, using their Parquet footers.
 
-    A file whose loss costs only time is `damaged`. One that may be somebody's work is an InputError that names it.
+    A file that can simply be computed again is listed in `damaged`. A file that may be someone else's work raises an
+    InputError that names it.
     """
 
     def __init__(self, folder: OutputFolder, manifest: Manifest, job_input: JobInput) -> None:
@@ -30,11 +31,11 @@ class Audit:
         self.stamps: dict[int, Stamp] = {}
         """The footer metadata of each shard whose file is intact."""
         self.interim: dict[str, Stamp] = {}
-        """The same for the intact files between two stages, by name."""
+        """The footer metadata of the intact files that hold rows between two stages, by file name."""
         self.damaged: dict[int, str] = {}
-        """What is wrong with each shard whose file is not."""
+        """A description of the damage, for each shard whose file is corrupt or has the wrong rows."""
         self.foreign: list[str] = []
-        """Parquet files that are not rayform's."""
+        """The names of the Parquet files in the folder that this job did not write."""
         self._schemas: dict[int, pa.Schema] = {}
         self._distinct: dict[pa.Schema, pa.Schema] = {}
         names = [*folder.parquet_files(), *folder.interim_files()]
@@ -51,7 +52,7 @@ class Audit:
                     self._check_part(shard, footer)
         self._require_one_schema()
         self.writer = PartWriter(folder, manifest, job_input, next(iter(self._schemas.values()), None))
-        """It writes files like the intact ones."""
+        """A writer of output files with the same schema as the intact ones."""
 
     @property
     def missing(self) -> list[int]:
@@ -64,7 +65,7 @@ class Audit:
         return total
 
     def _own_stamp(self, shard: int, footer: Footer) -> Stamp | None:
-        """Return a file's metadata if it says that the file has this shard of this output."""
+        """Return a file's footer metadata if it matches this output and this shard's rows, or else None."""
         if (stamp := footer.stamp) is None or stamp.output != self._manifest.id or shard not in self._layout.shards:
             return None
         span = self._layout.span(shard)
@@ -99,7 +100,7 @@ class Audit:
         self.interim = {name: stamp for name, stamp in self.interim.items() if not edited(interim[name], stamp)}
 
     def check_pages(self) -> None:
-        """Read the intact files, and count those whose pages fail their checksums as damaged."""
+        """Read the intact files in full, and mark those whose page checksums fail as damaged."""
 
         def damage(shard: int) -> str | None:
             try:

@@ -1,4 +1,4 @@
-"""Tells whether the files of an append repeat the rows of files that have vanished, as after a compaction."""
+"""Detects an append whose new files repeat the rows of deleted input files, as after a compaction."""
 
 import tempfile
 from collections.abc import Collection, Iterable, Iterator
@@ -15,7 +15,7 @@ from .layout import Layout
 from .parts import DamagedPart, part_name, row_groups
 
 REPEATED_SHARE = 0.9
-"""A compaction may drop a few rows, and a new file may repeat a few by chance."""
+"""The share of a deleted file's rows that must reappear. It is below 1, since a compaction may drop a few rows."""
 
 _KEYS = pa.schema({"file": pa.int64(), "cells": pa.large_binary()})
 _FIRST_REPEATED = """
@@ -30,7 +30,10 @@ _FIRST_REPEATED = """
 def repeated_file(
     folder: OutputFolder, layout: Layout, prefix: str, vanished: Collection[str], added: Source, schema: pa.Schema
 ) -> str | None:
-    """Name a vanished file of which `added` has nearly all rows, in any order. `schema` has the columns to compare."""
+    """Return the name of a `vanished` input file whose rows nearly all reappear in `added`, or None.
+
+    Rows are compared on the columns of `schema`, in any order.
+    """
     ends = np.cumsum([file.rows for file in layout.files])
     numbers = [number for number, file in enumerate(layout.files) if file.name in vanished]
 

@@ -17,7 +17,7 @@ from ..files.paths import without_secrets
 DRAFT = re.compile(r"\.rayform-[0-9a-f]{32}\.tmp")
 
 Content = bytes | Callable[[pa.NativeFile], None]
-"""A file's bytes, or what writes them."""
+"""A file's content: its bytes, or a function that writes them to a stream."""
 
 
 class Store:
@@ -63,10 +63,10 @@ class Store:
                 raise
 
     def commit(self, name: str, content: Content, require_ownership: Callable[[], None]) -> None:
-        """Write a file atomically: first under a temporary name, as a draft, and then rename it.
+        """Write a file atomically: first under a temporary name, and then rename it.
 
-        Ownership is checked between the two. A job that takes the folder over deletes all drafts, so a writer that
-        was paused just after its check has nothing left to rename.
+        Ownership is checked between the two steps. A job that takes over the folder deletes all temporary files, so a
+        writer that was paused just after its check has nothing left to rename.
         """
         draft = f".rayform-{uuid.uuid4().hex}.tmp"
         try:

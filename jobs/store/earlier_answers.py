@@ -37,7 +37,7 @@ logger = logging.getLogger("rayform")
 
 PIECE_BYTES = 8 * 2**20
 NEARBY_ROWS = 1000
-"""Most tables keep their order, so a row is first sought within this distance of where its neighbours were found."""
+"""A row is first looked up within this many rows of where its neighbours were found, since most tables keep order."""
 
 # Equal rows that were sampled have different answers, so each takes the nearest.
 _NEARBY = """
@@ -62,26 +62,26 @@ class Match:
     """Which answers of an earlier output a step may copy."""
 
     step: str
-    """The name that the step has there."""
+    """The step's name in the earlier output."""
     authors: dict[str, str]
-    """The present name of it and of each step that replaces it, by their names there."""
+    """The current names of the step and of the steps that replace it, keyed by their names in the earlier output."""
     answer_column: str
     reads: Reads
     attempts: frozenset[int]
-    """The runs that had the step's present params: 0 for the first, and the numbers of retries."""
+    """The earlier runs that used the step's current sampling params: 0 for the first run, and retries by number."""
     is_trusted: bool
 
 
 @dataclass
 class EarlierAnswers:
-    """Threads may share it. A copy on another machine reads the output anew."""
+    """A thread-safe index of one step's answers in an earlier output. A copy on another machine rebuilds it."""
 
     folder: OutputFolder
     manifest: Manifest
     match: Match
     scratch: str
     _pieces: list[tuple[int, int, int]] = field(default_factory=list)
-    """The first answer, the offset and the size of each piece of the Arrow file."""
+    """For each piece of the Arrow file: the index of its first answer, its byte offset and its size."""
     _schema: pa.Schema | None = None
 
     def __post_init__(self) -> None:
@@ -92,7 +92,7 @@ class EarlierAnswers:
         return type(self), (self.folder, self.manifest, self.match, self.scratch, self._pieces, self._schema)
 
     def load(self) -> pa.Schema | None:
-        """Read the earlier output once, and return the columns of its answers if it has any that may be copied."""
+        """Read and index the earlier output. Return its answers' schema, or None if none can be reused."""
         import duckdb
 
         self._pieces = []
@@ -115,7 +115,7 @@ class EarlierAnswers:
         self._opened = None
 
     def find(self, keys: pa.ChunkedArray, rows: NDArray[np.int64]) -> pa.Table:
-        """Return POSITION and the answers of the rows, by their keys and row_index, that have any."""
+        """Look up rows by their cell keys and row_index. Return the answers found, with each row's POSITION."""
         database, file = self._open()
         wanted, shift = pa.table({"position": np.arange(len(rows)), "row": rows, "cells": keys}), self._shift
         window = {"first": int(rows[0]) - NEARBY_ROWS, "last": int(rows[-1]) + NEARBY_ROWS, "shift": shift}
@@ -189,7 +189,10 @@ class EarlierAnswers:
             yield pa.concat_tables(keys)
 
     def _read(self, shard: int, layout: Layout, start: int) -> Iterator[tuple[pa.Table | None, pa.Table]]:
-        """Yield the keys of a file's rows that may be copied, a row group at a time, and with the first all answers."""
+        """Yield (answers, keys of the reusable rows) for each row group of a shard's file.
+
+        All the file's answers come with the first row group, and the others have None.
+        """
         manifest, match, reads, row_index = (
             self.manifest,
             self.match,
@@ -235,7 +238,7 @@ class EarlierAnswers:
                 done, first = own.stop, None
 
     def _had_params(self, stamp: Stamp, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
-        """Tell for each row whether every run that may have given one of its answers had the present params."""
+        """Return a mask of the rows whose answers all came from runs with the step's current sampling params."""
         attempts, manifest = self.match.attempts, self.manifest
         if stamp.retried is None:
             return np.full(len(rows), attempts.issuperset(range(stamp.retry + 1)))
@@ -247,7 +250,7 @@ class EarlierAnswers:
         return fits
 
     def _hidden(self, stamp: Stamp, cells: pa.Table, rows: NDArray[np.int64], layout: Layout, shard: int) -> list[str]:
-        """Return each row's digest of `Reads.digest`. A file without any may still tell what its images were."""
+        """Return each row's stored `Reads.digest`. If the file stores none, derive it from the row's images."""
         reads, digests = self.match.reads, stamp.hidden.get(self.match.step, {})
         if self.match.step in stamp.hidden or not reads.image_columns:
             return [digests.get(row, "") for row in rows.tolist()]

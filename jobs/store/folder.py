@@ -30,7 +30,7 @@ _PARTS_AS_DATASET = b"configs:\n- config_name: default\n  data_files: part-*.par
 
 
 class OutputFolder:
-    """A copy in another process shares the ownership of the one that it was made from."""
+    """A job's output folder. Changing it requires ownership, which pickled copies in other processes share."""
 
     def __init__(self, location: str) -> None:
         self._store = Store(location)
@@ -48,7 +48,7 @@ class OutputFolder:
         return list(filter(interim_of, self._store.listing()))
 
     def saved_files(self) -> dict[int, list[str]]:
-        """Return the files of finished requests that open shards have left, by shard."""
+        """Return the names of the files in which unfinished shards have saved finished requests, by shard."""
         files: dict[int, list[str]] = {}
         for name in self._store.listing():
             if (shard := saved_shard(name)) is not None:
@@ -62,19 +62,19 @@ class OutputFolder:
         return self._store.has(MANIFEST)
 
     def parquet_files(self) -> list[str]:
-        """What readers of the folder take for its rows."""
+        """Return the names of the files that a Parquet reader would load as the folder's rows."""
         files = (name for name, info in self._store.listing().items() if info.is_file)
         return [name for name in files if name.endswith(".parquet") and not name.startswith((".", "_"))]
 
     def holds(self, path: str) -> bool:
-        """Whether `path` is one of the parts here, under any spelling."""
+        """Return whether `path`, with links resolved, names an output file in this folder."""
         file, folder = Path(path), Path(self._store.path)
         if self._store.is_local:
             file, folder = file.resolve(), folder.resolve()
         return file.parent == folder and shard_of(file.name) is not None
 
     def manifest(self, *, overwrite: bool) -> Manifest | None:
-        """Read the manifest of the runs whose answers a job keeps, if any. A folder it cannot use is an InputError."""
+        """Return the manifest to resume from, or None to start anew. Raise InputError if the folder cannot be used."""
         try:
             if self._store.is_file():
                 raise InputError(f"the output {self.name} is a file, and must be a folder")
@@ -114,7 +114,7 @@ class OutputFolder:
             return Footer.read(file)
 
     def schema(self) -> pa.Schema | None:
-        """That of the first part with a sound footer."""
+        """Return the schema of the first output file with an intact footer, or None if there is none."""
         for shard in sorted(self.finished_shards()):
             with suppress(DamagedPart, FileNotFoundError):
                 return self.footer(part_name(shard)).schema
@@ -144,7 +144,9 @@ class OutputFolder:
         self.commit(SUMMARY, _as_json(msgspec.to_builtins(summary)))
 
     def write_dataset_card(self) -> None:
-        """`datasets` takes a folder's commonest kind of file for its rows, and two JSON files outnumber one part."""
+        """Write a dataset card, without which `datasets` would load the two JSON files instead of a lone Parquet
+        file.
+        """
         if not self._store.has(DATASET_CARD):
             self.commit(DATASET_CARD, _PARTS_AS_DATASET)
 
@@ -155,7 +157,7 @@ class OutputFolder:
         self.delete(SUCCESS)
 
     def mark_changing(self) -> None:
-        """Deletes what tells of the rows as they have been."""
+        """Delete `_SUCCESS`, the summary and the report, which go out of date once the rows change."""
         for name in (SUCCESS, SUMMARY, REPORT):
             self.delete(name)
 

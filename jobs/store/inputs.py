@@ -16,9 +16,11 @@ from .parts import part_name
 
 
 class JobInput:
-    """The files of each segment are opened together and apart from the others, so they keep the types of their own run.
+    """A job's input files, grouped into segments: the first run's files, and each append's.
 
-    An append or a retry opens no file that was not written since the last run, unless it has rows to run.
+    Each segment is opened on its own, so that its files keep the column types that they had in their run.
+
+    An append or a retry opens an unchanged file only if that file has rows to run.
     """
 
     def __init__(self, listing: Source, *, append: bool, retry: bool) -> None:
@@ -26,14 +28,14 @@ class JobInput:
         self._sources: dict[tuple[str, ...], Source] = {}
 
     def arrange(self, manifest: Manifest, folder: OutputFolder) -> list[str]:
-        """Lay out the files after those that the manifest has. Return the changes that the run cannot take."""
+        """Lay out the input's shards, with new files after the manifest's. Return any changes that forbid resuming."""
         present = self.listing.versions
         self.warnings: list[str] = []
         self.appended_from: list[int] = []
         self._doubtful: set[str] = set()
         self._moved_from = manifest.moved_from
         self.vanished: set[str] = set()
-        """The files that have gone since the last run that brought rows."""
+        """The input files that have disappeared since the last run that added rows."""
         if not manifest.input:
             self.layout = Layout(manifest, self._open(present).files)
             self.seen_shards = range(0)
@@ -48,7 +50,7 @@ class JobInput:
             files = self._without_abandoned(Layout(manifest, files, self.appended_from), folder.finished_shards())
         self.layout = Layout(manifest, files, self.appended_from)
         self.seen_shards = self.layout.shards
-        """Those that earlier runs had laid out."""
+        """The shards that earlier runs had already laid out."""
         changes = list(self._changes())
         seen = {file.name for file in files}
         if (new := [name for name in present if name not in seen]) and not self._append:
@@ -61,7 +63,7 @@ class JobInput:
         return changes
 
     def source(self, segment: Segment) -> Source:
-        """Those of its files that are still there."""
+        """Return a source of the segment's files that still exist."""
         return self._open(file.name for file in segment.files if file.name in self.listing.versions)
 
     def files_of(self, shard: int, skipped: Collection[str] = ()) -> dict[str, Sequence[int]]:
@@ -70,11 +72,11 @@ class JobInput:
         return {name: rows for name, rows in files if name in self.listing.versions and name not in skipped}
 
     def doubtful_shards(self) -> list[int]:
-        """Those with rows of a file that may have been edited since an earlier run."""
+        """Return the shards with rows from an input file that may have been edited since an earlier run."""
         return self._shards_with(self._doubtful)
 
     def changed_shards(self) -> list[int]:
-        """Those with rows of a file that may have been edited since this run opened it."""
+        """Return the shards with rows from an input file that may have been edited since this run opened it."""
         changed = (source for source in self._sources.values() if source.has_changed())
         return self._shards_with({name for source in changed for name in source.versions})
 
@@ -88,7 +90,10 @@ class JobInput:
             )
 
     def read(self, shards: Iterable[int], skipped: Collection[str] = ()) -> Iterator[Iterator[pa.Table]]:
-        """Yield the pieces of each of the ascending shards, without files that are gone or `skipped`. Read them all."""
+        """Yield an iterator of input tables for each of the ascending `shards`. Consume each before the next.
+
+        Files that are gone or `skipped` are left out.
+        """
         for _, group in itertools.groupby(shards, lambda shard: self.layout.segment_of(shard).shards):
             of_segment = list(group)
             segment = self.layout.segment_of(of_segment[0])
@@ -98,7 +103,7 @@ class JobInput:
             yield from source.read_in_pieces(spans)
 
     def faults(self, shard: int) -> dict[int, str]:
-        """Why a row of a shard that has all its files must fail without a request, by its row_index."""
+        """Return the error of each unreadable row in a shard, by row_index. The shard's files must all exist."""
         segment = self.layout.segment_of(shard)
         if not (faults := (source := self.source(segment)).faults):
             return {}
@@ -117,13 +122,16 @@ class JobInput:
         return [shard for shard in shards if not names.isdisjoint(self.layout.files_of(shard))]
 
     def _with_lone_file_renamed(self, files: list[InputFile]) -> list[InputFile]:
-        """Take a lone file for the one that the output has, so that any difference shows as an edit."""
+        """Treat a single input file with a new name as the recorded one, so that any difference counts as an edit."""
         if self._append or len(files) != 1 or len(self.listing.versions) != 1 or files[0].name in self.listing.versions:
             return files
         return [msgspec.structs.replace(files[0], name=next(iter(self.listing.versions)))]
 
     def _without_abandoned(self, layout: Layout, finished: set[int]) -> list[InputFile]:
-        """A run that ended before it wrote a row of a file has not seen it, so a broken file may be mended or go."""
+        """Return the layout's files, cut before the first changed or deleted one that has no output rows yet.
+
+        This lets a user fix or remove a broken file after a failed append.
+        """
         files, present = layout.files, self.listing.versions
         for place in range(layout.files_before(max(finished, default=-1) + 1), len(files)):
             if (name := files[place].name) not in present or name in self._doubtful:
@@ -154,7 +162,7 @@ class JobInput:
 
 
 def _shifts(segment: Segment, source: Source) -> dict[str, int]:
-    """For each file, how far a row's row_index is past its position in the source."""
+    """Return, for each file, the offset from a row's position in `source` to its row_index."""
     starts = dict(zip((file.name for file in segment.files), segment.starts, strict=False))
     positions = itertools.accumulate((file.rows for file in source.files), initial=0)
     return {file.name: starts[file.name] - position for file, position in zip(source.files, positions, strict=False)}

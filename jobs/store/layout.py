@@ -1,4 +1,4 @@
-"""Which rows of which files each shard of an output holds. It follows from the manifest alone."""
+"""Maps each shard of an output to its input files and rows. The mapping depends only on the manifest."""
 
 import bisect
 import itertools
@@ -12,11 +12,11 @@ from .manifest import Manifest
 
 @dataclass(frozen=True)
 class Segment:
-    """The files of the first run, or those of one append. No shard has rows of two, so an append rewrites nothing."""
+    """The input files of the first run or of one append. No shard spans two segments, so appends rewrite nothing."""
 
     files: list[InputFile]
     starts: list[int]
-    """The row_index at which each file starts, and that at which the last ends."""
+    """The row_index at which each file starts, followed by the one at which the last file ends."""
     rows: Sequence[int]
     """The row_index of each row that runs."""
     shards: range
@@ -24,7 +24,7 @@ class Segment:
 
 class Layout:
     def __init__(self, manifest: Manifest, files: list[InputFile], appended_from: Sequence[int] = ()) -> None:
-        """`appended_from` has the place in `files` of each append's first."""
+        """Divide `files` into shards. `appended_from` has the index in `files` of each append's first file."""
         self.files, self._shard_rows = files, manifest.shard_rows
         self.segments: list[Segment] = []
         first_row = first_shard = 0
@@ -38,24 +38,24 @@ class Layout:
         self.shards = range(first_shard)
         self.rows = sum(len(segment.rows) for segment in self.segments)
         self.input_rows = first_row
-        """With those that `limit` or `sample_rows` leave out."""
+        """The number of input rows, including those that `limit` or `sample_rows` leave out."""
 
     @property
     def newest_shard(self) -> int:
-        """The first of the last run that brought rows."""
+        """The first shard of the latest run that added rows."""
         return max(segment.shards.start for segment in self.segments if segment.shards)
 
     def segment_of(self, shard: int) -> Segment:
         return self.segments[bisect.bisect_right(self.segments, shard, key=lambda segment: segment.shards.stop)]
 
     def span(self, shard: int) -> Sequence[int]:
-        """The row_index of each of the shard's rows."""
+        """Return the row_index of each of the shard's rows."""
         segment = self.segment_of(shard)
         start = (shard - segment.shards.start) * self._shard_rows
         return segment.rows[start : start + self._shard_rows]
 
     def files_of(self, shard: int) -> dict[str, Sequence[int]]:
-        """The files that the shard's rows come from, each with its part of the span."""
+        """Return the names of the files that a shard's rows come from, each with the row_index of its rows there."""
         segment, span, files = self.segment_of(shard), self.span(shard), {}
         start = 0
         while start < len(span):
@@ -66,7 +66,7 @@ class Layout:
         return files
 
     def files_before(self, shard: int) -> int:
-        """How many of the first files it takes to make the shards before this one."""
+        """Return how many leading input files supply the rows of the shards before `shard`."""
         names = self.files_of(shard - 1) if shard - 1 in self.shards else None
         if not names:
             return len(self.files)

@@ -1,11 +1,11 @@
-"""One job owns a folder at a time.
+"""A lock that lets only one job at a time own an output folder.
 
 Arrow's file systems cannot create a file on condition that it is absent. So a job writes a claim under a name of its
 own and lists the folder: of two that do so at once, at least one sees the other, withdraws and tries again. The job
 that sees no other claim owns the folder, and shows that with a heartbeat.
 
-The owner may change the folder only while its claim is there, and it never writes the claim again. So to mistake a
-paused owner for a dead one ends that job, but mixes no files.
+The owner may change the folder only while its claim exists, and it never writes the claim again. So if a paused owner
+is mistaken for a dead one, that job fails, but the two jobs' files never mix.
 """
 
 import fcntl
@@ -50,7 +50,9 @@ class Claim(msgspec.Struct, frozen=True):
 
     @property
     def lock(self) -> Path:
-        """The claimant's process holds this, so on its own machine nobody has to wait to know whether it lives."""
+        """A local file that the claiming process keeps locked, so that others on its machine know at once if it
+        lives.
+        """
         return Path(tempfile.gettempdir(), f"rayform-{self.token}.lock")
 
     def require(self, store: Store) -> None:
@@ -62,7 +64,7 @@ class Claim(msgspec.Struct, frozen=True):
 
 @contextmanager
 def ownership(store: Store) -> Iterator[Claim]:
-    """A folder that a running job owns, or that cannot be written to, is an InputError."""
+    """Own the folder for the duration of the context. Raise InputError if another job owns it or it is unwritable."""
     claim, released = Claim(uuid.uuid4().hex), threading.Event()
     heart = threading.Thread(target=_beat, args=(store, claim, released), name="rayform-heartbeat", daemon=True)
     with claim.lock.open("xb", buffering=0) as lock:
@@ -79,7 +81,7 @@ def ownership(store: Store) -> Iterator[Claim]:
             released.set()
             if heart.is_alive():
                 heart.join()
-            with suppress(OSError):  # What stays behind is a dead owner's.
+            with suppress(OSError):  # Leftover files will be treated as a dead owner's.
                 store.delete(claim.heartbeat)
                 store.delete(claim.file)
                 claim.lock.unlink()
@@ -121,7 +123,9 @@ class _Rivals:
         self._first_seen: dict[tuple[Claim, float], float] = {}
 
     def is_gone(self, rival: Claim, written: dict[str, float], now: float) -> bool:
-        """False if it is too early to say. A rival that is known to own the folder is an InputError."""
+        """Return whether a rival job is dead, or False if it is too early to tell. Raise InputError if it is the
+        owner.
+        """
         if rival.file not in written or (process := self._process_of(rival)) == "dead":
             return True
         is_owner = rival.heartbeat in written

@@ -1,4 +1,4 @@
-"""`_manifest.json`: what makes a job this job and no other, and what its first run settled for all later ones."""
+"""`_manifest.json`: the settings and input that identify a job, and the choices that its first run fixed."""
 
 import copy
 import json
@@ -25,9 +25,9 @@ _FINISH = "finish_within_max_tokens"  # It is a field of the constraint, but all
 
 class Retry(msgspec.Struct, kw_only=True):
     sampling_params: dict[str, Any]
-    """As `StepRecord.retry_params` gives them."""
+    """The retry's sampling params, as `StepRecord.retry_params` returns them."""
     finished: bool = False
-    """Until then, a retry with the same params goes on with this one."""
+    """Whether the retry has finished. Until it has, a retry with the same params resumes it."""
 
 
 class StudentRun(msgspec.Struct):
@@ -40,18 +40,18 @@ class StudentRecord(msgspec.Struct):
     weights: str | None = None
     """The digest of the classifier's file, once a run has had enough rows to train it."""
     model_identity: dict[str, str | None] | None = None
-    """That of `student_model`."""
+    """The identity of the student's embedding model, `student_model`."""
     runs: dict[str, StudentRun] = {}
-    """The test of the first run and of each append, in order, by `students.run_key`."""
+    """The student's test results for the first run and each append, in order, keyed by `students.run_key`."""
 
 
 class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """One step. Settings at their defaults are left out, so that a release with more options reads an old manifest."""
+    """One step's record in the manifest. Defaults are omitted, so a release with more options reads old manifests."""
 
     model: str
     engine: dict[str, Any]
     lora: str | None = None
-    """The adapter's digest."""
+    """The digest of the step's LoRA adapter, if it has one."""
     task: dict[str, Any]
     processors: str | None = None
     """The fingerprint of the logits processors."""
@@ -60,14 +60,14 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     defaults: dict[str, Any] = {}
     """The defaults that the output began with, which hold for all its runs."""
     model_identity: dict[str, str | None] | None = None
-    """Known once the model has started."""
+    """The model's identity, such as its commit, recorded once the model has started."""
     context: int | None = None
-    """The model's, in tokens, if a run has looked it up."""
+    """The model's context length in tokens, if a run has looked it up."""
     task_state: dict[str, Any] = {}
     """What `Step.fit` returned, such as the means of a calibration."""
     student: StudentRecord | None = None
     retries: list[Retry] = []
-    """An output file's footer has the number of the last that went over it, from 1."""
+    """The step's retries, in order. An output file's footer has the number, from 1, of the last that covered it."""
 
     @classmethod
     def of(cls, task: TaskConfig, adapter_key: str | None, defaults: dict[str, Any]) -> Self:
@@ -84,11 +84,13 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def guarantees(self) -> list[Guarantee]:
-        """What the step's student was tested for in each run, in order."""
+        """The agreement guarantee of the step's student for each run, in order."""
         return [run.guarantee for run in self.student.runs.values()] if self.student else []
 
     def retry_params(self) -> dict[str, Any]:
-        """Return the sampling params that a retry may change: those that shape neither the rows nor their columns."""
+        """Return the sampling params that a retry may change: those that affect neither the row count nor the
+        columns.
+        """
         params = dict(self.task["sampling_params"])
         params.pop("n", None)
         if self.processors:
@@ -97,12 +99,12 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
         return params | {name: constraint[name] for name in (_FINISH, "locale") if constraint.get(name)}
 
     def differences(self, new: Self, *, is_retry: bool) -> Iterator[str]:
-        """Yield each way in which `new` is another step, in a few words."""
+        """Yield a short description of each difference from `new` that prevents resuming this step."""
         if self.lora and new.lora and self.lora != new.lora:
             yield "the adapter differs"
         if self.processors and new.processors and self.processors != new.processors and not is_retry:
             yield "the code or the data of a logits processor differs"
-        # A first locale changes no valid answer's value, and settles the spellings that had two readings.
+        # Adding a locale changes no valid answer's value. It only resolves ambiguous spellings.
         free = [_FINISH] if "locale" in self.retry_params() else [_FINISH, "locale"]
         old, now = (
             {"model": each.model, "engine": each.engine, "lora": None if self.lora and new.lora else each.lora}
@@ -112,7 +114,7 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
         yield from _changed_settings(old, now)
 
     def answer_differences(self, new: Self, ignored: Collection[str], *, is_retry: bool) -> Iterator[str]:
-        """Yield each way in which `new` may answer the same cells differently. `ignored` names model settings."""
+        """Yield each difference from `new` that could change an answer. `ignored` names model settings to skip."""
 
         def reduced(step: Self) -> Self:
             task = {name: value for name, value in step.task.items() if name not in _NO_PART_OF_AN_ANSWER}
@@ -143,7 +145,7 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
     format: int
-    """The format that it was read in. It is always written in the newest."""
+    """The format version that the manifest was read in. It is always written in the newest."""
     steps: dict[str, StepRecord]
     has_named_steps: bool = True
     limit: int | None
@@ -152,27 +154,29 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
     reading: dict[str, Any] = {}
     """The options for reading the input."""
     input: list[InputFile] = []
-    """In the order of their rows."""
+    """The input files, in the order of their rows."""
     id: str
     """A random name for the output, which is also in the footer of each of its files."""
     started_at: str
     """The time that a chat template sees, in ISO format."""
     appended_from: list[int] = []
-    """For each append, the place of its first file in `input`."""
+    """For each append, the index of its first file in `input`."""
     input_versions: dict[str, str] = {}
     """Each input file's version when it was last known to have the rows that the output was made from."""
     sample_digest: str | None = None
-    """Of the rows that the steps were fitted to, if any were."""
+    """A digest of the sampled rows that the steps were fitted to, such as for calibration, if any were."""
     moved_from: dict[str, str] = {}
-    """The first name of each input file that has moved, which its path and partition cells keep."""
+    """The original name of each moved input file, by its current name. Its path and partition cells keep the
+    original.
+    """
     new_schema: bytes | None = None
-    """The input's columns in Arrow's format, while the output files are rewritten to have those."""
+    """The serialized Arrow schema of the input columns, set only while output files are being rewritten to it."""
     input_folder: str | None = None
     """Where the report finds the input's PDFs, as `recorded_folder` gives it."""
     has_only_text_files: bool = False
     """Whether the input leaves out the documents that are not plain text."""
     adopted_parts: dict[str, Any] = {}
-    """Footer metadata for the output files that were written without, by the hash of their footers."""
+    """Footer metadata for output files that release 0.1 wrote without any, keyed by the hash of each file's footer."""
 
     def __post_init__(self) -> None:
         datetime.fromisoformat(self.started_at)
@@ -206,12 +210,12 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def first(self) -> StepRecord:
-        """The first step. Its seed draws the job's samples, and its output_prefix is that of all."""
+        """The first step. Its seed and its output_prefix apply to the whole job."""
         return next(iter(self.steps.values()))
 
     @property
     def lasting_reading(self) -> dict[str, Any]:
-        """The reading options that hold for a run that leaves them out, since an earlier run may have chosen them."""
+        """The recorded reading options that later runs inherit if they omit them, since a run may have chosen them."""
         lasting = ("input_exclude", "input_version", "csv_escape")
         return {name: value for name, value in self.reading.items() if name in lasting or isinstance(value, dict)}
 
@@ -220,14 +224,14 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
         return str(self.first.task.get("output_prefix", ""))
 
     def group_of(self, step: str) -> list[str]:
-        """Return a step and those that replace it, or one that does, in order."""
+        """Return a step's name, followed by the steps that replace it directly or indirectly, in order."""
         group = [step]
         for name, record in self.steps.items():
             group += [name] * (record.task.get("replaces") in group)
         return group
 
     def differences(self, new: Self, *, is_retry: bool = False) -> list[str]:
-        """Return each way in which `new` is another job, apart from its input files, in a few words."""
+        """Return a short description of each setting in which `new` differs from this job. Input files are ignored."""
         old_names, names = (list(each.steps) if each.has_named_steps else None for each in (self, new))
         if old_names != names:
             return list(_changed_settings({"steps": old_names}, {"steps": names}))

@@ -73,14 +73,14 @@ def read_manifest(stored: dict[str, Any], first_part_time: float | None = None) 
 
 
 def read_journal_settings(stored: dict[str, Any]) -> dict[str, Any]:
-    """Read the settings in a journal of `run-batch`. Those of 0.2, which lack `hf_overrides`, chose no parser."""
+    """Read the settings in a `run-batch` journal. One from 0.2, which lacks `hf_overrides`, has no default parser."""
     return (
         stored if "hf_overrides" in stored else stored | {"reasoning_parser": stored["reasoning_parser"] or NO_PARSER}
     )
 
 
 class _TextFiles(Documents):
-    """The text files of 0.2. The digests of finished rows depend on how it decoded them."""
+    """A reader that decodes text files as release 0.2 did, since the digests of finished rows depend on that."""
 
     suffixes = PLAIN_SUFFIXES
 
@@ -92,7 +92,7 @@ class _TextFiles(Documents):
 
 
 def restrict_input(manifest: Manifest, listing: Source) -> None:
-    """Make an input that 0.2 began on text files leave out the PDFs and other documents beside them."""
+    """Limit an input to its plain text files if release 0.2, which read no other documents, began its output."""
     if manifest.has_only_text_files:
         listing.read_as(_TextFiles)
 
@@ -145,7 +145,7 @@ def _reads_as(listing: Source, file: InputFile) -> bool:
 
 
 def adopt_parts(manifest: Manifest, layout: Layout, shards: set[int], read: Callable[[str], bytes]) -> None:
-    """Record in the manifest what the footers of format 1 lack. The files are read once, and stay as they are."""
+    """Compute the footer metadata that format 1 files lack, and store it in the manifest. The files are unchanged."""
     for shard in sorted(shards.intersection(layout.shards)) if manifest.format < 2 else ():
         content = read(parts.part_name(shard))
         try:
@@ -165,7 +165,10 @@ def with_adopted_stamp(footer: parts.Footer, manifest: Manifest) -> parts.Footer
 
 
 def own_stamp(footer: parts.Footer, manifest: Manifest) -> parts.Stamp | None:
-    """Return a file's metadata if the file is this output's. One of format 1 that was never adopted gets a bare one."""
+    """Return a file's footer metadata if the file belongs to this output, or else None.
+
+    A format 1 file that `adopt_parts` has not seen gets empty metadata.
+    """
     if (stamp := with_adopted_stamp(footer, manifest).stamp) is not None:
         return stamp if stamp.output == manifest.id and stamp.first_row >= 0 else None
     is_own = manifest.format < 2 and f"{manifest.prefix}row_index" in footer.schema.names
@@ -173,7 +176,7 @@ def own_stamp(footer: parts.Footer, manifest: Manifest) -> parts.Stamp | None:
 
 
 def _stamp_from_rows(manifest: Manifest, content: bytes, schema: pa.Schema, layout: Layout, shard: int) -> parts.Stamp:
-    """A file without its shard's rows gets a stamp that says so, and the audit then has those rows run again."""
+    """Rebuild a format 1 file's footer metadata. Wrong rows give `first_row=-1`, so that the shard runs again."""
     prefix, task, span = manifest.prefix, manifest.first.task, layout.span(shard)
     stamp = parts.Stamp(output=manifest.id, first_row=-1, digests=[])
     try:

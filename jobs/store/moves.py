@@ -18,7 +18,7 @@ from .parts import DamagedPart, Stamp, part_name, row_digests
 
 
 def follow_moves(manifest: Manifest, listing: Source, folder: OutputFolder) -> None:
-    """Give the manifest's files their present names. The proof is the digests in the output files' footers."""
+    """Update the manifest with the new names of moved input files, matching them by the digests in output footers."""
     files, present = manifest.input, listing.versions
     gone = {file.name: file for file in files if file.name not in present or listing.size_of(file.name) != file.bytes}
     sizes, seen = {file.bytes for file in gone.values() if file.rows}, {file.name for file in files}
@@ -47,7 +47,7 @@ def follow_moves(manifest: Manifest, listing: Source, folder: OutputFolder) -> N
 
 
 class _Stretch(msgspec.Struct):
-    """The rows that one output file has of one input file."""
+    """The rows of one input file that one output file holds, with their digest."""
 
     rows: Sequence[int]
     digest: str

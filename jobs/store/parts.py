@@ -1,4 +1,7 @@
-"""A part is the Parquet file of one shard. Its footer says what it was made from, so checking it reads no row."""
+"""Names, reads and writes output files ("parts"), one Parquet file per shard.
+
+A file's footer records what it was made from, so checking it needs no rows.
+"""
 
 import base64
 import bisect
@@ -27,38 +30,42 @@ _TAIL_BYTES = 64 * 1024  # Most footers fit, and then take one request.
 
 
 class DamagedPart(Exception):
-    """A file that is not whole."""
+    """An output file is truncated or corrupt."""
 
 
 class Stamp(msgspec.Struct, kw_only=True):
     """rayform's metadata in a file's footer."""
 
     output: str
-    """The `id` in the manifest."""
+    """The `id` of the output that the file belongs to, as in the manifest."""
     first_row: int
     digests: list[str]
-    """Of the input's rows, one for each file that they came from. That of an image file is of its bytes."""
+    """A digest of the shard's input rows for each input file. For an opaque file, such as an image, it is of the
+    bytes.
+    """
     summary: Summary = msgspec.field(default_factory=Summary)
     answers: dict[str, AnswerCounts] = {}
-    """By step. The warnings at the end of a run come from these."""
+    """Counts of each step's answer values, from which the warnings at the end of a run are computed."""
     retry: int = 0
-    """The number of the last retry that went over it."""
+    """The number of the last retry that processed this file, or 0."""
     unreadable: list[int] = []
     """The row_index of each row that the input's reader refused. Its cells may be in the wrong columns."""
     done: list[str] = []
     """In an interim file, the steps that have run."""
     asked: list[int] = []
     copied: list[int] = []
-    """In an interim file of a job with `reuse`, the rows that have needed a request, and those that got an answer."""
+    """In an interim file of a job with `reuse`, the rows with a copied answer. `asked` has those that needed a
+    request.
+    """
     retried: dict[int, list[int]] | None = None
     """The rows that each retry ran, if that is known."""
     hidden: dict[str, dict[int, str]] = {}
     """By step and row_index, a digest of what the step read that the cells do not hold, such as an image's bytes."""
     hashed_as: bytes | None = None
-    """The input's columns as `digests` took them, in Arrow's format, if the file has been given wider types since."""
+    """The serialized input schema that `digests` were computed with, if the file's types have been widened since."""
 
     def digest_schema(self, schema: pa.Schema, prefix: str) -> pa.Schema:
-        """Return the types in which rows give the `digests`. `schema` is the file's."""
+        """Return the schema to cast input rows to so that they hash to `digests`. `schema` is the file's own."""
         return pa.ipc.read_schema(pa.py_buffer(self.hashed_as)) if self.hashed_as else input_schema(schema, prefix)
 
 
@@ -66,12 +73,14 @@ class Footer(msgspec.Struct, kw_only=True):
     schema: pa.Schema
     samples: int
     stamp: Stamp | None
-    """Parts of format 1 have none, nor has what another program wrote."""
+    """rayform's footer metadata, or None for a format 1 file or one that another program wrote."""
     sha256: str
 
     @classmethod
     def read(cls, file: pa.NativeFile) -> Self:
-        """An OSError comes from the storage, and says nothing of the file."""
+        """Read a Parquet file's footer. Raise DamagedPart if the file is corrupt; an OSError means that storage
+        failed.
+        """
         size = file.size()
         tail = file.read_at(min(size, _TAIL_BYTES), max(0, size - _TAIL_BYTES)) if size else b""
         length = int.from_bytes(tail[-_TRAILER_BYTES : -len(_MAGIC)], "little") + _TRAILER_BYTES
@@ -116,7 +125,7 @@ def interim_of(name: str) -> tuple[int, int] | None:
 
 
 def saved_name(shard: int) -> str:
-    """Make up a name for a hidden file with some finished requests of a shard that is still open."""
+    """Return a new unique name for a hidden file that saves finished requests of an unfinished shard."""
     return f".part-{shard:06}.saved-{uuid.uuid4().hex}"
 
 
@@ -139,12 +148,12 @@ def row_digests(files: Mapping[str, Sequence[int]], rows: Iterable[pa.Table]) ->
 
 
 def input_schema(schema: pa.Schema, prefix: str) -> pa.Schema:
-    """The columns of a part that came from the input."""
+    """Return the input's columns from an output file's schema: those before `row_index`."""
     return pa.schema(list(schema)[: schema.get_field_index(f"{prefix}row_index")], schema.metadata)
 
 
 def write(file: pa.NativeFile, tables: Iterable[pa.Table], schema: pa.Schema, stamp: Stamp, prefix: str) -> None:
-    """A part with a row group for each table, of which it holds one at a time. They are counted into the stamp."""
+    """Stream `tables` into an output file, one row group each, and add their counts to `stamp` in its footer."""
     # The writer cannot slice a view type that is inside a struct, so it gets those unsliced and in one batch.
     views = [field for field in schema if pa.types.is_nested(field.type) and "_view" in str(field.type)]
     batch_size = 2**30 if views else None
@@ -173,7 +182,7 @@ def row_groups(file: pa.NativeFile, columns: list[str] | None = None) -> Iterato
 
 
 def _schema_as_written(metadata: pq.FileMetaData) -> pa.Schema:
-    """Reading changes some types, such as the name of a list's items."""
+    """Return the Arrow schema that a file was written with. Reading changes some details, such as list item names."""
     written = (metadata.metadata or {}).get(b"ARROW:schema")
     if written is None:
         return metadata.schema.to_arrow_schema()

@@ -14,7 +14,7 @@ def column_of(manifest: Manifest, name: str) -> str:
 
 
 def cells_of(table: pa.Table, manifest: Manifest, names: Iterable[str]) -> pa.Table:
-    """Return these columns under the names by which steps know them."""
+    """Return the named columns of an output table, without the output prefix, as steps refer to them."""
     cells = {name: table[column_of(manifest, name)] for name in names}
     return pa.table(cells) if cells else table.select([])
 

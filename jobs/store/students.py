@@ -1,4 +1,4 @@
-"""The files of an output's students: each one's weights, and the model's answers from each run's training and test."""
+"""Stores students' files in the output folder: their weights, and the model's answers used to train and test them."""
 
 import hashlib
 
@@ -14,13 +14,13 @@ PREFIX = "_student-"
 
 
 def run_key(segment: Segment) -> str:
-    """Name a first run or an append by its rows. An append that was abandoned may come again with other files."""
+    """Return a key for a first run or an append, from its first row and its files, which a redone append may change."""
     files = [(file.bytes, file.rows, file.tail_sha256) for file in segment.files]
     return _digest(repr([segment.starts[0], files]).encode())
 
 
 def store(folder: OutputFolder, content: bytes | pa.Table) -> str:
-    """Write a file under its digest, and return that."""
+    """Write bytes or a table into the folder, in a file named by its digest, and return the digest."""
     if not isinstance(content, bytes):
         pq.write_table(content, stream := pa.BufferOutputStream(), compression="zstd")
         content = stream.getvalue().to_pybytes()
@@ -29,7 +29,7 @@ def store(folder: OutputFolder, content: bytes | pa.Table) -> str:
 
 
 def load(folder: OutputFolder, digest: str) -> bytes:
-    """Read the file that `store` wrote. One that is missing or damaged is an InputError."""
+    """Read the file that `store` wrote under `digest`. Raise InputError if it is missing or corrupt."""
     if PREFIX + digest not in folder.names() or _digest(content := folder.content(PREFIX + digest)) != digest:
         raise InputError(
             f"the student's file {PREFIX}{digest} in {folder.name} is missing or damaged; put it back, or {START_OVER}"
@@ -38,7 +38,7 @@ def load(folder: OutputFolder, digest: str) -> bytes:
 
 
 def forget_stale(folder: OutputFolder, manifest: Manifest, layout: Layout) -> None:
-    """Drop the tests of runs that the output no longer has, and delete the files that the manifest does not name."""
+    """Drop student records of runs that the output no longer has, and delete student files that nothing refers to."""
     records: list[StudentRecord] = [step.student for step in manifest.steps.values() if step.student]
     keys = set(map(run_key, layout.segments)) if records else set()
     for record in records:

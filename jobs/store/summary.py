@@ -1,4 +1,4 @@
-"""How a job's rows came out."""
+"""`Summary`: counts of a job's rows by outcome, with its tokens, errors and warnings."""
 
 import re
 from collections import Counter
@@ -17,53 +17,53 @@ _SHOWN_CAUSES = 3
 
 
 class Summary(msgspec.Struct, kw_only=True):
-    """The whole output, with what earlier runs wrote. A sample is one of valid, cut_off, invalid and failed."""
+    """Counts for a job's whole output, including earlier runs. Each sample is valid, cut off, invalid or failed."""
 
     rows: int = 0
-    """Rows of the input."""
+    """The number of input rows that the output covers."""
     resumed_rows: int = 0
-    """Those that earlier runs had finished."""
+    """The number of input rows that earlier runs had already finished."""
     reused_rows: int = 0
-    """Those that needed no request, since `reuse` had their answers."""
+    """The number of input rows that needed no request, since `reuse` had their answers."""
     samples: int = 0
-    """Rows of the output."""
+    """The number of output rows. An input row has several with n > 1 or with unmerged chunks."""
     valid: int = 0
     cut_off: int = 0
-    """Not valid, because max_tokens or the context ended the answer."""
+    """The number of samples that are not valid because max_tokens or the context length ended the answer."""
     invalid: int = 0
-    """Complete, but not valid."""
+    """The number of samples whose answer is complete but not valid."""
     failed: int = 0
-    """No answer: `finish_reason` is "error"."""
+    """The number of samples with no answer, whose `finish_reason` is "error"."""
     conflicts: int = 0
-    """Fields on which the chunks of a long text disagreed."""
+    """The number of fields on which the chunks of a long text disagreed."""
     input_tokens: int = 0
     generated_tokens: int = 0
     answered_by: dict[str, int] = {}
-    """With steps or a student, how many of the valid answers each one gave."""
+    """In a job with steps or a student, the number of valid answers that each of them gave."""
     student_rows: int = 0
-    """The answers that a student gave, each in place of a call of the model."""
+    """The number of answers that a student gave, each of which saved a model call."""
     guarantees: list[Guarantee] = []
-    """For each step with `min_agreement`, the promises for the latest append or the first run, and their test."""
+    """For each step with `min_agreement`, the guarantee and its test result for the latest append or first run."""
     causes: dict[str, int] = {}
-    """The commonest errors, commonest first. Of errors that differ only in numbers, the first stands for all."""
+    """Counts of the most common error messages, in order. Messages that differ only in numbers count as the first."""
     seconds: float = 0.0
     """How long this run took."""
     retried: int = 0
-    """The samples that this run's retry ran again."""
+    """The number of samples that this run's retry ran again."""
     mended: int = 0
-    """How many more samples are valid for it."""
+    """The number of samples that this run's retry made valid."""
     input_rows: int = 0
-    """Rows of the input, with those that `limit` or `sample_rows` left out."""
+    """The number of input rows, including those that `limit` or `sample_rows` left out."""
     estimated_seconds: float | None = None
-    """If some were left out, how long all would take at this run's pace, once the model has started."""
+    """After a run on part of the input, the estimated time for all of it, not counting the model's start."""
     fallbacks: list[str] = []
-    """Each a way in which this run's engines were slower than they could be."""
+    """A description of each slow fallback path that this run's engines took."""
     warnings: list[str] = []
     """Signs that the valid answers are useless, such as one answer in nearly every row."""
 
     @classmethod
     def of_shard(cls, table: pa.Table, prefix: str) -> Self:
-        """Count the outcomes in rows of an output."""
+        """Build the summary of a table of output rows, whose added columns have `prefix`."""
         names = table.column_names[table.column_names.index(f"{prefix}row_index") :]
         added = {name.removeprefix(prefix): table[name] for name in names}
         summary, valid = cls(samples=len(table)), added["valid"]

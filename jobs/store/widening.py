@@ -1,4 +1,4 @@
-"""Gives a type to the columns and fields of an output that have had no value so far, and rewrites its files."""
+"""Widens an output's all-null columns and fields to the types that an append brings, and rewrites its files."""
 
 from contextlib import suppress
 
@@ -27,13 +27,13 @@ def widened(stored: pa.Schema, new: pa.Schema, folder: OutputFolder) -> pa.Schem
 
 
 def rewrite_parts(folder: OutputFolder, manifest: Manifest) -> None:
-    """Give every output file the manifest's `new_schema`. A run that is killed here leaves the rest to the next."""
+    """Rewrite each output file to the manifest's `new_schema`, if set. If interrupted, the next run continues."""
     if manifest.new_schema is None:
         return
     inputs = pa.ipc.read_schema(pa.py_buffer(manifest.new_schema))
     folder.mark_changing()
     for name in map(parts.part_name, sorted(folder.finished_shards())):
-        with suppress(parts.DamagedPart, FileNotFoundError):  # The audit sees to those.
+        with suppress(parts.DamagedPart, FileNotFoundError):  # The audit handles those files.
             _rewrite(folder, manifest, name, inputs)
     manifest.new_schema = None
     folder.write_manifest(manifest)

@@ -20,23 +20,25 @@ _SHOWN_FILES = 3
 
 
 class PartWriter:
-    """All files of an output have one schema: `stored`, that of the files it has, or else that of the first run."""
+    """Writes an output's files, all with one schema: `stored`, that of the existing files, or else the input's."""
 
     def __init__(self, folder: OutputFolder, manifest: Manifest, job_input: JobInput, stored: pa.Schema | None) -> None:
         self._folder, self._manifest, self._input = folder, manifest, job_input
         self.opaque = {file.name for file in job_input.layout.files if not file.tail_sha256}
-        """The input files that are known by their bytes, and not by their rows."""
+        """The names of the input files, such as images, that are hashed by their bytes instead of their rows."""
         if stored is None:
             self.input_schema = job_input.source(job_input.layout.segments[0]).schema
         else:
             self.input_schema = parts.input_schema(stored, manifest.prefix)
         self.stored_fields = None if stored is None else list(stored)[len(self.input_schema) :]
-        """The columns that the folder has after the input's."""
+        """The columns that existing output files have after the input's, or None if there are no such files."""
         self.is_widened = False
-        """Whether `input_schema` has types that the folder's files have yet to be given."""
+        """Whether `input_schema` has wider types than the existing output files, which must then be rewritten."""
 
     def require_fit(self, shards: list[int]) -> None:
-        """Check that the rows of an append fit the folder's types. They are read only if their own types differ."""
+        """Check that an append's rows fit the output's schema, widening all-null columns. Rows are read only if
+        needed.
+        """
         job_input = self._input
         source = job_input.source(job_input.layout.segment_of(shards[0]))
         # An output that began without PDFs has no column for their pages, and takes them without.
@@ -60,7 +62,7 @@ class PartWriter:
             ) from None
 
     def stamp(self, shard: int, rows: Iterable[pa.Table], retry: int) -> parts.Stamp:
-        """Make the footer metadata of a shard from all its rows, in any pieces."""
+        """Build a shard's footer metadata from all its input rows, which may come in any number of tables."""
         first_row = next(iter(self._input.layout.span(shard)), 0)
         digests = list(self.digests(shard, rows).values())
         return parts.Stamp(output=self._manifest.id, first_row=first_row, digests=digests, retry=retry, retried={})
@@ -68,14 +70,14 @@ class PartWriter:
     def digests(
         self, shard: int, rows: Iterable[pa.Table], unread: Collection[str] = (), schema: pa.Schema | None = None
     ) -> dict[str, str]:
-        """Hash what a shard has of each input file that is still there. `rows` lacks those of the `unread` files."""
+        """Return a digest of a shard's rows for each input file that still exists. `rows` omits the `unread` files."""
         stored = (self._conformed(table, schema or self.input_schema) for table in rows)
         opaque = [name for name in self._input.files_of(shard) if name in self.opaque]
         whole = dict(zip(opaque, self._input.listing.file_digests(opaque), strict=True))
         return parts.row_digests(self._input.files_of(shard, unread), stored) | whole
 
     def commit(self, name: str, stamp: parts.Stamp, rows: Iterable[pa.Table], added: Sequence[pa.Field]) -> Summary:
-        """Write a file, one piece of `rows` at a time. It appears whole, so a reader sees the old one or the new."""
+        """Write an output file atomically from a stream of tables, and return the summary of its rows."""
         schema, prefix = pa.schema([*self.input_schema, *added], self.input_schema.metadata), self._manifest.prefix
         counters, stamp.answers = StepCounters.of(self._manifest), {}
 
