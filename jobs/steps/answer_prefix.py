@@ -1,4 +1,4 @@
-"""The text that starts the model's turn, and the quotation mark that then ends each label."""
+"""The answer prefix: text that starts the model's turn, and the quotation mark that then closes each label."""
 
 import json
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from ...params.outputs import CompletionOutput
 from ...params.sampling import SamplingParams
 
 CHOICE_PREFIX = 'Label: "'
-"""The default for a choice. Without one a model wants to start a sentence, and picks the label that looks like that."""
+"""The default prefix for choices. Without one, a model favours whichever label looks like the start of a sentence."""
 
 _CLOSING_MARKS = {'"': '"', "'": "'", "`": "`", "\u201c": "\u201d", "\u2018": "\u2019", "\u00ab": "\u00bb"}
 
@@ -17,11 +17,13 @@ _CLOSING_MARKS = {'"': '"', "'": "'", "`": "`", "\u201c": "\u201d", "\u2018": "\
 class AnswerPrefix(NamedTuple):
     text: str
     closing: str
-    """What follows a label if the text opens a quotation. Without it, `card` would lose to `card_fee`."""
+    """The quotation mark that follows a label if `text` opens one, or "". Without it, `card` would lose to
+    `card_fee`.
+    """
 
     @classmethod
     def of(cls, given: str | None, default: str, params: SamplingParams) -> "AnswerPrefix":
-        """Return the prefix of a request with these params. Only a choice has the default."""
+        """Return the answer prefix for a request: `given` if it is set, or else `default`, which only choices get."""
         if params.structured_outputs is None or params.structured_outputs.choice is None:
             return cls(given or "", "")
         text = default if given is None else given
@@ -31,7 +33,7 @@ class AnswerPrefix(NamedTuple):
         return cls(text, "" if is_cut else closing)
 
     def closed(self, params: SamplingParams) -> SamplingParams:
-        """Return params whose labels end with the closing mark, and that have room for it."""
+        """Return params with the closing mark appended to each choice label, and max_tokens raised to fit it."""
         if not self.closing or (constraint := params.structured_outputs) is None:
             return params
         constraint = msgspec.structs.replace(constraint, choice=[label + self.closing for label in constraint.labels()])
@@ -39,7 +41,7 @@ class AnswerPrefix(NamedTuple):
         return msgspec.structs.replace(params, structured_outputs=constraint, max_tokens=max_tokens)
 
     def strip(self, sample: CompletionOutput, params: SamplingParams) -> None:
-        """Take the closing mark off a sample's label and probabilities."""
+        """Remove the closing mark from a sample's label and from the keys of its probabilities, in place."""
         if self.closing and sample.valid and (constraint := params.structured_outputs):
             sample.text = name = sample.parsed.removesuffix(self.closing)
             sample.parsed = json.loads(name) if constraint.has_typed_choices else name

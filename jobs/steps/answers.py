@@ -15,21 +15,23 @@ from .step import Rounds, RowKey
 
 
 class Question(msgspec.Struct):
-    """What one request is made of: a row, or one chunk of it. Its images are read only when it is sent."""
+    """The inputs of one request, from a row or one chunk of it. Its images are loaded only when it is sent."""
 
     key: RowKey
     params: SamplingParams
     cells: dict[str, pa.Scalar] = {}
     texts: dict[str, str] = {}
-    """The text of each name in the prompt's template, and of the source."""
+    """The text of each column that the prompt's template names, and of the source column."""
     error: str | None = None
-    """Why no request can be made of it."""
+    """The reason why no request can be made for this question, if any."""
     options: list[str] | None = None
-    """The texts from which the model must pick its likeliest. The prompt is still that of the params' constraint."""
+    """If set, the only answers allowed, of which the likeliest is picked. The prompt still shows the usual
+    constraint.
+    """
 
 
 class Answer(msgspec.Struct):
-    """One sample for a row, or for a chunk that gets an output row of its own."""
+    """One sampled answer for a row, or for a chunk that gets its own output row."""
 
     sample: CompletionOutput
     params: SamplingParams
@@ -37,16 +39,16 @@ class Answer(msgspec.Struct):
     prompt_logprobs: list[tuple[int, dict[int, Logprob] | None]] | None = None
     """Each token of the prompt with its logprobs, if those were asked for."""
     chunks: list[dict[str, Any]] | None = None
-    """The chunks that it is merged from."""
+    """The offsets, text and error of each chunk that this answer was merged from."""
     conflicts: list[dict[str, Any]] | None = None
-    """The fields on which those disagreed."""
+    """The fields on which the chunks disagreed, with their candidate values."""
     chunk_index: int = 0
     chunk_start: int | None = None
     chunk_end: int | None = None
 
     @property
     def json_text(self) -> str:
-        """The text that was validated as JSON, of which a stop string such as `}` may be a part."""
+        """The answer's text as it was validated as JSON, which may include a stop string such as `}`."""
         sample = self.sample
         if not isinstance(stop := sample.stop_reason, str):
             return sample.text
@@ -58,12 +60,12 @@ class Answer(msgspec.Struct):
 
     @property
     def value_text(self) -> str:
-        """The JSON text of a valid answer, with the values of its quoted dates and numbers for their spellings."""
+        """The JSON text of a valid answer, with each quoted date or number replaced by its parsed value."""
         return with_values(self.json_text, self.sample.parsed) if self.sample.spans else self.json_text
 
 
 class Asker(Protocol):
-    """A way to get answers. Chunking and calibration each wrap another one."""
+    """An object that gets answers to questions. Chunking and calibration each wrap another asker."""
 
     def ask(self, questions: Sequence[Question]) -> Rounds[list[list[Answer]]]:
         """Return each question's answers."""

@@ -59,7 +59,7 @@ def needed_columns(tasks: TaskList) -> list[str]:
 
 
 def choose_defaults(task: TaskConfig, recorded: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Return a task's defaults: those `recorded` by an output, which keeps them for good, and otherwise today's."""
+    """Return the defaults for a task's unset settings: those `recorded` by its output, or else the current ones."""
     defaults = dict(recorded or {})
     if "temperature" in task.unset - defaults.keys() and (task.constraint or task.params_column):
         thinks = _thinks(msgspec.json.encode(task.engine), json.dumps(task.chat_template_kwargs, default=str))

@@ -1,4 +1,4 @@
-"""Batch calibration (Zhou et al., 2024): each label's log-probability less its mean over a sample of the rows."""
+"""Batch calibration (Zhou et al., 2024): subtracts from each label's log-probability its mean over sampled rows."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ from .task import TaskConfig
 
 CALIBRATION_ROWS = 512
 MIN_CALIBRATION_ROWS = 8
-"""The means of fewer rows than this, or than there are labels, describe those rows and not the model's bias."""
+"""The fewest rows that calibration accepts, or one per label if that is more. Fewer would not measure the bias."""
 
 
 class Calibrated:
@@ -59,14 +59,14 @@ def label_means(answers: Sequence[Answer], task: TaskConfig) -> dict[str, float]
 
 
 def choose_again(answer: Answer, probabilities: dict[str, float], key: RowKey) -> None:
-    """Give an answer new probabilities, and the label that the engine's sampler picks from those."""
+    """Replace an answer's label probabilities, and pick its label again as the engine's sampler would."""
     sample, scores = answer.sample, _logs(probabilities.values())
     if answer.params.temperature == 0:
         index = int(scores.argmax())
     else:
         from ...actors.engine.sampling.labels import draw_label  # It loads torch, which a greedy job never needs.
 
-        # A dataset's row has no number, but its probabilities depend only on what it asks.
+        # A dataset's row has no index, but its probabilities depend only on its prompt.
         salt = hash(tuple(scores)) if key.row is None else key.salt
         index = draw_label(scores.tolist(), answer.params, salt, sample.index)
     assert answer.params.structured_outputs is not None

@@ -1,4 +1,4 @@
-"""Keys that are equal for rows whose cells read the same, and the scratch database in which they are compared."""
+"""Builds keys that are equal for rows with the same cell texts, and opens a scratch database to compare them in."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     import duckdb
 
 MEMORY_LIMIT = "96MB"
-"""Past this, DuckDB works on disk."""
+"""DuckDB's memory limit, past which it spills to disk."""
 _BYTES = pa.large_binary()
 
 
 def cell_keys(columns: Sequence[pa.ChunkedArray], rows: int) -> pa.ChunkedArray:
-    """Join the text of each row's cells into bytes. Cells of two types are equal if their texts are."""
+    """Return a binary key for each row, made of its cells' texts. Cells of different types match if their texts do."""
     parts = [pa.chunked_array([pa.repeat(pa.scalar(b"", _BYTES), rows)])]
     for texts in map(_texts, columns):
         parts += [pc.binary_length(texts).cast(pa.large_string()).cast(_BYTES), texts]

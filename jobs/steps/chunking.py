@@ -24,9 +24,9 @@ from .task import AUTO, TaskConfig, require_mergeable
 if TYPE_CHECKING:
     from ...actors.engine.requests.tokenization import PromptEncoder
 
-_SPARE_TOKENS = 8  # Where a chunk meets the template, either may be spelt in more tokens than it is alone.
+_SPARE_TOKENS = 8  # A chunk may take a few more tokens where it joins the template.
 _LEAST_SHARE = 4
-"""With `auto`, a chunk gets a quarter of the context's room, however large max_tokens is."""
+"""With `auto`, a chunk gets at least a quarter of the free context, however large max_tokens is."""
 
 
 _Chunks = tuple[list[Stretch], list[Question]]
@@ -53,7 +53,9 @@ class Chunked:
             check_merge_rules(task.constraint.schema())
 
     def fit(self) -> dict[str, Any]:
-        """Load the tokenizer before the job changes anything, and return what later runs need to split alike."""
+        """Load the tokenizer, so that errors come early, and return the state that later runs need to split
+        identically.
+        """
         _ = self._tokenization
         if self._task.chunk_tokens == AUTO and not self._task.merge_chunks:  # A retry may raise max_tokens.
             return {"max_tokens": self._task.sampling_params.max_tokens or 0}
@@ -92,7 +94,7 @@ class Chunked:
         return results
 
     def _room(self, question: Question, stretches: list[Stretch]) -> int:
-        """Return how many tokens fit in the source's place: what the context leaves, and at least a chunk's."""
+        """Return how many tokens a follow-up request may put in the source's place: at least the longest chunk's."""
         longest = max(stretch.tokens for stretch in stretches)
         with suppress(InputError):
             return longest if self._reader.reads_images else max(longest, self._auto_size(question))
@@ -168,7 +170,7 @@ def _lacks_logprobs(params: SamplingParams) -> bool:
 
 
 def _placed(chunk: Question, stretch: Stretch, answers: list[Answer]) -> list[Answer]:
-    """Give a chunk's answers its place in the whole text."""
+    """Set a chunk's index and offsets on its answers, and shift their spans to positions in the whole text."""
     for answer in answers:
         answer.chunk_index, answer.chunk_start, answer.chunk_end = chunk.key.chunk, stretch.start, stretch.end
         if spans := answer.sample.spans:

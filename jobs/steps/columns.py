@@ -1,4 +1,4 @@
-"""The columns that hold a model's answers. Their names and types are a promise."""
+"""The output columns that hold a model's answers. Their names and types are a stable public interface."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,7 @@ _CONFLICTS = pa.list_(pa.struct({"path": pa.string(), "candidates": pa.list_(pa.
 
 
 class AnswerColumns:
-    """The columns follow from the task and the input's types, never from the answers, so every file has the same."""
+    """Builds a task's answer columns. Their schema never depends on the answers, so every output file has the same."""
 
     def __init__(self, task: TaskConfig, schema: pa.Schema, context: Context) -> None:
         params, constraint, per_row = task.sampling_params, task.constraint, _per_row_fields(task, schema)
@@ -42,7 +42,7 @@ class AnswerColumns:
             own = parsed_types({"enum": constraint.choice})
         self._parsed = as_stored([*own, JsonText()], context.answer_type)
         self.keeps_json_text = bool(constraint and constraint.is_json) and isinstance(self._parsed, JsonText)
-        """Whether the answers are JSON that no one Arrow type holds."""
+        """Whether JSON answers are stored as text because no single Arrow type fits the schema."""
         types = {
             "sample_index": pa.int32(),
             "generated_text": pa.string(),
@@ -68,7 +68,7 @@ class AnswerColumns:
         self.fields = list(pa.schema(types))
 
     def table(self, answers: Sequence[Sequence[Answer]]) -> pa.Table:
-        """Return a table with a row for each answer, from the answers of each row of a batch."""
+        """Return a table with one row per answer, given the list of answers for each row of a batch."""
         rows = [self._cells(answer) | {POSITION: place} for place, of_row in enumerate(answers) for answer in of_row]
         return pa.Table.from_pylist(rows, pa.schema([(POSITION, pa.int64()), *self.fields]))
 

@@ -21,7 +21,7 @@ _CLOCK_KEYWORDS = ("current_date", "current_time", "current_timestamp", "localti
 
 
 class Condition:
-    """An expression that is bound to the types of its rows. Threads may share it."""
+    """A step's `where` expression, checked against the schema of its rows. It is thread-safe."""
 
     def __init__(self, text: str, schema: pa.Schema) -> None:
         self._text, nodes = text, list(_parse(text))
@@ -44,7 +44,7 @@ class Condition:
             raise InputError(f"where must be true or false, but its type is {kind}")
 
     def evaluate(self, batch: Batch) -> list[bool | str]:
-        """Return for each row whether the expression is true, or else the error that it raises there."""
+        """Return, for each row, the expression's truth value, or an error message if it fails on that row."""
         count = len(batch.keys)
         try:
             return [bool(value) for (value,) in self._query(batch.rows, count).fetchall()]
@@ -59,7 +59,7 @@ class Condition:
 
 
 def column_names(text: str) -> list[str]:
-    """Return the names that an expression takes for columns, without their fields."""
+    """Return the top-level column names that a SQL expression refers to."""
     nodes = list(_parse(text))
     lambdas = (node["lhs"] for node in nodes if node["class"] == "LAMBDA")
     parameters = {each["column_names"][0] for lhs in lambdas for each in _nodes(lhs) if "column_names" in each}
@@ -98,7 +98,7 @@ def _nodes(tree: Any) -> Iterator[dict[str, Any]]:
 
 
 def _impurity(node: dict[str, Any]) -> str | None:
-    """Say what a node of the expression depends on besides its row, if anything."""
+    """Return why an expression node depends on more than its own row, or None if it does not."""
     if node["class"] in _REFUSED_NODES:
         return f"it has a {node['class'].lower().replace('_', ' ')}, which depends on {_OTHER_ROWS}"
     name = node.get("function_name", "").lower()

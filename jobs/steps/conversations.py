@@ -1,4 +1,4 @@
-"""Conversations in the shapes that Arrow, pandas, Polars and `datasets` store, made into lists of plain dicts."""
+"""Converts conversations, as Arrow, pandas, Polars and `datasets` store them, into lists of plain dicts."""
 
 import io
 import json
@@ -13,12 +13,12 @@ from ...params.errors import InputError
 
 
 def is_stored(value: object) -> bool:
-    """Whether it is a column or a cell of a table, and not something that was written by hand."""
+    """Return whether a value's type is from a table library, such as pandas or Arrow, and not plain Python."""
     return type(value).__module__.partition(".")[0] in ("numpy", "pandas", "polars", "pyarrow", "datasets")
 
 
 def is_message(value: object, *, stored: bool) -> bool:
-    """As opposed to a whole conversation, which may be a dict too."""
+    """Return whether a value is one chat message, and not a whole conversation, which may be a dict too."""
     if isinstance(value, Iterator):  # Reading it would use it up.
         return False
     message = _message(_plain(value, stored=stored))
@@ -26,7 +26,7 @@ def is_message(value: object, *, stored: bool) -> bool:
 
 
 def read_conversation(cell: Any, *, stored: bool) -> Any:
-    """A list of dicts, if the cell holds a conversation at all. That is for the caller to check."""
+    """Convert a cell to a list of message dicts. Any other value is returned for the caller to reject."""
     messages, stored = (_from_arrow(cell), True) if isinstance(cell, pa.Scalar) else (cell, stored)
     if isinstance(messages, str) and messages.lstrip().startswith(("[", "{", "null")):
         messages, stored = parse_json(messages), False
@@ -35,7 +35,7 @@ def read_conversation(cell: Any, *, stored: bool) -> Any:
 
 
 def _from_arrow(cell: pa.Scalar) -> Any:
-    """Like `as_py`, with maps as dicts, and JSON that is typed as such as its value."""
+    """Convert an Arrow cell as `as_py` does, but with maps as dicts and `arrow.json` values parsed."""
     if not cell.is_valid:
         return None
     if "arrow.json" not in str(cell.type):
@@ -56,7 +56,7 @@ def parse_json(text: str) -> Any:
 
 
 class _Exact:
-    """A value that was stored as JSON, so that its nulls are its own."""
+    """Wraps a value that was stored as JSON, so that its nulls are kept and not dropped as absent struct fields."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
@@ -92,7 +92,7 @@ def _plain(value: Any, *, stored: bool, by_pandas: bool = False) -> Any:
 
 
 def _is_image(value: Any) -> bool:
-    """Of the kinds that would pass for a list."""
+    """Return whether a value is an image that could be mistaken for a list: a buffer, a file or a uint8 array."""
     if isinstance(value, bytearray | memoryview | io.IOBase):
         return True
     return getattr(value, "ndim", None) in (2, 3) and str(getattr(value, "dtype", "")).endswith("uint8")
@@ -103,7 +103,7 @@ def _is_list(value: object) -> bool:
 
 
 def _records(value: Any) -> Any:
-    """`datasets` stores a Sequence of dicts as a dict of lists."""
+    """Convert a dict of lists, as `datasets` stores a Sequence of dicts, to a list of dicts. Keep anything else."""
     if not (isinstance(value, dict) and value and all(isinstance(column, list) for column in value.values())):
         return value
     if len({len(column) for column in value.values()}) > 1:

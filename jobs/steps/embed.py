@@ -22,11 +22,11 @@ _DETAILS = {
     "num_input_tokens": pa.int32(),
     "num_generated_tokens": pa.int32(),
 }
-"""As a generated answer has them, so that one query, summary and retry serve both."""
+"""The detail columns of an embedding. They match a generated answer's, so queries, summaries and retries serve both."""
 
 
 class Embed:
-    """A task with `embed`, bound to the types of its rows. It is a `Step`, and threads may share it."""
+    """The `Step` that embeds each row's text, for a task with `embed`. It is thread-safe."""
 
     answer_column = "embedding"
     batch_rows = 512

@@ -1,4 +1,4 @@
-"""Spells an example's answer as the masks would have the model spell it, and refuses one that is not valid."""
+"""Formats a few-shot example's answer as constrained decoding would write it, and refuses an invalid one."""
 
 import json
 from collections.abc import Iterator
@@ -24,7 +24,7 @@ _BRANCHES = ("allOf", "anyOf", "oneOf")
 
 
 class AnswerSpeller:
-    """It needs no model and no tokenizer."""
+    """Validates few-shot answers against a constraint and formats them as text, without a model or tokenizer."""
 
     def __init__(self, constraint: StructuredOutputsParams | None) -> None:
         self._constraint = constraint
@@ -61,7 +61,7 @@ class AnswerSpeller:
 
     @cached_property
     def _over_bytes(self) -> Constraint:
-        """The regex or grammar, for a tokenizer whose tokens are the bytes."""
+        """The regex or grammar constraint, compiled for a vocabulary of single bytes so that it needs no tokenizer."""
         assert self._constraint is not None
         tokenizer = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
         vocabulary = Vocabulary([bytes([byte]) for byte in range(256)], tokenizer.to_str(), "single bytes")
@@ -69,13 +69,13 @@ class AnswerSpeller:
 
 
 def _readings(answer: Any) -> Iterator[Any]:
-    """The JSON values that an answer may stand for, the likeliest first."""
+    """Yield the JSON values that an example's answer could mean, the likeliest first."""
     if isinstance(answer, str):
         try:
             yield parse_json(answer)
         except ValueError as error:
             if answer.lstrip().startswith(("{", "[")):
-                yield answer  # A quote may start like that. If it is none, the broken JSON is the cause to name.
+                yield answer  # A quote may start with a bracket. If it is not one, report the broken JSON.
                 raise InputError(f"its answer is not valid JSON: {error}") from None
         yield answer
     elif hasattr(answer, "model_dump"):
@@ -86,7 +86,7 @@ def _readings(answer: Any) -> Iterator[Any]:
 
 
 def _in_schema_order(value: Any, document: Document, places: list[Path]) -> Any:
-    """Masks fix the order of keys, so examples in another order would teach what the model cannot write."""
+    """Reorder a value's keys as the schema lists them, since constrained decoding allows only that order."""
     schemas = schemas_at(document, places) if isinstance(value, dict | list | tuple) else {}
     if isinstance(value, list | tuple):
         items = [(*place, "items") for place, schema in schemas.items() if "items" in schema]
@@ -103,7 +103,7 @@ def _in_schema_order(value: Any, document: Document, places: list[Path]) -> Any:
 
 
 def schemas_at(document: Document, places: list[Path]) -> dict[Path, dict[str, Any]]:
-    """The schemas at these places, each followed by its `$ref` and its branches."""
+    """Return the subschemas at `places` by path, with the targets of their `$ref`, `allOf`, `anyOf` and `oneOf`."""
     found: dict[Path, dict[str, Any]] = {}
     pending = places[::-1]
     while pending:

@@ -23,12 +23,12 @@ from .template import Template
 ANSWER = "answer"
 MAX_EXAMPLES = 2000
 MAX_EXAMPLE_CHARACTERS = 4_000_000
-"""Of all examples together. Every row's prompt holds them."""
+"""The limit on the total length of all examples, which every row's prompt includes."""
 
 _DEEPEST_FIELD = 16
 
 Example = dict[str, str]
-"""The text of each name that the prompt or the source has, and of the answer."""
+"""A few-shot example: the text of each column that the prompt or the source uses, and of the answer."""
 
 
 def checked_examples(

@@ -9,11 +9,11 @@ from ...params.spelling import require_known
 from .template import Template
 
 FieldPath = tuple[str, ...]
-"""A column, and then the fields that lead into it."""
+"""A column's name, followed by the names of any nested struct fields."""
 
 
 def field_paths(schema: pa.Schema) -> dict[str, FieldPath]:
-    """By names such as `customer.name`. Of two that are spelt alike, the one that lies less deep has the name."""
+    """Map each column's and nested field's dotted name, such as `customer.name`, to its path. The shallower wins."""
     paths: dict[str, FieldPath] = {}
     unseen: deque[tuple[FieldPath, pa.DataType]] = deque(((field.name,), field.type) for field in schema)
     while unseen:
@@ -25,7 +25,7 @@ def field_paths(schema: pa.Schema) -> dict[str, FieldPath]:
 
 
 def cell_at(cells: Mapping[str, pa.Scalar], path: FieldPath) -> pa.Scalar:
-    """A struct that is null stands for its fields."""
+    """Return a row's cell or nested field at `path`. If a struct on the way is null, return that null."""
     cell = cells[path[0]]
     for name in path[1:]:
         cell = cell[name] if cell.is_valid else cell
@@ -33,7 +33,7 @@ def cell_at(cells: Mapping[str, pa.Scalar], path: FieldPath) -> pa.Scalar:
 
 
 def source_name(prompt: str | None, source_column: str | None, schema: pa.Schema) -> str | None:
-    """The column or field that is quoted and split, if there is one."""
+    """Return the column or field to quote from and split: `source_column`, or the prompt's only column, or None."""
     paths = field_paths(schema)
     if source_column is not None:
         require_known("column", [source_column], paths)
@@ -47,7 +47,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def with_field(table: pa.Table, path: FieldPath, values: pa.Array) -> pa.Table:
-    """Return the table with other values in a column, or in a field of one."""
+    """Return the table with the column or nested field at `path` replaced by `values`."""
     index = table.schema.get_field_index(path[0])
     if path[1:]:
         struct = table.column(index).combine_chunks()

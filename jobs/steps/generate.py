@@ -24,7 +24,7 @@ IMAGE_BATCH_ROWS = 32
 
 
 class Generate:
-    """A task with a prompt, bound to the types of its rows. It is a `Step`, and threads may share it."""
+    """The `Step` that generates an answer for each row, for a task with a prompt or messages. It is thread-safe."""
 
     answer_column = "parsed"
 

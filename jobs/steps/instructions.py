@@ -1,4 +1,4 @@
-"""What the system message says of a constraint, since a mask tells the model nothing."""
+"""Describes a constraint in words for the system message, since token masks alone tell the model nothing."""
 
 import json
 from typing import Any
@@ -25,7 +25,7 @@ def instruction_of(constraint: StructuredOutputsParams) -> str:
 
 
 def plain_dates(schema: Any) -> list[str]:
-    """Return the places of the schema's dates that are not quotes."""
+    """Return the JSON pointers of a schema's date fields that are not quotes."""
     parts = dict(subschemas_and_targets(schema))
     return [
         pointer(path)

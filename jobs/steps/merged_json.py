@@ -21,13 +21,13 @@ class ChunkAnswer(NamedTuple):
     start: int
     end: int
     text: str
-    """Its JSON."""
+    """The chunk's answer as JSON text."""
     parsed: Any
-    """The same with values for spellings, so that two spellings of one date agree."""
+    """The answer with its quoted dates and numbers parsed, so that two spellings of one date agree."""
     spans: list[Span]
-    """They point into the chunk."""
+    """The spans of the answer's quotes, relative to the chunk's start."""
     likelihoods: dict[str, float]
-    """The mean logprob of each field at the top of the answer by its JSON pointer, and under "" that of the whole."""
+    """The mean logprob of each top-level field by its JSON pointer, and of the whole answer under ""."""
 
 
 class _Quote:
@@ -40,7 +40,7 @@ class _Quote:
 
 
 class _Part(NamedTuple):
-    """What one chunk has at some place of the answer."""
+    """One chunk's value at one position in the answer, both as written and as parsed."""
 
     chunk: ChunkAnswer
     value: Any
@@ -48,26 +48,26 @@ class _Part(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """One of the values that chunks gave for a field, as the chunk that was surest of it has it."""
+    """One of the values that chunks gave for a field, taken from the chunk that was most confident of it."""
 
     chunk: ChunkAnswer
     text: str
-    """Its JSON."""
+    """The candidate value as JSON text."""
     places: list[tuple[int, int]]
-    """Where its quotes stand in the whole text."""
+    """The start and end offsets of the candidate's quotes in the whole text."""
     merged: Any
-    """The field's value if it wins."""
+    """The field's merged value if this candidate wins."""
 
 
 class Conflict:
-    """A field at the top of the answer, or the whole answer, whose value must come from one of several candidates."""
+    """A disagreement between chunks on a top-level field, or on the whole answer, that one candidate must win."""
 
     def __init__(self, key: str | None, candidates: list[Candidate]) -> None:
         self.key, self.candidates = key, candidates
-        """The likeliest comes first, and the first wins."""
+        """The competing values, the likeliest first. The first one wins."""
 
     def answer_with(self, candidate: Candidate) -> str:
-        """Return an answer that has only this field."""
+        """Return the JSON text of an answer that has only the conflicting field, set to `candidate`."""
         if self.key is None:
             return candidate.text
         return f"{{{json.dumps(self.key, ensure_ascii=False)}: {candidate.text}}}"
@@ -87,7 +87,7 @@ class JsonMerge:
     """The merged answer of a text's chunks. Narrow the candidates of its `conflicts` before asking for the `result`."""
 
     def __init__(self, answers: list[ChunkAnswer], document: Document, default_rule: str | None = None) -> None:
-        """`default_rule` is the x-merge of every value that is neither an object nor an array."""
+        """Merge `answers`. `default_rule` is the x-merge rule for scalar values that declare none."""
         self._document, self._default_rule = document, default_rule
         self.conflicts: list[Conflict] = []
         self.disagreements: dict[str, list[str]] = {}
@@ -137,7 +137,9 @@ class JsonMerge:
         return [members for _, members in groups]
 
     def _claims(self, path: str, value: Any, places: list[Path]) -> Iterator[tuple[str, Any]]:
-        """Yield what another chunk's value must have too, at each path, unless it has null there."""
+        """Yield each (path, value) in a chunk's value that another chunk must match, or leave null, to agree with
+        it.
+        """
         if value is not None and self._rule(places) is None and self._default_rule is None:
             yield path, type(value) if isinstance(value, dict | list | bool) else value
             for key, member in value.items() if isinstance(value, dict) else ():
@@ -173,7 +175,7 @@ class JsonMerge:
 
 
 def check_merge_rules(schema: Any) -> None:
-    """Refuse an x-merge that names no rule for its field."""
+    """Raise ConstraintError if a schema has an x-merge rule that is unknown or does not suit its field's type."""
     for path, part in subschemas_and_targets(schema):
         may_be_boolean = "boolean" in str(part.get("type", "boolean"))
         if (rule := part.get(MERGE_KEYWORD, "first")) != "first" and not (rule == "all" and may_be_boolean):
@@ -202,7 +204,10 @@ def _shown(value: Any) -> str:
 
 
 def _joined(arrays: list[_Part]) -> Iterator[Any]:
-    """An item is a repeat if an overlapping earlier chunk has an equal one, and it quotes nothing past the overlap."""
+    """Yield the items of the chunks' arrays in order, without repeats from the overlap between chunks.
+
+    An item is a repeat if an overlapping earlier chunk has an equal one, and it quotes nothing past the overlap.
+    """
     earlier: list[tuple[int, Counter[bytes]]] = []
     for chunk, items, _ in arrays:
         earlier = [(end, counts) for end, counts in earlier if end > chunk.start]

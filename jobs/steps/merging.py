@@ -29,7 +29,7 @@ _BEFORE_KEY = re.compile(r'\s*[{,]\s*(?=")')
 
 
 class Schemas:
-    """Keeps what was made of the last constraint, which most rows share. Threads may share it."""
+    """A thread-safe cache of the parsed schema and checker for the latest constraint, which most rows share."""
 
     def __init__(self) -> None:
         self._last: tuple[StructuredOutputsParams, Document, JsonChecker | None] | None = None
@@ -42,7 +42,7 @@ class Schemas:
 
 
 class Merge:
-    """One sample of a row, from that sample of each of its chunks. Settle its `open_conflicts`, then `finish` it."""
+    """Merges one sample's answers from all chunks of a row. Resolve its `open_conflicts`, and then call `finish`."""
 
     def __init__(self, key: RowKey, text: str, chunks: Chunks, schemas: Schemas, default_rule: str | None) -> None:
         self._text = text
@@ -50,7 +50,7 @@ class Merge:
         self.answer = chunks[0][1] if len(chunks) == 1 else _concatenated([answer for _, answer in chunks])
         self.answer.chunks, self.answer.conflicts = [_listed(at, answer.sample) for at, answer in chunks], []
         self.open_conflicts: list[Conflict] = []
-        """Those between quotes, which the model is asked about again."""
+        """The conflicts that involve quotes, which the model is asked about again."""
         if len(chunks) == 1:
             return
         for index, (stretch, answer) in enumerate(chunks):
@@ -78,7 +78,7 @@ class Merge:
         sample.valid, sample.error, sample.finish_reason = False, f"{place}: {cause.error}", cause.finish_reason
 
     def count(self, answer: Answer) -> None:
-        """Add the tokens of a further request to the row's."""
+        """Add the tokens of a follow-up request to the row's token counts."""
         self.answer.input_tokens += answer.input_tokens
         self.answer.sample.token_ids += answer.sample.token_ids
 
@@ -110,7 +110,7 @@ def _chunk_answer(stretch: Stretch, answer: Answer) -> ChunkAnswer:
 
 
 def _likelihoods(sample: CompletionOutput, ranges: dict[str, tuple[int, int]]) -> dict[str, float]:
-    """Return the mean logprob of the tokens in each range of an answer's text, and under "" that of them all."""
+    """Return the mean logprob of the tokens in each range of an answer's text, and of the whole answer under ""."""
     entries = [step[token] for token, step in zip(sample.token_ids, sample.logprobs or (), strict=False)]
     pieces = [entry.decoded_token or "" for entry in entries]
     ends, offset = list(accumulate(map(len, pieces))), "".join(pieces).rfind(sample.text)  # Thinking comes before it.
@@ -135,7 +135,7 @@ def _field_ranges(text: str) -> dict[str, tuple[int, int]]:
 
 
 class _SearchedText(str):
-    """A text that knows where its quotes are. To search all of it for each would take quadratic time."""
+    """A string whose `find` starts at a quote's known offset, since searching it all for each quote is quadratic."""
 
     _starts: dict[str, int]
 
@@ -149,7 +149,7 @@ class _SearchedText(str):
 
 
 def _concatenated(answers: Sequence[Answer]) -> Answer:
-    """Return all that the chunks read and generated, with no value yet."""
+    """Combine the chunks' tokens, logprobs and reasoning into one answer, whose text and value are not yet set."""
     samples = [answer.sample for answer in answers]
     sample = CompletionOutput(samples[0].index, "", [token for each in samples for token in each.token_ids], valid=True)
     sample.finish_reason = "length" if any(each.finish_reason == "length" for each in samples) else "stop"

@@ -1,4 +1,4 @@
-"""A job with `steps`: each step has a column for its answer and one for the details, and each input row one row."""
+"""The pipeline of a job with `steps`: one output row per input row, with an answer and an `_info` column per step."""
 
 import functools
 import itertools
@@ -20,7 +20,7 @@ from .stored_types import conformed
 from .task_list import TaskList
 
 DUE = "due steps"
-"""A column of the files between two stages: the steps that each row has yet to go through."""
+"""The name of a column in the files between two stages, which lists the steps that each row has yet to run."""
 
 Due = dict[str, NDArray[np.bool_]]
 """For each step, whether it has yet to run on each row of a batch."""
@@ -57,7 +57,9 @@ class NamedSteps(Pipeline):
         return self.fields + [pa.field(self.prefix + DUE, pa.list_(pa.string()))] * (stage != self.stages[-1])
 
     def fit(self, sample: Batch, engines_of: Callable[[Stage], Engines]) -> dict[str, dict[str, Any]]:
-        """A step is fitted to the sample's rows that reach it, so the steps that it waits for run on the sample."""
+        """Fit each step to the sampled rows that reach it, first running the steps that it depends on over the
+        sample.
+        """
         fitted = (name for name, step in self.steps.items() if step.sample_rows)
         needed = set[str]().union(*(_closure(name, self._waits_for) for name in fitted))
         batch, due, states = *self._start(sample), {}
@@ -81,7 +83,9 @@ class NamedSteps(Pipeline):
         return batch.take(self._select(name, batch, due)[1])
 
     def dry_run(self, name: str, batch: Batch) -> Round:
-        """A placeholder stands for each earlier answer, and a `where` that needs one counts as true."""
+        """Return a step's first requests, with placeholders for earlier answers. A `where` that reads one counts as
+        true.
+        """
         condition, failed, rows = self.conditions.get(name), list[tuple[RowKey, RequestOutput]](), batch.rows
         for column, each in self._own.items():
             rows = rows.append_column(column, pa.repeat(pa.scalar(_placeholder(column, each.type)), len(rows)))
@@ -129,7 +133,9 @@ class NamedSteps(Pipeline):
         }
 
     def _schedule(self) -> list[Stage]:
-        """Let each model run all the steps that it can before the next one starts."""
+        """Group the steps into stages, letting each model run all the steps that it can before the next model
+        starts.
+        """
         models = {name: (task.engine, task.lora) for name, task in self.tasks.tasks.items()}
         stages, left = list[Stage](), list(self.steps)
         while left:
@@ -168,7 +174,9 @@ class NamedSteps(Pipeline):
         return pa.table(columns | {"valid": error.is_null(), "error": error, DUE: names})
 
     def _start(self, batch: Batch) -> tuple[Batch, Due]:
-        """Give the batch a column for each step under its plain name, and return the rows where each is due."""
+        """Add a column for each step to a batch, without the output prefix. Also return which rows each step is due
+        on.
+        """
         rows, count = batch.rows, len(batch.keys)
         earlier = {
             name: rows[self.prefix + name] for name in [*self._own, DUE] if self.prefix + name in rows.column_names
@@ -197,7 +205,9 @@ class NamedSteps(Pipeline):
         return batch, due
 
     def _select(self, name: str, batch: Batch, due: Due) -> tuple[dict[int, str], list[int]]:
-        """Return the rows where the step's `where` fails, with the errors, and those where the step runs."""
+        """Evaluate a step's `where`. Return its errors by row position, and the positions of the rows that the step
+        runs on.
+        """
         places: list[int] = np.flatnonzero(due[name]).tolist()
         if name not in self.conditions or not places:
             return {}, places
@@ -206,7 +216,7 @@ class NamedSteps(Pipeline):
         return errors, [place for place, verdict in verdicts.items() if verdict is True]
 
     def _store(self, name: str, batch: Batch, due: Due, answers: pa.Table, errors: Mapping[int, str]) -> Batch:
-        """Write a step's answers into the batch, and make the steps due that follow from them."""
+        """Write a step's answers into the batch, and mark the steps that depend on or replace them as due."""
         target, count = self.tasks.target(name), len(batch.keys)
         places = answers[POSITION].to_numpy()
         has_failed = np.isin(places, list(errors))
@@ -250,14 +260,14 @@ class NamedSteps(Pipeline):
 
 
 def _placeholder(name: str, kind: pa.DataType) -> Any:
-    """Return text that stands for a step's answer, or for each field of it."""
+    """Return placeholder text such as `<topic>` for a step's answer, or a dict of placeholders for a struct."""
     if pa.types.is_struct(kind):
         return {each.name: _placeholder(f"{name}.{each.name}", each.type) for each in kind}
     return f"<{name}>"
 
 
 def _closure(name: str, edges: Mapping[str, set[str]]) -> set[str]:
-    """Return all that can be reached from `name` in one edge or more."""
+    """Return the names that can be reached from `name` by following one or more `edges`."""
     reached, pending = set[str](), [name]
     while pending:
         new = edges[pending.pop()] - reached

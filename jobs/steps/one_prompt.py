@@ -1,4 +1,4 @@
-"""A job with one prompt: one step, whose answers are spread over columns, with an output row for each sample."""
+"""The pipeline of a job with one prompt: the answer is spread over several columns, with an output row per sample."""
 
 import functools
 import itertools
@@ -54,7 +54,7 @@ class OnePrompt(Pipeline):
         return {ONLY_STEP: self._fit(ONLY_STEP, sample, functools.partial(engines_of, self.stages[0]))}
 
     def unfinished(self, read: Callable[[list[str]], pa.Table], stage: Stage, attempt: int, skip: set[int]) -> Work:
-        """A row with no valid answer starts afresh. Otherwise only its invalid samples run, chunk by chunk."""
+        """Return a retry's work: whole rows that have no valid answer, and otherwise only the invalid samples."""
         names = ["row_index", "sample_index", "valid", *_CHUNK_COLUMNS * (not self.tasks.first.merge_chunks)]
         table = read([self.prefix + name for name in names]).rename_columns(names)
         lines = [line | {"position": position} for position, line in enumerate(table.to_pylist())]
@@ -75,7 +75,9 @@ class OnePrompt(Pipeline):
         return self._run_step(ONLY_STEP, batch, errors, [at for at in range(len(batch.keys)) if at not in errors])
 
     def _beside(self, rows: pa.Table, places: NDArray[np.int64], answers: pa.Table) -> Iterator[pa.Table]:
-        """With a row for each chunk, the source column holds only the chunk, or the output would grow as its square."""
+        """Join answers to their rows. A chunk's row keeps only its chunk of the source, or the output grows
+        quadratically.
+        """
         path = self._cut
         if not path or not len(rows) or not is_text((first := cell_at({path[0]: rows[path[0]][0]}, path)).type):
             yield from super()._beside(rows, places, answers)

@@ -34,13 +34,15 @@ class _NoType(Exception):
 
 
 def parsed_types(schema: Any, disable_additional_properties: bool | None = None) -> list[ParsedType]:
-    """Return the types that can hold a schema's answers, the best first. A class knows more than its schema."""
+    """Return the column types that can hold a schema's answers, the best first. A Pydantic class may give a finer
+    one.
+    """
     schemas = [schema, dict(schema)] if isinstance(schema, ClassSchema) else [schema]
     return [parsed_type(each, disable_additional_properties) for each in schemas]
 
 
 def parsed_type(schema: Any, disable_additional_properties: bool | None = None) -> ParsedType:
-    """A malformed schema is a ConstraintError."""
+    """Derive the type of the `parsed` column from a JSON Schema. Raise ConstraintError if the schema is malformed."""
     if isinstance(schema, ClassSchema):
         from ...actors.grammar.schema.checking.pydantic_classes import PydanticClass
 
@@ -100,7 +102,9 @@ class _Deriver:
         return alternatives
 
     def _is_pointer(self, reference: str) -> bool:
-        """What a reference reaches by an anchor, or by the `$id` of a part, is JSON text in existing outputs."""
+        """Return whether a `$ref` is a JSON pointer into this schema. Other targets stay JSON text, as in old
+        outputs.
+        """
         resource, _, fragment = reference.partition("#")
         return resource in ("", self._root_id) and fragment[:1] in ("", "/")
 
@@ -121,7 +125,9 @@ class _Deriver:
         return Map(values)
 
     def _names(self, parts: Alternative, depth: int = 0) -> Iterator[str]:
-        """The keys that an object's schemas name anywhere."""
+        """Yield every key that an object's schemas name: in properties, required lists, conditionals and
+        dependencies.
+        """
         if depth > MAX_DEPTH:
             raise _NoType
         for part in parts:
@@ -180,7 +186,7 @@ def _unnamed_members(part: Node) -> Node:
 
 
 def _enums(part: Node) -> Iterator[list[Node]]:
-    """For `enum` and for `const`: the node of its scalars, and one for each array and object that it lists."""
+    """Yield, for each `enum` or `const`, a node for its scalars followed by one for each array and object."""
     for clause in part.clauses_of("enum", "const"):
         [listing] = clause.nodes
         yield listing.clauses[0].nodes if listing.clauses else [listing]
@@ -225,7 +231,7 @@ def _fixed_point(alternatives: list[Alternative]) -> FixedPoint | None:
 
 
 def _stated_bounds(part: Node) -> Iterator[float]:
-    """The extremes that a schema asks for in so many words. Without any, an integer is taken to fit 64 bits."""
+    """Yield the bounds and enum numbers that a schema states. Without any, an integer is assumed to fit 64 bits."""
     yield from (bound.value + bound.exclusive for bound in part.minimums)
     yield from (bound.value - bound.exclusive for bound in part.maximums)
     for scalars, *_ in _enums(part):

@@ -1,4 +1,4 @@
-"""The types of the `parsed` column. Each takes a JSON value exactly, or says that it cannot."""
+"""The types of the `parsed` column. Each converts a JSON value to an Arrow cell without loss, or raises `Misfit`."""
 
 import datetime
 import json
@@ -17,7 +17,7 @@ _json_encoder = msgspec.json.Encoder(decimal_format="number")
 
 
 class Misfit(InputError):
-    """A value that its column could only hold by changing it."""
+    """An answer is valid, but its column's type cannot hold one of its values exactly."""
 
     def __init__(self, place: str, value: Any, kind: object) -> None:
         shown = json.dumps(value, default=str) if not isinstance(value, Decimal) else str(value)
@@ -28,7 +28,9 @@ class ParsedType(ABC):
     arrow: pa.DataType
 
     def from_text(self, text: str) -> Any:
-        """The cell for a whole answer. Numbers are read as decimals, so that no digit is lost before it is judged."""
+        """Convert an answer's JSON text to a cell. Numbers are parsed as decimals, so that no digit is lost
+        unnoticed.
+        """
         return self.cell(json.loads(text, parse_float=Decimal), "parsed")
 
     def cell(self, value: Any, place: str) -> Any:
@@ -39,7 +41,7 @@ class ParsedType(ABC):
 
 
 class JsonText(ParsedType):
-    """For values that no one Arrow type fits."""
+    """The column type that stores values as JSON text, for schemas that no single Arrow type fits."""
 
     arrow = pa.string()
 
@@ -84,7 +86,9 @@ class Number(ParsedType):
     arrow = pa.float64()
 
     def _convert(self, value: Any, place: str) -> float:
-        """A fraction rounds to the nearest double, as in every JSON reader. A whole number must keep its digits."""
+        """Convert a number to a float. Fractions round as in any JSON reader, but a whole number must keep its
+        digits.
+        """
         if type(value) in (int, Decimal):
             exact = Decimal(value)
             nearest = float(exact)
@@ -96,7 +100,7 @@ class Number(ParsedType):
 
 
 class FixedPoint(ParsedType):
-    """A Decimal that declares its places. An answer may give it as a number or as a string."""
+    """The column type of a Decimal with declared decimal places. An answer may give it as a number or a string."""
 
     MAX_DIGITS = 38
 

@@ -16,15 +16,15 @@ from ..sources.documents import LAYOUT, TEXT_COLUMN, is_pdf_name
 from .step import POSITION
 
 CARRIED = (PATH_COLUMN, LAYOUT.name)
-"""The columns that a batch keeps for this module, whether or not its step names them."""
+"""The columns that a batch of PDFs always keeps, whether or not its step names them."""
 PLACE_FIELDS = {"page": pa.int32(), "boxes": pa.list_(pa.list_(pa.float64()))}
-"""What a span has besides its offsets."""
+"""The fields that a span in a PDF has besides its offsets: its page and its bounding boxes."""
 
 
 def document_cells(
     cells: dict[str, pa.Scalar], shown: Collection[str], images: Collection[str]
 ) -> dict[str, pa.Scalar]:
-    """Return a document's cells as the model gets them. One of which it would see nothing is an InputError.
+    """Return a document's cells for the prompt. Raise InputError if the model would get neither text nor pages.
 
     Args:
         cells: The row's cells, with its path.

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 BATCH_BYTES = 4 * 2**20
 PIECE_BYTES = 64 * 2**20
-"""Arrow's offsets have 32 bits, so an array, and a row group that is read into one, must stay under 2 GiB."""
+"""The target size of an output table. Arrow's 32-bit offsets limit an array, and so a row group, to 2 GiB."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Stage:
 
     number: int
     waves: list[list[str]]
-    """The steps' names. Those of a wave run side by side."""
+    """The names of the stage's steps, grouped into waves. The steps of one wave run concurrently."""
 
     @property
     def names(self) -> list[str]:
@@ -47,24 +47,24 @@ class Stage:
 
 @dataclass(frozen=True)
 class Work:
-    """The rows to run, of tables that come from the input or hold earlier answers."""
+    """The rows that a stage must run, among tables that come from the input or hold earlier answers."""
 
     keys: Mapping[int, RowKey]
-    """By the row's position in the tables, ascending."""
+    """The key of each row to run, by its position in the tables, in ascending order."""
     replaced: Collection[int]
-    """The positions of the rows that give way to the new answers. All others stay as they are."""
+    """The positions of the rows that the new answers replace. All other rows stay as they are."""
     faults: Mapping[int, str] = field(default_factory=dict)
-    """Why a row must fail without a request, by its row_index."""
+    """An error message for each row that must fail without a request, by row_index."""
 
     @classmethod
     def of(cls, keys: Iterable[RowKey], faults: Mapping[int, str] | None = None) -> "Work":
-        """Return the work of running every row."""
+        """Return the `Work` that runs every row, given the rows' keys in order."""
         by_position = dict(enumerate(keys))
         return cls(by_position, range(len(by_position)), faults or {})
 
 
 class Wrapper(Protocol):
-    """What runs in place of a step, with the same meaning as in `Step`."""
+    """An object that runs in place of a step, such as to reuse answers. Its members mean the same as `Step`'s."""
 
     batch_rows: int
 
@@ -74,7 +74,7 @@ class Wrapper(Protocol):
 
 
 class Pipeline(ABC):
-    """Binding checks all that can be checked without a model. A subclass lays the answers out as columns."""
+    """A job's steps, validated against the input's schema without a model. Subclasses define the output columns."""
 
     stages: list[Stage]
     fields: list[pa.Field]
@@ -88,7 +88,7 @@ class Pipeline(ABC):
         self.tasks, self.prefix, self._schema = tasks, tasks.first.output_prefix, schema
         self.steps: dict[str, Generate | Embed] = {}
         self.students: dict[str, Student] = {}
-        """They wrap the steps that have `min_agreement`, by those steps' names."""
+        """The student classifiers that wrap the steps with `min_agreement`, by step name."""
         self._wrappers: Mapping[str, Wrapper] = {}
         self.warnings: list[str] = []
         self._contexts = dict(contexts)
@@ -105,13 +105,13 @@ class Pipeline(ABC):
         return []
 
     def binding_of(self, name: str) -> tuple[TaskConfig, pa.Schema, Context]:
-        """Return what a step is bound with."""
+        """Return the task, with its defaults filled in, and the schema and context that a step is bound with."""
         context = self._contexts[name]
         task = self.tasks.tasks[name].with_defaults(context.defaults)
         return msgspec.structs.replace(task, engine=context.engine or task.engine), self._schemas[name], context
 
     def wrapped(self, wrappers: Mapping[str, Wrapper]) -> Self:
-        """Return a copy in which these run in place of the steps that they wrap, by those steps' names."""
+        """Return a copy of the pipeline in which `wrappers`, keyed by step name, run in place of their steps."""
         pipeline = copy.copy(self)
         pipeline._wrappers = wrappers
         return pipeline
@@ -121,7 +121,7 @@ class Pipeline(ABC):
         return self.fields
 
     def done_after(self, stage: Stage) -> list[str]:
-        """Return the steps that have run once a stage has."""
+        """Return the names of the steps in `stage` and in all earlier stages."""
         return [name for each in self.stages[: stage.number + 1] for name in each.names]
 
     @property
@@ -134,7 +134,7 @@ class Pipeline(ABC):
 
     @abstractmethod
     def unfinished(self, read: Callable[[list[str]], pa.Table], stage: Stage, attempt: int, skip: set[int]) -> Work:
-        """Return the work that a stage has left in a file of answers: a retry's, or that of a later stage.
+        """Return the rows of a file of answers that a stage must still run, in a retry or after an earlier stage.
 
         Args:
             read: Reads the named columns of the file.
@@ -144,12 +144,14 @@ class Pipeline(ABC):
         """
 
     def needed(self, table: pa.Table) -> pa.Table:
-        """Return the columns that a batch needs, of rows from the input or from the stage before."""
+        """Return only the columns that the steps need, from a table of input rows or of the previous stage's rows."""
         names = {*self.columns, *self.carried, *(each.name for each in self.fields_after(self.stages[0]))}
         return table.select([name for name in table.column_names if name in names])
 
     def reaching(self, name: str, batch: Batch) -> Batch:
-        """Return the rows that a step runs on, as it gets them. The step must be in the first wave of its stage."""
+        """Return the rows of a batch on which step `name` would run. The step must be in the first wave of its
+        stage.
+        """
         return batch
 
     def dry_run(self, name: str, batch: Batch) -> Round:
@@ -192,7 +194,7 @@ class Pipeline(ABC):
 
     @abstractmethod
     def _answer(self, batch: Batch, stage: Stage, faults: Mapping[int, str]) -> Rounds[pa.Table]:
-        """Return POSITION and the batch's answers, in columns without the prefix."""
+        """Run a stage on a batch, and return POSITION and the answer columns, named without the output prefix."""
 
     def _bind(self, name: str, schema: pa.Schema, **changes: Any) -> Step:
         self._schemas[name] = schema
@@ -214,7 +216,9 @@ class Pipeline(ABC):
         return state
 
     def _set_fields(self, fields: Iterable[pa.Field], stored: Sequence[pa.Field] | None, with_row_index: bool) -> None:
-        """Name the added columns, or take those that the output has already."""
+        """Set `fields` to the prefixed answer columns, or to the output's `stored` ones. Refuse clashes with the
+        input.
+        """
         added = [pa.field("row_index", pa.int64())] * with_row_index + list(fields)
         self.fields = list(stored or (each.with_name(self.prefix + each.name) for each in added))
         names = {each.name.casefold() for each in self.fields}  # SQL engines do not tell `Error` from `error`.
@@ -279,7 +283,7 @@ class Pipeline(ABC):
             )
 
     def _beside(self, rows: pa.Table, places: NDArray[np.int64], answers: pa.Table) -> Iterator[pa.Table]:
-        """Yield each answer beside the row at its place, in tables of about PIECE_BYTES at most."""
+        """Join each answer to the row at its position in `places`, and yield tables of at most about PIECE_BYTES."""
         schema = pa.schema([*rows.schema, *answers.schema], rows.schema.metadata)
         for part in _parts(row_bytes(rows)[places] + row_bytes(answers), PIECE_BYTES, len(places)):
             own = places[part]
@@ -289,12 +293,12 @@ class Pipeline(ABC):
 
 
 def _moved(answers: pa.Table, positions: Sequence[int]) -> pa.Table:
-    """Turn positions in a selection of a batch into positions in the batch."""
+    """Map the answers' POSITION from a subset of a batch, which has the rows at `positions`, to the whole batch."""
     return answers.set_column(0, POSITION, pa.array(np.asarray(positions, np.int64)).take(answers[POSITION]))
 
 
 def _parts(sizes: NDArray[np.int64], most_bytes: int, most_rows: int) -> Iterator[slice]:
-    """Cut rows of these sizes into runs that keep to both limits, or have one row."""
+    """Yield slices of consecutive rows that keep within both limits. A row larger than `most_bytes` goes alone."""
     ends, start = np.cumsum(sizes), 0
     while start < len(sizes):
         fitting = int(np.searchsorted(ends, ends[start] - sizes[start] + most_bytes, side="right"))

@@ -1,4 +1,4 @@
-"""Wraps a step so that it copies the answers that an earlier output has, and notes what a later job needs to do so."""
+"""Wraps a step to copy answers from an earlier output, and to record the digests that let a later job reuse its own."""
 
 import hashlib
 import operator
@@ -28,24 +28,24 @@ from .step import COPIED, POSITION, Batch, Round, Rounds, RowKey
 from .stored_types import conformed
 
 BATCH_ROWS = 8192
-"""A lookup costs little more for a whole shard than for a few rows."""
+"""The batch size when answers are looked up. It is large, since a lookup costs little more for a whole shard."""
 REBUILT_COLUMNS = ("parsed", "confidence", "spans", "reasoning")
-"""These follow from an answer's text and scores, so an earlier output may lack them or have other types."""
+"""The columns that can be rebuilt from an answer's text and scores, if an earlier output lacks them or differs."""
 
 Finder = Callable[[pa.ChunkedArray, NDArray[np.int64]], pa.Table]
-"""Takes the keys and the row_index of some rows. Returns POSITION and the earlier answers of those that have any."""
+"""A function from rows' keys and row_index to a table of POSITION and the earlier answers that it finds."""
 
 
 @dataclass(frozen=True)
 class Reads:
-    """All that decides a row's answer in a step and those that replace it, besides their tasks and models."""
+    """The row data that a step and its replacements read, from which the key for reusing an answer is made."""
 
     cells: dict[str, FieldPath]
     """The columns and fields that the output keeps as the steps read them."""
     image_columns: tuple[str, ...] = ()
     has_media: bool = False
     cut: str | None = None
-    """The source, if the output keeps only its chunks."""
+    """The source column's name if the output stores only its chunks, and not the whole text."""
     has_pdfs: bool = False
     has_boxes: bool = False
 
@@ -77,7 +77,7 @@ class Reads:
         return self.has_media or self.has_pdfs or self.cut is not None
 
     def keys(self, rows: pa.Table, hidden: Sequence[str] | None) -> pa.ChunkedArray:
-        """Return each row's key. `hidden` has their digests, if `has_hidden`."""
+        """Return each row's lookup key, from its cells and, if `has_hidden`, from its digest in `hidden`."""
         columns = [
             pc.struct_field(rows[path[0]], list(path[1:])) if path[1:] else rows[path[0]]
             for path in self.cells.values()
@@ -85,7 +85,7 @@ class Reads:
         return cell_keys(columns + ([] if hidden is None else [pa.chunked_array([hidden], pa.string())]), len(rows))
 
     def digest(self, texts: Iterable[bytes], image_digests: Iterable[str]) -> str:
-        """Hash what is hidden of one row. A row that hides nothing has the empty digest."""
+        """Hash the inputs of one row that the output does not store, such as images. Return "" if there are none."""
         parts = [*map(file_digest, texts), *["images"] * bool(self.image_columns), *image_digests]
         return file_digest(" ".join(parts).encode()) if parts else ""
 
@@ -96,10 +96,10 @@ def file_digest(content: bytes) -> str:
 
 @dataclass
 class Notes:
-    """What the steps did with the rows of one shard."""
+    """What the steps record about one shard's rows for its footer: input digests, and which answers were copied."""
 
     hidden: dict[str, dict[int, str]] = field(default_factory=dict)
-    """By step and row_index, each digest of `Reads.digest` that is not empty."""
+    """Each non-empty `Reads.digest`, by step and row_index."""
     copied: set[int] = field(default_factory=set)
     """The row_index of each row that got an earlier answer."""
 
@@ -110,11 +110,11 @@ class Earlier:
 
     find: Finder
     is_trusted: bool
-    """Whether they are known to have passed the very checks that the step makes now."""
+    """Whether the answers already passed the same Pydantic class as the step has now, and need no revalidation."""
 
 
 class Reusing:
-    """Runs a step, or its student, on only the rows for which it finds no valid earlier answer."""
+    """A step wrapper that copies valid earlier answers, and runs the step or its student on only the other rows."""
 
     def __init__(self, pipeline: Pipeline, name: str, reads: Reads, earlier: Earlier | None, notes: Notes) -> None:
         self._pipeline, self._name, self._reads, self._earlier, self._notes = pipeline, name, reads, earlier, notes
@@ -238,7 +238,7 @@ class Reusing:
 
 
 def with_reuse(pipeline: Pipeline, earlier: Mapping[str, Earlier], notes: Notes) -> Pipeline:
-    """Return the pipeline for one shard. Steps are wrapped if they have earlier answers or anything to note."""
+    """Return the pipeline with `Reusing` around each step that has earlier answers or input digests to record."""
     reads = {name: Reads.of(pipeline, name) for name, task in pipeline.tasks.tasks.items() if not task.replaces}
     wanted = (name for name, each in reads.items() if name in earlier or each.has_hidden)
     return pipeline.wrapped({name: Reusing(pipeline, name, reads[name], earlier.get(name), notes) for name in wanted})

@@ -20,7 +20,7 @@ class Revalidator:
         self._checkers: dict[int, tuple[object, JsonChecker]] = {}
 
     def rejections(self, rows: pa.Table, answers: pa.Table) -> Iterator[tuple[int, str]]:
-        """Yield the position of each valid answer that the class rejects, and the reason."""
+        """Yield the position and error of each stored answer that the step's current Pydantic class rejects."""
         for position, (question, answer) in enumerate(self._answers(rows, answers)):
             constraint = question.params.structured_outputs
             has_class = constraint and isinstance(constraint.json, ClassSchema)
@@ -28,7 +28,7 @@ class Revalidator:
                 yield position, error
 
     def checked(self, rows: pa.Table, answers: pa.Table) -> list[Answer]:
-        """Return each stored answer as a request would give it now: with its value and spans, or with an error."""
+        """Validate and parse stored answers again, and return each with its value and spans, or with an error."""
         results = []
         for question, answer in self._answers(rows, answers):
             sample, constraint, source = answer.sample, question.params.structured_outputs, self._source(question)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Engines(Protocol):
-    """What steps need of a client of the cluster."""
+    """The interface through which steps send requests to the model, as the cluster's `Client` has it."""
 
     def run(
         self, requests: Iterable[Request | RequestOutput], expected: int | None = None
@@ -27,7 +27,7 @@ def drive(
     expected: int | None = None,
     on_output: Callable[[RowKey], object] | None = None,
 ) -> list[T]:
-    """Run each piece of work to its end, and return the results in order.
+    """Run each `Rounds` generator to its end, sending its requests to the engines. Return the results in order.
 
     Args:
         work: It is read only when the engines have room, and the pieces already begun have nothing to send.
@@ -47,7 +47,7 @@ def drive(
 
 
 def together(work: Sequence[Rounds[T]]) -> Rounds[list[T]]:
-    """Run pieces of work on the same rows side by side.
+    """Run several `Rounds` generators over the same rows concurrently, and return their results in order.
 
     A row's requests are sent one after another, so that the prefix cache computes what they share once.
     """
@@ -62,7 +62,7 @@ def together(work: Sequence[Rounds[T]]) -> Rounds[list[T]]:
 
 
 def _interleaved(pieces: list["_Piece[T]"], senders: list["_Piece[T]"]) -> Round:
-    """Merge the pieces' rounds by row, and note in `senders` whose each request is."""
+    """Merge the pieces' requests in row order, and append to `senders` the piece that each request came from."""
 
     def numbered(piece: _Piece[T]) -> Iterator[tuple[int, _Piece[T], tuple[RowKey, Request | RequestOutput]]]:
         for number, (key, request) in enumerate(piece.unsent or ()):
@@ -74,7 +74,7 @@ def _interleaved(pieces: list["_Piece[T]"], senders: list["_Piece[T]"]) -> Round
 
 
 class _Piece(Generic[T]):
-    """One piece of work, and its current round."""
+    """One `Rounds` generator in progress, with the unsent requests and the outputs of its current round."""
 
     result: T
 
@@ -85,7 +85,7 @@ class _Piece(Generic[T]):
         self.advance()
 
     def advance(self) -> None:
-        """Hand over the outputs of the last round, and start the next. `unsent` is None if there is none."""
+        """Send the last round's outputs to the generator, and start its next round. `unsent` is None once it ends."""
         try:
             self.unsent: Iterator[tuple[RowKey, Request | RequestOutput]] | None = iter(self._rounds.send(self.outputs))
         except StopIteration as stop:
@@ -94,7 +94,7 @@ class _Piece(Generic[T]):
 
 
 class _Feed(Iterator[Request | RequestOutput], Generic[T]):
-    """The requests that are ready. Unlike most iterators it can go on after its end, once outputs have come."""
+    """An iterator of the requests that are ready to send. After it ends, it can yield more once outputs arrive."""
 
     def __init__(self, work: Iterable[Rounds[T]]) -> None:
         self.pieces: list[_Piece[T]] = []

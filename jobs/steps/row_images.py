@@ -1,4 +1,4 @@
-"""The images of a row: those of its image columns, and where they go in its conversation."""
+"""Loads a row's images from its image columns, and places them in its conversation."""
 
 import json
 from contextlib import suppress
@@ -14,7 +14,7 @@ from ..media.reader import MediaReader
 from ..sources.cells import MAX_CELL_BYTES, require_small
 
 MAX_CELL_BYTES_WITH_IMAGES = MAX_CELL_BYTES + MAX_REQUEST_BYTES * 3 // 2
-"""Room for a row's images in base64, so that their own limits are the ones that a row meets."""
+"""The size limit of a cell with images. It allows for base64, so that the image limits are the ones that apply."""
 
 
 def require_image_column(schema: pa.Schema, name: str) -> None:
@@ -39,9 +39,9 @@ def read_cell(column: str, cell: pa.Scalar, media: MediaReader) -> list[bytes]:
 
 
 def with_images(messages: list[Message], files: list[bytes], media: MediaReader) -> tuple[list[Message], list[bytes]]:
-    """The conversation with a bare part for each image, and all its images in order.
+    """Return a conversation with a placeholder part for each image, and all its images' bytes in order.
 
-    `files` go into the image parts that hold none, as `datasets` keeps them, or else before the user's first text.
+    `files` fill the image parts that are empty, as `datasets` stores them, or else go before the user's first text.
     """
     marked, held = split_images(messages)
     if files and (gaps := sum(image is None for image in held)):

@@ -36,7 +36,7 @@ _ROW_ERRORS = (ValueError, TypeError, OverflowError, RecursionError)
 
 
 class RowReader:
-    """Reads the cells that a task names. A column that is missing or of a useless type is an InputError."""
+    """Builds a task's requests from rows. It raises InputError if a needed column is missing or has a wrong type."""
 
     def __init__(self, task: TaskConfig, schema: pa.Schema, context: Context) -> None:
         self._task, self._context, self._media = task, context, MediaReader(task.engine, context.folder)
@@ -49,10 +49,10 @@ class RowReader:
         _require_column(schema, task.params_column, "a struct", "struct", "map")
         require_known("column for fill_null", task.fill_null, paths)
         self.source = source_name(task.prompt, task.source_column, schema)
-        """The column or field that is quoted and split."""
+        """The name of the column or field that the task quotes from and splits into chunks, if any."""
         self._has_quotes = has_quotes(task.constraint)
         self.quoted = self.require_source("a schema with quotes") if self._quotes(task.sampling_params) else None
-        """The source, if the task's own schema quotes it."""
+        """The source's name if the task's own schema has quotes, else None."""
         named = [*self.template.columns, task.messages_column, task.params_column, self.source]
         self.fields = {name: paths[name] for name in named if name is not None}
         """The columns, and the fields of structs, that are read as text."""
@@ -70,7 +70,7 @@ class RowReader:
         self.warnings = list(self._warnings(schema))
 
     def require_source(self, user: str) -> str:
-        """Return the name of the source, without which `user` cannot work."""
+        """Return the source column's name, or raise an InputError that says that the feature `user` needs one."""
         if self.source is None:
             names = " and ".join(map(repr, dict.fromkeys(self.template.columns))) or "no column"
             raise InputError(f"{user} needs source_column (--source-column), since the prompt names {names}")
@@ -84,7 +84,7 @@ class RowReader:
         return [self._question(key, {name: next(cells) for name, cells in columns.items()}) for key in batch.keys]
 
     def request(self, question: Question, *, with_source: bool = True) -> Request | RequestOutput:
-        """Make a question's request, with its images read, or else its failed output."""
+        """Build a question's request, loading its images. Return a failed output instead if that is not possible."""
         task, params, constraint = self._task, question.params, question.params.structured_outputs
         try:
             if question.error is not None:
@@ -150,7 +150,7 @@ class RowReader:
             return self._task.fill_null[name]
 
     def _quotes(self, params: SamplingParams) -> bool:
-        """Say whether the row's answer quotes the source column. A constraint may bring a source of its own."""
+        """Return whether a row with these params quotes the source column, and not its constraint's own source."""
         constraint, usual = params.structured_outputs, self._task.constraint
         if constraint is None or (constraint.source is not None and self._task.chunk_tokens is None):
             return False
@@ -185,7 +185,7 @@ class RowReader:
         return self._overridden(parse_json(text) if text.strip() else None)
 
     def _overridden(self, overrides: Any) -> SamplingParams:
-        """Return the task's params with a row's own over them."""
+        """Return the task's sampling params, overridden by a row's own."""
         base = self._task.sampling_params
         if overrides is None:
             return base
@@ -209,7 +209,7 @@ class RowReader:
 
 
 def _picking(options: list[str], params: SamplingParams) -> SamplingParams:
-    """Return greedy params that allow only the options. Each is part of an answer that max_tokens had room for."""
+    """Return greedy params that allow only `options`, with a little more than the task's max_tokens."""
     return SamplingParams(
         temperature=0,
         seed=params.seed,

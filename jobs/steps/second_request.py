@@ -1,4 +1,4 @@
-"""Where chunks quote different values for a field, asks the model again on the passages around those."""
+"""Resolves chunks that quote different values for a field, by asking the model again on the passages around them."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,9 +11,9 @@ from .splitting import Splitter
 from .step import Rounds
 
 MARGINS = (120, 40, 0)
-"""The characters shown on either side of a quote: the first of these for which there is room."""
+"""The characters of context on each side of a quote. The first of these values that fits is used."""
 MAX_CANDIDATES = 12
-"""In one request. More candidates go through several rounds, in which the winners of groups meet."""
+"""The most candidates in one request. With more, the winners of each group meet in further rounds."""
 PASSAGE_TOKENS = 80
 SEPARATOR = "\n...\n"
 
@@ -28,13 +28,13 @@ class Dispute(NamedTuple):
     merge: Merge
     text: str
     room: int
-    """The most tokens that may stand in the source's place."""
+    """The most tokens of passages that may replace the source in the prompt."""
     question_about: Callable[[str], Question]
-    """Makes the row's question with another text as its source."""
+    """A function that builds the row's question with another text as its source."""
 
 
 def settle(disputes: Sequence[Dispute], asker: Asker, splitter: Splitter) -> Rounds[None]:
-    """Leave each open conflict with the one candidate that the model picks."""
+    """Ask the model to choose among each open conflict's candidates, until every conflict has one left."""
     while matches := [match for dispute in disputes for match in _matches(dispute)]:
         results = yield from asker.ask([_question(*match, splitter) for match in matches])
         for (dispute, conflict, group), [answer] in zip(matches, results, strict=True):
@@ -73,7 +73,7 @@ def _passage(text: str, candidate: Candidate, tokens: int, splitter: Splitter) -
 
 
 def _clusters(candidate: Candidate, margin: int) -> list[tuple[int, int]]:
-    """Join the places of quotes whose margins would overlap."""
+    """Return the offset ranges of a candidate's quotes, joining those whose margins would overlap."""
     clusters: list[tuple[int, int]] = []
     for start, end in sorted(candidate.places):
         if clusters and start <= clusters[-1][1] + 2 * margin:

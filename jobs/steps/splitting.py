@@ -25,7 +25,7 @@ class Stretch(NamedTuple):
 
 
 class Splitter:
-    """Tokenizes only a few chunks at a time, whatever the text's length. Threads may share it."""
+    """A thread-safe splitter of texts into chunks by token count. It tokenizes only a few chunks at a time."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = Tokenizer.from_str(tokenizer.to_str())
@@ -34,7 +34,9 @@ class Splitter:
         self._tokenizer.encode_special_tokens = True  # In a cell they are plain text.
 
     def split(self, text: str, tokens: int, overlap: int = 0) -> Iterator[Stretch]:
-        """Yield stretches that cover the text. Each has at most `tokens`, and repeats at most `overlap` of the last."""
+        """Yield chunks that cover the text. Each has at most `tokens` tokens, and at most `overlap` from the one
+        before.
+        """
         spans = self._spans(text, tokens, overlap)
         start, end = next(spans)
         for _, next_end in spans:
@@ -45,7 +47,9 @@ class Splitter:
         yield Stretch(start, end, self._count(text[start:end]))
 
     def _overlap_start(self, text: str, start: int, cut: int, end: int, tokens: int, overlap: int) -> int:
-        """Return where the chunk after `cut` starts. The library repeats nothing of a line longer than the overlap."""
+        """Return the start of the chunk after `cut`, with its overlap. The library cannot overlap within a long
+        line.
+        """
         offsets = self._tokenizer.encode(text[start:cut], add_special_tokens=False).offsets[-overlap:]
         first = start + max(offsets[0][0], 1) if offsets else cut
         places = [match.end() for match in _SENTENCE_START.finditer(text, first - 1, (first + cut) // 2)]
@@ -54,7 +58,7 @@ class Splitter:
         return next(fitting, cut)
 
     def _spans(self, text: str, tokens: int, overlap: int) -> Iterator[tuple[int, int]]:
-        """Split one window at a time, since the library is not lazy, and is quadratic in a text without breaks."""
+        """Yield chunk offsets, one window of text at a time, since the library is eager and can take quadratic time."""
         capacity = max(tokens - overlap - _SPARE_TOKENS, 1)
         hides_wraps = re.search(r"[.!?]\s", text) and not re.search("[\u2000\u2001]", text)
         count = (lambda chunk: self._count(chunk.translate(_SHOWN))) if hides_wraps else self._count

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class RowKey(NamedTuple):
-    """Says which request of which row this is. It is the only source of random seeds."""
+    """Identifies one request of one row. Each request's random seed is derived from this key and the job's seed."""
 
     row: int | None
     """The row_index. A dataset's rows have none until `identified` derives a number from their prompt."""
@@ -31,13 +31,13 @@ class RowKey(NamedTuple):
     attempt: int = 0
     """The number of the job's retry, or 0 in a row's first run."""
     span: tuple[int, int] | None = None
-    """Set by a retry that runs one chunk again: the chunk's place in the source."""
+    """The chunk's start and end in the source, set when a retry runs just that chunk again."""
     samples: tuple[int, ...] = ()
-    """Set by a retry that keeps some of the row's answers: the samples to run again."""
+    """The indices of the samples to run again, set when a retry keeps the row's other answers."""
 
     @property
     def salt(self) -> int:
-        """The number that the engine mixes into the seed. Resumed jobs rely on it, so it must never change."""
+        """The number that the engine mixes into the random seed. Resumed jobs rely on it, so it must never change."""
         assert self.row is not None
         if self.samples:
             return _hashed(f"retry {self.attempt} {self.row} {self.chunk}".encode())
@@ -46,7 +46,7 @@ class RowKey(NamedTuple):
         return _hashed(f"{salt} {self.chunk}".encode()) if self.chunk else salt
 
     def identified(self, request: Request) -> "RowKey":
-        """Return the key with a number for its row: its own, or else a hash of what the row asks."""
+        """Return this key with `row` set. A row without an index gets a hash of its messages and images."""
         if self.row is not None:
             return self
         if request.pooling:  # An embedding draws no random numbers.
@@ -58,10 +58,10 @@ class RowKey(NamedTuple):
 
 
 Round = Iterable[tuple[RowKey, Request | RequestOutput]]
-"""Requests that can run side by side, in the order of their rows. One that could not be made is its failed output."""
+"""Keyed requests that can run concurrently, in row order. A request that could not be built is a failed output."""
 
 Rounds = Generator[Round, list[RequestOutput], T]
-"""Work that needs the model. It yields a round of requests, is sent their outputs in order, and may yield more."""
+"""A generator that needs the model: it yields a round of requests, is sent their outputs, and may yield more."""
 
 
 @dataclass(frozen=True)
@@ -84,20 +84,20 @@ class Batch:
 
 @dataclass(frozen=True)
 class Context:
-    """What a step is bound with besides its task and the types of its rows."""
+    """The settings from the job and its output that a step is bound with, besides its task and input schema."""
 
     engine: EngineConfig | None = None
     """The task's engine, pinned to the commit that the output was begun with."""
     folder: str | None = None
-    """The input's folder, where the paths in its cells start."""
+    """The input's folder, against which relative paths in its cells are resolved."""
     now: str | None = None
-    """The time that a chat template sees, in ISO format. None is the clock's."""
+    """The time that a chat template sees, in ISO format, or None for the current time."""
     defaults: dict[str, Any] = field(default_factory=dict)
     """The values of the settings that the task left unset."""
     state: dict[str, Any] = field(default_factory=dict)
     """What `Step.fit` returned in the output's first run."""
     answer_type: pa.DataType | None = None
-    """The type that the answer already has in the output."""
+    """The type of the answer column in the output's existing files, if there are any."""
     is_named: bool = False
     """Whether the step is one of `steps`, so that its answer column also holds free text."""
     has_pdfs: bool = False
@@ -105,28 +105,30 @@ class Context:
 
 
 class Step(Protocol):
-    """A task that is bound to the types of its rows. Binding makes every check that needs no model."""
+    """A task that is bound to its input's schema, and answers batches of rows. Binding validates it without a model."""
 
     columns: list[str]
-    """The columns that it reads."""
+    """The names of the columns that the step reads."""
     fields: list[pa.Field]
-    """The columns of its answers. They include `valid` and `error`."""
+    """The columns of the step's answers, which include `valid` and `error`."""
     answer_column: str
-    """The one of those that holds the typed answer."""
+    """The name of the column in `fields` that holds the typed answer."""
     batch_rows: int
-    """The most rows that it wants in a batch."""
+    """The most rows that the step takes in one batch."""
     sample_rows: int
     """How many random rows `fit` needs."""
     warnings: list[str]
 
     def fit(self, sample: Batch) -> Rounds[dict[str, Any]]:
-        """Learn what all rows of an output must share, as JSON values. The step is then bound again with those."""
+        """Compute state that all rows must share, such as calibration, as JSON values. The step is then rebound with
+        it.
+        """
 
     def run(self, batch: Batch) -> Rounds[pa.Table]:
         """Answer the rows. The result has POSITION and `fields`, and at least one answer for each row, in order."""
 
     def fail(self, errors: Sequence[str]) -> pa.Table:
-        """Return what `run` would for rows that fail with these errors."""
+        """Return an answer table like `run`'s, with one failed row for each message in `errors`."""
 
 
 def _hashed(data: bytes) -> int:

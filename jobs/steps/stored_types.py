@@ -1,4 +1,4 @@
-"""A folder keeps the schema of its first parts, though a later version of rayform might choose other types."""
+"""Casts rows and answers to an output's existing schema, which stays fixed even if a release would choose another."""
 
 from decimal import Decimal
 from typing import Any
@@ -15,7 +15,7 @@ _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
 def conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
-    """The columns that `schema` has, in its types, and null where absent. A value that does not fit is refused."""
+    """Cast a table to `schema`, with nulls for missing columns. Raise InputError if a value does not fit."""
     columns, present = [], set(rows.column_names)
     for field in schema:
         column = rows[field.name] if field.name in present else pa.chunked_array([pa.nulls(len(rows), field.type)])
@@ -29,7 +29,10 @@ def conformed(rows: pa.Table, schema: pa.Schema) -> pa.Table:
 
 
 def require_castable(new: pa.Schema, stored: pa.Schema) -> None:
-    """Arrow's casts check a number's range, but would drop a field, round a float, or turn "007" into 7."""
+    """Raise InputError unless `new` casts to `stored` without loss.
+
+    Arrow's own casts check a number's range, but would drop a field, round a float, or turn "007" into 7.
+    """
     indexes = (new.pandas_metadata or {}).get("index_columns", [])  # pandas stores one only where it has gaps.
     for field in new:
         if field.name not in stored.names:
@@ -74,12 +77,12 @@ def _cast(column: pa.ChunkedArray, kind: pa.DataType) -> pa.ChunkedArray:
 
 
 def as_stored(options: list[ParsedType], stored: pa.DataType | None) -> ParsedType:
-    """Return the option that has the folder's type, or one made for that type. A new folder takes the first option."""
+    """Return the option whose Arrow type is `stored`, or else a `StoredType`. With no stored type, return the first."""
     return next((each for each in options if stored in (None, each.arrow)), None) or StoredType(stored)
 
 
 class StoredType(ParsedType):
-    """The type that `parsed` has in the folder."""
+    """Converts answers to the Arrow type that `parsed` already has in an output's files."""
 
     def __init__(self, arrow: pa.DataType) -> None:
         self.arrow = arrow

@@ -1,4 +1,4 @@
-"""Wraps a step that chooses a label, so that a student answers the rows that it is sure of."""
+"""Wraps a step that chooses a label, so that a small classifier, the student, answers the rows that it is sure of."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ from .stored_types import conformed
 from .task import STUDENT_POOLING, TaskConfig
 
 MAX_CHARACTERS = 2000
-"""The student reads this much of a row, in equal parts from the start of each cell."""
+"""The most characters of a row that the student reads, in equal parts from the start of each cell."""
 POOL_ROWS, POOL_CHARACTERS, POOL_BYTES = 20_000, 8_000_000, 128 * 2**20
 """Limits on the rows that are held at once while a student is trained and tested."""
 PROBE_ROWS = 500
@@ -34,7 +34,7 @@ PROBE_ROWS = 500
 
 @dataclass
 class Lesson:
-    """What training and testing on one run's rows have left."""
+    """The result of training and testing a student on one run's rows: its guarantee, and the model's answers."""
 
     guarantee: Guarantee
     answers: pa.Table
@@ -54,7 +54,10 @@ class StudentState:
 
 
 class Student:
-    """Rows that no lesson covers, and those of a retry, all go to the wrapped step. Threads may share it."""
+    """A thread-safe step wrapper in which a classifier answers the easy rows, and the model answers the others.
+
+    Rows that no guarantee covers, and those of a retry, all go to the model.
+    """
 
     def __init__(self, name: str, step: Step, task: TaskConfig, schema: pa.Schema, context: Context) -> None:
         assert task.constraint is not None
@@ -99,7 +102,7 @@ class Student:
         return _answered_by(self.step.fail(errors), self.name)
 
     def teach(self, rows: Sequence[int], read: Callable[[list[int]], Batch], engines: Engines) -> Lesson:
-        """Train the student unless it has been, and test it on one run's rows.
+        """Train the student if it is untrained, test it on one run's rows, and return the result.
 
         Args:
             rows: The row_index of each row of the run, ascending.
@@ -118,7 +121,7 @@ class Student:
         return self.state.lessons[-1]
 
     def texts(self, batch: Batch) -> list[str | None]:
-        """Return what the student reads of each row, or None for a row that fails without a request."""
+        """Return each row's text for the classifier, or None for a row that fails without a request."""
         names = dict.fromkeys(self._reader.template.columns)
         return [
             None if each.error else "\n".join(each.texts[name][: MAX_CHARACTERS // len(names)] for name in names)
@@ -139,14 +142,14 @@ class Student:
         return np.frombuffer(vectors, np.float32).reshape(len(texts), -1)
 
     def labels_of(self, answers: pa.Table) -> Integers:
-        """Return the number of each answer's label. An answer that is not valid has the number after the last."""
+        """Return the index of each answer's label. An invalid answer gets the index after the last label's."""
         column = self.step.answer_column
         numbers = {value: number for number, value in enumerate(self._label_rows[column].to_pylist())}
         return np.array([numbers.get(value, len(self.label_names)) for value in answers[column].to_pylist()], np.int64)
 
 
 class _Rows:
-    """One run's rows as `teaching.Rows`. It keeps the model's answers."""
+    """One run's rows, behind the `teaching.Rows` interface. It keeps the model's answers for reuse."""
 
     def __init__(
         self, student: Student, rows: Sequence[int], read: Callable[[list[int]], Batch], engines: Engines
@@ -180,7 +183,7 @@ class _Rows:
 
 
 def _keys(batch: Batch, texts: Sequence[str | None]) -> list[int]:
-    """Hash each row's number with its text, so that a row that was edited since is asked again."""
+    """Hash each row's index with its text, so that a row that has been edited since is asked again."""
     pairs = zip(batch.keys, texts, strict=True)
     return [xxhash.xxh3_64_intdigest(f"{key.row} {text}".encode()) for key, text in pairs]
 

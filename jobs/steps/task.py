@@ -23,7 +23,7 @@ DEFAULT_MAX_TOKENS = 1024
 AUTO = "auto"
 CONSTRAINT_FIELDS = {"structured_outputs": StructuredOutputsParams, "guided_decoding": GuidedDecodingParams}
 RANDOM_FIELDS = ("temperature", "top_p", "top_k", "min_p", "n")
-"""Params that set none of these have the default temperature."""
+"""The sampling params that ask for randomness. A task that sets none of them gets the default temperature."""
 FOR_EMBED = (
     *("embed", "pooling_params", "fill_null", "output_prefix", "where", "replaces"),
     *("model", "engine", "sampling_params"),
@@ -71,7 +71,7 @@ class StepArguments(TaskArguments, total=False):
 
 
 class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """A task's arguments, complete and checked."""
+    """A task's arguments, validated and with their defaults filled in."""
 
     prompt: str | None = None
     """The user's message, in which {column} stands for a row's cell."""
@@ -94,13 +94,13 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     chat_template_kwargs: dict[str, Any] = {}
     """Arguments for the chat template, such as {"enable_thinking": false}."""
     show_schema: bool = False
-    """Add the constraint to the system message, since a mask tells the model nothing."""
+    """Describe the constraint in the system message, since the model cannot see it otherwise."""
     answer_prefix: str | None = None
     """Text that starts the model's turn and is no part of the answer. A choice has a default, which "" turns off."""
     output_prefix: str = ""
-    """Put before the name of every column that rayform adds."""
+    """A prefix for the name of every column that rayform adds."""
     source_column: str | None = None
-    """The text that quotes are copied from and that is split. The default is the one column that the prompt names."""
+    """The column to quote from and to split into chunks. The default is the one column that the prompt names."""
     chunk_tokens: int | str | None = None
     """Split the source into chunks of at most this many tokens; auto for what the context leaves."""
     chunk_overlap: int = 0
@@ -110,11 +110,11 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
     calibrate: bool = False
     """With score_choices, remove the bias toward some labels that a sample of the input shows."""
     min_agreement: float | None = None
-    """Let a student answer the easy rows, while at least this share of all rows gets the model's choice: 0.95."""
+    """Let a small classifier answer easy rows, keeping at least this share of all labels the model's, such as 0.95."""
     min_recall: dict[str, float] = {}
-    """With min_agreement, the share of a label's rows that must keep it, by label: {"fraud": 0.9}."""
+    """With min_agreement, the least share of the model's rows for a label that must keep it: {"fraud": 0.9}."""
     student_model: str | None = None
-    """With min_agreement, an embedding model for the student, which otherwise reads n-grams."""
+    """With min_agreement, an embedding model for the small classifier, which otherwise uses n-grams."""
     examples: list[dict[str, str]] | None = None
     """Few-shot examples: rows with the prompt's columns and an `answer`, or a file of them."""
     lora: str | None = None
@@ -211,7 +211,9 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @classmethod
     def from_arguments(cls, arguments: Mapping[str, Any]) -> Self:
-        """Check the arguments of a task and its model. The seed is fixed here, so that a row run again repeats."""
+        """Validate the arguments of a task and its model. The seed is fixed here, so that rerunning a row repeats
+        it.
+        """
         require_known("argument", arguments, StepArguments.__annotations__)
         given = {name: value for name, value in arguments.items() if value is not None}
         engine_arguments, params = given.pop("engine", {}), given.pop("sampling_params", {})
@@ -246,13 +248,13 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     @property
     def pooling(self) -> PoolingParams:
-        """The params of a task with `embed`. The sampling params' truncation wins, since a retry can change those."""
+        """The pooling params of an `embed` task. The sampling params' truncation wins, since a retry can change it."""
         keep = self.sampling_params.truncate_prompt_tokens or self.pooling_params.get("truncate_prompt_tokens")
         return PoolingParams(**self.pooling_params).replace(task="embed", truncate_prompt_tokens=keep)
 
     @property
     def template(self) -> str:
-        """The text whose {column}s are filled for each row. It is empty for a column of conversations."""
+        """The template whose {column} names are filled for each row: `prompt` or `embed`, or "" for conversations."""
         return self.prompt or self.embed or ""
 
     @property
@@ -271,12 +273,14 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
         return msgspec.structs.replace(self, sampling_params=msgspec.structs.replace(self.sampling_params, **params))
 
     def pickled_class(self) -> bytes | None:
-        """Return the constraint's Pydantic class, which `as_data` leaves out and `restore_class` puts back."""
+        """Return the constraint's Pydantic class as a pickle, or None. `as_data` omits it; `restore_class` restores
+        it.
+        """
         schema = self.constraint and self.constraint.json
         return schema.pickled_class() if isinstance(schema, ClassSchema) else None
 
     def as_data(self) -> dict[str, Any]:
-        """Return what the task asks as JSON values, without defaults or its model. A logits processor is only named."""
+        """Return the task as JSON values, without defaults or its model. A logits processor appears only by name."""
         data: dict[str, Any] = msgspec.to_builtins(self, str_keys=True, enc_hook=_qualified_name)
         data["sampling_params"] = without_defaults(data["sampling_params"])
         data["sampling_params"]["max_tokens"] = self.sampling_params.max_tokens  # It has two defaults.
@@ -305,13 +309,17 @@ class Task(dict[str, Any]):
 
     @list_keywords(TaskConfig, EngineConfig)
     def __init__(self, **arguments: Unpack[StepArguments]) -> None:
-        """Describe a step. An unknown argument is an InputError, and the values are checked with the whole job."""
+        """Describe a step. Its values are validated later, with the whole job.
+
+        Raises:
+            InputError: An argument's name is unknown.
+        """
         require_known("argument", arguments, StepArguments.__annotations__)
         super().__init__(arguments)
 
 
 def without_defaults(params: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out the sampling params that equal their defaults. msgspec keeps a float that is only equal."""
+    """Remove the float sampling params that equal their defaults, which msgspec's `omit_defaults` may keep."""
     defaults = SamplingParams()
     return {
         name: each for name, each in params.items() if not isinstance(each, float) or each != getattr(defaults, name)

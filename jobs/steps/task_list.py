@@ -32,11 +32,11 @@ class TaskList(msgspec.Struct):
 
     tasks: dict[str, TaskConfig]
     is_named: bool
-    """Whether the user named the steps. Otherwise there is one, whose answer is spread over many columns."""
+    """Whether the job has named `steps`. Otherwise it has one step, whose answer is spread over many columns."""
 
     @property
     def first(self) -> TaskConfig:
-        """The first task. Its seed draws the job's samples, and its output_prefix is that of all."""
+        """The first task. Its seed and its output_prefix apply to the whole job."""
         return next(iter(self.tasks.values()))
 
     def target(self, name: str) -> str:
@@ -44,7 +44,7 @@ class TaskList(msgspec.Struct):
         return name if (replaced := self.tasks[name].replaces) is None else self.target(replaced)
 
     def replacers(self, name: str) -> list[str]:
-        """Return the steps that replace step `name`, or one that does, in order."""
+        """Return the steps that replace step `name`, directly or indirectly, in order."""
         return [each for each in self.tasks if each != name and self.target(each) == name]
 
     def replace(self, tasks: Mapping[str, TaskConfig]) -> "TaskList":
@@ -61,7 +61,7 @@ class TaskList(msgspec.Struct):
 
     @contextmanager
     def blaming(self, name: str) -> Iterator[None]:
-        """Put the step's name before the message of an InputError."""
+        """Prefix the message of any InputError raised inside with the step's name, if the job has named steps."""
         try:
             yield
         except InputError as error:
@@ -71,7 +71,7 @@ class TaskList(msgspec.Struct):
 
 
 def read_tasks(arguments: Mapping[str, Any]) -> TaskList:
-    """Check task arguments, which may include `steps`. Those beside `steps` are every step's defaults."""
+    """Validate task arguments and return the tasks. With `steps`, the other arguments are every step's defaults."""
     defaults = dict(arguments)
     if (steps := defaults.pop("steps", None)) is None:
         for name in ("where", "replaces"):
@@ -98,7 +98,7 @@ def read_tasks(arguments: Mapping[str, Any]) -> TaskList:
 
 
 def read_tasks_for(engine: EngineConfig, arguments: Mapping[str, Any]) -> TaskList:
-    """Check task arguments as `read_tasks` does, for a model that is up already."""
+    """Validate task arguments as `read_tasks` does, for a model that is already running with the config `engine`."""
     steps = arguments.get("steps")
     for task in (arguments, *(steps.values() if isinstance(steps, Mapping) else ())):
         if isinstance(task, Mapping) and (task.get("model") or task.get("engine")):
@@ -108,7 +108,7 @@ def read_tasks_for(engine: EngineConfig, arguments: Mapping[str, Any]) -> TaskLi
 
 
 def step_arguments(arguments: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """Return the arguments of each step by its name, from those that `TaskList.as_arguments` gave."""
+    """Return each step's arguments by name, from the result of `TaskList.as_arguments`."""
     return arguments.get("steps") or {ONLY_STEP: arguments}
 
 
@@ -121,7 +121,7 @@ def _check_name(name: object, earlier: Mapping[str, Any]) -> None:
 
 
 def _over(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Put a step's own arguments over its defaults. Dicts are merged key by key."""
+    """Return a step's defaults overridden by its `own` arguments. Dicts are merged key by key."""
     base = dict(defaults)
     if own.get("prompt") is not None or own.get("messages_column") is not None:
         base |= {"embed": None, "pooling_params": None}
@@ -148,7 +148,9 @@ def _over(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _with_constraint(own: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge sampling params. A constraint's options apply to the other constraint if they come without a kind."""
+    """Merge a step's sampling params over its defaults. Options with no constraint kind apply to the other's
+    constraint.
+    """
     options: dict[str, Any] = {}
     constraint: Any = None
     for params in (base, own):

@@ -23,7 +23,7 @@ _EXAMPLE = re.compile(r"""\s*(("[^"]*"|'[^']*')\s*[:,]|\w+\s*:\s+(?![<>^.]\d))""
 
 
 class Template:
-    """A template, read against the columns that the input has."""
+    """A prompt template, parsed and checked against the available columns."""
 
     def __init__(self, text: str, columns: Collection[str], holder: str = "the input") -> None:
         self.columns: list[str] = []
@@ -66,13 +66,13 @@ def _without_punctuation(name: str) -> str:
 
 
 def template_names(text: str) -> list[str]:
-    """Return the names in a template's single braces. One that looks like JSON counts only if a column has it."""
+    """Return the names in a template's single braces. These may include JSON-like text that is not a column."""
     names = (match["name"] for match in _BRACES.finditer(text))
     return [name for name in names if name and not name.isspace()]
 
 
 def placeholders(text: str, columns: Collection[str]) -> Iterator[tuple[str, str]]:
-    """What would stand for a column in some template language: as it was written, and that column."""
+    """Yield (text, column) for each placeholder in any common template syntax, such as `$name`, that names a column."""
     for written, braced in {match[0]: match["braced"] or "" for match in _PLACEHOLDER.finditer(text)}.items():
         if braced in columns and braced:
             yield written, braced
