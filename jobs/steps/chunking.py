@@ -75,7 +75,9 @@ class Chunked:
     def _merged(
         self, questions: Sequence[Question], split: list[_Chunks], answers: list[list[list[Answer]]]
     ) -> Rounds[list[list[Answer]]]:
-        """Merge sample `i` of a row from sample `i` of each of its chunks."""
+        """Merge each row's chunk answers into one answer per sample, asking the model again about conflicting
+        quotes.
+        """
         merges, disputes = [], []
         for question, (stretches, chunks), own in zip(questions, split, answers, strict=True):
             key, text = chunks[0].key, question.texts.get(self._source, "")
