@@ -25,7 +25,7 @@ _UNREAD = ("reasoning", "logprobs", "prompt_logprobs")
 
 
 @dataclass
-class Batch:
+class AnswerBatch:
     """A batch of one step's answers, from the rows of one output file in which the step ran."""
 
     part: str
@@ -140,17 +140,17 @@ class Answers:
         paths = field_paths(self.inputs)
         return list(dict.fromkeys(paths[name][0] for name in names if name in paths))
 
-    def batches(self, inputs: list[str]) -> Iterator[Batch]:
+    def batches(self, inputs: list[str]) -> Iterator[AnswerBatch]:
         """Yield batches of all rows in which the step ran, including the input columns named in `inputs`."""
         return self._batches(self.output.batches, inputs)
 
-    def rows_at(self, places: Iterable[Place], inputs: list[str]) -> Iterator[Batch]:
+    def rows_at(self, places: Iterable[Place], inputs: list[str]) -> Iterator[AnswerBatch]:
         """Yield a batch of one row for each place."""
         return self._batches(lambda columns: self.output.rows_at(places, columns), inputs)
 
     def _batches(
         self, read: Callable[[list[str]], Iterable[tuple[Place, pa.RecordBatch]]], inputs: list[str]
-    ) -> Iterator[Batch]:
+    ) -> Iterator[AnswerBatch]:
         stored = {name: self._stored[name] for name in inputs}
         for first, rows in read(list(dict.fromkeys([*stored.values(), *self._own.values()]))):
             if not len(offsets := self._where_it_ran(rows)):
@@ -166,7 +166,7 @@ class Answers:
             cells = zip(valid, texts, json_values(columns["parsed"]), strict=True)
             answers = [self._answer(text, parsed) if is_valid else None for is_valid, text, parsed in cells]
             others = rows.select(list(stored.values())).rename_columns(list(stored))
-            yield Batch(first.part, first.position + offsets, columns, others, valid, answers)
+            yield AnswerBatch(first.part, first.position + offsets, columns, others, valid, answers)
 
     def _where_it_ran(self, rows: pa.RecordBatch) -> NDArray[np.int64]:
         if "info" not in self._own:

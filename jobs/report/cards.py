@@ -17,8 +17,8 @@ from ..sources.cells import cell_text
 from ..steps.conversations import read_conversation
 from ..steps.fields import cell_at, field_paths
 from .accuracy import Judge, Path
-from .answers import Answers, Batch
-from .excerpts import Piece, Quote, excerpt
+from .answers import AnswerBatch, Answers
+from .excerpts import Highlight, Piece, excerpt
 from .pdf_pages import Pdf, shown_pdf
 from .tallies import Place
 from .thumbnails import thumbnails
@@ -37,7 +37,7 @@ class Cell(NamedTuple):
     images: tuple[str, ...] = ()
 
 
-class Line(NamedTuple):
+class AnswerLine(NamedTuple):
     """One leaf value of an answer, shown as a line on a card."""
 
     name: str
@@ -53,7 +53,7 @@ class Card:
     title: str
     cells: list[Cell]
     error: str | None
-    lines: list[Line] = field(default_factory=list)
+    lines: list[AnswerLine] = field(default_factory=list)
     more_lines: int = 0
     probabilities: list[tuple[str, float]] = field(default_factory=list)
     chunks: int = 0
@@ -79,7 +79,7 @@ class Cards:
         rows = self._answers.rows_at(places, self._answers.columns_of(filter(None, names)))
         return {row.place(0): self._card(row) for row in rows}
 
-    def _card(self, row: Batch) -> Card:
+    def _card(self, row: AnswerBatch) -> Card:
         added = {name: json_values(column)[0] for name, column in row.columns.items() if name != "parsed"}
         [answer], [is_valid] = row.answers, row.valid
         quotes = {span["path"]: self._quote(span) for span in added.get("spans") or ()}
@@ -102,7 +102,7 @@ class Cards:
             for pointer, value in itertools.islice(leaves, SHOWN_LINES):
                 text = value if isinstance(value, str) and value.strip() else json.dumps(value)
                 colour = quotes[pointer].colour if pointer in quotes else None
-                card.lines.append(Line(_name(pointer), excerpt(text, []), text is not value, colour))
+                card.lines.append(AnswerLine(_name(pointer), excerpt(text, []), text is not value, colour))
             card.more_lines = sum(1 for _ in leaves)
         # The answer comes first, though one that was sampled need not be the likeliest.
         scores = [(choice, float(shares[0])) for choice, _, shares in row.scores() if len(shares)]
@@ -117,12 +117,12 @@ class Cards:
             card.corrections = [(".".join(path), label(wrong[path])) for path in innermost[:SHOWN_LINES]]
         return card
 
-    def _quote(self, span: dict[str, Any]) -> Quote:
-        """Convert a stored span to a Quote, with the same colour for its field throughout the page."""
+    def _quote(self, span: dict[str, Any]) -> Highlight:
+        """Convert a stored span to a Highlight, with the same colour for its field throughout the page."""
         colour = self._colours.setdefault(re.sub(r"/\d+\b", "", span["path"]), len(self._colours) % COLOURS)
-        return Quote(span["start"], span["end"], _name(span["path"]), colour)
+        return Highlight(span["start"], span["end"], _name(span["path"]), colour)
 
-    def _cells(self, row: Batch, copied: dict[Quote, str], within: range | None) -> Iterator[Cell]:
+    def _cells(self, row: AnswerBatch, copied: dict[Highlight, str], within: range | None) -> Iterator[Cell]:
         cells = {name: row.inputs[name][0] for name in row.inputs.schema.names}
         for name in self._image_columns:
             yield _images(name, cells[name].as_py())
@@ -143,7 +143,7 @@ class Cards:
                 yield Cell(self._messages, excerpt(str(cells[self._messages]), []))
 
 
-def _standing_in(text: str, copied: dict[Quote, str]) -> list[Quote]:
+def _standing_in(text: str, copied: dict[Highlight, str]) -> list[Highlight]:
     """Return the quotes whose offsets match `text`. Per-row params may have made a row quote another source."""
     return [quote for quote, value in copied.items() if text[quote.start : quote.end] == value]
 

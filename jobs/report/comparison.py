@@ -8,7 +8,7 @@ import numpy as np
 
 from ...params.errors import InputError
 from .accuracy import Accuracy, Judge, Path
-from .answers import Answers, Batch
+from .answers import AnswerBatch, Answers
 from .distributions import COMMONEST
 from .metrics import Estimate, paired_difference, paired_p_value
 from .tallies import Counts, Picks, Place
@@ -81,7 +81,7 @@ class Comparison:
         self._old_rows = (row for batch in old.batches(self.columns) for row in self._rows_of(batch))
         self._next = next(self._old_rows, None)
 
-    def add(self, batch: Batch, golds: list[Any] | None) -> None:
+    def add(self, batch: AnswerBatch, golds: list[Any] | None) -> None:
         pairs = list(self._pairs(batch))
         self.rows += len(pairs)
         verdicts = []
@@ -179,7 +179,7 @@ class Comparison:
         before, after = aligned(old.answer, new.answer, self._new.parsed_type)
         return bool(before == after)
 
-    def _pairs(self, batch: Batch) -> Iterator[tuple[_Row, _Row]]:
+    def _pairs(self, batch: AnswerBatch) -> Iterator[tuple[_Row, _Row]]:
         for row in self._rows_of(batch):
             while self._next is not None and self._next.key < row.key:
                 self._next = next(self._old_rows, None)
@@ -189,7 +189,7 @@ class Comparison:
                 else:
                     self.other_inputs += 1
 
-    def _rows_of(self, batch: Batch) -> Iterator[_Row]:
+    def _rows_of(self, batch: AnswerBatch) -> Iterator[_Row]:
         keys = list(zip(batch.integers("row_index").tolist(), batch.integers("chunk_index").tolist(), strict=True))
         tokens = (batch.integers("num_input_tokens") + batch.integers("num_generated_tokens")).tolist()
         columns = [json_values(batch.inputs[name]) for name in self.columns]

@@ -7,7 +7,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from .accuracy import Verdict
-from .answers import Batch
+from .answers import AnswerBatch
 from .metrics import MAX_LABELS
 from .tallies import Counts, Spread
 from .values import aligned, label
@@ -104,7 +104,7 @@ class LabelCurves:
         self._counts: dict[str, NDArray[np.int64]] = {}
         self._golds = Counts[str]()
 
-    def add(self, batch: Batch, verdicts: list[list[Verdict]]) -> None:
+    def add(self, batch: AnswerBatch, verdicts: list[list[Verdict]]) -> None:
         golds = {offset: row[0].gold for offset, row in enumerate(verdicts) if row}
         names = np.array([label(row[0].gold) if row else None for row in verdicts], object)
         self._golds.add([names[offset] for offset in golds])

@@ -11,7 +11,7 @@ QUOTE_ENDS = 200
 MAX_QUOTES = 40
 
 
-class Quote(NamedTuple):
+class Highlight(NamedTuple):
     start: int
     end: int
     name: str
@@ -20,13 +20,13 @@ class Quote(NamedTuple):
 
 class Piece(NamedTuple):
     text: str
-    quotes: tuple[Quote, ...] = ()
+    quotes: tuple[Highlight, ...] = ()
     """The quotes that cover this piece of text, the shortest first."""
     skipped: int = 0
     """The number of omitted characters that this piece stands for, if it is a gap."""
 
 
-def excerpt(text: str, quotes: list[Quote], within: range | None = None) -> list[Piece]:
+def excerpt(text: str, quotes: list[Highlight], within: range | None = None) -> list[Piece]:
     within = range(len(text)) if within is None else range(within.start, min(within.stop, len(text)))
     quotes = sorted(quotes[:MAX_QUOTES], key=lambda quote: quote.end - quote.start)
     pieces, position = [], 0
@@ -40,7 +40,7 @@ def excerpt(text: str, quotes: list[Quote], within: range | None = None) -> list
     return [*pieces, Piece("", skipped=len(text) - position)] if position < len(text) else pieces
 
 
-def _passages(quotes: list[Quote], within: range) -> Iterator[tuple[int, int]]:
+def _passages(quotes: list[Highlight], within: range) -> Iterator[tuple[int, int]]:
     if len(within) <= WHOLE:
         yield within.start, within.stop
         return

@@ -13,7 +13,7 @@ from ...params.spelling import require_known
 from ..store.answer_counts import WHOLE, AnswerCounter, AnswerCounts, FieldCounts
 from ..student.guarantee import STUDENT
 from .accuracy import Accuracy, Judge
-from .answers import Answers, Batch
+from .answers import AnswerBatch, Answers
 from .comparison import Comparison
 from .confidence import Confidence, LabelCurve, LabelCurves, Point
 from .distributions import COMMONEST, MAX_DEPTH, MAX_FIELDS, Field
@@ -175,7 +175,7 @@ class Figures:
         ]:
             yield f"A field's accuracy is no better than the baseline of its commonest value: {'; '.join(facts[:5])}."
 
-    def _add(self, batch: Batch) -> None:
+    def _add(self, batch: AnswerBatch) -> None:
         self.outcomes.add(batch)
         ranks, valid = batch.ranks, np.flatnonzero(batch.valid).tolist() if self.answers.has_values else []
         self.answer.add([batch.answers[offset] for offset in valid])
@@ -203,7 +203,7 @@ class Figures:
         if self.comparison is not None:
             self.comparison.add(batch, golds)
 
-    def _add_lengths(self, batch: Batch) -> None:
+    def _add_lengths(self, batch: AnswerBatch) -> None:
         is_first, reasons = batch.integers("sample_index") == 0, batch.texts("finish_reason")
         has_run = np.asarray(pc.not_equal(reasons, "error").fill_null(False))
         has_run = has_run & np.asarray(pc.not_equal(batch.texts("answered_by"), STUDENT).fill_null(True))

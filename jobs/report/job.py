@@ -11,7 +11,7 @@ from ..student.guarantee import Guarantee
 
 
 @dataclass
-class Step:
+class StepInfo:
     """One step's settings, from the manifest. They stay empty for an in-memory table, which has no manifest."""
 
     name: str
@@ -63,8 +63,8 @@ class Step:
 
 
 @dataclass
-class Job:
-    steps: dict[str, Step]
+class JobInfo:
+    steps: dict[str, StepInfo]
     has_named_steps: bool
     prefix: str
     input_rows: int
@@ -79,7 +79,7 @@ class Job:
     def of_manifest(cls, manifest: Manifest) -> Self:
         scope = {"limit": manifest.limit, "sample_rows": manifest.sample_rows}
         return cls(
-            {name: Step.of_record(name, record) for name, record in manifest.steps.items()},
+            {name: StepInfo.of_record(name, record) for name, record in manifest.steps.items()},
             manifest.has_named_steps,
             manifest.prefix,
             sum(file.rows for file in manifest.input),

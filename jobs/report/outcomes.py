@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
-from .answers import Batch
+from .answers import AnswerBatch
 from .tallies import Picks
 
 MAX_CAUSES = 200
@@ -35,7 +35,7 @@ class Outcomes:
         self.not_valid: Counter[str] = Counter(dict.fromkeys(["cut_off", "invalid", "failed"], 0))
         self._causes: dict[tuple[str, str | None], Cause] = {}
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: AnswerBatch) -> None:
         self.rows += int(batch.starts_a_row.sum())
         self.samples += len(batch.valid)
         self.valid += sum(batch.valid)

@@ -18,7 +18,7 @@ from ..store.directory import Store
 from ..store.folder import MANIFEST, REPORT, SUCCESS
 from ..store.migrations import read_manifest
 from ..store.parts import DamagedPart, Footer, shard_of
-from .job import Job, Step
+from .job import JobInfo, StepInfo
 from .tallies import Place
 
 BATCH_ROWS = 4096
@@ -27,7 +27,7 @@ BATCH_BYTES = 8 * 2**20
 
 class Output(ABC):
     name: str
-    job: Job
+    job: JobInfo
     schema: pa.Schema | None
     """The output's schema, or None until the job has written a file."""
     has_success: bool
@@ -56,7 +56,7 @@ class Folder(Output):
             reason = f"it has no {MANIFEST}" if listing else "it is empty or does not exist"
             raise InputError(f"{self.name} is not the output of a job: {reason}")
         try:
-            self.job = Job.of_manifest(read_manifest(json.loads(self.store.read(MANIFEST))))
+            self.job = JobInfo.of_manifest(read_manifest(json.loads(self.store.read(MANIFEST))))
         except ValueError as error:
             raise InputError(f"cannot read the {MANIFEST} of {self.name}: {error}") from None
         self.has_success, self.left_out, self.schema = SUCCESS in listing, {}, None
@@ -152,7 +152,7 @@ class Table(Output):
         self._order = np.lexsort([np.asarray(column.fill_null(0)) for column in order.columns[::-1]])
         self._table, self.schema = table, table.schema
         rows = len(order[0].unique())
-        self.job = Job({name: Step(name) for name in steps or [ONLY_STEP]}, bool(steps), prefix, rows)
+        self.job = JobInfo({name: StepInfo(name) for name in steps or [ONLY_STEP]}, bool(steps), prefix, rows)
 
     def batches(self, columns: list[str]) -> Iterator[tuple[Place, pa.RecordBatch]]:
         for start in range(0, len(self._order), BATCH_ROWS):

@@ -14,7 +14,7 @@ from ..documents.parsing import render_pages
 from ..files.paths import resolved_folder
 from ..media.files import AllowedFolders
 from ..sources.base import PATH_COLUMN
-from .excerpts import Quote
+from .excerpts import Highlight
 from .output import Output
 from .wording import counted
 
@@ -23,7 +23,7 @@ SIDE_PIXELS = 1200
 
 
 class Outline(NamedTuple):
-    quote: Quote
+    quote: Highlight
     box: Sequence[float]
     """The box's left, top, right and bottom edges, as fractions of the page's size."""
 
@@ -42,7 +42,7 @@ class Pdf(NamedTuple):
     """A note for the reader on any pages that are not shown, and why."""
 
 
-def shown_pdf(output: Output, row: pa.RecordBatch, spans: Iterable[tuple[Quote, dict[str, Any]]]) -> Pdf | None:
+def shown_pdf(output: Output, row: pa.RecordBatch, spans: Iterable[tuple[Highlight, dict[str, Any]]]) -> Pdf | None:
     """Render the first few pages of a row's PDF that contain `spans`. Return None if the input's folder is unknown."""
     if not (folder := output.job.input_folder and resolved_folder(output.job.input_folder, output.name)):
         return None

@@ -41,7 +41,7 @@ class JobOutput:
         self._plan, self._folder, self._manifest = plan, plan.folder, plan.manifest
         self.missing = list(plan.layout.shards)
         """The shards that have no intact file."""
-        self.flawed: dict[int, int] = {}
+        self.to_retry: dict[int, int] = {}
         """The shards that this run's retry has yet to process, each with its number of samples to run again."""
         self.next_stage = dict.fromkeys(self.missing, 0)
         """For each shard that is missing or awaits the retry, the number of the next stage that it must go through."""
@@ -64,14 +64,14 @@ class JobOutput:
             )
             self._require_valid_answers(audit)
             self.retry = self._join_retry(audit) if plan.settings.retry else 0
-            self._take_stock(audit)
+            self._update_from_audit(audit)
             self._require_new_rows()
-        self._valid_before = {shard: self._stamps[shard].summary.valid for shard in self.flawed}
-        self._retried = sum(self.flawed.values())
+        self._valid_before = {shard: self._stamps[shard].summary.valid for shard in self.to_retry}
+        self._retried = sum(self.to_retry.values())
 
     def rows_to_run(self, shard: int) -> int:
         """Count a shard's rows, or in a retry its samples that are not valid."""
-        return self.flawed.get(shard) or len(self._plan.layout.span(shard))
+        return self.to_retry.get(shard) or len(self._plan.layout.span(shard))
 
     def begin(self) -> None:
         self._delete_stale_files(keeps_saved=not self._plan.is_new)
@@ -91,7 +91,7 @@ class JobOutput:
     def check(self) -> None:
         """Recheck the files once the work is done, and queue the shards of damaged ones again."""
         audit = self._audit(self._plan.input.changed_shards())
-        self._take_stock(audit)
+        self._update_from_audit(audit)
         if gone := [shard for shard in self.missing if shard not in audit.damaged]:
             others = f" (and {len(gone) - 1:,} more)" * (len(gone) > 1)
             logger.warning("%s%s went missing while the job ran", part_name(gone[0]), others)
@@ -189,13 +189,13 @@ class JobOutput:
                     f"as after a compaction. {self._folder.reuse_advice}"
                 )
 
-    def _take_stock(self, audit: Audit) -> None:
+    def _update_from_audit(self, audit: Audit) -> None:
         layout, pipeline = self._plan.layout, self._plan.pipeline
         self.missing, self.writer, self._stamps = audit.missing, audit.writer, audit.stamps
         self.summary, self._latest = audit.summary(), audit.summary(layout.newest_shard)
         unretried = {shard: stamp for shard, stamp in sorted(audit.stamps.items()) if stamp.retry < self.retry}
-        self.flawed = {shard: count for shard, stamp in unretried.items() if (count := self._retriable(stamp))}
-        self.next_stage = dict.fromkeys(sorted([*self.missing, *self.flawed]), 0)
+        self.to_retry = {shard: count for shard, stamp in unretried.items() if (count := self._retriable(stamp))}
+        self.next_stage = dict.fromkeys(sorted([*self.missing, *self.to_retry]), 0)
         for stage, shard in itertools.product(pipeline.stages[:-1], self.next_stage):
             stamp = audit.interim.get(interim_name(shard, stage.number))
             if stamp and (stamp.retry, stamp.done) == (self.retry, pipeline.done_after(stage)):

@@ -25,7 +25,7 @@ from ..steps.step import Batch, Context, RowKey
 from ..steps.task import TaskConfig
 from ..store.folder import OutputFolder
 from ..store.inputs import JobInput
-from ..store.layout import Layout
+from ..store.layout import ShardLayout
 from ..store.manifest import Manifest, StepRecord
 from ..store.migrations import added_reading, restrict_input
 from ..store.parts import input_schema
@@ -162,7 +162,7 @@ class Plan:
         return engine if identity is None else msgspec.convert(identity, ModelIdentity).pin(engine)
 
     @property
-    def layout(self) -> Layout:
+    def layout(self) -> ShardLayout:
         return self.input.layout
 
     @property

@@ -85,7 +85,7 @@ class Reuse:
         old, reads = self._manifest, Reads.of(pipeline, name)
         if old is None or self._schema is None:
             return "it has no finished file"
-        if cause := _entanglement(pipeline, name, reads):
+        if cause := _obstacle_to_reuse(pipeline, name, reads):
             return cause
         causes = []
         for candidate in sorted(old.steps, key=lambda each: each != name):
@@ -206,7 +206,7 @@ class NoEngines:
                 raise NeedsModel
 
 
-def _entanglement(pipeline: Pipeline, name: str, reads: Reads) -> str | None:
+def _obstacle_to_reuse(pipeline: Pipeline, name: str, reads: Reads) -> str | None:
     """Return why a step and the steps that replace it cannot be reused as one unit, or None if they can."""
     tasks, order, replacers = pipeline.tasks, list(pipeline.steps), pipeline.tasks.replacers(name)
     for other in replacers:

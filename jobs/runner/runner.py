@@ -80,7 +80,7 @@ class _Run:
 
     def finish_shards(self) -> None:
         plan, output, stages = self._plan, self._output, self._plan.pipeline.stages
-        is_trial = plan.layout.rows < plan.layout.input_rows and not output.flawed
+        is_trial = plan.layout.rows < plan.layout.input_rows and not output.to_retry
         self._announce()
         # Earlier answers are deleted only once an engine runs, so a mistake in its settings loses none.
         start = self._models.identify if self._reuse else self._models.client
@@ -103,8 +103,8 @@ class _Run:
         if seen and seen != layout.shards:
             files = len(layout.segments[-1].files)
             logger.info("appending %s new file%s", f"{files:,}", "s" * (files != 1))
-        if self._output.flawed:
-            logger.info("retrying the samples that are not valid: %s", f"{sum(self._output.flawed.values()):,}")
+        if self._output.to_retry:
+            logger.info("retrying the samples that are not valid: %s", f"{sum(self._output.to_retry.values()):,}")
 
     def _fit(self) -> None:
         """Fit the steps to a sample of the whole input, so that a trial gives the answers of the whole job."""
@@ -125,7 +125,9 @@ class _Run:
         if not (shards := [shard for shard, number in output.next_stage.items() if number == stage.number]):
             return 0
         rows = sum(map(output.rows_to_run, shards))
-        assignment = Assignment(plan, output.writer, stage.number, shards, frozenset(output.flawed), output.retry, rows)
+        assignment = Assignment(
+            plan, output.writer, stage.number, shards, frozenset(output.to_retry), output.retry, rows
+        )
         if self._reuse is None:
             return self._run_shards(stage, assignment)
         with ExitStack() as stack:
@@ -170,7 +172,7 @@ class _Run:
                 from .students import ready_students  # It loads SciPy.
 
                 started, per_row = time.monotonic(), 0
-                students = ready_students(plan, stage, set(assignment.shards) - assignment.flawed, client, stack)
+                students = ready_students(plan, stage, set(assignment.shards) - assignment.to_retry, client, stack)
                 assignment = replace(assignment, students=students)
                 teaching_seconds = time.monotonic() - started
             reports = stack.enter_context(closing(self._pool(client, pipeline.task_of(stage).engine, assignment)))

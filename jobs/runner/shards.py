@@ -41,7 +41,7 @@ class Assignment:
     writer: PartWriter
     stage: int
     shards: list[int]
-    flawed: frozenset[int]
+    to_retry: frozenset[int]
     """The shards that already have an output file, and whose invalid rows a retry runs again."""
     retry: int
     rows: int
@@ -109,7 +109,7 @@ class ShardRunner:
         """Return the name of the file of earlier answers that this stage continues, or None to start from the input."""
         if self._stage.number:
             return interim_name(shard, self._stage.number - 1)
-        return part_name(shard) if shard in self._assignment.flawed else None
+        return part_name(shard) if shard in self._assignment.to_retry else None
 
     def _target(self, shard: int) -> str:
         return part_name(shard) if self._is_last else interim_name(shard, self._stage.number)
@@ -123,7 +123,7 @@ class ShardRunner:
 
     def _continue(self, shard: int, origin: str) -> ShardReport:
         """Run a shard from its file of earlier answers. That file has the input's cells, so the input is not needed."""
-        folder, attempt = self._plan.folder, self._assignment.retry * (shard in self._assignment.flawed)
+        folder, attempt = self._plan.folder, self._assignment.retry * (shard in self._assignment.to_retry)
         if (stamp := self._stamp(origin, shard)) is None:
             return ShardReport(shard)  # The check at the job's end handles it.
         report = ShardReport(shard)

@@ -118,8 +118,8 @@ class AnswerCounter:
         self._is_by_chunk = task.get("merge_chunks") is False  # Most chunks rightly have nothing to report.
         examples = task.get("examples") or []
         instructions = json.dumps([task.get("system"), task.get("prompt"), constraint], ensure_ascii=False)
-        self._telltales = _telltale_values(examples, instructions.casefold())
-        self.cell_names: list[str] = [name for name in examples[0] if name != "answer"] if self._telltales else []
+        self._example_values = _example_specific_values(examples, instructions.casefold())
+        self.cell_names: list[str] = [name for name in examples[0] if name != "answer"] if self._example_values else []
         """The columns or fields that `count` reads in `rows`."""
 
     def count(self, parsed: Any, texts: Any, valid: Any, rows: pa.Table | pa.RecordBatch) -> AnswerCounts:
@@ -142,7 +142,7 @@ class AnswerCounter:
                 choices = self._choices.get(name, 2 * pa.types.is_boolean(values.type))
                 commonest = _value_counts(values) if choices and not pa.types.is_nested(values.type) else {}
                 counts.fields[name] = FieldCounts(len(values), values.null_count, commonest, choices)
-        if self._telltales:
+        if self._example_values:
             copies = dict(pair for values, owners in leaves for pair in self._copies(values, owners, rows))
             counts.copies, counts.copied_values = len(copies), _commonest(Counter(map(_shown, copies.values())))
         return counts
@@ -150,7 +150,7 @@ class AnswerCounter:
     def _copies(self, values: pa.Array, owners: NDArray[np.int64], rows: Any) -> Iterator[tuple[int, str]]:
         texts, paths = values.cast(pa.large_string()), field_paths(rows.schema)
         read = [paths[name] for name in self.cell_names if name in paths]
-        for offset in np.flatnonzero(np.asarray(pc.is_in(texts, pa.array(self._telltales, texts.type)))):
+        for offset in np.flatnonzero(np.asarray(pc.is_in(texts, pa.array(self._example_values, texts.type)))):
             row, value = int(owners[offset]), texts[offset].as_py()
             cells = (cell_at({path[0]: rows[path[0]][row]}, path).as_py() for path in read)
             if not any(value.casefold() in str(cell).casefold() for cell in cells):
@@ -235,7 +235,7 @@ def _enum_sizes(root: Any, schema: Any, name: str, depth: int) -> Iterator[tuple
             yield from _enum_sizes(root, member, f"{name}.{key}".removeprefix("."), depth - 1)
 
 
-def _telltale_values(examples: list[dict[str, str]], instructions: str) -> list[str]:
+def _example_specific_values(examples: list[dict[str, str]], instructions: str) -> list[str]:
     """Return the values in few-shot answers that are specific to one example, and so reveal copying in an answer."""
     owners: dict[str, list[str]] = {}
     for example in examples:

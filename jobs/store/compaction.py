@@ -11,7 +11,7 @@ from ..sources.source import Source
 from ..steps.cell_keys import cell_keys, scratch_database
 from ..steps.stored_types import conformed
 from .folder import OutputFolder
-from .layout import Layout
+from .layout import ShardLayout
 from .parts import DamagedPart, part_name, row_groups
 
 REPEATED_SHARE = 0.9
@@ -28,7 +28,7 @@ _FIRST_REPEATED = """
 
 
 def repeated_file(
-    folder: OutputFolder, layout: Layout, prefix: str, vanished: Collection[str], added: Source, schema: pa.Schema
+    folder: OutputFolder, layout: ShardLayout, prefix: str, vanished: Collection[str], added: Source, schema: pa.Schema
 ) -> str | None:
     """Return the name of a `vanished` input file whose rows nearly all reappear in `added`, or None.
 

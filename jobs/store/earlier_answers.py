@@ -27,7 +27,7 @@ from ..steps.cell_keys import scratch_database
 from ..steps.reusing import Reads, file_digest
 from ..steps.step import POSITION
 from .folder import OutputFolder
-from .layout import Layout
+from .layout import ShardLayout
 from .manifest import Manifest
 from .migrations import own_stamp
 from .parts import DamagedPart, Footer, Stamp, part_name, row_groups
@@ -157,7 +157,7 @@ class EarlierAnswers:
 
     def _keys(self, file: BinaryIO) -> Iterator[pa.Table]:
         """Write the answers to `file`, and yield the keys of their rows in large pieces."""
-        layout = Layout(self.manifest, self.manifest.input, self.manifest.appended_from)
+        layout = ShardLayout(self.manifest, self.manifest.input, self.manifest.appended_from)
         answers, keys, written, held, key_bytes = list[pa.Table](), list[pa.Table](), 0, 0, 0
 
         def flush() -> None:
@@ -188,7 +188,7 @@ class EarlierAnswers:
         if keys:
             yield pa.concat_tables(keys)
 
-    def _read(self, shard: int, layout: Layout, start: int) -> Iterator[tuple[pa.Table | None, pa.Table]]:
+    def _read(self, shard: int, layout: ShardLayout, start: int) -> Iterator[tuple[pa.Table | None, pa.Table]]:
         """Yield (answers, keys of the reusable rows) for each row group of a shard's file.
 
         All the file's answers come with the first row group, and the others have None.
@@ -249,7 +249,9 @@ class EarlierAnswers:
             fits[is_retried] = (number in attempts) & (fits[is_retried] | has_one_answer)
         return fits
 
-    def _hidden(self, stamp: Stamp, cells: pa.Table, rows: NDArray[np.int64], layout: Layout, shard: int) -> list[str]:
+    def _hidden(
+        self, stamp: Stamp, cells: pa.Table, rows: NDArray[np.int64], layout: ShardLayout, shard: int
+    ) -> list[str]:
         """Return each row's stored `Reads.digest`. If the file stores none, derive it from the row's images."""
         reads, digests = self.match.reads, stamp.hidden.get(self.match.step, {})
         if self.match.step in stamp.hidden or not reads.image_columns:

@@ -9,7 +9,7 @@ import pyarrow as pa
 from ...params.errors import InputError
 from ..sources.source import InputFile, Source
 from .folder import START_OVER, OutputFolder
-from .layout import Layout, Segment
+from .layout import Segment, ShardLayout
 from .manifest import Manifest
 from .moves import follow_moves
 from .parts import part_name
@@ -37,7 +37,7 @@ class JobInput:
         self.vanished: set[str] = set()
         """The input files that have disappeared since the last run that added rows."""
         if not manifest.input:
-            self.layout = Layout(manifest, self._open(present).files)
+            self.layout = ShardLayout(manifest, self._open(present).files)
             self.seen_shards = range(0)
             return []
         follow_moves(manifest, self.listing, folder)
@@ -47,8 +47,8 @@ class JobInput:
         self.appended_from = list(manifest.appended_from)
         files = self._with_lone_file_renamed(manifest.input)
         if self._append:
-            files = self._without_abandoned(Layout(manifest, files, self.appended_from), folder.finished_shards())
-        self.layout = Layout(manifest, files, self.appended_from)
+            files = self._without_abandoned(ShardLayout(manifest, files, self.appended_from), folder.finished_shards())
+        self.layout = ShardLayout(manifest, files, self.appended_from)
         self.seen_shards = self.layout.shards
         """The shards that earlier runs had already laid out."""
         changes = list(self._changes())
@@ -59,7 +59,7 @@ class JobInput:
             added = self._open(new).files
             self._warn_of_copies(files, added)
             self.appended_from.append(len(files))
-            self.layout = Layout(manifest, [*files, *added], self.appended_from)
+            self.layout = ShardLayout(manifest, [*files, *added], self.appended_from)
         return changes
 
     def source(self, segment: Segment) -> Source:
@@ -127,7 +127,7 @@ class JobInput:
             return files
         return [msgspec.structs.replace(files[0], name=next(iter(self.listing.versions)))]
 
-    def _without_abandoned(self, layout: Layout, finished: set[int]) -> list[InputFile]:
+    def _without_abandoned(self, layout: ShardLayout, finished: set[int]) -> list[InputFile]:
         """Return the layout's files, cut before the first changed or deleted one that has no output rows yet.
 
         This lets a user fix or remove a broken file after a failed append.

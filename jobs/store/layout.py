@@ -22,7 +22,7 @@ class Segment:
     shards: range
 
 
-class Layout:
+class ShardLayout:
     def __init__(self, manifest: Manifest, files: list[InputFile], appended_from: Sequence[int] = ()) -> None:
         """Divide `files` into shards. `appended_from` has the index in `files` of each append's first file."""
         self.files, self._shard_rows = files, manifest.shard_rows

@@ -30,7 +30,7 @@ from ..sources.tables import take
 from ..steps.stored_types import conformed
 from ..steps.task import without_defaults
 from . import parts
-from .layout import Layout
+from .layout import ShardLayout
 from .manifest import FORMAT, Manifest
 from .summary import Summary
 
@@ -144,7 +144,7 @@ def _reads_as(listing: Source, file: InputFile) -> bool:
     return False
 
 
-def adopt_parts(manifest: Manifest, layout: Layout, shards: set[int], read: Callable[[str], bytes]) -> None:
+def adopt_parts(manifest: Manifest, layout: ShardLayout, shards: set[int], read: Callable[[str], bytes]) -> None:
     """Compute the footer metadata that format 1 files lack, and store it in the manifest. The files are unchanged."""
     for shard in sorted(shards.intersection(layout.shards)) if manifest.format < 2 else ():
         content = read(parts.part_name(shard))
@@ -175,7 +175,9 @@ def own_stamp(footer: parts.Footer, manifest: Manifest) -> parts.Stamp | None:
     return parts.Stamp(output=manifest.id, first_row=0, digests=[]) if is_own else None
 
 
-def _stamp_from_rows(manifest: Manifest, content: bytes, schema: pa.Schema, layout: Layout, shard: int) -> parts.Stamp:
+def _stamp_from_rows(
+    manifest: Manifest, content: bytes, schema: pa.Schema, layout: ShardLayout, shard: int
+) -> parts.Stamp:
     """Rebuild a format 1 file's footer metadata. Wrong rows give `first_row=-1`, so that the shard runs again."""
     prefix, task, span = manifest.prefix, manifest.first.task, layout.span(shard)
     stamp = parts.Stamp(output=manifest.id, first_row=-1, digests=[])

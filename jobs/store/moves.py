@@ -11,7 +11,7 @@ import pyarrow as pa
 from ..sources.source import InputFile, Source
 from ..steps.stored_types import conformed
 from .folder import OutputFolder
-from .layout import Layout
+from .layout import ShardLayout
 from .manifest import Manifest
 from .migrations import adopt_parts, with_adopted_stamp
 from .parts import DamagedPart, Stamp, part_name, row_digests
@@ -24,7 +24,7 @@ def follow_moves(manifest: Manifest, listing: Source, folder: OutputFolder) -> N
     sizes, seen = {file.bytes for file in gone.values() if file.rows}, {file.name for file in files}
     if not (new := [name for name in present if name not in seen and listing.size_of(name) in sizes]):
         return
-    layout, finished = Layout(manifest, files, manifest.appended_from), folder.finished_shards()
+    layout, finished = ShardLayout(manifest, files, manifest.appended_from), folder.finished_shards()
     adopt_parts(manifest, layout, finished, folder.content)
     sizes = set(map(listing.size_of, new))
     recorded = _Recorded(manifest, layout, folder, {name for name, file in gone.items() if file.bytes in sizes})
@@ -46,7 +46,7 @@ def follow_moves(manifest: Manifest, listing: Source, folder: OutputFolder) -> N
     manifest.input = [msgspec.structs.replace(file, name=moves.get(file.name, file.name)) for file in files]
 
 
-class _Stretch(msgspec.Struct):
+class _HashedRows(msgspec.Struct):
     """The rows of one input file that one output file holds, with their digest."""
 
     rows: Sequence[int]
@@ -55,8 +55,8 @@ class _Stretch(msgspec.Struct):
 
 
 class _Recorded:
-    def __init__(self, manifest: Manifest, layout: Layout, folder: OutputFolder, names: set[str]) -> None:
-        self.stretches: defaultdict[str, list[_Stretch]] = defaultdict(list)
+    def __init__(self, manifest: Manifest, layout: ShardLayout, folder: OutputFolder, names: set[str]) -> None:
+        self.stretches: defaultdict[str, list[_HashedRows]] = defaultdict(list)
         starts = dict(zip((file.name for file in layout.files), _starts(layout), strict=False))
         for shard in (shard for shard in layout.shards if not names.isdisjoint(layout.files_of(shard))):
             with suppress(DamagedPart, FileNotFoundError):
@@ -66,7 +66,7 @@ class _Recorded:
                     for (name, rows), digest in zip(layout.files_of(shard).items(), stamp.digests, strict=True):
                         if name in names:
                             positions = _shifted(rows, starts[name])
-                            self.stretches[name].append(_Stretch(positions, digest, schema))
+                            self.stretches[name].append(_HashedRows(positions, digest, schema))
 
     def has_rows_of(self, file: InputFile, source: Source) -> bool:
         stretches = self.stretches[file.name]
@@ -82,11 +82,11 @@ class _Recorded:
         return True
 
 
-def _is_of(stamp: Stamp, manifest: Manifest, layout: Layout, shard: int) -> bool:
+def _is_of(stamp: Stamp, manifest: Manifest, layout: ShardLayout, shard: int) -> bool:
     return (stamp.output, stamp.first_row) == (manifest.id, layout.span(shard)[0])
 
 
-def _starts(layout: Layout) -> Iterator[int]:
+def _starts(layout: ShardLayout) -> Iterator[int]:
     return itertools.accumulate((file.rows for file in layout.files), initial=0)
 
 

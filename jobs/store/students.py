@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 
 from ...params.errors import InputError
 from .folder import START_OVER, OutputFolder
-from .layout import Layout, Segment
+from .layout import Segment, ShardLayout
 from .manifest import Manifest, StudentRecord
 
 PREFIX = "_student-"
@@ -37,7 +37,7 @@ def load(folder: OutputFolder, digest: str) -> bytes:
     return content
 
 
-def forget_stale(folder: OutputFolder, manifest: Manifest, layout: Layout) -> None:
+def forget_stale(folder: OutputFolder, manifest: Manifest, layout: ShardLayout) -> None:
     """Drop student records of runs that the output no longer has, and delete student files that nothing refers to."""
     records: list[StudentRecord] = [step.student for step in manifest.steps.values() if step.student]
     keys = set(map(run_key, layout.segments)) if records else set()
