@@ -35,6 +35,8 @@ READ_FILES = 16
 
 
 class Survey:
+    """The token counts and failures of one step's prompts for a sample of the job's rows."""
+
     def __init__(self, plan: Plan, step: str, checkpoint: Checkpoint) -> None:
         self._plan, self._step, self._task, self._checkpoint = plan, step, plan.tasks.tasks[step], checkpoint
         self._encoder = PromptEncoder(checkpoint.tokenizer)

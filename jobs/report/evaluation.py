@@ -13,6 +13,8 @@ from .output import Output
 
 
 class Evaluation:
+    """All the figures of a report: those of each reported step, and the output's row counts."""
+
     def __init__(
         self,
         output: Output,

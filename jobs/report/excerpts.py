@@ -12,6 +12,8 @@ MAX_QUOTES = 40
 
 
 class Highlight(NamedTuple):
+    """A quoted range of a text, with its field's name and the index of its colour."""
+
     start: int
     end: int
     name: str

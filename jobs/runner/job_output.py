@@ -253,5 +253,5 @@ def _shortfall(summary: Summary, min_valid: float | None) -> str | None:
         return "every row failed" if summary.failed == summary.samples else "no row is valid"
     return (
         f"only {summary.valid:,} of {summary.samples:,} samples are valid, and min_valid is {min_valid:g}. "
-        "All rows are written, and retry (--retry) runs the others again. Those fall short"
+        "All rows are written, and retry (--retry) runs the others again. They are not valid"
     )

@@ -52,6 +52,7 @@ class SubmittedJob:
             return self._client.get_job_status(self.id)
 
     def logs(self) -> str:
+        """Return everything that the job has logged so far."""
         with _blaming(self._address):
             return self._client.get_job_logs(self.id)
 

@@ -21,6 +21,8 @@ Content = bytes | Callable[[pa.NativeFile], None]
 
 
 class Store:
+    """Reads and writes the files of one folder, local or in an object store."""
+
     def __init__(self, location: str) -> None:
         self.name = without_secrets(location)
         self._filesystem, self.path = locate(location)

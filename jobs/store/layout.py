@@ -23,6 +23,8 @@ class Segment:
 
 
 class ShardLayout:
+    """The division of a job's input rows into shards, each of which becomes one output file."""
+
     def __init__(self, manifest: Manifest, files: list[InputFile], appended_from: Sequence[int] = ()) -> None:
         """Divide `files` into shards. `appended_from` has the index in `files` of each append's first file."""
         self.files, self._shard_rows = files, manifest.shard_rows
