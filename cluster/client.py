@@ -1,4 +1,4 @@
-"""A caller's end of the driver."""
+"""The client through which callers send requests to the driver actor, and receive their outputs."""
 
 import copy
 import itertools
@@ -30,11 +30,11 @@ MAX_WINDOW_BYTES = 4 * 2**30
 
 
 class Client:
-    """It can be pickled, and used by many threads at once."""
+    """Sends requests to a deployment's driver, and yields their outputs. It can be pickled, and is thread-safe."""
 
     def __init__(self, driver: Any, config: EngineConfig, secrets: Secrets, policy: Policy) -> None:
         self.secrets = secrets
-        """For the processes that read and write beside the engines."""
+        """The secret environment variables, for the processes that read a job's input and write its output."""
         self._driver = driver
         self._session = ray_internals.session_name()
         # Twice what the replicas hold, so that the driver always has their next batch.
@@ -43,16 +43,18 @@ class Client:
         self._adapter: Adapter | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"secrets": Secrets()}  # A pickle may go anywhere.
+        return vars(self) | {"secrets": Secrets()}  # A pickle may end up anywhere, so drop the secrets.
 
     def run(
         self, requests: Iterable[Request | RequestOutput], expected: int | None = None
     ) -> Generator[RequestOutput, None, None]:
-        """Yields outputs as they come, each with its request's position as `request_id`. Closing it aborts the rest.
+        """Run the requests, and yield their outputs as they arrive, each with its request's position as `request_id`.
 
-        Requests are read lazily, a bounded number and bounded bytes ahead. A bad request yields a failed output, and
-        one that failed before it got here is given as that output. An exception means that no request can run.
-        `expected` is how many rows the whole job has. An iterator that has ended is asked again after each output.
+        Requests are read lazily, a bounded number and bounded bytes ahead. An exhausted iterator is polled again after
+        each output. Closing the generator aborts the remaining requests.
+
+        A bad request yields a failed output, and a RequestOutput among `requests` is passed through. An exception means
+        that no request can run. `expected` is the number of rows in the whole job, a hint for scaling.
         """
         run_id = uuid.uuid4().hex
         unread = enumerate(map(self._adapted, requests) if self._adapter else requests)
@@ -66,7 +68,7 @@ class Client:
                     if not (submission.requests or failures):
                         break
                     if submission.requests:
-                        lease = lease or [self.call("hold", run_id)]  # In a list, Ray does not wait for it.
+                        lease = lease or [self.call("hold", run_id)]  # Ray does not wait for a ref in a list.
                         attached = {place: stored.hold(place, each, self._store) for place, each in attached.items()}
                         data = msgspec.msgpack.encode(submission)
                         submitted = self.call("submit", run_id, data, attached, lease, submitted)
@@ -86,19 +88,25 @@ class Client:
                 self.call("close", run_id, submitted)
 
     def share(self, adapter: Adapter) -> Adapter:
-        """The same adapter with its bytes in the object store. As an array, a node's workers read them in place."""
+        """Put a LoRA adapter's bytes in Ray's object store, and return an adapter that refers to them.
+
+        They are stored as an array, which the workers of a node can read without copying.
+        """
         self._check_connected()
         return msgspec.structs.replace(adapter, data=ray.put(np.frombuffer(adapter.data, np.uint8)))
 
     def with_adapter(self, adapter: Adapter) -> "Client":
-        """One whose requests all carry an adapter that was shared."""
+        """Return a copy of this client that runs every request with `adapter`, which must come from `share`."""
         client = copy.copy(self)
-        # The deployment ends with the last use of this client, so the copy holds it.
+        # The deployment stops when this client is garbage-collected, so the copy keeps a reference to it.
         vars(client).update(secrets=self.secrets, _adapter=adapter, _original=self)
         return client
 
     def model_identity(self, expected: int = 1) -> ModelIdentity:
-        """The model of every replica, once one is ready. From none, it starts those that `expected` requests need."""
+        """Return the identity of the model that the replicas run, waiting until one is ready.
+
+        If there are no replicas, this starts as many as `expected` requests need.
+        """
         identity: ModelIdentity = result(self.call("model_identity", expected))
         return identity
 
@@ -147,7 +155,7 @@ class Client:
 
 
 def result(reference: "ray.ObjectRef[Any]") -> Any:
-    """What a call of the driver returns, or its error without Ray's wrapping."""
+    """Wait for a call to the driver and return its result, or raise its error without Ray's wrapping."""
     try:
         return ray.get(reference)
     except RayTaskError as error:

@@ -1,4 +1,4 @@
-"""Turns a client's requests into a submission to the driver."""
+"""Encodes a client's requests into batches (submissions) for the driver."""
 
 import datetime
 import functools
@@ -15,26 +15,29 @@ from ..params.outputs import RequestOutput
 from ..params.requests import ChatPrompt, Prompt, Request, TextPrompt
 from ..params.sampling import SamplingParams
 
-# In bytes. Prompts that agree this far are worth running on the same replica, one after the other.
+# Prefix lengths in bytes. Prompts that share such a prefix are routed to the same replica, to hit its prefix cache.
 PREFIX_LENGTHS = (64, 256, 1024, 4096)
-# A longer body travels as an attachment, so a bound on the number of the others also bounds their bytes.
+# A longer body is sent as an attachment, so limiting the number of inline requests also limits their bytes.
 MAX_INLINE_BYTES = 128 * 2**10
-# A submission ends here. Images may be slow to read, and the engines should not wait for hundreds.
+# Limits on one submission. Images may be slow to read, and the engines should not wait for hundreds of them.
 SUBMISSION_BYTES = 8 * 2**20
 SUBMISSION_ATTACHMENTS = 32
 
 _DEFAULTS = msgspec.structs.asdict(SamplingParams())
 
 Attached = dict[int, list[Attachment]]
-"""By the request's position. Until the client stores them, their references are the bytes themselves."""
+"""The attachments of each request, by its position. Until the client stores one, its `reference` is its bytes."""
 
 
 def pack(
     requests: Iterable[tuple[int, Request | RequestOutput]], expected: int
 ) -> tuple[wire.Submission, Attached, list[RequestOutput]]:
-    """Takes requests with their positions, until it has enough bytes. Those that cannot be encoded fail."""
+    """Encode (position, request) pairs into one submission, stopping early at its size limits.
+
+    Returns the submission, its attachments, and a failed output for each request that had failed or cannot be encoded.
+    """
     submission, attached, failures = wire.Submission(expected=expected), {}, []
-    # It holds the params, so that no others get their id.
+    # Each entry keeps its params alive, so that no other object can reuse their id.
     by_identity: dict[int, tuple[int, bytes | None, SamplingParams | None]] = {}
     index_by_value: dict[wire.PackedParams, int] = {}
     pickle_once, attach_once = functools.cache(pickle_class), functools.cache(_attachment)
@@ -58,7 +61,7 @@ def pack(
                 sizes.update(new)
             if adapter := request.adapter:
                 prefixes = [zlib.crc32(adapter.key.encode(), prefix) for prefix in prefixes]
-                # One copy serves any number of requests, so it counts toward no window of bytes.
+                # One copy of an adapter serves all requests, so it counts as 0 bytes toward the limits.
                 attached.setdefault(position, []).append(Attachment(adapter.key.encode(), 0, adapter.data))
             index, params_key, _ = by_identity[id(request.params)]
             if (params_key or request.pooling) and not request.stream:
@@ -74,7 +77,7 @@ def pack(
 
 
 def _greedy_key(packed: wire.PackedParams) -> bytes | None:
-    """Hash all of greedy params but their seed. Params that sample, or have a logits processor, have no key."""
+    """Hash greedy params, apart from their seed. Return None for params that sample or have a logits processor."""
     if packed.fields is None or packed.processors is not None:
         return None
     # A float that merely equals its default is encoded too.
@@ -95,7 +98,7 @@ def _shared_key(request: Request, params_key: bytes, attach: Callable[[bytes], A
 def _detach(
     body: bytes, images: list[bytes], attach: Callable[[bytes], Attachment]
 ) -> tuple[bytes, list[int], list[Attachment]]:
-    """What stays of the body, one hash for the requests that belong together, and the attachments."""
+    """Turn images and a long body into attachments. Return the inline body, a routing hash and the attachments."""
     media.check_request_size(sum(map(len, images)))
     attachments = [attach(image) for image in images]
     shared = b"".join(attachment.key for attachment in attachments) or body[: MAX_INLINE_BYTES // 2]

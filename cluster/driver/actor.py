@@ -1,4 +1,4 @@
-"""The actor through which every caller reaches the engines."""
+"""The driver, the Ray actor through which every client reaches the engines."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,10 @@ SHUT_DOWN = "this LLM has been shut down"
 
 
 class Driver:
-    """Ray keeps no order among the calls of an async actor, so a call names the result that it must come `after`."""
+    """The async Ray actor that takes requests from clients, runs them on replicas, and returns their outputs.
+
+    Ray does not order the calls of an async actor, so a client passes the result of an earlier call as `after`.
+    """
 
     def __init__(self, config: EngineConfig, policy: Policy, recipe: EngineRecipe, log_level: int) -> None:
         self._runs: dict[str, Run] = {}
@@ -35,13 +38,13 @@ class Driver:
         self._has_notices = asyncio.Event()
         self._interrupted, self._listeners = asyncio.Event(), 0
         self._dispatcher = Dispatcher(config, policy, recipe, log_level, self._notify)
-        gc.freeze()  # Requests set off full collections, which need not walk all of Ray each time.
+        gc.freeze()  # Requests trigger full GCs, which then need not scan Ray's long-lived objects.
 
     async def start(self) -> None:
         await self._dispatcher.start()
 
     async def hold(self, run_id: str) -> None:
-        """Returns when the run is closed. Its result is the run's lease, which Ray fails if the client dies first."""
+        """Wait until the run is closed. The pending call is the run's lease: Ray fails it if the client dies."""
         await self._run(run_id).closed.wait()
         self._runs.pop(run_id, None)
 
@@ -60,7 +63,7 @@ class Driver:
         self._dispatcher.submit(run, msgspec.msgpack.decode(submission, type=wire.Submission), attached)
 
     async def collect(self, run_id: str, after: None) -> list[tuple[int, bytes]]:
-        """Waits for outputs of the run, and returns each with its request's position."""
+        """Wait for outputs of the run, and return each one, encoded, with its request's position."""
         if (run := self._runs.get(run_id)) is None:
             return []  # The client was interrupted, and its `close` came first.
         while not run.outputs and not run.is_over:
@@ -109,12 +112,12 @@ class Driver:
         return self._dispatcher.backlog
 
     async def notices(self) -> list[wire.Notice]:
-        """Waits for something to log."""
+        """Wait for log messages for the user, and return them."""
         await self._has_notices.wait()
         return self._take_notices()
 
     async def shutdown(self) -> list[wire.Notice]:
-        """Frees the replicas, and returns the last notices."""
+        """Fail all runs, free the replicas, and return the remaining log messages."""
         self._dispatcher.stop(RunError(SHUT_DOWN))
         return self._take_notices()
 
@@ -122,7 +125,7 @@ class Driver:
         return self._runs.get(run_id) or self._runs.setdefault(run_id, Run())
 
     async def _close_if_client_dies(self, run_id: str, lease: Awaitable[None]) -> None:
-        """No clock is involved, so a client that is slow, or stopped in a debugger, keeps its run."""
+        """Close the run when its lease ends. There is no timeout, so a slow or paused client keeps its run."""
         with contextlib.suppress(RayError):
             await lease
         await self.close(run_id, None)

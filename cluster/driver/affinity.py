@@ -1,4 +1,4 @@
-"""The queue of requests with attachments, which keeps those with the same images together."""
+"""The queue for requests with images or long prompts, which sends those that share them to the same replica."""
 
 from collections import OrderedDict, deque
 
@@ -6,12 +6,16 @@ from .replica import Replica
 from .requests import PendingRequest
 
 MAX_TRACKED_GROUPS = 2**16
-# A replica takes this many requests past its window, so as not to part those that share their images.
+# A replica may take this many requests beyond its window, to keep those that share images together.
 GROUP_SLACK = 16
 
 
 class AffinityQueue:
-    """A replica gets new images only while it is well below its windows, which leaves room for their other rows."""
+    """Queues requests in groups that share attachments, and assigns each group to one replica if it can.
+
+    A replica starts a new group only while it is well below `window` requests and below `window_bytes`, which leaves
+    room for the rest of the group.
+    """
 
     def __init__(self, window: int, window_bytes: int) -> None:
         self._window = window
@@ -60,6 +64,6 @@ class AffinityQueue:
         return len(replica.requests) <= self._window * 3 // 4 and replica.attached.nbytes < self._window_bytes
 
     def _has_room(self, replica: Replica) -> bool:
-        # The request that crossed the window of bytes may be a large one, and its group adds nothing to it.
+        # One large attachment may exceed the byte limit alone, and more requests that share it add no bytes.
         has_bytes = replica.attached.nbytes < 2 * self._window_bytes or len(replica.attached) == 1
         return len(replica.requests) < self._window + GROUP_SLACK and has_bytes

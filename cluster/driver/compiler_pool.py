@@ -1,4 +1,4 @@
-"""The pool of compiler actors, which start on demand or beside the first replica, and stop when idle."""
+"""The pool of compiler actors, which start on demand or along with the first replica, and stop when idle."""
 
 import asyncio
 import contextlib
@@ -35,7 +35,7 @@ class CompileTask:
 
 
 class CompilerPool:
-    """One compiler takes the constraints in batches. Another starts whenever a constraint has waited too long."""
+    """Compiles constraints in batches on compiler actors, and adds an actor whenever one has waited too long."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class CompilerPool:
         self._has_vocabulary = asyncio.Event()
 
     def set_vocabulary(self, pickled: bytes) -> None:
-        """Nothing compiles until a worker has supplied it."""
+        """Store the pickled vocabulary that a worker supplied. No constraint compiles before this is called."""
         self._vocabulary = pickled
         self._has_vocabulary.set()
         self.rescale()
@@ -106,7 +106,7 @@ class CompilerPool:
         return True
 
     async def _next_batch(self) -> deque[CompileTask]:
-        """Empty once this compiler has been idle for long enough."""
+        """Wait for the next batch of constraints. Return an empty batch after the idle timeout."""
         batch: deque[CompileTask] = deque()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self._policy.compiler_idle_seconds):
@@ -117,7 +117,7 @@ class CompilerPool:
 
     def _take_tasks(self, batch: deque[CompileTask]) -> None:
         while self._queue and len(batch) < MAX_BATCH:
-            # A suspect goes alone: a dying compiler loses its last results, so the blame may be misplaced.
+            # Retry a task alone after a crash: a dying compiler loses its last results, so the blame may be wrong.
             if batch and (batch[0].deaths or self._queue[0].deaths):
                 break
             task = self._queue.popleft()
@@ -127,7 +127,7 @@ class CompilerPool:
             self._has_tasks.clear()
 
     async def _compile(self, compiler: Any, batch: deque[CompileTask]) -> bool:
-        """Returns whether the compiler is fit for more."""
+        """Compile a batch and deliver its results. Return False if the compiler died or timed out."""
         slow, deadline = self._policy.slow_compile_seconds, self._policy.compile_deadline_seconds
         stream = compiler.compile.remote([(task.constraint, task.uses) for task in batch], slow / 2)
         # Results are delivered together, so that their requests reach an engine together.

@@ -1,4 +1,4 @@
-"""The life of a request: it waits for its grammar, runs on a replica, and runs again if that one dies."""
+"""Manages each request's life: it waits for its grammar, runs on a replica, and is retried if the replica dies."""
 
 import asyncio
 import itertools
@@ -28,16 +28,19 @@ from .routing import Router
 from .scaling import Scaler
 from .startup import EngineRecipe
 
-# A request fails once it has seen this many workers die, the last with no other request on it.
+# A request fails once this many workers have died while running it, the last with no other request.
 MAX_DEATHS = 3
-# Each death from the second on splits the suspects into this many groups.
+# From the second death on, a dead worker's requests are retried in this many groups, to isolate the culprit.
 SUSPECT_GROUPS = 8
-# If this many requests fail that way before any has finished, the fault is the engine's.
+# If this many requests fail by killing workers before any has finished, the engine itself is at fault.
 MAX_POISON_REQUESTS = 4
 
 
 class Dispatcher:
-    """All of it runs on the driver's event loop, so nothing here needs a lock."""
+    """Tracks all requests, and coordinates the compilers, the router and the replicas that serve them.
+
+    It runs entirely on the driver's event loop, so it needs no locks.
+    """
 
     def __init__(
         self,
@@ -73,7 +76,7 @@ class Dispatcher:
         self.replicas = ReplicaPool(self, config, policy, recipe, log_level)
 
     async def start(self) -> None:
-        """Returns when the minimum of replicas is ready."""
+        """Start the control loop, and wait until the minimum number of replicas is ready."""
         if self._broken is None:
             self.spawn(self._control_loop())
         if self._config.replica_range[0]:
@@ -84,7 +87,7 @@ class Dispatcher:
             raise self._start_error
 
     async def model_identity(self, expected: int) -> ModelIdentity:
-        """Waits for the first replica. If there is none, it starts those that `expected` requests call for."""
+        """Return the model's identity once a replica is ready, starting those that `expected` requests need."""
         if self._identity is not None:
             return self._identity
         if self._broken is not None:
@@ -100,7 +103,7 @@ class Dispatcher:
         return len(self._requests)
 
     def stop(self, error: Exception) -> None:
-        """Ends all runs, present and future, with this error."""
+        """Free the replicas, and fail all current and future runs with `error`."""
         self._broken = self._broken or error
         self.replicas.clear()
         self.on_failure(error)
@@ -132,7 +135,7 @@ class Dispatcher:
         self._rescale()
 
     def end(self, run: Run, error: Exception | None = None) -> None:
-        """Aborts what is left of the run."""
+        """Mark the run as over, with an optional error, and abort its unfinished requests."""
         run.is_over, run.error = True, error
         run.changed.set()
         if run.requests:
@@ -148,7 +151,7 @@ class Dispatcher:
         return Stats(**totals, grammars_compiled=self.masks.compiled, retried_requests=self._retried, replicas=replicas)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """Runs it in the background. If it raises, callers get an error instead of waiting for ever."""
+        """Run a coroutine as a background task. If it raises, all runs fail instead of waiting forever."""
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._on_task_done)
@@ -193,7 +196,7 @@ class Dispatcher:
             if request.replicas:
                 continue
             if request.has_streamed and request.params.deltas:
-                # A second run need not begin with the very text that the caller already has.
+                # A retry might not reproduce the text that the caller has already received.
                 self._fail(request, f"the worker failed in mid-stream: {cause}")
             elif request.deaths >= MAX_DEATHS and len(held) == 1:
                 self._fail(request, f"the request brought down {request.deaths} workers: {cause}")
@@ -211,7 +214,7 @@ class Dispatcher:
         self._dispatch()
 
     def on_failure(self, error: Exception) -> None:
-        """There is no replica, and none is coming."""
+        """Fail the waiting callers and all open runs with `error`, because no replica is running or will start."""
         if not self._started.is_set():
             self._start_error = error
             self._started.set()
@@ -224,7 +227,7 @@ class Dispatcher:
         return self._seeds.getrandbits(64)
 
     def _compile_grammars(self, requests: list[PendingRequest], submission: wire.Submission) -> None:
-        # What repeats within this submission is taken to repeat at the same rate in the rest of the job.
+        # Estimate each constraint's uses in the whole job from how often it repeats in this submission.
         scale = max(submission.expected / len(requests), 1)
         for key, count in Counter(request.params.constraint_key for request in requests).items():
             if key is not None and self.masks.should_compile(key):
@@ -263,7 +266,7 @@ class Dispatcher:
     def _answer(self, request: PendingRequest, output: bytes) -> None:
         request.run.outputs.append((request.position, output))
         request.run.changed.set()
-        self._finish(request, b"")  # It is not an engine's own, so it is not remembered.
+        self._finish(request, b"")  # No engine produced this output for it, so nothing is cached.
 
     def _go_on(self, to_run: list[PendingRequest], answered: list[tuple[PendingRequest, bytes]]) -> None:
         for request, output in answered:
@@ -276,7 +279,7 @@ class Dispatcher:
         del self._requests[request.id], request.run.requests[request.id]
         for replica in request.replicas:
             replica.abort(request)
-        request.attachments = ()  # A list of those that wait for a grammar may hold the request for long.
+        request.attachments = ()  # `_awaiting_masks` may keep the request alive for long, so free these now.
         if request.mask is not None:
             self.masks.release(request.mask)
         if request.shared_key is not None:
@@ -312,7 +315,7 @@ class Dispatcher:
 
 
 def _keep_only(request: PendingRequest, replica: Replica) -> None:
-    """A stream must come from one replica alone."""
+    """Abort the request on every replica but this one, since a stream must come from a single replica."""
     for other in request.replicas:
         if other is not replica:
             other.abort(request)

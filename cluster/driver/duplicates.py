@@ -5,21 +5,27 @@ from collections import OrderedDict
 from ...params import wire
 from .requests import PendingRequest
 
-_ENTRY_BYTES = 200  # Python's own share of a remembered output.
+_ENTRY_BYTES = 200  # The approximate overhead of a cached output.
 
 
 class Duplicates:
-    """The first request with a key leads, and the others wait for it. The most recently used outputs are kept."""
+    """Deduplicates equal greedy requests: the first (the leader) runs, and the others wait for its output.
+
+    Recently used outputs are also cached, up to `most_bytes`, for equal requests that come later.
+    """
 
     def __init__(self, most_bytes: int) -> None:
         self.count = 0
-        """The requests that got another's output."""
+        """How many requests were answered with another request's output."""
         self._most_bytes, self._nbytes = most_bytes, 0
         self._outputs: OrderedDict[bytes, bytes] = OrderedDict()
         self._followers: dict[bytes, list[PendingRequest]] = {}
 
     def sort(self, requests: list[PendingRequest]) -> tuple[list[PendingRequest], list[tuple[PendingRequest, bytes]]]:
-        """Return the requests that must run, and those whose output is known. The rest wait for their leaders."""
+        """Return the requests that must run, and those answered from the cache, with their outputs.
+
+        Every other request waits for an equal one that is running, until `release`.
+        """
         to_run, answered = [], []
         for request in requests:
             if (key := request.shared_key) is None:
@@ -43,7 +49,10 @@ class Duplicates:
     def release(
         self, leader: PendingRequest, output: bytes | None
     ) -> tuple[list[PendingRequest], list[tuple[PendingRequest, bytes]]]:
-        """Sort the followers of a request that has ended. `output` is None after an abort, and empty after a fault."""
+        """Release the requests that waited for `leader`: return those that must run, and those with an output.
+
+        `output` is the leader's encoded output. It is None after an abort, and empty after a failure.
+        """
         key, leader.shared_key = leader.shared_key, None
         assert key is not None
         followers = [each for each in self._followers.pop(key) if not (each.done or each.run.is_over)]
@@ -71,7 +80,10 @@ class Duplicates:
 
 
 def _shared(data: bytes) -> bytes | None:
-    """Return an output as equal requests get it. Only a valid first attempt is shared: a later one has its own seed."""
+    """Return an encoded output for equal requests to share, or None unless it is a valid first attempt.
+
+    A later attempt depends on its own request's seed.
+    """
     output = wire.decode_output(data)
     if output.resampled or not all(sample.valid for sample in output.outputs):
         return None

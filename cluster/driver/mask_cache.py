@@ -1,4 +1,4 @@
-"""The cache of compiled grammars: each is compiled once, and lies in the object store for the workers to fetch."""
+"""The driver's cache of compiled grammars. Each is compiled once, and large ones are kept in Ray's object store."""
 
 import logging
 import time
@@ -10,14 +10,17 @@ import ray
 
 from ...params import wire
 
-ENTRY_BYTES = 1024  # Bookkeeping, here and in Ray, so that tiny grammars and errors count too.
+ENTRY_BYTES = 1024  # The overhead of an entry, here and in Ray, so that tiny grammars and errors count too.
 INLINE_BYTES = 16 * 1024  # For a smaller grammar, the object store costs more than a copy in the message.
 FREE_RETRIES = 2
 BACKOFF_SECONDS = 60
 
 
 class TransientFailure(wire.Compiled):
-    """A compilation that ran out of time or lost its compilers, for which a busy machine may be to blame."""
+    """A compilation that timed out or crashed its compilers.
+
+    A busy machine may be the cause, so it is retried later.
+    """
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +32,7 @@ class Mask:
     users: int = 0
     transient_failures: int = 0
     retry_at: float | None = None
-    """When its error stops counting."""
+    """The monotonic time at which a transient error expires, and the constraint may be compiled again."""
 
     @property
     def is_compiling(self) -> bool:
@@ -37,7 +40,7 @@ class Mask:
 
 
 class MaskCache:
-    """It holds the grammars of open requests, and within its limit those that were used last."""
+    """Caches compiled grammars: all that open requests use, and recently used ones up to `limit` bytes."""
 
     def __init__(self, limit: int, notify: Callable[[wire.Notice], None]) -> None:
         self._limit = limit
@@ -51,7 +54,10 @@ class MaskCache:
         return len(self._masks)
 
     def should_compile(self, key: str) -> bool:
-        """If so, the caller must have it compiled: an error that has expired is gone after this."""
+        """Tell whether the constraint is new or its error has expired.
+
+        If so, the caller must have it compiled. An expired error is cleared by this call.
+        """
         if (mask := self._masks.get(key)) is None:
             return True
         if mask.retry_at is None or time.monotonic() < mask.retry_at:
@@ -72,7 +78,7 @@ class MaskCache:
         self._retire_if_unused(mask)
 
     def forget_if_unused(self, key: str) -> bool:
-        """Gives up a compilation that has not started, if all its requests have gone."""
+        """Drop the entry of a queued compilation if no request needs it any more, and tell whether it was dropped."""
         if self._masks[key].users:
             return False
         del self._masks[key]
@@ -82,12 +88,12 @@ class MaskCache:
         mask = self._masks[key]
         mask.error = compiled.error
         if isinstance(compiled, TransientFailure):
-            # Ever longer pauses, or a schema that never compiles would cost each batch of rows a whole deadline.
+            # Back off exponentially, or a schema that never compiles would cost each batch a full deadline.
             repeats = mask.transient_failures - FREE_RETRIES
             mask.retry_at = time.monotonic() + (BACKOFF_SECONDS * 2**repeats if repeats >= 0 else 0)
             mask.transient_failures += 1
         if compiled.error is None:
-            # The driver owns it, so that it outlives its compiler.
+            # The driver owns the stored object, so that it outlives the compiler actor.
             mask.grammar = compiled.grammar if len(compiled.grammar) < INLINE_BYTES else ray.put(compiled.grammar)
             self.compiled += 1
         for warning in compiled.warnings:

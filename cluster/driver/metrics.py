@@ -1,4 +1,4 @@
-"""The counters of `stats()` as Ray metrics, which Prometheus reads from each node."""
+"""Exports the counters of `stats()` as Ray metrics, which Prometheus scrapes from each node."""
 
 import msgspec
 from ray.util.metrics import Counter, Gauge

@@ -1,4 +1,4 @@
-"""One copy of the model: a placement group of workers, and the requests that they hold."""
+"""One copy of the model, as the driver sees it: a placement group of workers, and the requests assigned to them."""
 
 import asyncio
 import time
@@ -35,7 +35,7 @@ class Replica:
         self.grammars: set[str] = set()
         """The keys of the grammars that the worker holds."""
         self.latency = 0.0
-        """The seconds that its last request took."""
+        """The seconds that the replica's last finished request took."""
         self.finished = 0
         self.masks_shipped = 0
         self.counts = TokenCounts()
@@ -61,7 +61,7 @@ class Replica:
         return str(self._group.id.hex())
 
     def place(self) -> asyncio.Future[tuple[int, str]]:
-        """The process and node of rank 0, once the cluster has found room for it."""
+        """Return a future for the process id and node id of rank 0, which resolves once Ray has placed that worker."""
         return asyncio.wrap_future(self._workers[0].locate.remote().future())
 
     def is_placed(self) -> bool:
@@ -83,7 +83,7 @@ class Replica:
         return identity
 
     async def activity(self) -> Activity:
-        """Of all ranks together, since each may wait for another."""
+        """Return the CPU time and I/O of all ranks together, since one rank may be idle waiting for another."""
         ranks = await asyncio.gather(*(worker.activity.remote() for worker in self._workers))
         return Activity(sum(rank.cpu_seconds for rank in ranks), sum(rank.nbytes for rank in ranks))
 
@@ -99,7 +99,10 @@ class Replica:
         await self._workers[0].reset_prefix_cache.remote()
 
     async def serve(self, receive: Callable[["Replica", wire.Report], None], timeout: float) -> None:
-        """Sends work and receives reports, until the first failure of any rank. Silence is a TimeoutError."""
+        """Send work to the workers and pass their reports to `receive`, until any rank fails.
+
+        Raises a TimeoutError if a worker does not report within `timeout` seconds.
+        """
         loops = [self._send(), *(self._listen(worker, receive, timeout) for worker in self._workers)]
         tasks = [asyncio.create_task(loop) for loop in loops]
         try:
@@ -148,7 +151,7 @@ class Replica:
             self.grammars.update(grammars)
             self.masks_shipped += len(grammars)
             dropped = await self._workers[0].accept.remote(msgspec.msgpack.encode(work), grammars, attached)
-            del attached  # Or the object store would keep them until the next work.
+            del attached  # Otherwise the object store would keep the attachments until the next batch.
             self.grammars.difference_update(dropped)
 
     def _take_work(self) -> tuple[wire.Work, dict[str, Any]]:

@@ -24,7 +24,7 @@ STARTS_PER_REPLICA = 3
 
 
 class Listener(Protocol):
-    """What the pool needs of the dispatcher."""
+    """The dispatcher's callbacks, through which the pool reports its replicas' starts, outputs and failures."""
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]: ...
     def notify(self, notice: wire.Notice) -> None: ...
@@ -59,7 +59,7 @@ class ReplicaPool:
         return [replica for replica in self._tasks if replica.ready]
 
     def totals(self) -> Counter[str]:
-        """The counters of all replicas, past and present."""
+        """Return the counters summed over all replicas, including those that have been removed."""
         return sum(map(_counters, self._tasks), self._past_totals)
 
     def resize(self, target: int) -> None:
@@ -76,7 +76,7 @@ class ReplicaPool:
                 self._remove(replica)
 
     def allow_starts(self) -> None:
-        """A pool that has given up tries again once nothing is ready."""
+        """Let a pool that gave up on starting replicas try again, if no replica is ready."""
         if self._has_given_up and not self.ready:
             self._failed_starts, self._has_given_up = 0, False
 
@@ -85,7 +85,7 @@ class ReplicaPool:
             task.cancel()
             self._remove(replica)
         if not self._most_ready:
-            self._starter.identity = None  # It never ran, and the user may mend it before the next try.
+            self._starter.identity = None  # The model never ran, and the user may fix it before the next try.
 
     def _grow(self, target: int) -> None:
         capacity = placement.Capacity.of_cluster()
@@ -130,7 +130,7 @@ class ReplicaPool:
         self._listener.on_death(replica, cause, preempted)
 
     async def _place(self, replica: Replica) -> str | None:
-        """Waits for room, or says why there will be none."""
+        """Wait until Ray has placed the replica, and return None, or else the reason why it never will."""
         placed, has_warned, unplaced_at = replica.place(), False, time.monotonic()
         while not (await asyncio.wait([placed], timeout=self._policy.placement_seconds))[0]:
             if replica.is_placed():
@@ -163,14 +163,14 @@ class ReplicaPool:
 
     @property
     def _has_started(self) -> bool:
-        """Whether the minimum of replicas has ever been ready."""
+        """Whether the minimum number of replicas has ever been ready."""
         return self._most_ready >= max(self._config.replica_range[0], 1)
 
     def _on_failed_start(self, error: Exception) -> None:
         if not getattr(error, "preempted", False):
             self._failed_starts += 1
         cause = connection.cause_of(error) if isinstance(error, RayError) else str(error)
-        # An engine that refuses to start, where none ever has, would only refuse again.
+        # If an engine raises at startup and none has ever started, a retry would fail in the same way.
         is_hopeless = isinstance(error, RayTaskError) and not self._most_ready
         is_hopeless |= isinstance(error, ModelMismatch) and not self._has_started
         if is_hopeless or self._failed_starts >= STARTS_PER_REPLICA * max(self._target, 1):

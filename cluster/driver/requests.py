@@ -12,18 +12,18 @@ from .mask_cache import Mask
 
 
 class Abortable(Protocol):
-    """What a request knows of a replica that runs it."""
+    """The interface of a replica that a request needs: it can abort the request."""
 
     def abort(self, request: "PendingRequest") -> None: ...
 
 
 @dataclass(slots=True, eq=False)
 class Run:
-    """One call of `Client.run`."""
+    """The driver's state for one call of `Client.run`: its open requests and uncollected outputs."""
 
     requests: dict[int, "PendingRequest"] = field(default_factory=dict)
     outputs: list[tuple[int, bytes]] = field(default_factory=list)
-    """Positions and encoded outputs that the client has yet to collect."""
+    """The request positions and encoded outputs that the client has not collected yet."""
     is_over: bool = False
     error: Exception | None = None
     changed: asyncio.Event = field(default_factory=asyncio.Event)
@@ -33,7 +33,7 @@ class Run:
 
 @dataclass(slots=True, eq=False)
 class PendingRequest:
-    """A request, from its arrival until its last output."""
+    """The driver's state for one request, from its arrival until its last output."""
 
     id: int
     run: Run
@@ -41,24 +41,24 @@ class PendingRequest:
     body: bytes
     params: PackedParams
     prefixes: list[int]
-    """If it is bulky, there is one, which the requests with the same images share."""
+    """Hashes of the prompt's prefixes, for routing. A bulky request has one, shared by those with equal images."""
     seed: int
     arrived_at: float
     attachments: Sequence[Attachment] = ()
     shared_key: bytes | None = None
-    """Set while equal requests may wait for this one."""
+    """The key that equal greedy requests share, set while they may wait for this request's output."""
     mask: Mask | None = None
     replicas: list[Abortable] = field(default_factory=list)
-    """The replica that runs it, and a second one if the first is slow."""
+    """The replica that runs the request, and a second one if the first is slow (hedging)."""
     assigned_at: float = 0
     has_streamed: bool = False
     deaths: int = 0
-    """How many workers have died while they held it."""
+    """How many workers have died while they held this request."""
     max_batch_size: int = sys.maxsize
-    """The most requests that may share a worker with it, itself included."""
+    """The largest batch in which the request may be retried, once it is suspected of crashing workers."""
     done: bool = False
 
     @property
     def is_bulky(self) -> bool:
-        """Whether it has images or a long body. An adapter adds no bytes, since every replica may have it."""
+        """Whether the request has images or a long body. An adapter does not count, as any replica may have it."""
         return any(attachment.nbytes for attachment in self.attachments)

@@ -14,7 +14,10 @@ MAX_TRACKED_PREFIXES = 2**16
 
 
 class Router:
-    """Load decides how many requests a replica gets. Images, prefix and grammar decide which."""
+    """Assigns queued requests to replicas.
+
+    Load decides how many requests a replica gets. Shared images, prompt prefixes and grammars decide which ones.
+    """
 
     def __init__(self, max_running: int, straggler_seconds: float, attached_bytes: int) -> None:
         self._window = 2 * max_running
@@ -52,7 +55,7 @@ class Router:
                 self._hedge(replica, replicas)
 
     def _refill(self, available: list[Replica], remember: bool) -> None:
-        # Refills are big, so that neighbours in the queue stay together and the messages are few.
+        # Refill in large batches, so that neighbours in the queue stay together and few messages are sent.
         available = [replica for replica in available if len(replica.requests) <= self._window * 3 // 4]
         count = min(len(self._queue), sum(self._window - len(replica.requests) for replica in available))
         if count:
@@ -61,7 +64,7 @@ class Router:
                 replica.assign(batch)
 
     def _isolate(self, replica: Replica) -> None:
-        """Runs a few suspects with nothing else, once the replica has finished what it holds."""
+        """Once the replica is idle, give it only a small batch of the requests suspected of crashing workers."""
         if not replica.requests:
             batch = [self._suspects.popleft()]
             while self._suspects and len(batch) < min(batch[0].max_batch_size, self._suspects[0].max_batch_size):
@@ -94,7 +97,7 @@ class Router:
         return max(quotas, key=lambda replica: (key in replica.grammars, quotas[replica]))
 
     def _hedge(self, idle: Replica, replicas: list[Replica]) -> None:
-        """Copies the later half of a slow replica's requests. The first result counts, and the other is aborted."""
+        """Copy the later half of a slow replica's overdue requests to an idle one. The first result wins."""
         overdue_before = time.monotonic() - max(self._straggler_seconds, 1.5 * idle.latency)
         for slow in sorted(replicas, key=lambda replica: -len(replica.requests)):
             overdue = itertools.takewhile(lambda request: request.assigned_at < overdue_before, slow.requests.values())
@@ -117,13 +120,13 @@ def _can_hedge(request: PendingRequest) -> bool:
 
 
 def _group_by_prefix(requests: list[PendingRequest]) -> list[PendingRequest]:
-    """Moves each request up to the first one that shares its prefix."""
+    """Reorder requests so that those with a common prefix are adjacent, in order of first appearance."""
     first_seen: dict[int, int] = {}
     return sorted(requests, key=lambda request: [first_seen.setdefault(p, len(first_seen)) for p in request.prefixes])
 
 
 def _even_quotas(replicas: list[Replica], count: int) -> dict[Replica, int]:
-    """How to hand out `count` requests so that the loads end up as even as they can."""
+    """Return how many of `count` new requests each replica should get, to make their loads as even as possible."""
     loads = sorted((len(replica.requests), index) for index, replica in enumerate(replicas))
     quotas = dict.fromkeys(replicas, 0)
     for _ in range(count):

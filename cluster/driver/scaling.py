@@ -1,16 +1,16 @@
-"""How many replicas the backlog calls for."""
+"""Decides how many replicas the backlog of requests needs."""
 
 import math
 
 from ...params.config import EngineConfig
 from .policy import Policy
 
-# However slow they are, fewer requests than this finish no sooner on a replica of their own.
+# However slow the requests are, an extra replica does not speed up fewer than this many.
 MIN_REQUESTS_PER_REPLICA = 8
 
 
 class Scaler:
-    """It grows at once, and shrinks only to the most that it has wanted lately."""
+    """Computes the target number of replicas. It scales up at once, and down only after `shrink_seconds`."""
 
     def __init__(self, config: EngineConfig, policy: Policy) -> None:
         self._least, self._most = config.replica_range
@@ -24,7 +24,7 @@ class Scaler:
             self._settled_at = now
         wanted = math.ceil(backlog / self._batch)
         if now - oldest_arrival > self._policy.grow_seconds:
-            # The requests are slow rather than many. The newest replicas get their chance before more are added.
+            # The requests are slow rather than many. Let the newest replicas take effect before doubling again.
             factor = 2 if now - self._settled_at > self._policy.grow_seconds else 1
             wanted = max(wanted, min(factor * replicas, math.ceil(backlog / MIN_REQUESTS_PER_REPLICA)))
         self._wanted_at[min(max(wanted, self._least), self._most)] = now

@@ -1,4 +1,4 @@
-"""What a replica must pass before it joins: it has the model of the first one, and it does not hang on the way."""
+"""Starts a replica's engine, checking that it loads the same model as the first replica and does not hang."""
 
 import asyncio
 import time
@@ -15,7 +15,7 @@ from .policy import Policy
 from .replica import Replica
 
 POLLS_PER_TIMEOUT = 8
-# Ray's own threads, and a log of retries, stay below these.
+# Activity below these rates is not progress: Ray's own threads, or a log of retries, can cause that much.
 MIN_CPU_SHARE = 0.05
 MIN_BYTES_PER_SECOND = 16 * 1024
 
@@ -26,7 +26,7 @@ class ModelMismatch(InputError):
 
 @dataclass(frozen=True)
 class EngineRecipe:
-    """How a worker makes its engine."""
+    """What a worker needs to build its engine: the factory, whether the model may be on the Hub, and secrets."""
 
     pickled_factory: bytes
     uses_hub: bool
@@ -39,20 +39,20 @@ class Starter:
         self._policy = policy
         self._recipe = recipe
         self.identity: ModelIdentity | None = None
-        """What the first replica found. It is the workers that look, since only they may have the model."""
+        """The identity of the model that the first replica found. Workers look it up, as only they may have it."""
         self.vocabulary: bytes | None = None
 
     async def start(self, replica: Replica) -> None:
-        """Raises a RayError, a ModelMismatch, or a TimeoutError if it hangs."""
+        """Load the model on the replica. Raises a RayError, a ModelMismatch, or a TimeoutError if it hangs."""
         await _race(self._load(replica), self._watch(replica))
 
     async def _load(self, replica: Replica) -> None:
         await replica.set_environment(self._recipe.secrets)
         found = self.identity or await replica.identify(self._config, self._recipe.uses_hub)
-        is_first = self.identity is None  # Only now, since another replica may have been faster.
+        is_first = self.identity is None  # Checked after the await, since another replica may have been faster.
         identity = self.identity = self.identity or found
         if not is_first:
-            await self._require_same_model(replica, identity)  # So that it does not load in vain.
+            await self._require_same_model(replica, identity)  # Check first, so as not to load in vain.
         await replica.start(identity.pin(self._config), self._recipe.pickled_factory)
         await self._require_same_model(replica, identity)  # Files can be replaced while they load.
         self.vocabulary = self.vocabulary or await replica.vocabulary()
@@ -66,7 +66,7 @@ class Starter:
             )
 
     async def _watch(self, replica: Replica) -> None:
-        """Raises once no rank makes progress. Computing alone counts for a limited time, since a hang may spin."""
+        """Raise a TimeoutError once no rank makes progress. CPU use alone counts only for a while: a hang may spin."""
         idle_limit, busy_limit = self._policy.start_idle_seconds, self._policy.start_busy_seconds
         interval = idle_limit / POLLS_PER_TIMEOUT
         before = Activity()
@@ -90,7 +90,7 @@ class Starter:
 
 
 async def _race(*coroutines: Coroutine[Any, Any, None]) -> None:
-    """Ends as the first of them does."""
+    """Run coroutines concurrently until the first one returns or raises, and cancel the rest."""
     tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     try:
         await next(asyncio.as_completed(tasks))
