@@ -18,7 +18,7 @@ from ...params.errors import RunError
 from ...params.outputs import Stats
 from .dispatcher import Dispatcher
 from .policy import Policy
-from .requests import Run
+from .requests import ClientRun
 from .startup import EngineRecipe
 
 MAX_UNREAD_NOTICES = 1000
@@ -33,7 +33,7 @@ class Driver:
     """
 
     def __init__(self, config: EngineConfig, policy: Policy, recipe: EngineRecipe, log_level: int) -> None:
-        self._runs: dict[str, Run] = {}
+        self._runs: dict[str, ClientRun] = {}
         self._notices: deque[wire.Notice] = deque(maxlen=MAX_UNREAD_NOTICES)
         self._has_notices = asyncio.Event()
         self._interrupted, self._listeners = asyncio.Event(), 0
@@ -121,8 +121,8 @@ class Driver:
         self._dispatcher.stop(RunError(SHUT_DOWN))
         return self._take_notices()
 
-    def _run(self, run_id: str) -> Run:
-        return self._runs.get(run_id) or self._runs.setdefault(run_id, Run())
+    def _run(self, run_id: str) -> ClientRun:
+        return self._runs.get(run_id) or self._runs.setdefault(run_id, ClientRun())
 
     async def _close_if_client_dies(self, run_id: str, lease: Awaitable[None]) -> None:
         """Close the run when its lease ends. There is no timeout, so a slow or paused client keeps its run."""

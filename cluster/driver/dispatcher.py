@@ -23,7 +23,7 @@ from .metrics import Metrics
 from .policy import Policy, max_running
 from .replica import Replica
 from .replica_pool import ReplicaPool
-from .requests import PendingRequest, Run
+from .requests import ClientRun, PendingRequest
 from .routing import Router
 from .scaling import Scaler
 from .startup import EngineRecipe
@@ -110,7 +110,7 @@ class Dispatcher:
         for task in self._tasks:
             task.cancel()
 
-    def submit(self, run: Run, submission: wire.Submission, attached: dict[int, list[Attachment]]) -> None:
+    def submit(self, run: ClientRun, submission: wire.Submission, attached: dict[int, list[Attachment]]) -> None:
         if error := self._broken or run.error:
             self.end(run, error)
             return
@@ -134,7 +134,7 @@ class Dispatcher:
         self.replicas.allow_starts()
         self._rescale()
 
-    def end(self, run: Run, error: Exception | None = None) -> None:
+    def end(self, run: ClientRun, error: Exception | None = None) -> None:
         """Mark the run as over, with an optional error, and abort its unfinished requests."""
         run.is_over, run.error = True, error
         run.changed.set()

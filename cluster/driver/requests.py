@@ -18,7 +18,7 @@ class Abortable(Protocol):
 
 
 @dataclass(slots=True, eq=False)
-class Run:
+class ClientRun:
     """The driver's state for one call of `Client.run`: its open requests and uncollected outputs."""
 
     requests: dict[int, "PendingRequest"] = field(default_factory=dict)
@@ -36,7 +36,7 @@ class PendingRequest:
     """The driver's state for one request, from its arrival until its last output."""
 
     id: int
-    run: Run
+    run: ClientRun
     position: int
     body: bytes
     params: PackedParams

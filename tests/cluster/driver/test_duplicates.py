@@ -3,13 +3,13 @@
 import pytest
 
 from rayform.cluster.driver.duplicates import Duplicates
-from rayform.cluster.driver.requests import PendingRequest, Run
+from rayform.cluster.driver.requests import ClientRun, PendingRequest
 from rayform.params import wire
 from rayform.params.outputs import CompletionOutput, RequestOutput
 
 
 def request(key=b"key"):
-    return PendingRequest(0, Run(), 0, b"", wire.PackedParams(), [], 0, 0, shared_key=key)
+    return PendingRequest(0, ClientRun(), 0, b"", wire.PackedParams(), [], 0, 0, shared_key=key)
 
 
 def encoded(*, valid=True, resampled=False):
