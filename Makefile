@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test test-gpu-host lint types
+.PHONY: demo docs quick test test-gpu-host lint types
 
 # Most installed files are never imported, so Python compiles each at its first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -36,6 +36,12 @@ test: .venv/ready
 # The host's side of the GPU path, on a driver whose kernels do nothing. It installs torch's CUDA build in the user's cache.
 test-gpu-host: .venv/ready
 	$(BIN)/python -m tests.gpu_host.null_driver -m pytest tests/gpu_host
+
+# mkdocstrings, like mypy below, reads a copy of the packages in their installed layout.
+docs: .venv/ready
+	rm -rf build/api && mkdir -p build/api && cp -r rayform build/api
+	cp -r actors cluster jobs kernels params build/api/rayform
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 lint: .venv/ready
 	$(BIN)/ruff check .

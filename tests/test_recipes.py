@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 from rayform.jobs.cli.main import main
-from tests.support.manual import RECIPES, tickets
+from tests.support.manual import BLOCKS, RECIPES, tickets
 
 
 @pytest.fixture(autouse=True)
@@ -17,17 +17,18 @@ def _tickets(tmp_path):
 
 
 def test_label_a_table(follow, capsys):
-    variables = follow(RECIPES["Label a table, and send the hard rows to a larger model"])
-    first, second, whole, unsure = (pd.read_parquet(f"out/{name}") for name in ("try-1", "try-2", "triage", "unsure"))
+    follow(RECIPES["Label a table"])
+    first, second, whole = (pd.read_parquet(f"out/{name}") for name in ("try-1", "try-2", "triage"))
     assert len(first) == 200 < len(whole)
     assert list(first["row_index"]) == list(second["row_index"]) != list(range(200))
     before, after = (int((rows["parsed"] == rows["team"]).sum()) for rows in (first, second))
     assert before < after
     assert re.findall(r"Accuracy: \S+ \((\d+) of 200\)", capsys.readouterr().out) == [str(before), str(after)]
     assert "Where to draw the line" in Path("out/try-2/_report.html").read_text(encoding="utf-8")
-    assert 0 < len(unsure) < len(whole)
-    assert set(unsure["id"]) == set(whole["id"][~variables["is_sure"]])
-    assert sorted(map(int, pd.read_parquet("labels.parquet")["id"])) == list(tickets()["id"])
+
+    report = follow(BLOCKS["report.md"])["report"]  # That page's commands read this recipe's outputs.
+    assert report["fixed"] - report["broken"] == after - before
+    assert list(pd.read_excel("tickets.xlsx")["parsed"]) == list(second["parsed"])
 
 
 def test_run_new_files_every_night(follow):
@@ -40,8 +41,8 @@ def test_run_new_files_every_night(follow):
     assert "over <bdi>2 files" in Path("out/nightly/_report.html").read_text(encoding="utf-8")
 
 
-def test_mend_the_rows_that_were_cut_off(follow, capsys):
-    *run, retry = RECIPES["Mend the rows that were cut off"]
+def test_retry_the_rows_that_were_cut_off(follow, capsys):
+    *run, retry = RECIPES["Retry the rows that were cut off"]
     follow(run)
     before = pd.read_parquet("out/products")
     follow([retry])
@@ -53,22 +54,6 @@ def test_mend_the_rows_that_were_cut_off(follow, capsys):
     main(["report", "out/products", "--json"])
     assert json.loads(capsys.readouterr().out)["valid"] == len(before)
     assert "of max_tokens, which is 64" in Path("out/products/_report.html").read_text(encoding="utf-8")
-
-
-def test_work_out_a_prompt_in_a_notebook(follow):
-    tickets()[:24].to_csv("tickets.csv", index=False)
-    variables = follow(RECIPES["Work out a prompt in a notebook"])
-    tried, whole = variables["tried"], pd.read_parquet("out/urgent")
-    assert tried.index.equals(variables["tickets"].index)
-    assert len(whole) == 24
-    assert list(tried["confidence"]) == pytest.approx(list(whole["confidence"][tried.index]), abs=0.1)
-
-
-def test_chain_two_jobs(follow):
-    follow(RECIPES["Chain two jobs"])
-    rows = pd.read_parquet("out/sorted")
-    assert list(rows["aisle_valid"]) == [True] * 20
-    assert all(parsed["product"] in text for parsed, text in zip(rows["parsed"], rows["text"], strict=True))
 
 
 def test_every_recipe_has_a_test():

@@ -13,16 +13,15 @@ import pytest
 from rayform.params.config import EngineConfig
 from tests.actors.engine.lora.support import save_adapter
 from tests.jobs.support import png
-from tests.support.manual import PYTHON_EXAMPLES, RECIPES, sections, tickets
+from tests.support.manual import BLOCKS, sections, tickets
 
 RELEASES = Path(__file__).parent
 ENGINE_ARGUMENTS = {"enable_lora": True, "max_loras": 2}
-TESTED_TODAY = [*RECIPES.values(), *([block] for _, block in PYTHON_EXAMPLES)]
 PROGRAMS = {
     f"{path.parent.name} {title}": blocks
     for path in sorted(RELEASES.glob("*/manual.md"))
     for title, blocks in sections(path).items()
-    if blocks not in TESTED_TODAY
+    if not any(set(blocks) <= set(page) for page in BLOCKS.values())
 }
 
 

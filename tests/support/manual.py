@@ -36,7 +36,20 @@ def tickets():
 
 def code_blocks(markdown):
     """Return the language and text of each code block, with the smallest SmolLM2 in place of the larger ones."""
-    return re.findall(r"^```(\w*)\n(.*?)^```", re.sub("SmolLM2-(360M|1.7B)", "SmolLM2-135M", markdown), re.M | re.S)
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", re.sub("SmolLM2-(360M|1.7B)", "SmolLM2-135M", markdown), re.M | re.S)
+    return [("python" if language == "py" else language, text) for language, text in blocks]
+
+
+def file_name(text):
+    """Return the name of the file that a block shows, which is a comment on its first line, or None."""
+    match = re.match(r"# (\S+\.(?:yaml|py))\n", text)
+    return match and match[1]
+
+
+def commands(text):
+    """Return the words of each command in a shell block."""
+    lines = (shlex.split(line, comments=True) for line in text.replace("\\\n", "").splitlines())
+    return [words for words in lines if words]
 
 
 def sections(path):
@@ -46,12 +59,7 @@ def sections(path):
 
 
 RECIPES = sections(ROOT / "docs/recipes.md")
-PYTHON_EXAMPLES = [
-    (page.name, block)
-    for page in PAGES
-    for block in code_blocks(page.read_text(encoding="utf-8"))
-    if block[0] == "python"
-]
+BLOCKS = {page.name: code_blocks(page.read_text(encoding="utf-8")) for page in PAGES}
 
 
 def start_model(**arguments):
@@ -62,7 +70,7 @@ def start_model(**arguments):
 def following(deployment, folder):
     """Yield a function that carries out blocks in `folder`, and returns the variables of their Python.
 
-    A YAML block is saved under the name in its first line. Whatever starts MODEL gets `deployment` instead.
+    A block with a file name in its first line is saved. Whatever starts MODEL gets `deployment` instead.
     """
     start, shutdown = Deployment.__init__, Deployment.shutdown
     logger, variables = logging.getLogger("rayform"), {"__name__": "__main__"}
@@ -80,13 +88,12 @@ def following(deployment, folder):
     def carry_out(blocks, **names):
         variables.update(names)
         for language, text in blocks:
-            if language == "yaml":
-                Path(text.splitlines()[0].removeprefix("# ")).write_text(text)
-            elif language in ("py", "python"):
+            if name := file_name(text):
+                Path(name).write_text(text)
+            elif language == "python":
                 exec(text, variables)
             else:
-                for line in text.replace("\\\n", "").splitlines():
-                    program, *arguments = shlex.split(line, comments=True)
+                for program, *arguments in commands(text):
                     assert program == "rayform"
                     main(arguments)
         return variables
