@@ -23,12 +23,15 @@ plugins:
           paths: [build/api] # The Makefile copies the packages there, in their installed layout.
           options:
             docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            extensions: [docs/mkdocs_hooks.py:FieldsOnly]
             filters: ["!^_"]
             heading_level: 3
+            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_if_no_docstring: true
             show_root_full_path: false
             show_root_heading: true
             show_source: false

@@ -1,8 +1,9 @@
-"""MkDocs hooks that give the site the repository's layout and the command line's help."""
+"""MkDocs hooks that give the site the repository's layout, the command line's help and a tidy API reference."""
 
 from pathlib import Path
 
 import click
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
@@ -11,6 +12,18 @@ from rayform.jobs.cli.main import rayform
 ROOT = Path(__file__).parent.parent
 PUBLISHED = ("*.md", "docs/*.md", "docs/*.png", "cluster/deploy/*")
 HELP_MARKER = "<!-- The help of each command goes here. -->"
+RECORDS = {"Settings", "ReadOptions", "TaskConfig", "EngineConfig", "Summary", "RequestOutput"}
+RECORDS |= {"StructuredOutputsParams", "PoolingParams"}
+
+
+class FieldsOnly(griffe.Extension):
+    """Hides the methods and properties of the classes in RECORDS, of which only the fields are public."""
+
+    def on_class_members(self, *, cls: griffe.Class, **_: object) -> None:
+        if cls.name in RECORDS:
+            for name, member in list(cls.members.items()):
+                if member.is_function or "property" in member.labels:
+                    cls.del_member(name)
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:

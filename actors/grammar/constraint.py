@@ -193,7 +193,7 @@ def compile_constraint(params: StructuredOutputsParams, tokenizer: Any) -> Const
 
     Raises:
         ConstraintError: The constraint is malformed, unsatisfiable or past a limit, or its source cannot supply a
-        required quote.
+            required quote.
 
     Example:
         ```python
