@@ -1,5 +1,5 @@
 // A CUDA runtime and driver whose kernels do nothing. Device memory is unreadable, so a host access crashes.
-// It counts what the host asks of the device. docs/gpus.md lists the counters and the settings.
+// It counts what the host asks of the device. docs/gpu-backend.md lists the counters and the settings.
 #define _GNU_SOURCE
 #include <cuda.h>
 #include <cuda_runtime_api.h>
