@@ -84,3 +84,4 @@ nav:
       - docs/architecture.md
       - docs/output-format.md
       - docs/gpu-backend.md
+      - CONTRIBUTING.md

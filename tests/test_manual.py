@@ -27,6 +27,7 @@ BLOCKS_RUN_ELSEWHERE = (
     "rayform run examples/invoices/job.yaml",  # The README repeats the tutorial.
     "python examples/receipts/draw.py",  # tests/test_examples.py
 )
+BENCHMARKS = "python benchmarks/"  # These need a quiet machine, and other engines to race.
 
 
 def needs_more(text):
@@ -39,7 +40,7 @@ def is_excerpt(text):
 
 
 def runs_here(language, text):
-    is_code = language in ("sh", "python", "yaml") and not text.startswith(("make ", *BLOCKS_RUN_ELSEWHERE))
+    is_code = language in ("sh", "python", "yaml") and not text.startswith(("make ", BENCHMARKS, *BLOCKS_RUN_ELSEWHERE))
     return is_code and not needs_more(text) and not is_excerpt(text)
 
 
@@ -85,7 +86,7 @@ def test_the_tutorial_ends_in_a_right_spreadsheet(follow, files):
     report = follow(RUNNABLE["tutorial.md"])["report"]
     assert (report["accuracy"], report["gold_rows"]) == (1, 2)
     assert Path("out/invoices/_report.html").exists()
-    sheet = pd.read_excel("invoices.xlsx", index_col="path")
+    sheet = pd.read_excel("invoices.xlsx", index_col="path", engine="openpyxl")
     assert list(sheet["valid"]) == [True] * 6
     first = sheet.loc["brightwater.pdf", ["parsed.number", "parsed.date", "parsed.total"]]
     assert list(first) == ["BJ-20417", datetime(2031, 3, 14), 1494]

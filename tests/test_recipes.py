@@ -28,7 +28,7 @@ def test_label_a_table(follow, capsys):
 
     report = follow(BLOCKS["report.md"])["report"]  # That page's commands read this recipe's outputs.
     assert report["fixed"] - report["broken"] == after - before
-    assert list(pd.read_excel("tickets.xlsx")["parsed"]) == list(second["parsed"])
+    assert list(pd.read_excel("tickets.xlsx", engine="openpyxl")["parsed"]) == list(second["parsed"])
 
 
 def test_run_new_files_every_night(follow):

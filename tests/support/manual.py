@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shlex
+import sys
 from pathlib import Path
 from unittest import mock
 
@@ -107,3 +108,6 @@ def following(deployment, folder):
     ):
         yield carry_out
     logger.setLevel(level)
+    for file in Path(folder).rglob("*.py"):  # The next folder may have its own module of this name.
+        if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
+            del sys.modules[file.stem]

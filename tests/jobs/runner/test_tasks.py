@@ -1,27 +1,18 @@
 """Quotes, long texts and calibration in jobs and datasets, on real Ray with a tiny model on two replicas."""
 
 import json
-import re
-import shlex
 from itertools import pairwise
-from pathlib import Path
 
-import click
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 import ray.data
 
 from rayform import LLM, BatchJob
-from rayform.jobs.cli import flags
-from rayform.jobs.runner.plan import Plan
-from rayform.jobs.runner.settings import Settings
 from tests.actors.engine.support import save_tiny
 from tests.jobs.steps.test_answering import LABELS, QUOTE, SCORED, logbook, probabilities
-from tests.jobs.store.test_folder import added_types
 from tests.jobs.support import numbered, output, shard_files, write_input
 
-ROOT = Path(__file__).parents[3]
 QUOTES = {"type": "array", "items": QUOTE | {"maxLength": 12}, "minItems": 1}
 QUOTING = {"max_tokens": 24, "structured_outputs": {"json": QUOTES, "finish_within_max_tokens": True}}
 
@@ -105,29 +96,3 @@ def test_a_dataset_is_calibrated_as_a_whole(llm):
     means = np.log(probabilities(rows)).mean(axis=0)
     np.testing.assert_allclose(means, means[0], atol=1e-4)  # No label is favoured any more.
     assert not dataset.context.execution_options.preserve_order
-
-
-def plan_of_the_command_in(page, output):
-    command = re.search(r"```sh\n(.*?)```", page, re.DOTALL)[1].replace("\\\n", "")
-    known = flags.job_flags()
-    context = click.Command("run", params=list(known)).make_context(
-        "run", shlex.split(command)[2:], allow_extra_args=True
-    )
-    arguments = flags.job_arguments(Path(context.args[0]) if context.args else None, known, context.params)
-    return Plan(Settings.from_arguments(arguments | {"output": output}))
-
-
-def test_the_manuals_job_for_labels_is_sound(monkeypatch, tmp_path):
-    monkeypatch.chdir(ROOT)
-    page = Path("docs/labels.md").read_text(encoding="utf-8")
-    assert Path("examples/labels/job.yaml").read_text() in page
-    assert "confidence" in added_types(plan_of_the_command_in(page, tmp_path))
-
-
-def test_the_manuals_job_for_long_texts_is_sound(monkeypatch, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/long-texts.md").read_text(encoding="utf-8")
-    Path("terms.py").write_text(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1])
-    Path("contracts").mkdir()
-    Path("contracts/lease.txt").write_text("Ann lets her boat to Bob.")
-    assert {"spans", "chunks"} < added_types(plan_of_the_command_in(page, tmp_path / "out")).keys()
