@@ -1,4 +1,4 @@
-"""What to tell a user whose GPU cannot be used, or runs slower than it could."""
+"""Diagnoses why a GPU cannot be used or runs slower than it could, and words the remedy for the user."""
 
 import importlib.util
 import logging
@@ -12,17 +12,17 @@ from pathlib import Path
 import torch
 
 fallbacks = logging.getLogger("rayform.fallbacks")
-"""A worker keeps what this logs for `LLM.stats()` and a job's summary, whatever the level of logging."""
+"""The logger for slow paths. Workers keep its messages for `LLM.stats()` and a job's summary, at any log level."""
 fallbacks.setLevel(logging.WARNING)
 
 DRIVER_FILE = Path("/proc/driver/nvidia/version")
 LEAST_DRIVERS = {12: 525, 13: 580}
-"""By CUDA's major version. A driver runs any minor version of its own."""
+"""The oldest NVIDIA driver for each major CUDA version. A driver runs every minor version of its major one."""
 CUDA_12_WHEELS = "https://download.pytorch.org/whl/cu126"
 
 
 def why_no_gpu() -> str:
-    """`torch.cuda.is_available` only warns of the cause, and only once."""
+    """Return a message that explains why torch finds no GPU. `torch.cuda.is_available` only warns, and only once."""
     if torch.version.cuda is None:
         return f"torch {torch.__version__} on this worker is built without CUDA; install a CUDA build of torch"
     try:
@@ -50,7 +50,7 @@ def _old_driver(supported: int, needed: str) -> str:
 
 
 def remedy_for_kernels() -> str:
-    """Triton builds its launcher with a C compiler, against Python's headers."""
+    """Return advice for when the GPU kernels fail. Triton needs a C compiler and Python's headers."""
     if not importlib.util.find_spec("triton"):
         return "install Triton on the workers: pip install triton"
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):

@@ -25,11 +25,11 @@ from .ranks import Ranks
 
 SIZES = (1, 2, 4, 8, *range(16, 256, 16), *range(256, 1025, 64))
 TOLERANCE = 0.01
-"""A replay runs the very kernels that were launched, so only the order of a sum across ranks may differ."""
+"""The relative error allowed in a replay. It runs the same kernels, so only sums across ranks may differ."""
 
 
 class Recorder:
-    """Its graphs share their memory, since only one runs at a time."""
+    """Records CUDA graphs into one shared memory pool, which is safe since only one runs at a time."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
@@ -46,7 +46,11 @@ class Recorder:
 
 
 class CudaGraphs:
-    """The model returns its states in a buffer of its own. After `pages`, a page of each kind takes the padding."""
+    """Records and replays a model's forward pass as CUDA graphs, one for each padded step size.
+
+    The model must return its states in a fixed buffer. Padding tokens write to an extra page of each cache kind, after
+    the first `pages`.
+    """
 
     def __init__(
         self, model: Model, kernels: CudaKernels, layout: PageLayout, pages: int, max_sequences: int, max_blocks: int
@@ -67,11 +71,11 @@ class CudaGraphs:
         self._replays: list[tuple[Callable[[], None], Tensor]] = []
 
     def rehearse(self, max_tokens: int) -> None:
-        """Launch what the largest graph would hold, which shows how much memory the graphs keep to themselves."""
+        """Run the largest graph's step without recording it, so that the graphs' memory can be measured."""
         self._model.forward(self._load(self._example(0), min(SIZES[-1], max_tokens)))
 
     def record(self, max_tokens: int, ranks: Ranks) -> None:
-        """If any graph fails on any rank, there are none."""
+        """Record and check a graph for each size. If any fails on any rank, warn and use no graphs."""
         recorder = Recorder()
         # The largest goes first, so that the others fit in its memory.
         for size in sorted({min(size, max_tokens) for size in SIZES}, reverse=True):
@@ -87,7 +91,7 @@ class CudaGraphs:
         return self._load(inputs, self._sizes[bisect_left(self._sizes, len(inputs.tokens))])
 
     def replay(self, inputs: ModelInput) -> Tensor:
-        """The step that was loaded last."""
+        """Replay the graph for `inputs`, which `load` must have just loaded, and return the states for its logits."""
         replay, states = self._replays[bisect_left(self._sizes, len(inputs.tokens))]
         replay()
         return states[: len(inputs.logit_rows)]
@@ -113,7 +117,7 @@ class CudaGraphs:
         return ranks.first_fault(None if matches else f"a replay of {size} tokens gives other results")
 
     def _example(self, token: int) -> ModelInput:
-        """Its blocks are in the cache's first pages, which nobody holds yet."""
+        """Build a one-token step. Its blocks are in the cache's first pages, which no sequence holds yet."""
         blocks = {kind: np.array([block]) for kind, block in self._layout.blocks_in_pages(0).items()}
         return made_up_input(np.array([token]), np.zeros(1, np.int64), np.arange(2), blocks)
 
@@ -133,7 +137,7 @@ class CudaGraphs:
 
 
 def _pad(batch: Batch, size: int, spare_block: int) -> Batch:
-    """The padding is one more sequence, all of whose tokens stand at position 0 of the spare block."""
+    """Pad a batch to `size` tokens with one more sequence, whose tokens are all at position 0 of `spare_block`."""
     if len(batch.positions) == size:
         return batch
     tables = np.concatenate([batch.block_tables, np.full_like(batch.block_tables[:1], spare_block)])

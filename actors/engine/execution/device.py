@@ -1,4 +1,4 @@
-"""The kernels, the number type and the size of a step that suit a device."""
+"""Chooses the kernels, the dtype and the step size for a device."""
 
 import torch
 
@@ -46,7 +46,7 @@ def default_step_tokens(device: torch.device) -> int:
 
 
 def step_tokens(config: EngineConfig, kernels: Kernels, max_model_len: int) -> int:
-    """The most tokens that one step computes."""
+    """Return the most tokens that one step computes."""
     default = default_step_tokens(kernels.device)
     if config.enable_chunked_prefill:
         return config.max_num_batched_tokens or default

@@ -1,4 +1,4 @@
-"""How a model would run and what memory it would need, from its config alone."""
+"""Estimates how a model would run and how much memory it would need, from its config alone."""
 
 from dataclasses import dataclass
 
@@ -16,12 +16,12 @@ from ..models.tensor_parallel import TensorParallel
 
 @dataclass(frozen=True)
 class Estimate:
-    """For each rank, in the number type of the checkpoint unless `dtype` names another."""
+    """A model's estimated memory per rank, in the checkpoint's dtype unless the config names another."""
 
     is_fused: bool
     dtype: str
     quantization: str | None
-    """In words."""
+    """A description of the quantization for users, or None for dense weights."""
     weight_bytes: int
     caches: list[LayerCache]
 

@@ -1,4 +1,4 @@
-"""Starting on a GPU: kernels that have proved themselves on it, and the memory that it has to spare."""
+"""GPU start-up: self-checks the kernels, and measures the memory that is left for the KV cache."""
 
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ from .advice import fallbacks, remedy_for_kernels, why_no_gpu
 from .ranks import Ranks
 
 LEAST_UNUSED_BYTES = 2**29
-"""For what torch does not count: the driver's own copy of each graph, code that loads late, and fragmentation."""
+"""Kept free for what torch does not count: the driver's copy of each graph, late-loading code and fragmentation."""
 
 
 class Blueprint(Protocol):
@@ -61,27 +61,30 @@ def checked_kernels(device: torch.device, dtype: torch.dtype, loader: Blueprint,
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         fallbacks.warning(
             f"Triton uses no tensor cores on the {torch.cuda.get_device_name(device)}, so only dense layers have them; "
-            "for long prompts, experts or quantised weights, use an L4, an A10G or a later GPU"
+            "for long prompts, experts or quantized weights, use an L4, an A10G or a later GPU"
         )
     return kernels
 
 
 def spare_bytes(config: EngineConfig) -> int:
-    """What is free, less the share of the GPU that gpu_memory_utilization leaves to others."""
+    """Return the GPU's free memory, minus the share that gpu_memory_utilization leaves to others."""
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info()
     return int(free - total * (1 - config.gpu_memory_utilization))
 
 
 def cache_bytes(config: EngineConfig, largest_step: Callable[[], object], set_aside: int) -> int:
-    """What is left for the KV cache. The share that gpu_memory_utilization leaves unused is the only reserve."""
+    """Return the GPU memory left for the KV cache, after the activations of `largest_step` and `set_aside` bytes.
+
+    The only reserve is the share that gpu_memory_utilization leaves unused, raised to LEAST_UNUSED_BYTES.
+    """
     activations = peak_bytes(largest_step)
     unused = int(torch.cuda.mem_get_info()[1] * (1 - config.gpu_memory_utilization))
     return spare_bytes(config) - activations - set_aside - max(LEAST_UNUSED_BYTES - unused, 0)
 
 
 def peak_bytes(work: Callable[[], object]) -> int:
-    """The most that it holds for a while, above what it keeps."""
+    """Run `work`, and return its peak GPU memory above what stays allocated afterwards."""
     torch.cuda.reset_peak_memory_stats()
     work()
     return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()

@@ -1,4 +1,4 @@
-"""Whether a model's weights fit its device, and how large its cache is."""
+"""Checks that a model's weights fit its device, and sizes the KV cache."""
 
 import os
 from collections.abc import Callable
@@ -21,7 +21,7 @@ OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def require_room(config: EngineConfig, kernels: Kernels, needed: int) -> None:
-    """Refuse weights of so many bytes if they cannot fit, before any are read."""
+    """Raise InputError if `needed` bytes of weights cannot fit on the device. Call it before any are read."""
     if kernels.device.type == "cuda":
         room, limit = gpu.spare_bytes(config), f"gpu_memory_utilization={config.gpu_memory_utilization} leaves"
         advice = "raise tensor_parallel_size, or use a smaller model or larger GPUs"
@@ -45,7 +45,7 @@ def cache_pages(
     largest_step: Callable[[], None],
     set_aside: int = 0,
 ) -> int:
-    """How many pages the cache gets, once the weights are loaded. On a GPU, `set_aside` bytes are claimed later."""
+    """Return how many pages the KV cache gets, once the weights are loaded. A GPU keeps `set_aside` bytes free."""
     budget, remedy = config.kv_cache_memory_bytes, "set kv_cache_memory_bytes to at least {}"
     if budget is None and kernels.device.type == "cuda":
         budget = gpu.cache_bytes(config, largest_step, set_aside)
@@ -66,7 +66,7 @@ def cache_pages(
 
 
 def host_bytes() -> int:
-    """The machine's memory, or the limit of this process's container or of any cgroup above it."""
+    """Return the machine's memory, or the lowest limit of this process's cgroup and its ancestors if that is less."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
         _, controllers, path = line.split(":", 2)

@@ -1,4 +1,4 @@
-"""One shard of the model and its cache, on one device."""
+"""Runs one tensor-parallel rank of a model, with its KV cache, on one device."""
 
 import gc
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
@@ -31,22 +31,22 @@ if TYPE_CHECKING:
     from .cuda_graphs import CudaGraphs
 
 REHEARSED_CONTEXT = 2**17
-"""Some models have millions of tokens, over which one step would take minutes."""
+"""The longest context for memory profiling. One step over millions of tokens would take minutes."""
 
 
 class LateTokens(NamedTuple):
-    """Those of a step that the step before it draws. The host has not seen them."""
+    """Input tokens that the previous step sampled on the device, and that the host has not read yet."""
 
     drawn: Tensor
     rows: dict[int, int]
-    """By its place in the step, where each is among the drawn."""
+    """Maps each such token's index in the step to its index in `drawn`."""
 
 
 class ModelRunner:
     def __init__(
         self, config: EngineConfig, checkpoint: Checkpoint, images: ImageProcessor, set_aside: int = 0
     ) -> None:
-        """The caller is going to claim `set_aside` bytes of a GPU."""
+        """Load the model, allocate its cache and record CUDA graphs, leaving `set_aside` bytes of a GPU free."""
         self._config, self._checkpoint = config, checkpoint
         self._ranks = ranks = Ranks(config.tensor_parallel_size)
         loader, context = Loader(config, checkpoint, ranks), checkpoint.max_model_len
@@ -74,8 +74,9 @@ class ModelRunner:
                 cache_pages(config, kernels, self.layout, context, self.widest, self._largest_step, set_aside)
             )
             self.context = self.layout.longest_sequence(self.pages, context, self.widest)
-            """The model's, or what the cache can hold."""
-            self._memory = self._new_cache(self.pages + graphed * len(self.layout.kinds))  # Graphs pad into pages.
+            """The longest sequence: the model's context, or what the cache can hold if that is less."""
+            # Extra pages take the graphs' padding.
+            self._memory = self._new_cache(self.pages + graphed * len(self.layout.kinds))
             self._graphs = self._new_graphs(self.pages, self.context) if graphed else None
             if self._graphs:
                 self._graphs.record(self.max_tokens, ranks)
@@ -87,7 +88,7 @@ class ModelRunner:
             ) from error
 
     def forward(self, inputs: ModelInput, late: LateTokens | None = None) -> Tensor:
-        """On a GPU this returns once the work is queued."""
+        """Run the forward pass on all ranks, and return the states for the logits. A GPU only queues the work."""
         self._ranks.announce((inputs, late is not None))
         return self._run(inputs, late, shares_tokens=late is not None)
 
@@ -111,7 +112,7 @@ class ModelRunner:
         return graphs.replay(inputs) if graphs else self.model.forward(step)
 
     def _load(self, loader: Loader) -> bool:
-        """False, and no model, if dtype="auto" has become float16 and the model's values do not fit in it."""
+        """Load and warm up the model. Return False, keeping none, if dtype="auto" chose float16 and it overflows."""
         config, kernels, tower = self._config, self.kernels, self.tower
         tower_bytes = tower.parameter_count * kernels.dtype.itemsize if tower else 0
         require_room(config, kernels, loader.weight_bytes(kernels.dtype) + tower_bytes)
@@ -141,13 +142,15 @@ class ModelRunner:
         return bind(self.model.caches, self.layout, pages, self.kernels)
 
     def _largest_step(self) -> None:
-        """The most tokens, at the end of the longest context, with the most logits. Only its memory matters."""
+        """Run a worst-case step to measure peak memory: the most tokens and logits, at the end of the
+        longest context.
+        """
         if self.tower:
             self.tower.rehearse()
         context, tokens = min(self._checkpoint.max_model_len, REHEARSED_CONTEXT), np.arange(self.widest)
         length, rows = min(context, len(tokens)), tokens[: self._config.max_num_seqs]
         starts = np.append(tokens[::length], len(tokens))
-        # They are in the probe's cache, which is still bound.
+        # These blocks are in the probe's cache, which is still bound.
         blocks = {kind: np.full(len(starts) - 1, block) for kind, block in self.layout.blocks_in_pages(0).items()}
         inputs = made_up_input(np.zeros_like(tokens), context - length + tokens % length, starts, blocks)
         inputs.logit_rows = rows

@@ -1,4 +1,4 @@
-"""From the scheduler's chunks to the model's input."""
+"""Packs the scheduler's chunks into the model's input."""
 
 from itertools import pairwise
 
@@ -21,7 +21,7 @@ def pack(
     cache: CacheManager,
     adapters: AdapterLimit[Sequence] | None = None,
 ) -> ModelInput:
-    """Lay the chunks end to end, each with its draft. Their rows of logits come in the same order."""
+    """Concatenate the chunks' tokens, each followed by its draft tokens. Rows of logits come in the same order."""
     tokens: list[int] = []
     places: list[int] = []
     logit_rows: list[int] = []
@@ -48,7 +48,7 @@ def pack(
 
 
 def shown_images(sequence: Sequence, count: int) -> list[Image]:
-    """Those that have tokens in a chunk."""
+    """Return the images that have tokens among the sequence's next `count`."""
     runs = sequence.images.within(sequence.computed, sequence.computed + count) if sequence.images else ()
     return [run.image for run in runs]
 
@@ -98,7 +98,10 @@ def _tables(chunks: list[Chunk], kind: int, positions: Integers, starts: Integer
 
 
 def _states(chunks: list[Chunk], starts: Integers) -> StateBatch:
-    """A chunk that ends at a snapshot leaves its state only there, and the next one starts from it."""
+    """Build the batch that tells recurrent layers where each sequence's state is read and written.
+
+    A chunk that ends at a snapshot writes its state only there, and the next chunk starts from it.
+    """
     sources, targets = np.full(len(chunks), NO_STATE), np.full(starts[-1], NO_STATE)
     for row, (sequence, count) in enumerate(chunks):
         own, first = sequence.allocation, sequence.computed

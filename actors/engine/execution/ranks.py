@@ -1,4 +1,4 @@
-"""The ranks that share one copy of a model, and all that passes between them."""
+"""Communication between the tensor-parallel ranks that share one copy of a model."""
 
 from datetime import timedelta
 from typing import Any
@@ -14,7 +14,7 @@ NEVER = timedelta(days=3650)
 
 
 class Ranks(TensorParallel):
-    """The members of torch.distributed's default group. Rank 0 leads, and all make the same calls in the same order."""
+    """The ranks in torch.distributed's default group. Rank 0 leads, and all make the same calls in the same order."""
 
     def __init__(self, size: int = 1) -> None:
         super().__init__(size)
@@ -36,7 +36,7 @@ class Ranks(TensorParallel):
         return int(values)
 
     def first_fault(self, fault: str | None) -> str | None:
-        """That of any rank, so that all fall back together."""
+        """Return the first error message that any rank passed, or None, so that all ranks fall back together."""
         faults = [fault] * self.size
         if self.size > 1:
             dist.all_gather_object(faults, fault, self._hosts)
@@ -52,6 +52,6 @@ class Ranks(TensorParallel):
         return message[0]
 
     def broadcast(self, values: torch.Tensor) -> None:
-        """In place, from rank 0's device to the others'."""
+        """Copy `values` from rank 0's device to the other ranks', in place."""
         if self.size > 1:
             dist.broadcast(values, 0)

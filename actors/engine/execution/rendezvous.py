@@ -17,14 +17,17 @@ from .advice import fallbacks
 from .gpu import find_gpu
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
-"""Ranks wait for work and for each other's weights in another group. Here, one waits at most for another to compile."""
+"""The longest wait in a collective, as for a rank that compiles. Waits for work and weights use another group."""
 LINK_SECONDS = 120
 LINK_VALUES = 2**22
-"""Enough for NCCL to use the protocol and all the channels of a large step."""
+"""The size of the link test: enough for NCCL to use the protocol and all the channels of a large step."""
 
 
 def join_ranks(config: EngineConfig, rank: int, port: int, listener: socket.socket | None) -> None:
-    """Rank 0 has the `listener` on `port`. All ranks are on one node, so nothing listens beyond loopback."""
+    """Join this rank to its replica's process group, and test the link between GPUs.
+
+    Rank 0 passes its `listener` on `port`. All ranks are on one node, so nothing listens beyond loopback.
+    """
     for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
     size = config.tensor_parallel_size
@@ -42,7 +45,7 @@ def join_ranks(config: EngineConfig, rank: int, port: int, listener: socket.sock
         )
         prove_sum(rank, size, device)
 
-    store.set(f"ready {rank}", "")  # The time that another rank takes to start is not the link's.
+    store.set(f"ready {rank}", "")  # A rank's slow start must not count against the link's deadline.
     store.wait([f"ready {other}" for other in range(size)], COLLECTIVE_TIMEOUT)
     within_deadline(link, size)
     # Every rank sees all the replica's GPUs, with its own first.
@@ -54,7 +57,7 @@ def join_ranks(config: EngineConfig, rank: int, port: int, listener: socket.sock
 
 
 def prove_sum(rank: int, size: int, device: torch.device) -> None:
-    """A broken peer-to-peer link hangs, or silently drops what is written to it."""
+    """Check that an all-reduce gives the right sum. A broken peer-to-peer link hangs, or silently drops writes."""
     values = torch.full((LINK_VALUES,), rank + 1.0, device=device)
     dist.all_reduce(values)
     if not (values == size * (size + 1) / 2).all():
@@ -62,7 +65,10 @@ def prove_sum(rank: int, size: int, device: torch.device) -> None:
 
 
 def within_deadline(link: Callable[[], None], size: int) -> None:
-    """On a thread of its own, since a call that hangs in NCCL cannot be interrupted."""
+    """Run `link`, and raise RunError if it fails or takes over LINK_SECONDS.
+
+    It runs on its own thread, since a call that hangs in NCCL cannot be interrupted.
+    """
     linked: Future[None] = Future()
 
     def run() -> None:

@@ -1,4 +1,4 @@
-"""Steps like a job's, in which the GPU's kernels time their tiles."""
+"""Runs synthetic steps like a job's, so that the GPU kernels can autotune their tile sizes."""
 
 from dataclasses import replace
 
