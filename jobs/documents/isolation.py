@@ -37,7 +37,7 @@ class _Child:
             raise RunError(f"a document parser did not start (exit status {self.process.wait()})") from None
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-        """Return the function's result, or the exception to raise."""
+        """Call the function in the child process. Return its result, or the exception for the caller to raise."""
         try:
             self._connection.send((function, arguments, limits.MAX_CPU_SECONDS))
             if self._connection.poll(limits.MAX_WAIT_SECONDS):
@@ -67,7 +67,10 @@ _idle: list[_Child] = []
 
 
 def isolated(function: Callable[..., T], *arguments: Any) -> T:
-    """Call a module-level function in a child process. Any failure of the call is an InputError with the cause."""
+    """Call a module-level function in a child process and return its result.
+
+    Raises InputError with the cause if the call fails, or RunError if the parser is missing or does not start.
+    """
     with _slots:
         child = _take_idle() or _Child()
         result = child.call(function, arguments)
@@ -92,7 +95,7 @@ def _close_idle() -> None:
 
 
 def serve() -> None:
-    """Answer the parent's calls until it goes away. This is the child's main function."""
+    """Run the child process's main loop: answer the parent's calls until the connection closes."""
     with suppress(ValueError):  # The process has a lower limit already.
         resource.setrlimit(resource.RLIMIT_AS, (limits.MAX_MEMORY_BYTES, limits.MAX_MEMORY_BYTES))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,4 +1,4 @@
-"""Where each character of a PDF's text stands on its page."""
+"""The bounding box of each character of a PDF's text, used to locate a span of the text on its page."""
 
 import bisect
 import itertools
@@ -7,14 +7,17 @@ from collections.abc import Sequence
 
 SCALE = 2**16 - 1
 CHARACTER = struct.Struct("<4H")
-"""A layout has one of these for each character of the text: left, top, right and bottom, in 1/SCALE of the page."""
+"""A layout has one entry for each character of the text: left, top, right and bottom, in 1/SCALE of the page."""
 NO_BOX = bytes(CHARACTER.size)
-"""The entry of white space."""
+"""The layout entry of white space other than a line break."""
 LINE_BREAK = CHARACTER.pack(SCALE, SCALE, 0, 0)
 
 
 def locate(pages: Sequence[int], layout: bytes, start: int, end: int) -> tuple[int, list[list[float]]]:
-    """Return the page on which a span of the text starts, from 1, and a box for each of its lines on that page."""
+    """Return the page (from 1) on which text[start:end] starts, and a box for each of its lines on that page.
+
+    `pages` holds each page's offset in the text. A box is [left, top, right, bottom], in fractions of the page.
+    """
     page = bisect.bisect_right(pages, start)
     end, boxes = min([end, *pages[page : page + 1]]), []
     entries = filter(any, CHARACTER.iter_unpack(layout[start * CHARACTER.size : end * CHARACTER.size]))

@@ -1,4 +1,4 @@
-"""HTML as Markdown that keeps headings, lists and tables. Inline marks and escapes are left out, for quoting."""
+"""Converts HTML to Markdown with headings, lists and tables. Inline marks and escapes would break quotes."""
 
 import re
 import warnings
@@ -11,6 +11,7 @@ _INLINE = ["a", "b", "strong", "i", "em", "code", "kbd", "samp", "img", "video"]
 
 
 def markdown(html: str) -> str:
+    """Convert the visible text of an HTML page to Markdown, without inline formatting or escapes."""
     with warnings.catch_warnings(action="ignore", category=UnusualUsageWarning):
         soup = BeautifulSoup(html, "lxml", huge_tree=True)
     for tag in soup.select(_UNSEEN):

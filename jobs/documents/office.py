@@ -1,4 +1,4 @@
-"""Word and PowerPoint files as Markdown. anydoc's own Markdown has inline marks and escapes, which break quotes."""
+"""Converts Word and PowerPoint to Markdown. anydoc's own Markdown has inline marks and escapes, which break quotes."""
 
 import io
 import re
@@ -18,7 +18,7 @@ _ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 
 
 def markdown(content: bytes) -> str:
-    """Return the page headers, the body, the footnotes and the page footers."""
+    """Convert a Word or PowerPoint file to Markdown: its page headers, body, footnotes and page footers, in order."""
     if content.startswith(b"\xd0\xcf\x11\xe0"):
         raise InputError("it is encrypted, or in the format of Office 2003; save a current copy without a password")
     archive = zipfile.ZipFile(io.BytesIO(content))
@@ -90,7 +90,7 @@ def _table(table: anydoc.Table) -> str:
 
 
 def _margin_text(archive: zipfile.ZipFile, kind: str) -> str:
-    """Return the distinct lines of Word's headers or footers. anydoc skips them, and a letterhead stands there."""
+    """Return the distinct lines of a Word file's headers or footers. anydoc skips them, but they hold letterheads."""
     parts = [name for name in sorted(archive.namelist()) if re.fullmatch(rf"word/{kind}\d*\.xml", name)]
     lines = (
         "".join(node.text or " " for run in _runs(paragraph) for node in run if node.tag.endswith(_TEXT_TAGS))

@@ -1,4 +1,4 @@
-"""What the rest of rayform calls to read a document. The parsers are imported and run only in child processes."""
+"""The entry points for reading a document. The parsers are imported and run only in child processes."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +11,8 @@ MAX_SIDE_PIXELS = 2400
 
 
 class Document(NamedTuple):
+    """A parsed document's text and, for a PDF, the position of that text on the pages."""
+
     text: str
     pages: list[int] | None = None
     """For a PDF, the offset in `text` at which each page starts."""
@@ -35,7 +37,7 @@ def render_pages(
     max_pages: int = limits.MAX_PAGES,
     max_side: int = MAX_SIDE_PIXELS,
 ) -> list[bytes]:
-    """Return PNG files of a PDF's pages: those with these numbers, from 1, or all. A bad file is an InputError."""
+    """Render a PDF's pages as PNG files: the pages in `numbers` (from 1), or all. A bad file is an InputError."""
     return isolated(_render, content, numbers, max_pages, max_side)
 
 

@@ -1,4 +1,4 @@
-"""The text, layout and pictures of a PDF's pages, through PDFium. Call these only in a child process."""
+"""Extracts a PDF's text and layout and renders its pages, through PDFium. Use it only in a child process."""
 
 import ctypes
 import io
@@ -25,7 +25,7 @@ Box = tuple[float, float, float, float]
 
 
 def read(content: bytes) -> tuple[str, list[int], bytes]:
-    """Return the text, the offset at which each page starts, and the layout. A scan's text is empty."""
+    """Return a PDF's text, the offset at which each page starts, and each character's box. A scan's text is empty."""
     texts, layouts = [], []
     with closing(_open(content)) as pdf:
         for index in range(len(pdf)):
@@ -40,7 +40,7 @@ def read(content: bytes) -> tuple[str, list[int], bytes]:
 
 
 def render(content: bytes, numbers: Sequence[int] | None, max_pages: int, max_side: int) -> list[bytes]:
-    """Return PNG files of the pages with these numbers, from 1, or of every page."""
+    """Render a PDF's pages as PNG files: the pages in `numbers` (from 1), or all if it is None."""
     files = []
     with closing(_open(content)) as pdf:
         indexes = range(len(pdf)) if numbers is None else [number - 1 for number in numbers]
@@ -108,7 +108,7 @@ def _characters(page: pdfium.PdfPage) -> Iterator[tuple[str, bytes]]:
 
 
 def _upright_text(page: pdfium.PdfPage) -> pdfium.PdfTextPage:
-    """Turn the page so that most of its text is upright. PDFium jumbles the words of text that is not."""
+    """Rotate the page so that most of its text is upright, and return that text. PDFium jumbles rotated text."""
     text_page = page.get_textpage()
     angles = [raw.FPDFText_GetCharAngle(text_page, index) for index in range(0, text_page.count_chars(), 7)]
     rotation = statistics.mode(-round(angle / math.tau * 4) % 4 * 90 for angle in angles or [0])

@@ -20,16 +20,18 @@ Features = Any
 
 @dataclass
 class Classifier:
+    """A logistic regression that predicts a text's label from its embedding or its n-gram counts."""
+
     ngrams: NDArray[np.int64]
     """The hashes of the n-grams that have weights, ascending. A classifier of embeddings has none."""
     idf: NDArray[np.float32]
-    """Each one's inverse document frequency, and last that of any other n-gram."""
+    """The inverse document frequency of each of `ngrams`, and then one value for all unknown n-grams."""
     weights: NDArray[np.float32]
     bias: NDArray[np.float32]
 
     @classmethod
     def fit(cls, features: Features, labels: NDArray[np.int64], classes: int) -> Self:
-        """Train on rows whose labels are numbers below `classes`."""
+        """Train a classifier on one row of `features` for each label. Labels are integers below `classes`."""
         ngrams, counts = np.unique(features.indices if sparse.issparse(features) else [], return_counts=True)
         kept = np.sort(np.argsort(-counts, kind="stable")[:MAX_NGRAMS])
         idf = 1 + np.log((1 + len(labels)) / (1 + np.append(counts[kept], 0)))
@@ -56,7 +58,10 @@ class Classifier:
         return cls(**np.load(io.BytesIO(content), allow_pickle=False))
 
     def _scaled(self, features: Features) -> Features:
-        """Give each row unit length. Unknown n-grams count toward it, so an unfamiliar text gets weak scores."""
+        """Scale each row to unit length, after TF-IDF for n-grams.
+
+        Unknown n-grams count toward the length, so an unfamiliar text gets weak scores.
+        """
         if not sparse.issparse(features):
             return features / np.maximum(np.linalg.norm(features, axis=1, keepdims=True), 1e-12)
         columns, unknown = np.searchsorted(self.ngrams, features.indices), len(self.ngrams)
@@ -68,7 +73,10 @@ class Classifier:
 
 
 def _regression(rows: Features, labels: NDArray[np.int64]) -> tuple[Any, Any]:
-    """Return the weights and the bias. The best weights lie in the span of the rows, which is far smaller to search."""
+    """Fit a logistic regression, and return its weights and bias.
+
+    The best weights lie in the span of the rows, which is far smaller to search than the space of all features.
+    """
     from sklearn.linear_model import LogisticRegression  # Only training needs it, and it is slow to load.
     from sklearn.utils.extmath import safe_sparse_dot
 

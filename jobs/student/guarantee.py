@@ -1,4 +1,4 @@
-"""What was promised about a student, what its test saw, and which rows it may therefore answer."""
+"""The statistical guarantee for a student: its targets, its test results, and the thresholds for answering a row."""
 
 import json
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 RISK = 0.05
-"""The chance that any of the promises for one run fails."""
+"""The highest allowed probability that any guarantee of one run fails."""
 STUDENT = "student"
 """The `answered_by` of a student's rows."""
 
@@ -14,19 +14,19 @@ _SHOWN_LABELS = 5
 
 
 class RecallTest(msgspec.Struct):
-    """The test of one label's `min_recall`."""
+    """One label's `min_recall` target, and the result of testing the student against it."""
 
     min_recall: float
     rows: int = 0
-    """The test rows to which the model gave the label."""
+    """The number of test rows to which the model gave the label."""
     misses: int = 0
-    """Those of them on which the student is sure of another."""
+    """How many of `rows` the student confidently gave another label."""
     ceiling: float | None = None
     """The student gives another label only where its log-probability for this one is lower. None is no limit."""
 
 
 class Guarantee(msgspec.Struct, kw_only=True):
-    """The promises for the rows of a first run or of one append, and the outcome of their test."""
+    """A student's agreement and recall targets and its test results, for the rows of a first run or of one append."""
 
     step: str
     first_row: int = 0
@@ -36,21 +36,21 @@ class Guarantee(msgspec.Struct, kw_only=True):
     training_rows: int = 0
     test_rows: int = 0
     sure_rows: int = 0
-    """The test rows that the student is sure enough of to answer."""
+    """The number of test rows on which the student is confident enough to answer."""
     disagreements: int = 0
-    """Those of them to which the model gave another label, or none."""
+    """How many of `sure_rows` got another label, or no valid answer, from the model."""
     min_margin: float | None = None
     """The student answers only where its two likeliest labels' log-probabilities differ by more. None is no limit."""
     rare_labels: list[str] = []
     """The labels that could lose most of their rows while `min_agreement` holds, rarest first."""
     unused_because: str | None = None
-    """Why the model answers every row, if it does."""
+    """The reason why the student is not used and the model answers every row. None if the student is used."""
 
     def covers(self, row: int | None) -> bool:
         return row is not None and self.first_row <= row <= self.last_row
 
     def lines(self) -> Iterator[str]:
-        """Describe the promises and the test to a user."""
+        """Yield sentences that describe the guarantee and its test results to a user."""
         scope = f"rows {self.first_row:,} to {self.last_row:,}"
         if self.unused_because:
             yield f"In {scope}, the model answered all, because {self.unused_because}."

@@ -26,7 +26,7 @@ def ngram_counts(texts: Sequence[str]) -> sparse.csr_array:
 
 
 def _keys(units: NDArray[np.uint64], lengths: list[int], sizes: tuple[int, int]) -> Iterator[NDArray[np.int64]]:
-    """Yield the n-grams of each size, as the text's number followed by the n-gram's hash."""
+    """Yield an array of keys for each n-gram size. A key has the text's index in its high bits, then the hash."""
     owners, hashes = np.repeat(np.arange(len(lengths)), lengths), units * _MULTIPLIER
     for size in range(1, sizes[1] + 1):
         if size > 1:

@@ -26,7 +26,7 @@ Floats = NDArray[np.float64]
 
 
 class Rows(Protocol):
-    """The rows of one run, by their positions."""
+    """The input rows of one run, addressed by position, with their features and the model's labels."""
 
     size: int
     capacity: int
@@ -34,16 +34,19 @@ class Rows(Protocol):
     label_names: list[str]
 
     def load(self, positions: Integers) -> Integers:
-        """Read rows in place of those read before. Return the positions of those that reach the step, in this order."""
+        """Load rows in place of the previous ones. Return the positions that reach the step, in the given order."""
 
     def features(self, positions: Integers) -> Features: ...
 
     def labels(self, positions: Integers) -> Integers:
-        """Ask the model. A label is its place in `label_names`, and the number after the last stands for a failure."""
+        """Have the model label these rows. Return indexes into `label_names`, or `len(label_names)` for a failure."""
 
 
 def teach(rows: Rows, guarantee: Guarantee, classifier: Classifier | None, seed: Sequence[int]) -> Classifier | None:
-    """Train a classifier unless there is one, test it, and fill in `guarantee`. Too few rows train none."""
+    """Train a classifier unless one is given, test it against the model, and record the results in `guarantee`.
+
+    Return the classifier, or None if none was given and there are too few rows to train one.
+    """
     training_random, test_random = np.random.default_rng(seed).spawn(2)
     drawn = training_random.choice(rows.size, min(rows.size, rows.capacity), replace=False)
     pool = rows.load(drawn)
@@ -79,7 +82,7 @@ def sure_labels(scores: Floats, guarantee: Guarantee, label_names: Sequence[str]
 def allowed_errors(
     promise: float, risk: float, tested: int, count: int | None = None, trained: int = 0, scale: float = 1
 ) -> int:
-    """Return the largest k that keeps a promise, or -1 if there is none.
+    """Return the most test errors (k) with which a guarantee still holds, or -1 if the test is too small.
 
     Args:
         promise: The share of all rows that must be right.
@@ -101,7 +104,10 @@ def allowed_errors(
 
 
 def _train(rows: Rows, pool: Integers, count: int) -> tuple[Classifier, Integers]:
-    """Label random rows, and then rounds of those that the student is least sure of. Return it and all those rows."""
+    """Train by active learning: label random rows first, then rounds of the rows that the student is least sure of.
+
+    Return the classifier and the positions of its `count` training rows.
+    """
     features, chosen = rows.features(pool), np.arange(min(ROUND_ROWS, count))
     labels, step = rows.labels(pool[chosen]), max(ROUND_ROWS, math.ceil((count - ROUND_ROWS) / (MAX_ROUNDS - 1)))
     while True:
@@ -117,9 +123,10 @@ def _train(rows: Rows, pool: Integers, count: int) -> tuple[Classifier, Integers
 def _draw_test(
     rows: Rows, classifier: Classifier, order: Integers, count: int, guarantee: Guarantee, risk: float
 ) -> tuple[Floats, Integers]:
-    """Label `count` rows in this order, and more until each label of `min_recall` has enough. Return the scores too.
+    """Have the model label test rows in `order`. Return the student's log-probabilities and the model's labels.
 
-    When to stop depends only on the model's labels, so the rows that have a label are a random sample of all that do.
+    It labels `count` rows, and then more until each label of `min_recall` has enough. When to stop depends only on the
+    model's labels, so the test rows with a label are a random sample of all rows with that label.
     """
     wanted = {
         rows.label_names.index(name): max(6, -math.log(risk)) / (1 - test.min_recall)
@@ -152,7 +159,10 @@ def _judge(
     count: int | None,
     risk: float,
 ) -> None:
-    """Set the thresholds. Agreement is judged on the first `tested` rows, whose number was fixed beforehand."""
+    """Set the confidence thresholds and test counts in `guarantee`, or the reason why the student cannot be used.
+
+    Agreement is judged on the first `tested` rows, whose number was fixed beforehand.
+    """
     guesses, is_valid = scores.argmax(axis=1), labels < len(names)
     is_wrong = (guesses != labels) & (guesses < len(names))  # A row that the student expects to fail goes to the model.
     # Rows that the model fails on earn the student no errors to spend on the others.

@@ -1,6 +1,6 @@
 """Attention over the paged cache, for the tiles of `tiles.py`.
 
-A block is [2, BLOCK_SIZE, kv_heads, head_size]. A latent layer's has only keys, each a rotary part and then its value.
+A block is [2, BLOCK_SIZE, kv_heads, head_size]. A latent layer stores only keys: a rotary part, then the value.
 """
 
 import triton.language as tl
@@ -17,7 +17,7 @@ FIRST, COUNT, TABLE, START, END, PART = map(tl.constexpr, tiles.FIELDS)
 WHOLE = tl.constexpr(tiles.WHOLE)
 LOG2_E = tl.constexpr(1.4426950408889634)
 NO_SCORE = tl.constexpr(-1e30)
-"""Finite, so that a row which sees none of a part's keys gets no NaN."""
+"""The initial maximum score. It is finite, so that a row which sees none of a part's keys gets no NaN."""
 TABLE_LANES = tl.constexpr(32)
 """Entries of a block table that are read at once: one for each thread of a warp."""
 
@@ -54,9 +54,10 @@ def attend(
     COLUMNS: tl.constexpr,
     ROTARY_COLUMNS: tl.constexpr,
 ) -> None:
-    """A tile has a row for each token and each head of one KV head's group, and a program takes ROWS of those.
+    """Compute attention over the paged KV cache for a list of tiles, into `out`, or into `parts` for split keys.
 
-    The list starts with its length, and programs stride through it. So one grid serves any step, as a graph needs.
+    A tile has a row for each token and each query head of one KV head, and a program takes ROWS rows. `tile_list`
+    starts with its length and programs stride through it, so one grid serves any step, as a CUDA graph needs.
     """
     GROUP: tl.constexpr = HEADS // KV_HEADS
     SIZE: tl.constexpr = LATENT if LATENT else HEAD_SIZE
@@ -141,9 +142,9 @@ def _attend_to_span(
     SOFTCAP: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tl.tensor:
-    """Each row's weighted mean of the values, and the binary logarithm of the sum of its weights.
+    """Attend to keys `start` to `end`. Return each row's weighted mean of the values, and log2 of its total weight.
 
-    The inner loop finds its blocks in registers, so the compiler can fetch keys and values several turns ahead.
+    The inner loop finds its blocks in registers, so the compiler can prefetch keys and values several iterations ahead.
     """
     SPAN: tl.constexpr = TABLE_LANES * BLOCK_SIZE
     steps, columns, lanes = tl.arange(0, KEYS), tl.arange(0, queries.shape[1])[None, :], tl.arange(0, TABLE_LANES)
@@ -192,7 +193,10 @@ def _attend_to_span(
 
 @jit
 def _left_by_sinks(log_mass: tl.tensor, sinks: tl.tensor, heads: tl.tensor, sink_count: tl.tensor) -> tl.tensor:
-    """The share of a head's weight that its keys have. A count of 0 lets one binary serve layers without sinks."""
+    """Return the fraction of a head's attention weight that goes to its keys and not to its attention sink.
+
+    A `sink_count` of 0 lets the same compiled kernel serve layers without sinks.
+    """
     return tl.sigmoid(log_mass / LOG2_E - tl.load(sinks + heads, mask=heads < sink_count, other=NO_SCORE))
 
 
@@ -209,7 +213,7 @@ def merge_parts(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes ROWS heads of one token."""
+    """Merge the partial attention results of tokens whose keys were split. A program takes ROWS heads of one token."""
     token = tl.program_id(0).to(tl.int64)
     first, last = tl.load(part_starts + token), tl.load(part_starts + token + 1)
     if first < last:

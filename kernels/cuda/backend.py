@@ -1,4 +1,4 @@
-"""The Triton kernels behind the interface of the reference. Plain matrix products and conversions are torch's."""
+"""The CUDA backend: the reference's interface on Triton kernels. Torch does plain matrix products and conversions."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -41,7 +41,10 @@ from .tuning import COLUMNS, Gpu, Tile, heads_at_once, row_warps
 
 
 class CudaKernels(Kernels):
-    """Only `sample` waits for the device. What takes only tensors and fixed plans can be recorded as a graph."""
+    """Runs a model's operations on an NVIDIA GPU. Only `sample` waits for the device.
+
+    Methods that take only tensors and fixed plans can be recorded in a CUDA graph.
+    """
 
     recordable = asynchronous = True
 
@@ -49,7 +52,7 @@ class CudaKernels(Kernels):
         super().__init__(device, dtype)
         self.gpu = gpu or Gpu.of(device)
         self.multiplies_in_fp8 = dtype.itemsize == 2
-        """Whether dense FP8 weights go to the tensor cores where they can. That rounds their activations too."""
+        """Whether dense FP8 weights use FP8 tensor cores where possible, which also quantizes their activations."""
 
     # Rows
 
@@ -194,7 +197,10 @@ class CudaKernels(Kernels):
         return lay_out(batch, self.upload, self.gpu.multiprocessors, fixed=False)
 
     def fixed_plan(self, batch: Batch, buffer: Tensor) -> CudaPlan:
-        """A plan in `buffer`, of int64. Any other of as many tokens launches the very same kernels."""
+        """Build an attention plan for a CUDA graph in the int64 `buffer`.
+
+        All fixed plans with the same number of tokens launch the same kernels.
+        """
         return lay_out(batch, self._upload_to(buffer), self.gpu.multiprocessors, fixed=True)
 
     def copy_blocks(self, memory: Tensor, copies: list[tuple[int, int, int]]) -> None:
@@ -288,7 +294,7 @@ class CudaKernels(Kernels):
         return lay_out_states(batch, self.upload, fixed=False)
 
     def fixed_state_plan(self, batch: StateBatch, buffer: Tensor) -> CudaStatePlan:
-        """As `fixed_plan`."""
+        """Build the recurrent layers' plan for a CUDA graph in the int64 `buffer`, like `fixed_plan`."""
         return lay_out_states(batch, self._upload_to(buffer), fixed=True)
 
     def recur(self, projected: Tensor, layer: Recurrence, states: Tensor, plan: StatePlan, out: Tensor) -> None:
@@ -392,7 +398,7 @@ def _gate(values: Tensor, gates: Tensor, activation: Activation, out: Tensor) ->
 
 
 def _are_independent(copies: Integers) -> bool:
-    """Whether no copy writes what another reads or writes."""
+    """Return whether no copy writes what another reads or writes."""
     sources, targets, lengths = copies[copies[:, 1].argsort()].T
     ends = targets + lengths
     reads_a_target = np.searchsorted(targets, sources + lengths) > np.searchsorted(ends, sources, side="right")

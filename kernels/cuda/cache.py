@@ -1,4 +1,4 @@
-"""What writes to the KV cache: a step's new tokens, and copies of blocks."""
+"""Kernels that write to the KV cache: they store a step's new keys and values, and copy blocks."""
 
 import triton.language as tl
 
@@ -26,7 +26,10 @@ def rotate_and_store(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes ROWS heads of one token, be they queries, keys or values. What a layer lacks is None."""
+    """Apply head norms and rotary embeddings, update the queries in place, and store keys and values in the cache.
+
+    A program takes ROWS query, key or value heads of one token. Arguments that the layer does not use are None.
+    """
     token = tl.program_id(0).to(tl.int64)
     heads, columns = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
@@ -73,7 +76,10 @@ def rotate_and_store_latent(
     COLUMNS: tl.constexpr,
     LATENT_COLUMNS: tl.constexpr,
 ) -> None:
-    """A token's first program takes its key, and each of the others the part that rotates of ROWS queries."""
+    """Apply rotary embeddings for latent attention: update the queries in place, and store the keys in the cache.
+
+    A token's first program handles its key, and each other program the rotary part of ROWS query heads.
+    """
     ROTARY: tl.constexpr = SIZE - LATENT
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)[None, :]
     if tl.program_id(1) == 0:
@@ -144,7 +150,10 @@ def _load_rotated(
 
 @jit
 def copy_ranges(memory: tl.tensor, copies: tl.tensor, WORDS: tl.constexpr) -> None:
-    """Each copy is a source, a target and a length, in units of 16 bytes. None writes what another touches."""
+    """Copy ranges within `memory`. Each row of `copies` is a source, a target and a length, in units of 16 bytes.
+
+    No copy may write what another reads or writes.
+    """
     copy, words = copies + 3 * tl.program_id(0), memory.to(tl.pointer_type(tl.int32))
     places = tl.program_id(1) * WORDS + tl.arange(0, WORDS)
     real = places < 4 * tl.load(copy + 2)

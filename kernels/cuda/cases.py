@@ -1,4 +1,4 @@
-"""The cases of the self-check. Each runs some operations on one backend, and returns all that they wrote."""
+"""The cases of the self-check. Each case runs some operations on one backend, and returns all that they wrote."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -28,7 +28,7 @@ from .plan import fixed_size
 
 _INNER_SIZE = 192
 _LONGEST_REACH = 8192
-"""Of a window or a chunk that a sequence passes. A longer one would take gigabytes of cache."""
+"""The longest attention window or chunk that a test sequence exceeds. A longer one would take gigabytes of cache."""
 
 # (tokens in the cache, new tokens): prompts, a decode that is split into parts, forced tokens, and a shared prefix.
 _CHUNKS = [(0, 18), (100, 37), (600, 1), (0, 1), (61, 6), *((130 + 9 * index, 1 + index % 2) for index in range(9))]
@@ -51,7 +51,10 @@ _DRAWS = [(0, 0, 1, 0), (0, 1, 1, 0), (20, 0.7, 0.9, 0), (0, 1.3, 0.5, 0), (200,
 
 @dataclass
 class Trial:
-    """One backend's turn at a case. Every trial draws the same inputs, rounded to the dtype under test."""
+    """A backend to run a self-check case on, and the source of the case's random inputs.
+
+    Every trial draws the same inputs, rounded to the dtype under test.
+    """
 
     kernels: Kernels
     rounding: torch.dtype
@@ -136,9 +139,10 @@ def routes(trial: Trial, size: int, routing: Routing) -> list[Tensor]:
 def experts(
     trial: Trial, size: int, activation: Activation, per_token: int, loads: tuple[int, ...] = (1, 33)
 ) -> list[Tensor]:
-    """Run a step for each load, in pairs for each expert. Some choices belong to other ranks.
+    """Run a mixture-of-experts layer once for each of `loads`, a number of tokens per expert.
 
-    The experts are few, since the reference holds them in float32 beside the model.
+    Some chosen experts belong to other ranks. There are few experts, since the reference holds them in float32 beside
+    the model.
     """
     kernels, count, results = trial.kernels, per_token + 1, []
     outputs = _INNER_SIZE * (1 + activation.gated)
@@ -156,14 +160,14 @@ def experts(
 
 
 def busy_experts(trial: Trial, size: int, activation: Activation, per_token: int) -> list[Tensor]:
-    """Give the experts so many pairs that they use their largest tile."""
+    """Run a mixture-of-experts layer with so many tokens per expert that it uses its largest tile."""
     return experts(trial, size, activation, per_token, loads=(65,))
 
 
 def attention(
     trial: Trial, layer: Attention, chunks: list[tuple[int, int]] = _CHUNKS, *, fixed: bool = False
 ) -> list[Tensor]:
-    """A layer with every extra writes the cache. Then a plain one reads it, for only some of the tokens."""
+    """Run attention twice: with every optional feature, writing the cache, and then plainly for some of the tokens."""
     kernels, size, width = trial.kernels, layer.head_size, layer.heads * layer.head_size
     reach = layer.chunk or layer.window
     if reach and reach <= _LONGEST_REACH:
@@ -201,13 +205,13 @@ def long_attention(trial: Trial, layer: Attention) -> list[Tensor]:
 
 
 def _fixed_plan(kernels: CudaKernels, batch: Batch) -> Plan:
-    """Make a graph's plan with so few programs that each takes several tiles, as in a full step."""
+    """Make a CUDA graph's plan with so few programs that each takes several tiles, as in a full step."""
     buffer = kernels.zeros((fixed_size(len(batch.positions), batch.block_tables.size),), torch.int64)
     return replace(kernels.fixed_plan(batch, buffer), narrow_room=2, wide_room=1)
 
 
 def encoding(trial: Trial, layer: Attention, lengths: tuple[int, ...] = (1, 17, 150, 5)) -> list[Tensor]:
-    """An encoder's norm and attention, which rotates unless it has biases."""
+    """Run an encoder's layer norm and attention. The layer uses rotary embeddings unless it has position biases."""
     kernels, tokens, width = trial.kernels, sum(lengths), layer.heads * layer.head_size
     normed, out = trial.normal(3, width) + 2, trial.unwritten(tokens, width)
     kernels.layer_norm(normed, LayerNorm(trial.norm(width).scale, trial.floats(width), 1e-6), normed)
@@ -219,7 +223,10 @@ def encoding(trial: Trial, layer: Attention, lengths: tuple[int, ...] = (1, 17, 
 
 
 def mixed_batch(rng: np.random.Generator, chunks: list[tuple[int, int]]) -> Batch:
-    """The last sequences share a prefix, if there are enough. Tokens see forward within runs of five."""
+    """Build a batch with shuffled blocks and one sequence for each (cached tokens, new tokens) pair in `chunks`.
+
+    The last sequences share a prefix, if there are enough. Tokens may attend forward within runs of five.
+    """
     cached, new = np.array(chunks).T
     blocks = -(-(cached + new) // BLOCK_SIZE)
     tables = np.full((len(chunks), blocks.max()), NO_BLOCK, np.int32)
@@ -239,7 +246,7 @@ def _without_unseen_blocks(batch: Batch, layer: Attention) -> Batch:
 
 
 def _cache_before(trial: Trial, layer: Attention, batch: Batch) -> Tensor:
-    """With NaN between its blocks, before the first, and wherever no earlier token is."""
+    """Build a random KV cache as it is before the step, with NaN around its blocks and in every unwritten slot."""
     shape, count = trial.kernels.block_shape(layer), int(batch.block_tables.max()) + 2
     cache = trial.unwritten(1 + count, 2, *shape)[1:, 1]
     cache.copy_(trial.normal(count, *shape))
@@ -256,7 +263,7 @@ def _angles(trial: Trial, tokens: int, count: int) -> Tensor:
 
 
 def copies(trial: Trial) -> list[Tensor]:
-    """The last three each depend on an earlier one."""
+    """Copy five ranges of random memory. Each of the last three copies depends on an earlier one."""
     memory = trial.kernels.upload(trial.rng.integers(256, size=2**16, dtype=np.uint8))
     ranges = [(0, 32768, 20000), (20000, 60000, 16), (32784, 1600, 4800), (48, 33008, 160), (64000, 33040, 32)]
     trial.kernels.copy_blocks(memory, ranges)
@@ -277,7 +284,7 @@ def recurrence(trial: Trial, layer: Recurrence, runs: list[tuple[int, list[int]]
 
 
 def random_recurrence(trial: Trial, layer: Recurrence) -> tuple[Recurrence, int, int]:
-    """A layer of the same shape, and the widths of its rows and of its results."""
+    """Return a recurrent layer of the same shape with random weights, its input width and its output width."""
     taps, channels = layer.convolution.weight.shape
     convolution = Convolution(trial.floats(taps, channels, scale=0.5), trial.floats(channels, scale=0.5))
     if isinstance(layer, ShortConvolution):

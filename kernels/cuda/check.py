@@ -1,4 +1,4 @@
-"""Every operation of a backend against the float32 reference, on random inputs of one model's shapes."""
+"""The self-check: compares a backend's operations with the float32 reference, on random inputs of a model's shapes."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from .cases import Case, Trial
 from .quantized_cases import fp8_products, quantized_experts, quantized_products
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-"""For the error of the worst row, relative to that row."""
+"""The largest allowed relative error of any row, for each dtype."""
 LARGE_CASES = {"long_attention", "busy_experts"}
 """The cases that are too slow for Triton's interpreter in any but the largest tiles."""
 
@@ -22,7 +22,7 @@ Spec = Attention | Recurrence | Activation | Routing | Scheme
 
 
 def find_faults(kernels: Kernels, hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> dict[str, str]:
-    """Run every case, and return why each that failed did so, by its name. Only the specs' shapes count."""
+    """Run the self-check, and return the reason for each failed case by its name. Only the specs' shapes are used."""
     faults: dict[str, str] = {}
     for name, case in cases_for(hidden_size, vocab_size, specs):
         try:
@@ -34,6 +34,7 @@ def find_faults(kernels: Kernels, hidden_size: int, vocab_size: int, specs: Sequ
 
 
 def cases_for(hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> list[tuple[str, Case]]:
+    """Return the name and the function of each self-check case that applies to a model with these shapes."""
     found = [
         *(partial(case, size=hidden_size) for case in (cases.norms, cases.rows, cases.products)),
         partial(cases.copies),
@@ -64,7 +65,10 @@ def cases_for(hidden_size: int, vocab_size: int, specs: Sequence[Spec]) -> list[
 
 
 def error_of(case: Case, kernels: Kernels) -> float:
-    """Infinite if the two disagree on which values are finite."""
+    """Run a case on `kernels` and on the float32 reference, and return the largest relative error of any row.
+
+    The error is infinite if the two differ in an integer result, or in which values are finite.
+    """
     backends = kernels, Kernels(kernels.device, torch.float32)
     worst = 0.0
     for actual, expected in zip(*(case(Trial(each, kernels.dtype)) for each in backends), strict=True):

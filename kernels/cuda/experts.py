@@ -1,7 +1,7 @@
-"""All the experts of a layer as a grouping, two grouped products and a sum.
+"""Mixture-of-experts kernels: group the tokens by expert, run two grouped matrix products, and sum the results.
 
-A pair is a token and one of its chosen experts, numbered token * PER_TOKEN + rank. `pairs` lists this rank's by
-expert, and its expert e has those from starts[e] up to starts[e + 1].
+A pair is a token and one of its chosen experts, numbered token * PER_TOKEN + the index of the choice. `pairs` lists the
+pairs of this GPU's experts, sorted by expert: expert e has pairs[starts[e]:starts[e + 1]].
 """
 
 import triton.language as tl
@@ -19,7 +19,10 @@ def group_pairs(
     FIRST: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program counts the pairs of the experts before its own, and then lists its own."""
+    """Sort the (token, expert) pairs by expert into `pairs`, and write each expert's offset to `starts`.
+
+    Each program handles one expert: it counts the pairs of earlier experts, and then lists its own.
+    """
     own, lanes = tl.program_id(0), tl.arange(0, LANES)
     earlier = tl.zeros((LANES,), tl.int32)
     for offset in range(0, pair_count, LANES):
@@ -56,7 +59,10 @@ def multiply(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """A row of `out` for each pair. A program finds its own expert, so the host need not know how many each has."""
+    """Multiply each (token, expert) pair's input by the expert's matrix, with bias and activation, into a row of `out`.
+
+    A program finds its own expert, so the host need not know how many pairs each expert has.
+    """
     expert, rows, real = find_tile(pairs, starts, tl.program_id(1), EXPERTS, PADDED_EXPERTS, ROWS)
     rows = rows[:, None]
     if expert < EXPERTS:
@@ -94,7 +100,10 @@ def find_tile(
     PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """The tile's expert, its pairs, and which of those are real. A tile past the last has none of the EXPERTS."""
+    """Return a tile's expert, its (token, expert) pairs, and a mask that is false for padding.
+
+    For a tile past the last one, the expert is at least EXPERTS.
+    """
     experts = tl.arange(0, PADDED_EXPERTS)
     firsts = tl.load(starts + experts, mask=experts < EXPERTS, other=0)
     lasts = tl.load(starts + experts + 1, mask=experts < EXPERTS, other=0)
@@ -130,7 +139,10 @@ def add_shares(
     SIZE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The shares are None if they have scaled the inputs."""
+    """Add the results of each token's chosen experts to its row of `out`, weighted by the routing weights `shares`.
+
+    `shares` is None if the weights were already applied to the inputs. Experts on other GPUs are skipped.
+    """
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.load(out + token * SIZE + columns, mask=columns < SIZE, other=0.0).to(tl.float32)
     for rank in tl.static_range(PER_TOKEN):

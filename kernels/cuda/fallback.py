@@ -1,4 +1,4 @@
-"""What runs in place of the operations whose case of the self-check has failed."""
+"""Replaces operations that failed the self-check with their reference implementations."""
 
 from types import MethodType
 from typing import NamedTuple
@@ -8,10 +8,12 @@ from .backend import CudaKernels
 
 
 class Fallback(NamedTuple):
+    """The reference methods to use when one self-check case fails."""
+
     methods: tuple[str, ...]
-    """The reference's methods, which replace the backend's. Those that share a layout go together."""
+    """The names of the methods to replace. Methods that share a memory layout are replaced together."""
     recordable: bool = True
-    """Whether a CUDA graph can hold them. It cannot if they depend on values that the host reads or sends."""
+    """Whether a CUDA graph can record the replacements. It cannot if they use values that the host reads or sends."""
 
 
 _ATTENTION = Fallback(("store", "store_latent", "_attend"), recordable=False)
@@ -39,7 +41,7 @@ FALLBACKS = {
 
 
 def fall_back(kernels: CudaKernels, case: str) -> None:
-    """Replace the operations that a case covers, and keep all others. Call it before any weight is packed."""
+    """Switch the operations of a failed self-check case to the reference. Call it before any weight is packed."""
     methods, recordable = FALLBACKS[case]
     for name in methods:
         setattr(kernels, name, MethodType(getattr(Kernels, name), kernels))

@@ -1,4 +1,4 @@
-"""Dense layers on FP8 tensor cores. A kernel rounds the activations to FP8, and torch's `scaled_mm` multiplies."""
+"""Dense layers on FP8 tensor cores. A kernel quantizes the activations to FP8, and torch's `scaled_mm` multiplies."""
 
 from dataclasses import dataclass
 
@@ -13,17 +13,17 @@ from .jit import cdiv, padded
 from .tuning import Gpu, heads_at_once, row_warps
 
 BLOCK = 128
-"""The only size of block that cuBLAS scales."""
+"""The only block size for which cuBLAS supports blockwise scaling."""
 ALIGNMENT = 4
 """cuBLAS reads the scales in columns of whole 16 bytes."""
 
 
 @dataclass(slots=True, kw_only=True)
 class Fp8Weight(Weight):
-    """A weight for the tensor cores. Its matrix still suits the kernels that unpack it."""
+    """An FP8 weight with scales laid out for tensor cores. The dequantizing kernels can still read its matrix."""
 
     scales: Tensor
-    """In float32, and in the layout of the recipe."""
+    """The weight's scales in float32, in the layout that `recipe` requires."""
     recipe: ScalingType
 
 
@@ -46,7 +46,7 @@ def for_tensor_cores(weight: Weight, gpu: Gpu) -> Weight:
 
 
 def multiply(inputs: Tensor, weight: Fp8Weight) -> Tensor:
-    """Return the product with its bias, before any activation."""
+    """Quantize `inputs` to FP8 and multiply them by `weight`. The result includes the bias, but no activation."""
     assert isinstance(weight.matrix, Quantized)
     (tokens, size), by_row = inputs.shape, weight.recipe == ScalingType.RowWise
     rows, group = tokens + -tokens % ALIGNMENT, size if by_row else BLOCK

@@ -7,6 +7,7 @@ from .jit import jit
 
 @jit
 def activated(values: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
+    """Apply the activation function named FUNCTION to `values`. None leaves them unchanged."""
     if FUNCTION == "silu":
         values *= tl.sigmoid(values)
     elif FUNCTION == "gelu":
@@ -26,6 +27,7 @@ def activated(values: tl.tensor, FUNCTION: tl.constexpr) -> tl.tensor:
 def gated(
     values: tl.tensor, gates: tl.tensor, FUNCTION: tl.constexpr, ALPHA: tl.constexpr, LIMIT: tl.constexpr
 ) -> tl.tensor:
+    """Multiply `values` by the activation of `gates`. Only "swiglu_oai", a clamped variant, uses ALPHA and LIMIT."""
     if FUNCTION == "swiglu_oai":
         gates = tl.minimum(gates, LIMIT)
         values = gates * tl.sigmoid(ALPHA * gates) * (tl.minimum(tl.maximum(values, -LIMIT), LIMIT) + 1)

@@ -1,4 +1,4 @@
-"""Triton's decorator, with a type."""
+"""A typed wrapper of `triton.jit`, and helpers for tile and grid sizes."""
 
 import inspect
 from collections.abc import Callable
@@ -8,19 +8,20 @@ import triton
 
 
 def jit(function: Callable[..., Any]) -> Any:
-    """Compiled again for each dtype and constexpr, and for an integer that is 1 or a multiple of 16.
+    """Make `function` a Triton kernel that is not specialized on arguments whose names end in `_count`.
 
-    So what varies from step to step comes in a tensor, or in an integer whose name ends in `_count`.
+    Triton recompiles for each dtype and constexpr, and for an integer that is 1 or a multiple of 16. So pass values
+    that vary between steps in a tensor or in a `_count` argument.
     """
     counts = [name for name in inspect.signature(function).parameters if name.endswith("_count")]
     return triton.jit(function, do_not_specialize=counts)
 
 
 def padded(size: int, least: int = 16) -> int:
-    """The side of a tile that covers `size` values: a power of two, and by default enough for a matrix instruction."""
+    """Round `size` up to a power of two of at least `least`. The default is enough for a matrix instruction."""
     return max(least, 1 << (size - 1).bit_length())
 
 
 def cdiv(size: int, step: int) -> int:
-    """Triton's own takes microseconds, in unwrapping its arguments."""
+    """Divide, rounding up. `triton.cdiv` is slower: it spends microseconds unwrapping its arguments."""
     return -(-size // step)

@@ -1,6 +1,6 @@
-"""All that the kernels read of a step, laid out in one array so that it reaches the device in one copy.
+"""Packs a step's batch metadata for the kernels into one array, so that it reaches the device in one copy.
 
-In a `fixed` plan, every offset, size and grid depends only on the number of tokens.
+In a `fixed` plan, which CUDA graphs use, every offset, size and grid depends only on the number of tokens.
 """
 
 from collections.abc import Callable
@@ -17,10 +17,10 @@ from . import tuning
 from .tiles import END, FIELDS, START, Limits, cut_into_tiles, spread
 
 PIECE_TOKENS = 8
-"""A convolution runs on pieces of its sequences at once. A piece must be at least as long as the history."""
+"""The tokens in each of the pieces that a convolution runs in parallel. It must be at least the history's length."""
 
 _ALIGNMENT = 2
-"""In int64s. Triton compiles a kernel again for a pointer that is not a multiple of 16 bytes."""
+"""The alignment of each array, in int64s. Triton recompiles for a pointer that is not a multiple of 16 bytes."""
 _MOST_SPLITS = 256
 
 Upload = Callable[[Integers], Tensor]
@@ -28,6 +28,8 @@ Upload = Callable[[Integers], Tensor]
 
 @dataclass(slots=True)
 class CudaPlan(Plan):
+    """The tiles, block tables and sizes that the attention kernels read for one step."""
+
     last_visible: Tensor
     narrow_tiles: Tensor
     wide_tiles: Tensor
@@ -38,23 +40,26 @@ class CudaPlan(Plan):
     wide_room: int
     parts: int
     is_fixed: bool
-    """If so, the three before are limits, which a step seldom reaches."""
+    """If true, `narrow_room`, `wide_room` and `parts` are upper bounds, which a step seldom reaches."""
     length_class: int
-    """Of the wide tiles. It is 0 in a fixed plan, since a graph cannot change its tile."""
+    """The `tuning.length_class` of the wide tiles. It is 0 in a fixed plan, since a graph cannot change its tile."""
 
 
 @dataclass(slots=True)
 class CudaStatePlan(StatePlan):
+    """The sequences and state slots that the recurrent layers' kernels read for one step."""
+
     sequences: Tensor
-    """The start, the end and the source of each."""
+    """Each sequence's start, end and source state slot."""
     pieces: Tensor
-    """For each, those three of its sequence, and its own first token."""
+    """For each piece of a convolution: its sequence's start, end and source state slot, and its own first token."""
     targets: Tensor
     sequence_programs: int
     piece_programs: int
 
 
 def lay_out(batch: Batch, upload: Upload, multiprocessors: int, *, fixed: bool) -> CudaPlan:
+    """Cut a batch's attention into tiles, and upload its plan in one copy. A `fixed` plan suits a CUDA graph."""
     splits = min(multiprocessors, _MOST_SPLITS)  # A layer may have just one KV head, and so one program for a tile.
     tiling, tokens = cut_into_tiles(batch, splits), len(batch.positions)
     if fixed:
@@ -78,12 +83,13 @@ def lay_out(batch: Batch, upload: Upload, multiprocessors: int, *, fixed: bool) 
 
 
 def fixed_size(tokens: int, table_entries: int) -> int:
-    """Enough int64s for any fixed plan of at most so many tokens and entries in its block tables."""
+    """Return a buffer size, in int64s, that fits any fixed plan with at most these tokens and block table entries."""
     room = Limits.of(tokens, _MOST_SPLITS)
     return 4 * tokens + (room.narrow + room.wide) * len(FIELDS) + room.order + table_entries + 16 * _ALIGNMENT
 
 
 def lay_out_states(batch: StateBatch, upload: Upload, *, fixed: bool) -> CudaStatePlan:
+    """Build the recurrent layers' plan for a batch, and upload it in one copy. A `fixed` plan suits a CUDA graph."""
     tokens = len(batch.targets)
     sequences = np.column_stack([batch.starts[:-1], batch.starts[1:], batch.sources])
     owners, steps = spread(-(-np.diff(batch.starts) // PIECE_TOKENS))
@@ -98,12 +104,12 @@ def lay_out_states(batch: StateBatch, upload: Upload, *, fixed: bool) -> CudaSta
 
 
 def fixed_state_size(tokens: int) -> int:
-    """Enough int64s for any fixed plan of states, of at most so many tokens."""
+    """Return a buffer size, in int64s, that fits any fixed plan of recurrent layers with at most `tokens` tokens."""
     return 8 * tokens + 4 * _ALIGNMENT
 
 
 def with_length(rows: Integers) -> Integers:
-    """A list as kernels take it: the number of rows, then the rows."""
+    """Flatten `rows` and prepend their number, which is the form in which the kernels read a list."""
     return np.concatenate([[len(rows)], rows.ravel()])
 
 

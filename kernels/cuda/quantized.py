@@ -1,4 +1,4 @@
-"""Products with a quantised matrix, which is unpacked in registers, a tile at a time.
+"""Matrix products with quantized weights, which are dequantized in registers, a tile at a time.
 
 The codes are [HEIGHT, INPUTS] in bytes or nibbles, and the scales and zeros are [groups, HEIGHT]. The experts of a
 layer are one tall matrix. A tile of weights is the left operand, the only one that sm_90 takes from registers.
@@ -37,7 +37,10 @@ def multiply_quantized(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """With `pairs` it is `experts.multiply`. The third axis shares out the steps, and each part has its own `out`."""
+    """Multiply `inputs` by a quantized matrix, with bias and activation. With `pairs`, act like `experts.multiply`.
+
+    The grid's third axis splits the input dimension (split-K), and each part writes its own slice of `out`.
+    """
     INPUTS: tl.constexpr = LAYOUT.inputs
     if pairs is None:
         expert, rows, column_tile = 0, tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
@@ -86,7 +89,7 @@ def add_parts(
     ADD: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """In a fixed order, which atomic sums would not keep."""
+    """Sum the partial results of a split-K product and the bias into `out`, in a fixed order, unlike atomic adds."""
     row, columns = tl.program_id(0), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     total = tl.zeros((COLUMNS,), tl.float32)
     for part in range(part_count):
@@ -108,6 +111,7 @@ def expand(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    """Dequantize a whole matrix into `out`."""
     HEIGHT: tl.constexpr = LAYOUT.height
     INPUTS: tl.constexpr = LAYOUT.inputs
     rows = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[:, None]).to(tl.int64)
@@ -127,9 +131,9 @@ def round_to_fp8(
     GROUPS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Round GROUPS groups of one row to e4m3, each with its own scale. Rows past the tokens become zeros.
+    """Quantize activations to FP8 (e4m3), with one scale for each GROUP values. The scales are [groups, rows].
 
-    The scales are [groups, rows].
+    A program takes GROUPS groups of one row. Rows past `token_count` become zeros.
     """
     row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * GROUPS + tl.arange(0, GROUPS)
     columns = tl.arange(0, COLUMNS)[None, :]
@@ -152,7 +156,7 @@ def _weights(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
-    """Those rows' weights for DEPTH inputs from step * DEPTH on, in float32. Past a row's end they are finite."""
+    """Dequantize DEPTH weights of each of `rows`, from step * DEPTH on, to float32. Any padding is finite."""
     KIND: tl.constexpr = LAYOUT.kind
     INPUTS: tl.constexpr = LAYOUT.inputs
     SPAN: tl.constexpr = LAYOUT.span
@@ -182,11 +186,14 @@ def _weights(
 
 @jit
 def _half(bits: tl.tensor) -> tl.tensor:
-    """A small float in the bits of a float16 is only off by a power of two. So no GPU needs a type for it."""
+    """Reinterpret `bits` as float16, and convert to float32.
+
+    An FP8 or FP4 value placed in those bits is off only by a power of two, so the GPU needs no type for it.
+    """
     return bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @jit
 def _above(integers: tl.tensor) -> tl.tensor:
-    """2 ** 23 + integers in float32, without the GPU's slow conversion."""
+    """Return 2 ** 23 + integers in float32, without the GPU's slow conversion."""
     return (integers | 0x4B000000).to(tl.float32, bitcast=True)

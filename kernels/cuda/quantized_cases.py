@@ -1,4 +1,4 @@
-"""The cases of the self-check for a scheme of quantisation."""
+"""The cases of the self-check for a quantization scheme."""
 
 from dataclasses import replace
 
@@ -16,7 +16,10 @@ _INNER_SIZE = 176
 
 
 def quantized_products(trial: Trial, size: int, scheme: Scheme) -> list[Tensor]:
-    """Multiply by unpacking. One token's product is split along its inputs, and very many get the matrix expanded."""
+    """Run linear layers with quantized weights, at token counts that cover each code path.
+
+    One token's product is split along its inputs, and very many tokens make the whole matrix be dequantized first.
+    """
     kernels, results = trial.kernels, []
     # `pack` might send FP8 to the tensor cores, which have their own case.
     weight = Weight(by_group(_matrices(trial, scheme, 1, _INNER_SIZE, size)[0]), trial.normal(_INNER_SIZE), _INNER_SIZE)
@@ -42,7 +45,7 @@ def fp8_products(trial: Trial, size: int, scheme: Scheme) -> list[Tensor]:
 
 
 def _exact_in_fp8(trial: Trial, tokens: int, size: int) -> Tensor:
-    """Draw activations that rounding to FP8 keeps, so that the tolerance need not grow. Each block has its scale."""
+    """Draw activations that quantize to FP8 exactly, so that the tolerance need not grow. Each block has its scale."""
     codes = trial.floats(tokens, size // BLOCK, BLOCK, scale=100).clamp(-448, 448).to(torch.float8_e4m3fn).float()
     codes[:, :, 0] = 448
     scales = 2 ** (trial.floats(tokens, size // BLOCK, 1).round().clamp(-2, 2) - 7)
@@ -50,7 +53,7 @@ def _exact_in_fp8(trial: Trial, tokens: int, size: int) -> Tensor:
 
 
 def quantized_experts(trial: Trial, size: int, scheme: Scheme, activation: Activation, tokens: int = 5) -> list[Tensor]:
-    """Some choices belong to other ranks."""
+    """Run a mixture-of-experts layer with quantized weights. Some chosen experts belong to other ranks."""
     kernels, count, outputs = trial.kernels, 3, _INNER_SIZE * (1 + activation.gated)
     up = kernels.pack_experts(_matrices(trial, scheme, count, outputs, size), trial.normal(count, outputs), activation)
     down = kernels.pack_experts(_matrices(trial, scheme, count, size, _INNER_SIZE))

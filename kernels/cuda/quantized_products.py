@@ -1,4 +1,4 @@
-"""Launches the kernels for quantised matrices."""
+"""Launches the kernels for quantized matrices."""
 
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,8 @@ from .tuning import COLUMNS, Gpu, Tile
 
 
 class Layout(NamedTuple):
+    """A quantized matrix's format and shape, passed to the kernels as a compile-time constant."""
+
     kind: Kind
     height: int
     inputs: int
@@ -25,18 +27,21 @@ class Layout(NamedTuple):
 
 
 def by_group(matrix: Quantized) -> Quantized:
-    """The same matrix, with the scales and the zeros of neighbouring outputs side by side in memory."""
+    """Return the same matrix, with the scales and zeros of neighbouring outputs side by side in memory."""
     zeros = None if matrix.zeros is None else matrix.zeros.T.contiguous().T
     return replace(matrix, scales=matrix.scales.T.contiguous().T, zeros=zeros)
 
 
 def is_fused(weight: Weight, tokens: int) -> bool:
-    """Whether a product should unpack its tiles. With many tokens, each would be unpacked many times over."""
+    """Return whether `weight` is quantized and should be dequantized inside the product's kernel.
+
+    With many tokens it should not, since each tile would be dequantized many times over.
+    """
     return isinstance(weight.matrix, Quantized) and tokens <= tuning.MOST_FUSED_TOKENS
 
 
 def dense(matrix: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
-    """A quantised matrix is expanded, for one product."""
+    """Return `matrix` as a plain tensor, dequantizing it into a temporary copy if it is quantized."""
     if isinstance(matrix, Tensor):
         return matrix
     out, tile = matrix.codes.new_empty(matrix.shape, dtype=dtype), tuning.EXPANSION_TILE
@@ -47,7 +52,10 @@ def dense(matrix: Tensor | Quantized, dtype: torch.dtype) -> Tensor:
 
 
 def multiply(gpu: Gpu, inputs: Tensor, weight: Weight, out: Tensor, *, add: bool = False) -> None:
-    """A product with too few tiles to fill the GPU is also split along its inputs."""
+    """Multiply `inputs` by a quantized weight, and write the result to `out`, or add it if `add` is set.
+
+    A product with too few tiles to fill the GPU is also split along its inputs (split-K).
+    """
     _tuned(gpu, inputs, weight, len(inputs), partial(_multiply, gpu, inputs, weight, out, add), out)
 
 
@@ -68,7 +76,10 @@ def _multiply(gpu: Gpu, inputs: Tensor, weight: Weight, out: Tensor, add: bool, 
 def multiply_experts(
     gpu: Gpu, inputs: Tensor, shares: Tensor | None, weight: Weight, pairs: Tensor, starts: Tensor, out: Tensor
 ) -> None:
-    """As `experts.multiply`. There is a row of inputs for each token, or for each pair."""
+    """Multiply each (token, expert) pair's input by the expert's quantized matrix, like `experts.multiply`.
+
+    `inputs` has a row for each token, or for each pair.
+    """
     count = len(starts) - 1
 
     def launch(tile: Tile) -> None:

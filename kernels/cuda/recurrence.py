@@ -1,4 +1,4 @@
-"""The recurrent layers: a convolution, and for two of them a scan. States are laid out as the reference's are.
+"""Recurrent layers: a convolution, then a scan for DeltaNet and Mamba. States have the reference's layout.
 
 The lists of sequences and of pieces start with their lengths, and programs stride through them.
 """
@@ -30,9 +30,10 @@ def convolve(
     SHORT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes some channels of a piece of a sequence. SHORT is the whole of a `ShortConvolution`.
+    """Run a causal depthwise convolution with SiLU, and save its input history to the target states.
 
-    Only a sequence's first piece reads its source. So that piece also writes its last target, which may be the same.
+    SHORT computes a whole gated `ShortConvolution` instead. A program takes some channels of one piece of a sequence.
+    Only the first piece reads the source state, so it also writes the last target state, which may be the same slot.
     """
     tl.static_assert(TAPS <= PIECE_TOKENS + 1)
     channels = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
@@ -63,7 +64,7 @@ def convolve(
 
 @jit
 def _input(sequence: tl.tensor, offset: tl.tensor, CHANNELS: tl.constexpr, SHORT: tl.constexpr) -> tl.tensor:
-    """What goes into the convolution at an offset from the sequence's first token here. Before it is its history."""
+    """Load the convolution's input at `offset` from the sequence's first new token. If negative, read the history."""
     first_row, row_stride, history_end, real, has_history = sequence
     row, is_new = first_row + offset * row_stride, real & (offset >= 0)
     values = tl.load(row, mask=is_new, other=0.0).to(tl.float32)
@@ -111,9 +112,10 @@ def scan(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program keeps some columns of one head's matrix in registers, through all the tokens of a sequence.
+    """Run the DeltaNet or Mamba 2 recurrence over each sequence's tokens, and write the outputs and target states.
 
-    Without `skips` it is the delta rule, up to its norm. With them it is Mamba 2: b is a key, c a query, x a value.
+    Without `skips` it is the delta rule, up to its norm. With them it is Mamba 2: b is a key, c a query, x a value. A
+    program keeps some columns of one head's state matrix in registers, through all the tokens of a sequence.
     """
     KEYS_WIDTH: tl.constexpr = KEY_HEADS * KEY_SIZE
     WIDTH: tl.constexpr = HEADS * SIZE
@@ -161,7 +163,7 @@ def scan(
 
 @jit
 def _fetch(layout: tl.tensor, token: tl.tensor, CHANNELS: tl.constexpr) -> tl.tensor:
-    """A token's query, key, value, gates (the delta rule's b, or Mamba's z), step and target."""
+    """Load a token's query, key, value, gates (the delta rule's b, or Mamba's z), step and target."""
     vectors, extras, targets, row_stride, real_rows, real_columns = layout
     return (
         tl.load(vectors[0] + token * CHANNELS, mask=real_rows, other=0.0),
@@ -190,7 +192,7 @@ def norm_and_gate(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The end of a delta net, in place. A program takes ROWS heads of one token."""
+    """Apply DeltaNet's final RMS norm and SiLU gate to `results` in place. A program takes ROWS heads of one token."""
     token = tl.program_id(0).to(tl.int64)
     heads, columns = tl.program_id(1) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     places, real = heads * SIZE + columns, (heads < HEADS) & (columns < SIZE)

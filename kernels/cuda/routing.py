@@ -20,7 +20,10 @@ def score_experts(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Not cuBLAS's product, which rounds its sums to the dtype of its inputs and so ties the experts."""
+    """Compute the router's score for each token and expert, in float32.
+
+    cuBLAS would round the sums to the dtype of the inputs, which creates ties between experts.
+    """
     tokens = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     experts, steps = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
     left = inputs + tl.minimum(tokens, token_count - 1) * INPUTS + steps[None, :]
@@ -54,7 +57,10 @@ def choose_experts(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes one token, with a row for each group. Whatever its scores, it picks distinct, real experts."""
+    """Choose each token's top PER_TOKEN experts, and write them to `chosen` and their routing weights to `shares`.
+
+    A program takes one token, with a row for each group of experts. It picks distinct, valid experts for any scores.
+    """
     token, groups, members = tl.program_id(0).to(tl.int64), tl.arange(0, ROWS), tl.arange(0, COLUMNS)[None, :]
     real = (groups[:, None] < GROUPS) & (members < EXPERTS // GROUPS)
     experts = groups[:, None] * (EXPERTS // GROUPS) + members

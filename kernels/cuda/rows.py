@@ -10,6 +10,7 @@ from .jit import jit
 def take_rows(
     source: tl.tensor, rows: tl.tensor, out: tl.tensor, SIZE: tl.constexpr, SCALE: tl.constexpr, COLUMNS: tl.constexpr
 ) -> None:
+    """Gather the given `rows` of `source` into `out`, multiplied by SCALE."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     values = tl.load(source + tl.load(rows + row).to(tl.int64) * SIZE + columns, mask=columns < SIZE, other=0.0)
     tl.store(out + row * SIZE + columns, values.to(tl.float32) * SCALE, mask=columns < SIZE)
@@ -27,7 +28,10 @@ def rms_norm(
     EPSILON: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A program takes one group of one row. With a `sum_scale`, it adds to `out` and scales the sum."""
+    """Write the RMS norm of `inputs` to `out`. With a `sum_scale`, add it to `out` and scale the sum.
+
+    A program takes one group of one row.
+    """
     row, real = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS) < SIZE
     columns = tl.program_id(1) * SIZE + tl.arange(0, COLUMNS)
     values = tl.load(inputs + row * input_stride + columns, mask=real, other=0.0).to(tl.float32)
@@ -72,6 +76,7 @@ def gate(
     LIMIT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """Write `values` times the activation of `gates` to `out`. With ONE_GATE, each row has a single gate."""
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     own_values = tl.load(values + row * value_stride + columns, mask=columns < SIZE, other=0.0)
     if ONE_GATE:

@@ -1,4 +1,4 @@
-"""Masks, penalties and draws. A draw takes a few passes over its row, and no sort."""
+"""Kernels for token masks, penalties and sampling. Sampling takes a few passes over a row of logits, and no sort."""
 
 import triton.language as tl
 
@@ -10,7 +10,7 @@ NO_TOKEN, NOT_A_NUMBER = tl.constexpr(batch.NO_TOKEN), tl.constexpr(batch.NOT_A_
 FIRST_MULTIPLIER, SECOND_MULTIPLIER = map(tl.constexpr, noise.MULTIPLIERS)
 INFINITY = tl.constexpr(float("inf"))
 SETTINGS = tl.constexpr(6)
-"""The words for each row: the noise key's low and high halves, top_k, and the bits of temperature, top_p and min_p."""
+"""The 32-bit words of a row's settings: the random key's low and high halves, top_k, temperature, top_p and min_p."""
 
 
 @jit
@@ -22,7 +22,7 @@ def mask_logits(
     SOFTCAP: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Cap and mask float32 logits in place. The masks may be None."""
+    """Soft-cap float32 logits in place, and set those of disallowed tokens to -inf. `masks` may be None."""
     row, tokens = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     values = tl.load(logits + row * SIZE + tokens, mask=tokens < SIZE)
     if SOFTCAP > 0:
@@ -35,7 +35,10 @@ def mask_logits(
 
 @jit
 def penalize(logits: tl.tensor, places: tl.tensor, changes: tl.tensor, COLUMNS: tl.constexpr) -> None:
-    """`places` starts with its length. `changes` has a bias, a divisor and a deduction for each."""
+    """Apply logit biases and penalties in place, at the flat indexes in `places`, which starts with its length.
+
+    `changes` has a bias, a divisor and a deduction for each index.
+    """
     entries = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     real = entries < tl.load(places)
     targets, change = logits + tl.load(places + 1 + entries, mask=real, other=0), changes + 3 * entries
@@ -46,7 +49,10 @@ def penalize(logits: tl.tensor, places: tl.tensor, changes: tl.tensor, COLUMNS: 
 
 @jit
 def sample(logits: tl.tensor, settings: tl.tensor, out: tl.tensor, size: tl.tensor, LANES: tl.constexpr) -> None:
-    """A program draws from one row."""
+    """Sample a token from each row of `logits`, with the row's temperature, top_k, top_p and min_p.
+
+    A program takes one row. It writes NO_TOKEN if every token is masked, and NOT_A_NUMBER if a logit is NaN.
+    """
     row = tl.program_id(0).to(tl.int64)
     values, own = logits + row * size, settings + row * SETTINGS
     top_k, temperature = tl.load(own + 2), tl.load(own + 3).to(tl.float32, bitcast=True)
@@ -77,7 +83,7 @@ def _read(values: tl.tensor, offset: tl.tensor, size: tl.tensor, LANES: tl.const
 
 @jit
 def _leader(scores: tl.tensor, tokens: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """The highest score, and the first token that has it."""
+    """Return the highest score, and the first token that has it."""
     best = tl.max(scores)
     return best, tl.min(tl.where(scores == best, tokens, size - 1))
 
@@ -86,10 +92,10 @@ def _leader(scores: tl.tensor, tokens: tl.tensor, size: tl.tensor) -> tl.tensor:
 def _kth_largest(
     values: tl.tensor, lane_bests: tl.tensor, best: tl.tensor, k: tl.tensor, size: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
-    """By bisection, with both bounds moving on to values of the row.
+    """Find the kth largest logit of a row by bisection, moving both bounds to values that occur in the row.
 
-    The kth largest of the lanes' bests costs no pass. It is a lower bound, and exact unless two of the top k share
-    a lane, so the first two passes try the bound itself.
+    The kth largest of the lanes' maxima costs no pass. It is a lower bound, and exact unless two of the top k share a
+    lane, so the first two passes try the bound itself.
     """
     low, high = tl.min(lane_bests), best
     while low < high:
@@ -120,7 +126,7 @@ def _kth_largest(
 
 @jit
 def _between(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """At least `low` and less than `high`, however the sum rounds."""
+    """Return a midpoint that is at least `low` and less than `high`, however the sum rounds."""
     middle = 0.5 * low + 0.5 * high
     return tl.where((low < middle) & (middle < high), middle, low)
 
@@ -135,10 +141,10 @@ def _draw(
     size: tl.tensor,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """The winner of the race among the nucleus, without finding the nucleus's edge.
+    """Sample a token from the top-p nucleus by rejection, without finding the nucleus's cutoff.
 
-    A winner outside the nucleus rules out itself and all that score no higher, and the rest race again with the
-    same noise. Most draws take one round.
+    A sampled token outside the nucleus rules out itself and all tokens that score no higher, and the rest are sampled
+    again with the same random numbers. Most draws take one round.
     """
     top_p = tl.load(settings + 4).to(tl.float32, bitcast=True)
     rules = best, kth, temperature, tl.load(settings + 5).to(tl.float32, bitcast=True)
@@ -158,7 +164,10 @@ def _draw(
 def _race(
     values: tl.tensor, key: tl.tensor, rules: tl.tensor, floor: tl.tensor, size: tl.tensor, LANES: tl.constexpr
 ) -> tl.tensor:
-    """Of the tokens above `floor`: the one with the largest weight / waiting time, and the sum of their weights."""
+    """Sample among the tokens that score above `floor`. Return the sampled token and the sum of their weights.
+
+    This is an exponential race: the token with the largest weight / waiting time wins.
+    """
     best, kth, temperature, min_p = rules
     low, high = tl.load(key).to(tl.uint32, bitcast=True), tl.load(key + 1).to(tl.uint32, bitcast=True)
     masses, records = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
@@ -175,7 +184,7 @@ def _race(
 
 @jit
 def _waiting_times(tokens: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    """Those of `noise.waiting_times`."""
+    """Return an exponentially distributed random number for each token, as `noise.waiting_times` does."""
     bits = _scramble(_scramble(tokens.to(tl.uint32) ^ low) ^ high)
     uniform = tl.minimum(((bits >> 1).to(tl.float32) + 0.5) * 2.0**-31, 1 - 2.0**-24)
     # Triton has no portable log1p. Where 1 - uniform would round too much, four terms of the series are exact.

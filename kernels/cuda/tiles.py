@@ -28,17 +28,19 @@ PREFIX_PARTS = 4
 
 @dataclass(slots=True)
 class Tiling:
+    """A step's attention tiles, each a row of FIELDS, in a narrow and a wide list."""
+
     narrow: Integers
     wide: Integers
     order: Integers
-    """All the tokens, and then again those of each shared prefix."""
+    """The token indexes that tiles refer to: all the tokens, and then again the tokens that share each prefix."""
     part_starts: Integers
-    """Token t has the rows from part_starts[t] up to part_starts[t + 1] among the parts."""
+    """Token t's partial results are the rows from part_starts[t] up to part_starts[t + 1]."""
 
 
 @dataclass(frozen=True, slots=True)
 class Limits:
-    """The most of each that a step of so many tokens can have."""
+    """Upper bounds on the sizes of a step's `Tiling`: narrow tiles, wide tiles, entries of `order`, partial results."""
 
     narrow: int
     wide: int
@@ -53,7 +55,7 @@ class Limits:
 
 
 def cut_into_tiles(batch: Batch, splits: int) -> Tiling:
-    """Splitting adds at most `splits` narrow tiles."""
+    """Cut a batch's attention into tiles. Splitting keys to fill the GPU adds at most `splits` narrow tiles."""
     counts = np.diff(batch.starts)
     own = np.zeros((len(counts), len(FIELDS)), np.int64)
     own[:, FIRST], own[:, COUNT] = batch.starts[:-1], counts
@@ -85,7 +87,10 @@ def cut_into_tiles(batch: Batch, splits: int) -> Tiling:
 
 
 def _shared_prefixes(batch: Batch, sequences: Integers, passed: Integers) -> Iterator[tuple[Integers, int]]:
-    """Groups of sequences whose blocks are the same at first, after as many `passed` ones, and where those end."""
+    """Yield each group of sequences that share their first cache blocks, and the position where the prefix ends.
+
+    `passed` counts each sequence's leading blocks that have left the attention window, which are skipped.
+    """
     behind = batch.positions[batch.starts[sequences]] // BLOCK_SIZE
     own_roots = batch.block_tables[sequences, passed] + passed * 2**32
     roots, sizes = np.unique(own_roots, return_counts=True)
@@ -124,6 +129,6 @@ def _split_tokens(tiles: Integers, size: int) -> Integers:
 
 
 def spread(counts: Integers) -> tuple[Integers, Integers]:
-    """Every (i, j) with j < counts[i]."""
+    """Return every pair (i, j) with j < counts[i], as an array of i and an array of j."""
     sources = np.repeat(np.arange(len(counts)), counts)
     return sources, np.arange(len(sources)) - (counts.cumsum() - counts)[sources]

@@ -16,16 +16,16 @@ from triton.runtime.cache import get_cache_manager
 from triton.testing import do_bench
 
 LEAST_GAIN = 0.03
-"""Less may be noise."""
+"""The smallest relative speedup for which a tile is preferred. Less may be timing noise."""
 TOLERANCE = 0.02
-"""Of each row of the result. Another tile only changes the order of sums."""
+"""The allowed relative error in each row of a result. Another tile only changes the order of sums."""
 MOST = {"rows": 256, "columns": 256, "depth": 256, "warps": 8, "stages": 6}
 LEAST = {"rows": 16, "columns": 16, "depth": 16, "warps": 2, "stages": 2}
 
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """Of a product. In attention the columns are keys, and the depth is a whole head."""
+    """A matrix product's block sizes and launch options. In attention, columns are keys and depth is a whole head."""
 
     rows: int
     columns: int
@@ -38,7 +38,7 @@ Launch = Callable[[Tile], object]
 
 
 class Tuner:
-    """Outside of `tuning` it times nothing, and a shape that it has not met gets its default tile."""
+    """Autotunes the tile for each kernel shape. Outside of `tuning` it times nothing, and new shapes get defaults."""
 
     def __init__(self) -> None:
         self.chosen: dict[Hashable, Tile] = {}
@@ -47,7 +47,10 @@ class Tuner:
 
     @contextmanager
     def tuning(self, gpu_name: str, seconds: float) -> Iterator[None]:
-        """Time new shapes for so many seconds. A finished choice stays in Triton's cache until the kernels change."""
+        """Autotune new shapes inside this context, for at most `seconds`.
+
+        A finished choice stays in Triton's cache until the kernels change.
+        """
         sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
         self._disk = get_cache_manager(_digest((gpu_name, triton.__version__, sources)))
         self._deadline = time.monotonic() + seconds
@@ -57,7 +60,11 @@ class Tuner:
             self._disk = None
 
     def launch(self, shape: Hashable, default: Tile, launch: Launch, outs: tuple[Tensor, ...], **most: int) -> None:
-        """`launch` writes only to `outs`. `most` bounds a field of the tile, and 0 keeps the default's."""
+        """Call `launch` with the tile chosen for `shape`, autotuning a new shape first if inside `tuning`.
+
+        `launch` must write only to `outs`. `most` gives upper bounds for the tile's fields; 0 keeps the default's
+        value.
+        """
         if self._disk and shape not in self.chosen:
             name = f"{_digest(shape)}.json"
             if path := self._disk.get_file(name):
@@ -112,7 +119,10 @@ def _restore(outs: tuple[Tensor, ...], before: list[Tensor]) -> None:
 
 
 def _agrees(actual: Tensor, expected: Tensor, before: Tensor) -> bool:
-    """Compare row by row, so that a large row hides no other. What no launch writes may be anything."""
+    """Return whether `actual` matches `expected` in each row, so that a large row hides no other row's error.
+
+    Values that no launch writes, which still equal `before`, may be anything.
+    """
     actual, expected, before = (values.nan_to_num(0, 0, 0) for values in (actual, expected, before))
     errors, sizes = (
         torch.linalg.vector_norm(values, dim=-1, dtype=torch.float32)

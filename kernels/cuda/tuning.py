@@ -1,4 +1,4 @@
-"""Every default tile. They follow from the counts of registers and shared memory, and `Tuner` times others."""
+"""The kernels' default tile sizes, derived from the GPU's registers and shared memory. `Tuner` times alternatives."""
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
@@ -13,22 +13,22 @@ from .tuner import Tuner
 COLUMNS = 1024
 """Values for each program of an elementwise kernel, or of one that rotates, norms or merges several heads."""
 MOST_REGISTERS = 255
-"""Of a thread. Unless it is told that it may use them all, the assembler spills a few to stay at a rounder number."""
+"""A thread's register limit. Unless told that it may use all, the assembler spills a few to reach a round number."""
 COPY_WORDS = 4096
 GROUPING_LANES = 2048
 SAMPLING_LANES = 4096
 CONVOLUTION_COLUMNS = 512
 FIXED_SCANS = 64
-"""Sequences whose states a graph has programs for. Those stride through the rest."""
+"""The most sequences for which a CUDA graph starts scan programs. The programs stride through any further ones."""
 STATE_WORDS = 2048
-"""Of a recurrent state, for each program. That is one warp, so a token's sums need no barrier."""
+"""The values of a recurrent state that each program holds. A program is one warp, so a token's sums need no barrier."""
 MOST_FUSED_TOKENS = 1024
-"""With more, a quantised matrix is expanded for torch's product. No graph has more, so none holds such a copy."""
+"""With more tokens, the matrix is dequantized for torch's product. No CUDA graph has more, so none holds a copy."""
 
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
-    """The defaults serve the interpreter."""
+    """The GPU's properties that decide tile sizes, and its autotuner. The defaults are for Triton's interpreter."""
 
     capability: int = 89
     multiprocessors: int = 8
@@ -44,7 +44,7 @@ class Gpu:
         return cls(10 * facts.major + facts.minor, facts.multi_processor_count, shared_bytes)
 
     def has_matrix_unit(self, dtype: torch.dtype) -> bool:
-        """Triton uses none before sm_80, and float32 would lose bits in it."""
+        """Return whether products in `dtype` use tensor cores. Triton needs sm_80, and float32 would lose precision."""
         return self.capability >= 80 and dtype.itemsize == 2
 
 
@@ -65,7 +65,7 @@ def attention_tile(gpu: Gpu, dtype: torch.dtype, layer: Attention, *, wide: bool
 
 
 def fixed_programs(gpu: Gpu, tokens: int, kv_heads: int, slices: int, *, wide: bool) -> int:
-    """The tiles of attention that a graph starts at once: enough to fill the GPU, since idle programs take time too."""
+    """Return how many attention tiles a CUDA graph starts at once: just enough to fill the GPU. Idle ones cost time."""
     return (
         cdiv(2 * gpu.multiprocessors, kv_heads * slices)
         if wide
@@ -78,7 +78,10 @@ def router_tile(gpu: Gpu, dtype: torch.dtype) -> Tile:
 
 
 def experts_tile(gpu: Gpu, dtype: torch.dtype, pairs_per_expert: float, *, gated: bool) -> Tile:
-    """A gated product has two such tiles. Most of a tall one is empty while each expert has few tokens."""
+    """Return the default tile for a mixture-of-experts product. A gated product holds two such tiles.
+
+    The tile is short while each expert has few tokens, since most of a tall one would be empty.
+    """
     if gpu.capability == 90 and gpu.has_matrix_unit(dtype) and pairs_per_expert > 64:
         return Tile(128, 128 if gated else 256, 64, 8, 4)
     rows, columns = 16 if pairs_per_expert <= 32 else 64, 64 if gated else 128
@@ -86,7 +89,10 @@ def experts_tile(gpu: Gpu, dtype: torch.dtype, pairs_per_expert: float, *, gated
 
 
 def quantized_tile(gpu: Gpu, dtype: torch.dtype, tokens: float, *, gated: bool) -> Tile:
-    """For a dense layer's tokens, or each expert's. A gated product has two such tiles."""
+    """Return the default tile for a quantized product. A gated product holds two such tiles.
+
+    `tokens` counts the tokens of a dense layer, or of each expert.
+    """
     if not gpu.has_matrix_unit(dtype):
         return Tile(16 if tokens <= 32 else 64, 32, 32, 4, 2)
     if tokens <= 16:
@@ -99,17 +105,17 @@ def quantized_tile(gpu: Gpu, dtype: torch.dtype, tokens: float, *, gated: bool) 
 
 
 def size_class(tokens: float) -> int:
-    """The numbers of tokens, of a dense layer or of each expert, that share a timed tile."""
+    """Return the bucket of a dense layer's or an expert's token count. Each bucket has its own autotuned tile."""
     return bisect_left((16, 32, 64, 256), tokens)
 
 
 def length_class(keys: float) -> int:
-    """Classify the mean number of keys that a step's prompts see. Each class has its own timed tile of attention."""
+    """Return the bucket of the mean number of keys that a step's prompts see. Each has its autotuned attention tile."""
     return bisect_left((1024, 4096), keys)
 
 
 def product_parts(gpu: Gpu, programs: int, steps: int) -> int:
-    """Into how many to split a product's steps along its inputs, so that each multiprocessor has two programs."""
+    """Return into how many parts to split a product along its inputs, so that each multiprocessor has two programs."""
     return max(1, min(8, 2 * gpu.multiprocessors // max(programs, 1), steps // 4))
 
 
@@ -118,5 +124,5 @@ def heads_at_once(columns: int) -> int:
 
 
 def row_warps(columns: int) -> int:
-    """For a program that holds a whole row."""
+    """Return the number of warps for a program that holds a whole row of `columns` values."""
     return min(8, max(1, columns // 512))
