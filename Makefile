@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo docs quick test test-gpu-host lint types
+.PHONY: demo docs lock quick test test-gpu-host lint types
 
 # Most installed files are never imported, so Python compiles each at its first use, and must keep the result.
 unexport PYTHONDONTWRITEBYTECODE
@@ -42,6 +42,11 @@ docs: .venv/ready
 	rm -rf build/api && mkdir -p build/api && cp -r rayform build/api
 	cp -r actors cluster jobs kernels params build/api/rayform
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+# torch's local version is left out, so that the lock file allows its CUDA build too.
+lock: .venv/ready
+	{ head -1 constraints.txt; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.new
+	mv constraints.new constraints.txt
 
 lint: .venv/ready
 	$(BIN)/ruff check .

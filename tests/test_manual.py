@@ -27,7 +27,6 @@ BLOCKS_RUN_ELSEWHERE = (
     "rayform run examples/invoices/job.yaml",  # The README repeats the tutorial.
     "python examples/receipts/draw.py",  # tests/test_examples.py
 )
-BENCHMARKS = "python benchmarks/"  # These need a quiet machine, and other engines to race.
 
 
 def needs_more(text):
@@ -40,7 +39,7 @@ def is_excerpt(text):
 
 
 def runs_here(language, text):
-    is_code = language in ("sh", "python", "yaml") and not text.startswith(("make ", BENCHMARKS, *BLOCKS_RUN_ELSEWHERE))
+    is_code = language in ("sh", "python", "yaml") and not text.startswith(("make ", *BLOCKS_RUN_ELSEWHERE))
     return is_code and not needs_more(text) and not is_excerpt(text)
 
 
