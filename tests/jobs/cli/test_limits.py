@@ -44,7 +44,7 @@ def test_a_line_of_a_gigabyte_is_refused(tmp_path):
     (tmp_path / "in.jsonl.gz").write_bytes(start + megabyte * 1024 + end)
     status, [error] = check(tmp_path, "--input", "in.jsonl.gz")
     assert status == 2
-    assert error.endswith("in.jsonl.gz as JSON Lines: line 2 is longer than the limit of 256 MiB")
+    assert error.endswith("in.jsonl.gz as JSON: line 2 is longer than the limit of 256 MiB")
 
 
 def test_aliases_that_expand_without_bound_are_refused(tmp_path):
