@@ -83,7 +83,8 @@ def field_docs(struct: type) -> dict[str, str]:
     """Return the docstrings of a class's fields. Python keeps none, so they are read from the source."""
     definition = ast.parse(inspect.getsource(struct)).body[0]
     assert isinstance(definition, ast.ClassDef)
-    return {
+    parent = struct.__mro__[1]
+    return (field_docs(parent) if parent.__module__ == struct.__module__ else {}) | {
         ast.unparse(field.target): str(doc.value.value)
         for field, doc in itertools.pairwise(definition.body)
         if isinstance(field, ast.AnnAssign) and isinstance(doc, ast.Expr) and isinstance(doc.value, ast.Constant)

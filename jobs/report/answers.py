@@ -19,7 +19,7 @@ from .values import decoded, json_values
 _READ = (
     *("row_index", "sample_index", "generated_text", "parsed", "valid", "error", "finish_reason"),
     *("num_input_tokens", "num_generated_tokens", "probabilities", "confidence", "spans", "chunks"),
-    *("chunk_index", "chunk_start", "chunk_end", "answered_by"),
+    *("chunk_index", "chunk_start", "chunk_end", "conflicts", "answered_by"),
 )
 _UNREAD = ("reasoning", "logprobs", "prompt_logprobs")
 

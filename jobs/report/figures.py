@@ -44,7 +44,7 @@ class Figures:
         self.outcomes = Outcomes()
         self.answer = Field("", answers.parsed_type)
         self.prompt_tokens, self.answer_tokens, self.chunks = Spread(), Spread(), Spread()
-        self.input_tokens = self.generated_tokens = self.quotes = 0
+        self.input_tokens = self.generated_tokens = self.quotes = self.conflicts = 0
         self.reached_limit = 0
         """The number of answers, valid or not, that ended at max_tokens or at the context length."""
         self.answered_by, self._judged_by, self._right_by = Counter[str](), Counter[str](), Counter[str]()
@@ -106,6 +106,7 @@ class Figures:
             "valid": outcomes.valid,
             **outcomes.not_valid,
             "causes": {cause.error: cause.count for cause in outcomes.causes()},
+            "conflicts": self.conflicts,
             "input_tokens": self.input_tokens,
             "generated_tokens": self.generated_tokens,
             "num_input_tokens": self.prompt_tokens.as_json(),
@@ -216,6 +217,8 @@ class Figures:
         lists = {name: column for name, column in batch.columns.items() if column.null_count < len(column)}
         if "spans" in lists:
             self.quotes += len(lists["spans"].flatten())
+        if "conflicts" in lists:
+            self.conflicts += len(lists["conflicts"].flatten())
         if "chunks" in lists:
             self.chunks.add(lists["chunks"].value_lengths().filter(is_first).drop_null())
 

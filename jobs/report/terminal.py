@@ -39,6 +39,8 @@ def _step(figures: Figures) -> Iterator[str]:
             yield f"{name} tokens: {number(spread.min)} to {number(spread.max)}, median {number(spread.quantile(0.5))}"
     if figures.quotes:
         yield f"Quotes: {figures.quotes:,}"
+    if figures.conflicts:
+        yield f"Chunks disagreed on {counted(figures.conflicts, 'field')}; see `conflicts`"
     yield from _fields(figures) if figures.accuracy is None else _accuracy(figures.accuracy)
     if figures.confidence.spread.count:
         yield "By confidence:"
@@ -84,7 +86,8 @@ def _thresholds(figures: Figures) -> Iterator[tuple[str, str]]:
             if point is None:
                 yield name, f"no threshold reaches {metric} {percent(share)}"
             else:
-                result = f"precision {percent(point.precision)}, recall {percent(point.recall)}"
+                result = f"precision {percent(point.precision)} of {counted(point.rows, 'row')}"
+                result += f", recall {percent(point.recall)}"
                 yield name, f"at least {threshold(point.threshold)} for {metric} {percent(share)}: {result}"
 
 

@@ -99,7 +99,7 @@ class _Actors:
         self._lock = threading.Lock()
 
     def reports(self, shards: list[int], node: str | None) -> Reports:
-        """Run shards on one actor, and report them in order, so that an error comes after the shards before it."""
+        """Run shards on one actor. Yield None once it has started, and then each shard's report in order."""
         blocks = [{"shard": shard} for shard in (None, *shards)]  # None asks only whether the actor has started.
         dataset = map_with_feeder(
             ray.data.from_items(blocks, override_num_blocks=len(blocks)),
@@ -122,7 +122,7 @@ class _Actors:
             raise RunError(f"the job's Ray Data stage failed: {connection.cause_of(error)}") from error
 
     def spread(self) -> Reports:
-        """Run the shards on actors across the cluster, and add more while the engines wait for requests."""
+        """Run the shards on actors across the cluster, adding more while the engines wait. Yield as `reports` does."""
         shards, nodes = self._assignment.shards, _nodes()
         count = min(len(nodes), len(shards), FIRST_ACTORS)
         try:

@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 
 from ...params.class_schema import ClassSchema
-from ...params.config import ENGINE_FIELDS_THAT_CHANGE_ANSWERS
+from ...params.config import ENGINE_FIELDS_THAT_CHANGE_ANSWERS, EngineConfig
 from ...params.fingerprint import fingerprint, rough_fingerprint
 from ..sources.source import InputFile
 from ..steps.task import TaskConfig
@@ -21,6 +21,16 @@ FORMAT = 3
 _NO_PART_OF_AN_ANSWER = ("where", "replaces", "output_prefix", "min_agreement", "min_recall", "student_model")
 NO_CLASS = "no class"
 _FINISH = "finish_within_max_tokens"  # It is a field of the constraint, but allows the same answers.
+
+
+def recorded_engine(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return the engine settings that change answers and differ from their defaults.
+
+    msgspec's `omit_defaults` is not enough, since it keeps a string that only equals its default.
+    """
+    defaults = {field.name: field.default for field in msgspec.structs.fields(EngineConfig)}
+    names = (name for name in ENGINE_FIELDS_THAT_CHANGE_ANSWERS if name in settings)
+    return {name: settings[name] for name in names if settings[name] != defaults[name]}
 
 
 class Retry(msgspec.Struct, kw_only=True):
@@ -73,8 +83,7 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     def of(cls, task: TaskConfig, adapter_key: str | None, defaults: dict[str, Any]) -> Self:
         settings, data = msgspec.to_builtins(task.engine), task.with_defaults(defaults).as_data()
         data["sampling_params"].pop("output_kind", None)
-        engine = {name: settings[name] for name in ENGINE_FIELDS_THAT_CHANGE_ANSWERS if name in settings}
-        engine, data = json.loads(json.dumps([engine, data]))
+        engine, data = json.loads(json.dumps([recorded_engine(settings), data]))
         record = cls(model=task.engine.model, engine=engine, lora=adapter_key, task=data, defaults=defaults)
         if processors := task.sampling_params.logits_processors:
             record.processors = rough_fingerprint(processors)

@@ -31,7 +31,7 @@ from ..steps.stored_types import conformed
 from ..steps.task import without_defaults
 from . import parts
 from .layout import ShardLayout
-from .manifest import FORMAT, Manifest
+from .manifest import FORMAT, Manifest, recorded_engine
 from .summary import Summary
 
 _DEFAULTS_BEFORE_FORMAT_3 = {
@@ -60,7 +60,7 @@ def read_manifest(stored: dict[str, Any], first_part_time: float | None = None) 
             stored = stored | {"id": uuid.uuid4().hex, "started_at": started_at}
         if number < 3:
             stored = copy.deepcopy(stored) | {"defaults": dict(_DEFAULTS_BEFORE_FORMAT_3)}
-            stored["engine"].setdefault("reasoning_parser", NO_PARSER)
+            stored["engine"] = {"reasoning_parser": NO_PARSER} | recorded_engine(stored["engine"])
             for run in (stored["task"], *stored.get("retries", ())):
                 run["sampling_params"] = without_defaults(run["sampling_params"])
             if "csv_delimiter" not in stored and not all(Documents.is_opaque(each["name"]) for each in stored["input"]):

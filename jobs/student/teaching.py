@@ -57,7 +57,10 @@ def teach(rows: Rows, guarantee: Guarantee, classifier: Classifier | None, seed:
     tested = min(round(min(5 * math.sqrt(count), 3000) * strictness), MAX_TEST_ROWS)
     risk = RISK / (1 + len(guarantee.recall))
     if training + tested >= count or allowed_errors(guarantee.min_agreement, risk, tested, known_count, training) < 0:
-        guarantee.unused_because = f"there are too few rows ({count:,}) to train and test a student for min_agreement"
+        guarantee.unused_because = (
+            f"there are too few rows ({count:,}) to train and test a student for min_agreement, "
+            "which takes several hundred at least"
+        )
         return classifier
     trained = pool[:0]
     if classifier is None:

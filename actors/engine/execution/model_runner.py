@@ -142,9 +142,7 @@ class ModelRunner:
         return bind(self.model.caches, self.layout, pages, self.kernels)
 
     def _largest_step(self) -> None:
-        """Run a worst-case step to measure peak memory: the most tokens and logits, at the end of the
-        longest context.
-        """
+        """Run a dummy step with the most tokens and logits, at a context of up to REHEARSED_CONTEXT tokens."""
         if self.tower:
             self.tower.rehearse()
         context, tokens = min(self._checkpoint.max_model_len, REHEARSED_CONTEXT), np.arange(self.widest)

@@ -39,7 +39,7 @@ class ReasoningState:
 
     @property
     def owes_marker(self) -> bool:
-        """Whether a marker must be written or completed before a constrained answer can start."""
+        """Whether the answer cannot start yet: an opening marker is partly written, or a header must come first."""
         return bool(self._held or self._parser.header_tokens)
 
     def tokens_before_answer(self) -> int:

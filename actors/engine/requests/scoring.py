@@ -25,7 +25,7 @@ FEW_LABELS = 8
 
 
 class ScoredSequence(Sequence):
-    """It needs the logits of all its tokens from some position on, which may take several steps."""
+    """A sequence that samples nothing, and needs the logits of all its tokens from some position on."""
 
     def __init__(self, request: EngineRequest, tokens: list[int], position: int) -> None:
         super().__init__(tokens, request.root, request.images, request.adapter)
@@ -38,12 +38,12 @@ class ScoredSequence(Sequence):
         return self._position
 
     def claim(self, rows: int) -> range:
-        """The positions of its next rows of logits, which a step has computed. Their values come later."""
+        """Advance past the next `rows` rows of logits, which a step has computed, and return their positions."""
         self._position += rows
         return range(self._position - rows, self._position)
 
     def settle(self, positions: range) -> None:
-        """The values of these rows have come."""
+        """Note that the logprobs at these positions have arrived, and end the sequence after its last."""
         self.active &= positions.stop < len(self.tokens)
 
 
@@ -54,7 +54,7 @@ class PromptLogprobsSequence(ScoredSequence):
         self.has_nan = False
 
     def targets(self, positions: range) -> list[int]:
-        """The token that follows each."""
+        """Return the prompt token that follows each position."""
         return self.request.prompt[positions.start + 1 : positions.stop + 1]
 
     def token_decoders(self, positions: range) -> list[DecodeToken]:
@@ -155,7 +155,7 @@ class ChoiceSequence(ScoredSequence):
         super().__init__(scorer.sample.request, scorer.sample.tokens + path, self._start - 1 + depth)
 
     def forks(self, positions: range) -> list[dict[int, float]]:
-        """For each, the tokens whose logprobs are wanted, to be filled in."""
+        """Return, for each position, the scorer's dict of the tokens whose logprobs the caller must fill in."""
         return [self._forks[tuple(self.tokens[self._start : position + 1])] for position in positions]
 
 

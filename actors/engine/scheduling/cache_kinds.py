@@ -60,7 +60,7 @@ class PageLayout:
         return pages
 
     def bytes_for(self, length: int) -> int:
-        """Return the cache bytes that a sequence of `length` tokens holds while decoding, with pages shared."""
+        """Return the most bytes that the blocks of a decoding sequence of `length` tokens take, not in whole pages."""
         kinds = zip(self.kinds, self.blocks_per_page, strict=True)
         return sum(kind.most_blocks(length, 1) * self.page_bytes // per_page for kind, per_page in kinds)
 

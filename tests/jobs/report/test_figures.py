@@ -241,3 +241,11 @@ def test_quantiles_stay_close_once_values_are_rounded():
     assert len(spread.values) <= tallies.MAX_BINS
     assert (spread.min, spread.max, spread.mean) == pytest.approx((numbers.min(), numbers.max(), numbers.mean()))
     assert [spread.quantile(0.5), spread.quantile(0.95)] == pytest.approx(np.quantile(numbers, [0.5, 0.95]), rel=0.01)
+
+
+def test_conflicts_between_chunks_are_counted(tmp_path):
+    conflict = {"path": "/a", "candidates": ["1", "2"]}
+    answers = [valid({"a": 1}, conflicts=[conflict] * count) for count in (2, 0, 1)]
+    params = constrained(json={"type": "object"})
+    out = write_output(tmp_path, {"text": list("abc")}, answers, sampling_params=params, chunk_tokens=8)
+    assert report(out)[0]["conflicts"] == 3

@@ -8,7 +8,7 @@ import pytest
 
 from rayform.params.outputs import CompletionOutput
 from tests.jobs.runner.support import Engines
-from tests.jobs.support import output, shard_files
+from tests.jobs.support import output, plan, shard_files, write_input
 
 YES_OR_NO = {"structured_outputs": {"choice": ["yes", "no"]}}
 SCORED = {"temperature": 0, "structured_outputs": {"choice": ["yes", "no"], "score_choices": True}}
@@ -134,3 +134,9 @@ def test_rows_for_each_chunk_hold_the_text_once_also_after_a_retry(run_here, tmp
         summary = run_here(**job, **arguments)
         assert "".join(output(tmp_path).flatten()["mail.text" if nested else "text"].to_pylist()) == text
     assert summary.mended > 5 and summary.valid == summary.samples
+
+
+def test_a_setting_that_spells_out_its_default_is_the_same_job(tmp_path):
+    write_input(tmp_path, {"text": ["a"]})
+    spelled_out = plan(tmp_path, engine=json.loads('{"dtype": "auto", "load_format": "auto"}'))
+    assert spelled_out.manifest.steps == plan(tmp_path).manifest.steps
