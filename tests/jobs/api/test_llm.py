@@ -218,7 +218,7 @@ def test_probabilities_keep_their_type_through_later_stages(llm, monkeypatch):
     monkeypatch.setattr(llm.get_tokenizer(), "chat_template", template)
     params = {"structured_outputs": {"choice": ["hot", "cold"], "score_choices": True}}
     things = ray.data.from_arrow(pa.table({"thing": ["ice", None]}))
-    answers = llm.map_dataset(things, prompt="{thing}", sampling_params=params).materialize()
+    answers = llm.map_dataset(things, prompt="{thing}", sampling_params=params, answer_prefix="").materialize()
     [expected] = answers.iter_batches(batch_format="pyarrow")
     assert expected["probabilities"].type == kind
     assert expected["num_input_tokens"][0].as_py() == len(llm.get_tokenizer().encode("Q: ice A:"))

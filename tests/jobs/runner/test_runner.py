@@ -61,7 +61,7 @@ def test_bad_rows_fail_alone_and_rows_bring_their_own_schemas(tmp_path):
         ('{"pair": "a a"}', schema(pair={"type": "string", "pattern": r"^([a-z]+) \1$"})),
     ]
     write_input(tmp_path, dict(zip(["text", "params"], zip(*rows, strict=True), strict=True)))
-    summary = run(tmp_path, params_column="params", sampling_params=YES_OR_NO, shard_rows=3)
+    summary = run(tmp_path, params_column="params", sampling_params=YES_OR_NO, answer_prefix="", shard_rows=3)
     table = output(tmp_path)
     assert table["valid"].to_pylist() == [True, False, False, True, True, False, False, True]
     assert table["parsed"].to_pylist() == ["yes", None, None, "no", '{"cold": true}', None, None, '{"pair": "a a"}']

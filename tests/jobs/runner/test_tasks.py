@@ -43,7 +43,8 @@ def run(llm, model, tmp_path):
 def assert_spans_are_right(rows):
     for row in rows:
         assert row["valid"], row["error"]
-        assert [row["text"][span["start"] : span["end"]] for span in row["spans"]] == list(row["parsed"])
+        text = " " * row.get("chunk_start", 0) + row["text"]  # A chunk's row holds only its chunk.
+        assert [text[span["start"] : span["end"]] for span in row["spans"]] == list(row["parsed"])
 
 
 def test_chunks_spread_over_the_replicas_and_a_resumed_job_gives_the_same_rows(llm, run, tmp_path):
