@@ -25,6 +25,8 @@ class _KeywordOnly(msgspec.Struct, kw_only=True):
     locale: str | None = None
     """The CLDR locale of quoted dates and numbers, such as "en_GB". It adds month names and disambiguates 03/04/2031.
     """
+    exact_scores: bool = False
+    """With `score_choices`, score every label to its end, however unlikely it is. That is slow with many labels."""
 
 
 class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_fields=True, repr_omit_defaults=True):
@@ -62,8 +64,6 @@ class StructuredOutputsParams(_KeywordOnly, omit_defaults=True, forbid_unknown_f
     """Complete the answer validly before `max_tokens` runs out, instead of letting it be cut off."""
     score_choices: bool = False
     """Report the probability of each choice, or of each value of a boolean or an enum, in `probabilities`."""
-    exact_scores: bool = False
-    """With `score_choices`, score every label to its end, however unlikely it is. That is slow with many labels."""
 
     def __post_init__(self) -> None:
         if hasattr(model := self.json, "model_json_schema"):

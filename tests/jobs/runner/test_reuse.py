@@ -70,12 +70,8 @@ def test_after_any_change_to_a_delta_table_only_the_changed_rows_run(tmp_path, j
         write_deltalake(path, pa.table({"id": ids, "text": [f"row {each}" for each in ids]}), mode="append")
 
     def rewrite(change):
-        write_deltalake(
-            path,
-            change(pa.concat_tables(map(pq.read_table, DeltaTable(path).file_uris()))),
-            mode="overwrite",
-            schema_mode="overwrite",
-        )
+        rows = [row for file in DeltaTable(path).file_uris() for row in pq.read_table(file).to_pylist()]
+        write_deltalake(path, change(pa.Table.from_pylist(rows)), mode="overwrite", schema_mode="overwrite")
 
     changes = [
         lambda: DeltaTable(path).update({"text": "text || ' edited'"}, predicate=f"id % 5 = {chance.randrange(5)}"),

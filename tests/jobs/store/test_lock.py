@@ -31,7 +31,7 @@ folder = OutputFolder(sys.argv[1])
 with folder.owned():
     print(flush=True)
     sys.stdin.readline()
-    folder.write_part(0, b"the first owner's")
+    folder.commit("part-000000.parquet", b"the first owner's")
 """
 
 
@@ -125,7 +125,7 @@ def test_a_silent_owner_afar_loses_its_folder_and_writes_nothing_when_it_wakes(l
     with owner_process(location) as owner:
         owner.send_signal(signal.SIGSTOP)
         with from_afar(), folder.owned():
-            folder.write_part(0, b"the second owner's")
+            folder.commit("part-000000.parquet", b"the second owner's")
             owner.send_signal(signal.SIGCONT)
             assert "no longer owns the output" in owner.communicate("\n")[1]
             folder.mark_finished()
@@ -144,7 +144,7 @@ def test_an_owner_that_is_paused_between_its_check_and_its_rename_writes_nothing
     monkeypatch.setattr(store.Store, "_rename", taken_over_first)
     folder = OutputFolder(location)
     with folder.owned(), pytest.raises(OSError, match="cannot write part-000000"):
-        folder.write_part(0, b"late")
+        folder.commit("part-000000.parquet", b"late")
     assert names(location) == []
 
 
