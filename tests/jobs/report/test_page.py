@@ -90,7 +90,7 @@ def test_an_excerpt_accounts_for_every_character():
         text = "".join(draw.choices("ab 😀", k=draw.choice([5, 900, 4000])))
         within = range(*sorted(draw.sample(range(len(text) + 1), 2))) if draw.random() < 0.5 else range(len(text))
         edges = [sorted(draw.sample(range(within.start, within.stop + 1), 2)) for _ in range(draw.randrange(5))]
-        quotes = [excerpts.Quote(start, end, "", 0) for start, end in edges]
+        quotes = [excerpts.Highlight(start, end, "", 0) for start, end in edges]
         position, marked = 0, set()
         for piece in excerpts.excerpt(text, quotes, within):
             assert text[position : position + len(piece.text)] == piece.text
