@@ -77,4 +77,4 @@ def choose_again(answer: Answer, probabilities: dict[str, float], key: RowKey) -
 
 
 def _logs(probabilities: Iterable[float]) -> NDArray[np.float64]:
-    return np.log(np.maximum(list(probabilities), np.finfo(np.float64).tiny))
+    return np.asarray(np.log(np.maximum(list(probabilities), np.finfo(np.float64).tiny)), np.float64)
