@@ -44,7 +44,7 @@ class PlainKernels(Kernels):
     free_tokens = CpuKernels.free_tokens
     linear, add_linear = map(exactly, (Kernels.linear, Kernels.add_linear))
 
-    def __init__(self, dtype, threads):
+    def __init__(self, dtype, threads, has_narrow_cache=False):
         super().__init__(torch.device("cpu"), dtype)
 
     def block_shape(self, layer):
