@@ -112,6 +112,7 @@ def test_datasets_tells_the_parts_from_the_json_files(tmp_path, run_here, monkey
     assert len(pd.read_parquet(out)) == 2
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_the_finished_answers_of_an_open_shard_and_reuse_reaches_the_actors(tmp_path, request):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # A run in the background ignores it.
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
