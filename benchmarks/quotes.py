@@ -1,4 +1,4 @@
-"""What quotes give and cost: one workload through `LLM.chat`, with some fields free and then as quotes.
+"""The accuracy and cost of quotes: one workload through `LLM.chat`, with some fields free and then as quotes.
 
     python benchmarks/quotes.py
     python benchmarks/quotes.py --workloads FOLDER extract --field name --field near --source 'Text: (.*)\\nJSON:'

@@ -19,7 +19,7 @@ MIN_TEMPERATURE = 0.01
 
 
 class RequestOutputKind(Enum):
-    """What `LLM.stream` yields: all the text so far, only the new text, or only the final output."""
+    """The form of the outputs of `LLM.stream`: all the text so far, only the new text, or only the final output."""
 
     CUMULATIVE = 0
     DELTA = 1
@@ -84,7 +84,7 @@ class SamplingParams(
     truncate_prompt_tokens: int | None = None
     """Keep only this many of the prompt's last tokens; -1 for as many as leave room for an answer."""
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
-    """What `LLM.stream` yields: all the text so far, only the new text, or only the final output."""
+    """The form of the outputs of `LLM.stream`: all the text so far, only the new text, or only the final output."""
     structured_outputs: StructuredOutputsParams | None = None
     """A constraint that the answer must meet, such as a JSON Schema, a regex or a list of choices."""
     logit_bias: dict[int, float] | None = None

@@ -80,7 +80,7 @@ def time_vllm(setting: Setting) -> Iterator[Figures]:
 
 
 def time_transformers(setting: Setting) -> Iterator[Figures]:
-    """Its continuous batching, with its defaults. It gets no constraint, no logprobs and no long documents."""
+    """Time transformers' continuous batching at its defaults, with no constraint, logprobs or long documents."""
     from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
     with torch.device(setting.device):

@@ -15,9 +15,9 @@ from .workloads import CONCURRENCY, Load
 class Work(NamedTuple):
     flops: float
     values: float
-    """What is read, counted in 16-bit values."""
+    """The amount of memory that is read, counted in 16-bit values."""
     fp8_flops: float
-    """Those of the operations that multiply FP8 weights."""
+    """The part of `flops` that multiplies FP8 weights."""
 
 
 @dataclass(frozen=True)

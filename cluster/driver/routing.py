@@ -64,7 +64,7 @@ class Router:
                 replica.assign(batch)
 
     def _isolate(self, replica: Replica) -> None:
-        """Once the replica is idle, give it only a small batch of the requests suspected of crashing workers."""
+        """Give an idle replica only a small batch of the requests suspected of crashing workers."""
         if not replica.requests:
             batch = [self._suspects.popleft()]
             while self._suspects and len(batch) < min(batch[0].max_batch_size, self._suspects[0].max_batch_size):

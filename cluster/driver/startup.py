@@ -26,7 +26,7 @@ class ModelMismatch(InputError):
 
 @dataclass(frozen=True)
 class EngineRecipe:
-    """What a worker needs to build its engine: the factory, whether the model may be on the Hub, and secrets."""
+    """A worker's settings for building its engine: the factory, whether the model may be on the Hub, and secrets."""
 
     pickled_factory: bytes
     uses_hub: bool

@@ -1,4 +1,4 @@
-"""What a report knows about the job that wrote an output, and about each of its steps."""
+"""Describes, for a report, the job that wrote an output and each of its steps."""
 
 import json
 from collections.abc import Iterator

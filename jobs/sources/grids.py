@@ -1,4 +1,4 @@
-"""What CSV files and workbooks share: a header among the first rows, and cells that are text."""
+"""Reading logic shared by CSV files and workbooks, which have a header among the first rows and text cells."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""What a template can name: the input's columns and the fields of their structs."""
+"""Resolves the names in a prompt template to the input's columns and the fields of their structs."""
 
 from collections import deque
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""What a step does for an input with PDFs: it locates quotes on the pages, and sends scans only to a vision model."""
+"""Handles PDFs in a step: locates quotes on their pages, and sends scans only to a vision model."""
 
 import functools
 from collections.abc import Collection

@@ -96,7 +96,7 @@ def file_digest(content: bytes) -> str:
 
 @dataclass
 class Notes:
-    """What the steps record about one shard's rows for its footer: input digests, and which answers were copied."""
+    """Footer metadata about one shard's rows: their input digests, and which answers were copied."""
 
     hidden: dict[str, dict[int, str]] = field(default_factory=dict)
     """Each non-empty `Reads.digest`, by step and row_index."""

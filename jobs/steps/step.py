@@ -95,7 +95,7 @@ class Context:
     defaults: dict[str, Any] = field(default_factory=dict)
     """The values of the settings that the task left unset."""
     state: dict[str, Any] = field(default_factory=dict)
-    """What `Step.fit` returned in the output's first run."""
+    """The state that all rows share, as `Step.fit` returned it in the output's first run."""
     answer_type: pa.DataType | None = None
     """The type of the answer column in the output's existing files, if there are any."""
     is_named: bool = False

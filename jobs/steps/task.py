@@ -299,7 +299,7 @@ class TaskConfig(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Task(dict[str, Any]):
-    """What one step asks about each row. A plain dict with the same keys works too.
+    """The arguments of one step, such as its prompt. A plain dict with the same keys works too.
 
     An argument that is left out comes from the step that this one replaces, or else from the job.
 

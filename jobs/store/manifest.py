@@ -74,7 +74,7 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     context: int | None = None
     """The model's context length in tokens, if a run has looked it up."""
     task_state: dict[str, Any] = {}
-    """What `Step.fit` returned, such as the means of a calibration."""
+    """The state that `Step.fit` returned, such as the means of a calibration."""
     student: StudentRecord | None = None
     retries: list[Retry] = []
     """The step's retries, in order. An output file's footer has the number, from 1, of the last that covered it."""

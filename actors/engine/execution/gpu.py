@@ -16,7 +16,7 @@ LEAST_UNUSED_BYTES = 2**29
 
 
 class Blueprint(Protocol):
-    """What a loader knows of its model before it reads any weights."""
+    """A description of a model that its loader can give before it reads any weights."""
 
     text_config: Any
     own_dtype: torch.dtype

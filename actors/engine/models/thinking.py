@@ -1,4 +1,4 @@
-"""What a chat template shows about a model's thinking: which reasoning parser suits it, and whether it thinks."""
+"""Reads a chat template to choose the model's reasoning parser, and to tell whether the model thinks."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -42,7 +42,7 @@ class Recipe:
     modes: list[str]
     dense: list[Dense] = field(default_factory=list)
     activation: str | None = None
-    """What is applied last by default: normalize, sigmoid or softmax."""
+    """The function that is applied to the output last, by default: normalize, sigmoid or softmax."""
     max_length: int | None = None
     lowercases: bool = False
     prompts: dict[str, str] = field(default_factory=dict)

@@ -21,7 +21,7 @@ Spelling = tuple[int, ...]
 SCORE_TOLERANCE = 0.01
 """The most that scores may differ from the exact probabilities, as a total variation distance."""
 FEW_LABELS = 8
-"""So many labels are always scored exactly, in one round."""
+"""The largest number of labels that is always scored exactly, in one round."""
 
 
 class ScoredSequence(Sequence):

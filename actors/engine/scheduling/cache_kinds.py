@@ -8,7 +8,7 @@ from ....kernels.batch import BLOCK_SIZE
 
 @dataclass(frozen=True, slots=True)
 class CacheKind:
-    """What a layer caches: every token (the default), a sliding window, an attention chunk or a recurrent state.
+    """The kind of a layer's cache: every token (the default), a sliding window, a chunk or a recurrent state.
 
     Layers of the same kind share their blocks, and so one block table.
     """
