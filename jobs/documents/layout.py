@@ -11,6 +11,8 @@ CHARACTER = struct.Struct("<4H")
 NO_BOX = bytes(CHARACTER.size)
 """The layout entry of white space other than a line break."""
 LINE_BREAK = CHARACTER.pack(SCALE, SCALE, 0, 0)
+SCANNED_PAGE = "\N{OBJECT REPLACEMENT CHARACTER}"
+"""Stands in a PDF's text for each page that is only a picture."""
 
 
 def locate(pages: Sequence[int], layout: bytes, start: int, end: int) -> tuple[int, list[list[float]]]:

@@ -15,25 +15,32 @@ from pypdfium2 import raw
 from ...params import media
 from ...params.errors import InputError
 from . import limits
-from .layout import CHARACTER, LINE_BREAK, NO_BOX, SCALE
+from .layout import CHARACTER, LINE_BREAK, NO_BOX, SCALE, SCANNED_PAGE
 
 DPI = 150
 MARGIN = 0.75  # In points, around each glyph, for the pixels that smooth its edges.
 PAGE_BREAK = "\n\n"
+SCAN_AREA = 0.5
+STAMP_EDGE = 0.1
+"""The share of a page at each edge where scanners and signing services stamp text onto a scan."""
 
 Box = tuple[float, float, float, float]
 
 
 def read(content: bytes) -> tuple[str, list[int], bytes]:
     """Return a PDF's text, the offset at which each page starts, and each character's box. A scan's text is empty."""
-    texts, layouts = [], []
+    texts, layouts, has_text_layer = [], [], False
     with closing(_open(content)) as pdf:
         for index in range(len(pdf)):
             with closing(_page(pdf, index)) as page:
                 characters = list(_characters(page))
+                if _is_scanned(page, characters):
+                    characters.append((SCANNED_PAGE, NO_BOX))
+                else:
+                    has_text_layer |= any(not character.isspace() for character, _ in characters)
             texts.append("".join(character for character, _ in characters))
             layouts.append(b"".join(box for _, box in characters))
-    if not any(map(str.strip, texts)):
+    if not has_text_layer:
         return "", [0] * len(texts), b""
     starts = itertools.accumulate((len(text) + len(PAGE_BREAK) for text in texts[:-1]), initial=0)
     return PAGE_BREAK.join(texts), list(starts), (NO_BOX * len(PAGE_BREAK)).join(layouts)
@@ -97,7 +104,7 @@ def _characters(page: pdfium.PdfPage) -> Iterator[tuple[str, bytes]]:
                 yield character, LINE_BREAK if character == "\n" else NO_BOX
             continue
         ends_line = code in (2, 0xFFFE) and raw.FPDFText_IsHyphen(handle, index)  # PDFium joins the two lines.
-        if not ends_line and unicodedata.category(character) in ("Cc", "Cs"):
+        if character == SCANNED_PAGE or (not ends_line and unicodedata.category(character) in ("Cc", "Cs")):
             continue
         raw.FPDFText_GetCharBox(handle, index, left, right, bottom, top)
         box = left.value, bottom.value, right.value, top.value
@@ -105,6 +112,21 @@ def _characters(page: pdfium.PdfPage) -> Iterator[tuple[str, bytes]]:
             box = text_page.get_charbox(index, loose=True)
         if entry := entry_of(box):
             yield from [("-", entry), ("\n", LINE_BREAK)] if ends_line else [(character, entry)]
+
+
+def _is_scanned(page: pdfium.PdfPage, characters: list[tuple[str, bytes]]) -> bool:
+    """Return whether images cover at least half of a page that has text only along its edges."""
+    for _, entry in characters:
+        left, top, right, bottom = CHARACTER.unpack(entry)
+        if min(right, bottom) > STAMP_EDGE * SCALE and max(left, top) < (1 - STAMP_EDGE) * SCALE:
+            return False
+    area = 0.0
+    for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
+        bounds, form = image.get_bounds(), image
+        while form := form.container:  # Bounds are relative to the enclosing form.
+            bounds = form.get_matrix().on_rect(*bounds)
+        area += (bounds[2] - bounds[0]) * (bounds[3] - bounds[1])
+    return area >= SCAN_AREA * math.prod(page.get_size())
 
 
 def _upright_text(page: pdfium.PdfPage) -> pdfium.PdfTextPage:

@@ -9,6 +9,7 @@ import webencodings
 
 from ...params.errors import InputError
 from ..documents import limits
+from ..documents.layout import SCANNED_PAGE
 from ..documents.parsing import Document, parse
 from .base import COMPRESSED, PATH_COLUMN, Format, blaming
 from .cells import MAX_CELL_BYTES
@@ -31,7 +32,7 @@ class Documents(Format):
     name = "documents"
     suffixes = f"pdf|docx|pptx|html?|{PLAIN_SUFFIXES}"
     rank = 50
-    option_names = ("input_encoding",)
+    option_names = ("input_encoding", "skip_scanned_pages")
     is_row_per_file = True
 
     @classmethod
@@ -50,6 +51,8 @@ class Documents(Format):
 
     def tables(self, path: str) -> Iterator[pa.Table]:
         text, pages, boxes = self._read(path) or (None, None, None)
+        if text and pages and self.options.skip_scanned_pages:
+            text = text.replace(SCANNED_PAGE, " ")
         layout = pages and {"pages": pages, "boxes": boxes}
         yield pa.table([[self._names[path]], [text], [pages], [layout]], schema=_SCHEMA)
 

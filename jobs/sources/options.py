@@ -24,6 +24,7 @@ class ReadArguments(TypedDict, total=False):
     csv_quotes: bool | None
     csv_escape: str | None
     sheet: str | None
+    skip_scanned_pages: bool | None
 
 
 class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -45,6 +46,8 @@ class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
     """How a quote is escaped inside quotes: by another `quote`, the default, or a `backslash`, as in Spark."""
     sheet: str | None = None
     """The workbook sheet to read. It is needed only if several sheets have the job's columns."""
+    skip_scanned_pages: bool | None = None
+    """Whether a PDF with some scanned pages runs on the text of its other pages. By default its row fails."""
 
     def __post_init__(self) -> None:
         if self.input_encoding is not None:
@@ -66,7 +69,7 @@ class ReadOptions(msgspec.Struct, kw_only=True, omit_defaults=True):
             self.input_exclude = checks.strings("input_exclude", self.input_exclude)
             if any("/" in glob for glob in self.input_exclude):
                 checks.refuse("input_exclude", "globs for single names, with no slash", self.input_exclude)
-        for field in ("csv_header", "csv_quotes"):
+        for field in ("csv_header", "csv_quotes", "skip_scanned_pages"):
             if getattr(self, field) is not None:
                 setattr(self, field, checks.flag(field, getattr(self, field)))
 

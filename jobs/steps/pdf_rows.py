@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from ...params.errors import InputError
-from ..documents.layout import locate
+from ..documents.layout import SCANNED_PAGE, locate
 from ..documents.parsing import parse
 from ..media.files import AllowedFolders
 from ..sources.base import PATH_COLUMN
@@ -24,7 +24,7 @@ PLACE_FIELDS = {"page": pa.int32(), "boxes": pa.list_(pa.list_(pa.float64()))}
 def document_cells(
     cells: dict[str, pa.Scalar], shown: Collection[str], images: Collection[str]
 ) -> dict[str, pa.Scalar]:
-    """Return a document's cells for the prompt. Raise InputError if the model would get neither text nor pages.
+    """Return a document's cells for the prompt. Raise InputError if the model would not see all its pages.
 
     Args:
         cells: The row's cells, with its path.
@@ -36,8 +36,15 @@ def document_cells(
         if TEXT_COLUMN not in shown:
             raise InputError(f"{path} is not a PDF, so it has no pages to show; name {{text}} in the prompt")
         return cells | {PATH_COLUMN: pa.scalar([])}
-    if PATH_COLUMN not in images and is_pdf_name(path) and TEXT_COLUMN in cells and cells[TEXT_COLUMN].as_py() == "":
-        raise InputError(f'{path} has no text layer; a vision model can read its pages with image_columns=["path"]')
+    if PATH_COLUMN not in images and is_pdf_name(path) and TEXT_COLUMN in cells:
+        text, remedy = cells[TEXT_COLUMN].as_py(), 'a vision model can read its pages with image_columns=["path"]'
+        if text == "":
+            raise InputError(f"{path} has no text layer; {remedy}")
+        if text and (count := text.count(SCANNED_PAGE)):
+            raise InputError(
+                f"{path} has no text layer on {count} of its pages; {remedy}, or skip_scanned_pages "
+                "(--skip-scanned-pages) leaves those out"
+            )
     return cells
 
 

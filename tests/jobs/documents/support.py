@@ -26,11 +26,18 @@ def drawn(*pages, **options):
     return file.getvalue()
 
 
-def scanned(*colours):
-    def page(colour):
-        return lambda canvas: canvas.drawImage(ImageReader(Image.new("RGB", (40, 30), colour)), 0, 0, 400, 300)
+def picture(colour, width=400, words="", at=(60, 150)):
+    """A page with a picture of its full height, and `words` over it."""
 
-    return drawn(*map(page, colours))
+    def draw(canvas):
+        canvas.drawImage(ImageReader(Image.new("RGB", (40, 30), colour)), 0, 0, width, 300)
+        canvas.drawString(*at, words)
+
+    return draw
+
+
+def scanned(*colours):
+    return drawn(*map(picture, colours))
 
 
 def turned(content, rotation, crop=None):

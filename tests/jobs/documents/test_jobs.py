@@ -14,7 +14,7 @@ from PIL import Image, ImageChops
 import rayform
 from rayform.jobs.documents import parsing
 from rayform.params.outputs import CompletionOutput, Span
-from tests.jobs.documents.support import RED, assert_boxes_fit_the_red_ink, drawn, scanned, turned, word
+from tests.jobs.documents.support import RED, assert_boxes_fit_the_red_ink, drawn, picture, scanned, turned, word
 from tests.jobs.runner.support import Engines
 from tests.jobs.support import output
 
@@ -155,6 +155,17 @@ def test_a_scan_goes_to_a_vision_model_as_its_pages(run, prompt, pages):
     assert docx["valid"] if "{text}" in prompt else "b.docx is not a PDF" in docx["error"]
 
 
+def test_a_partly_scanned_pdf_fails_unless_its_scans_are_shown_or_skipped(run, tmp_path):
+    files = {"a.pdf": drawn(picture("blue"), invoice), "b.pdf": PDF}
+    for rows in (run(files), run(retry=True)):
+        assert "a.pdf has no text layer on 1 of its pages" in rows[0]["error"]
+    (tmp_path / "out").rename(tmp_path / "old")
+    [span] = run(skip_scanned_pages=True, reuse=tmp_path / "old")[0]["spans"]
+    assert_boxes_fit_the_red_ink(files["a.pdf"], span["page"], span["boxes"])
+    assert len(run.engines.requests) == 1
+    assert run(image_columns=["path"], overwrite=True)[0]["valid"]
+
+
 def test_the_report_outlines_each_value_on_its_page(run, tmp_path):
     name = "<b>&.pdf"
     run({name: PDF})
@@ -164,10 +175,10 @@ def test_the_report_outlines_each_value_on_its_page(run, tmp_path):
     page = rayform.report(tmp_path / "moved/out").html
     assert name not in page
     [encoded] = re.findall(r'src="data:image/webp;base64,([^"]+)" alt="Page 2 ', page)
-    picture = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")
+    shown = Image.open(io.BytesIO(base64.b64decode(encoded))).convert("RGB")
     [shares] = re.findall(r'<rect class="q0" rx="2" x="(.*)%" y="(.*)%" width="(.*)%" height="(.*)%"', page)
-    x, y, width, height = (float(share) / 100 * size for share, size in zip(shares, picture.size * 2, strict=True))
-    red = ImageChops.subtract(*picture.split()[:2]).point(lambda value: value > 64).getbbox()
+    x, y, width, height = (float(share) / 100 * size for share, size in zip(shares, shown.size * 2, strict=True))
+    red = ImageChops.subtract(*shown.split()[:2]).point(lambda value: value > 64).getbbox()
     assert red == pytest.approx((x, y, x + width, y + height), abs=8)
 
     (tmp_path / "moved/in" / name).write_bytes(drawn("Another file"))

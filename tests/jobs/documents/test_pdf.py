@@ -9,7 +9,7 @@ from rayform import InputError
 from rayform.jobs.documents import limits, pdf
 from rayform.jobs.documents.layout import locate
 from rayform.jobs.documents.parsing import parse, render_pages
-from tests.jobs.documents.support import RED, assert_boxes_fit_the_red_ink, drawn, scanned, turned
+from tests.jobs.documents.support import RED, assert_boxes_fit_the_red_ink, drawn, picture, scanned, turned
 
 
 def boxes_of(content, value):
@@ -88,6 +88,34 @@ def test_a_scan_has_no_text_and_renders_page_by_page():
     assert pages[0].size == pytest.approx((400 * 150 / 72, 300 * 150 / 72), abs=1)
     with pytest.raises(InputError, match="2 images or pages, but limit_mm_per_prompt allows 1"):
         render_pages(content, max_pages=1)
+
+
+def shrunk(canvas):
+    canvas.beginForm("logo")
+    picture("red")(canvas)
+    canvas.endForm()
+    canvas.scale(0.3, 0.3)
+    canvas.doForm("logo")
+
+
+@pytest.mark.parametrize(
+    ("page", "text"),
+    [
+        (picture("red"), "\ufffc"),
+        (picture("red", words="Scanned by phone", at=(250, 8)), "Scanned by phone\ufffc"),
+        (picture("red", words="A title slide"), "A title slide"),
+        (picture("red", width=100), ""),
+        (shrunk, ""),
+        ("", ""),
+    ],
+    ids=["scan", "stamped scan", "background", "small picture", "shrunk picture", "blank"],
+)
+def test_only_a_page_that_is_a_picture_is_marked_as_scanned(page, text):
+    assert parse("pdf", drawn("Terms", page)).text == f"Terms\n\n{text}"
+
+
+def test_a_scanners_stamp_is_no_text_layer():
+    assert parse("pdf", drawn(picture("red", words="Scanned by phone", at=(250, 8)))).text == ""
 
 
 def test_a_pdf_that_only_forbids_copying_is_read():
