@@ -112,6 +112,9 @@ class Worker:
     def vocabulary(self) -> bytes:
         return pickle.dumps(self._engine.vocabulary)
 
+    def context(self) -> int:
+        return self._engine.context
+
     def reset_prefix_cache(self) -> None:
         self._engine.reset_prefix_cache()
 

@@ -200,6 +200,8 @@ class Stats(TokenCounts):
     """Requests sent again because their worker died."""
     deduplicated_requests: int = 0
     """Greedy requests that shared the output of an identical request, and so never reached an engine."""
+    max_model_len: int | None = None
+    """The most tokens in a prompt and its answer, once a replica has started."""
     replicas: list[ReplicaStats] = []
     """The replicas that are ready now."""
     fallbacks: list[str] = []

@@ -77,7 +77,7 @@ class Engine:
         self._decoding: set[int] = set()
         """The ids of requests with images that have not been read from the inbox yet."""
         self._decoded = threading.Event()
-        self._inputs.context = runner.context
+        self.context = self._inputs.context = runner.context
         self._inputs.take_adapters(runner.model.adapters)
         self._sampler = Sampler(runner.kernels, checkpoint.vocab_size, config.max_num_seqs)
         cache = CacheManager(runner.layout, runner.pages)

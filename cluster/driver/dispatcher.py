@@ -67,6 +67,7 @@ class Dispatcher:
         self._expected = 0
         self._retried = 0
         self._fallbacks: dict[str, None] = {}
+        self._context: int | None = None
         self._poison_requests = 0
         self._has_answered = False
         self._broken: Exception | None = None
@@ -147,7 +148,7 @@ class Dispatcher:
     def stats(self) -> Stats:
         replicas = [ReplicaStats(replica.pid, replica.node_id, replica.finished) for replica in self.replicas.ready]
         totals: dict[str, Any] = dict(self.replicas.totals(), fallbacks=list(self._fallbacks))
-        totals["deduplicated_requests"] = self.duplicates.count
+        totals |= {"deduplicated_requests": self.duplicates.count, "max_model_len": self._context}
         return Stats(**totals, grammars_compiled=self.masks.compiled, retried_requests=self._retried, replicas=replicas)
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -158,7 +159,7 @@ class Dispatcher:
         return task
 
     def on_ready(self, identity: ModelIdentity, vocabulary: bytes) -> None:
-        self._identity = identity
+        self._identity, self._context = identity, min(replica.context for replica in self.replicas.ready)
         self._fallbacks |= dict.fromkeys(fallback for replica in self.replicas.ready for fallback in replica.fallbacks)
         if self._identity_waiter is not None:
             self._identity_waiter.set_result(identity)

@@ -40,6 +40,7 @@ class Replica:
         self.masks_shipped = 0
         self.counts = TokenCounts()
         self.fallbacks: list[str] = []
+        self.context = 0
         self._shares_gpus = config.device == "cuda" and config.tensor_parallel_size > 1
         self._unsent: dict[int, PendingRequest] = {}
         self._aborts: list[int] = []
@@ -91,6 +92,7 @@ class Replica:
         port = await self._workers[0].open_rendezvous.remote() if len(self._workers) > 1 else None
         ranks = await asyncio.gather(*(worker.start.remote(config, pickled_factory, port) for worker in self._workers))
         self.fallbacks = [fallback for fallbacks in ranks for fallback in fallbacks]
+        self.context = await self._workers[0].context.remote()
 
     async def vocabulary(self) -> bytes:
         return bytes(await self._workers[0].vocabulary.remote())

@@ -9,6 +9,7 @@ from typing import Self
 import msgspec
 import ray
 
+from ...actors.engine.models.hub import has_config
 from ...actors.engine.models.identity import ModelIdentity, identify
 from ...actors.engine.pooling.recipe import require_generative, require_recipe
 from ...actors.worker import EngineFactory
@@ -31,8 +32,6 @@ class Models:
         self._plan, self._lent, self._engine_factory = plan, lent, engine_factory
         self._deployment: Deployment | None = None
         self._current: tuple[tuple[EngineConfig, str | None], Client] | None = None
-        self.fallbacks: list[str] = []
-        """A description of each slow fallback path that the engines took."""
 
     def __enter__(self) -> Self:
         return self
@@ -40,22 +39,22 @@ class Models:
     def __exit__(self, *_: object) -> None:
         self._stop()
 
-    def look_up(self) -> dict[str, int]:
-        """Return each step's context length, if its model runs on this machine. Refuse a missing or unfit model
-        early.
-        """
-        names = [name for name in self._plan.tasks.tasks if name not in self._lent]
-        if not names or self._engine_factory is not None or not _runs_here():
-            return {}
-        from ...actors.engine.models.checkpoint import Checkpoint  # It loads transformers.
+    def look_up(self) -> None:
+        """Refuse a missing or unfit model before Ray starts, if the models run on this machine."""
+        if self._engine_factory is not None or not _runs_here():
+            return
+        tasks = self._plan.tasks
+        for name in (name for name in tasks.tasks if name not in self._lent):
+            task, engine = tasks.tasks[name], self._plan.engine_of(name)
+            # The first model's worker soon makes the full check. A later model's would make it hours from now.
+            if task.engine != tasks.first.engine or not has_config(engine):
+                from ...actors.engine.models.checkpoint import Checkpoint  # It loads transformers.
 
-        checkpoints = {name: Checkpoint(self._plan.engine_of(name)) for name in names}
-        for name, checkpoint in checkpoints.items():
-            if self._plan.tasks.tasks[name].embed is None:
-                require_generative(checkpoint.base)
-            if engine := self._plan.tasks.tasks[name].student_engine:
-                require_recipe(engine, STUDENT_POOLING)
-        return {name: checkpoint.max_model_len for name, checkpoint in checkpoints.items()}
+                engine = Checkpoint(engine).base
+            if task.embed is None:
+                require_generative(engine)
+            if task.student_engine:
+                require_recipe(task.student_engine, STUDENT_POOLING)
 
     def require_same_folders(self, *, is_finished: bool) -> None:
         """Check that models in local folders have not changed since the output began, without starting them."""
@@ -98,6 +97,8 @@ class Models:
                 self._deployment = Deployment(adapter.with_slot(engine) if adapter else engine, self._engine_factory)
                 client = self._deployment.client
             self._record(name, client.model_identity(expected=rows))
+            for each in stage.names:
+                self._plan.manifest.steps[each].context = client.stats().max_model_len
             self._current = (task.engine, task.lora), adapter.attach(client) if adapter else client
         return self._current[1]
 

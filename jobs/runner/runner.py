@@ -51,13 +51,12 @@ def run(
     lent = client if isinstance(client, Mapping) else dict.fromkeys(plan.tasks.tasks, client) if client else {}
     models = Models(plan, lent, engine_factory)
     lacks_files = plan.settings.overwrite or not folder.finished_shards().issuperset(plan.layout.shards)
-    contexts = models.look_up() if lacks_files and plan.layout.rows else {}
+    if lacks_files and plan.layout.rows:
+        models.look_up()
     with folder.owned():
         output = JobOutput(plan)
         resumed_rows = output.summary.rows
         models.require_same_folders(is_finished=not output.missing)
-        for name, context in contexts.items():
-            plan.manifest.steps[name].context = context
         if plan.layout.rows and output.next_stage:
             with models:
                 _Run(plan, output, models, pool, use_tqdm).finish_shards()

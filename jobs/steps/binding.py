@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from ...actors.engine.models.thinking import may_think
 from ...params.config import EngineConfig
 from ...params.errors import RayformError
 from ...params.reasoning import NO_PARSER
@@ -77,10 +78,12 @@ def choose_defaults(task: TaskConfig, recorded: Mapping[str, Any] | None = None)
 
 @functools.lru_cache(maxsize=16)
 def _thinks(encoded_engine: bytes, template_arguments: str) -> bool:
+    engine, arguments = msgspec.json.decode(encoded_engine, type=EngineConfig), json.loads(template_arguments)
+    if not may_think(engine, arguments):
+        return False
     from ...actors.engine.models.checkpoint import Checkpoint  # It loads transformers.
 
-    engine = msgspec.json.decode(encoded_engine, type=EngineConfig)
     try:
-        return Checkpoint(engine).thinks(json.loads(template_arguments))
+        return Checkpoint(engine).thinks(arguments)
     except RayformError:  # On a cluster, only the workers may have the model.
         return engine.reasoning_parser not in (None, NO_PARSER)

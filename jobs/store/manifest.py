@@ -72,7 +72,7 @@ class StepRecord(msgspec.Struct, kw_only=True, omit_defaults=True):
     model_identity: dict[str, str | None] | None = None
     """The model's identity, such as its commit, recorded once the model has started."""
     context: int | None = None
-    """The model's context length in tokens, if a run has looked it up."""
+    """The model's context length in tokens, once it has started."""
     task_state: dict[str, Any] = {}
     """The state that `Step.fit` returned, such as the means of a calibration."""
     student: StudentRecord | None = None

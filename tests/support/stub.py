@@ -60,6 +60,7 @@ class StubEngine:
         self.stub = stub
         self.config = config
         self.vocabulary = byte_vocabulary()
+        self.context = config.max_model_len or 2048
         self.counts = TokenCounts()
         self.requests = {}
         self._streamed = {}

@@ -13,6 +13,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
+from ....params.config import EngineConfig
 from ....params.errors import StorageError, first_line
 
 
@@ -40,6 +41,14 @@ def optional_file(model: str, name: str, revision: str | None, cache_dir: str | 
         raise StorageError(
             f"the Hugging Face Hub did not provide {name}: {first_line(error)} (HF_HUB_OFFLINE=1 uses what is cached)"
         ) from error
+
+
+def has_config(config: EngineConfig) -> bool:
+    """Return whether the model has a config.json that can be read now. An adapter or a missing model has none."""
+    try:
+        return optional_file(config.model, "config.json", config.revision) is not None
+    except (OSError, ValueError):
+        return False
 
 
 def _is_known_absent(model: str, name: str, revision: str | None, cache_dir: str | None) -> bool:

@@ -36,7 +36,7 @@ class PoolingEngine:
     @torch.inference_mode()
     def __init__(self, config: EngineConfig, checkpoint: Checkpoint, recipe: Recipe) -> None:
         loader = PoolingLoader(config, checkpoint, recipe)
-        self._recipe = recipe
+        self._recipe, self.context = recipe, loader.max_length
         self._encoder = TextEncoder(checkpoint.tokenizer, recipe, checkpoint.vocab_size, loader.max_length)
         self._backbone, self._head = loader.load()
         self._max_texts = config.max_num_seqs
