@@ -43,7 +43,7 @@ def map_table(table: Any, tasks: TaskList, clients: Mapping[str, Engines], *, us
     answers = answered.select([*pipeline.changed_columns, *(field.name for field in pipeline.fields)])
     summary = Summary.of_shard(answers, pipeline.prefix)
     summary.guarantees = [lesson.guarantee for each in pipeline.students.values() for lesson in each.state.lessons]
-    if summary.valid < summary.samples or summary.guarantees:
+    if summary.valid < summary.samples or summary.unfinished or summary.guarantees:
         logger.warning("%s", summary)
     data = {name: task.as_data() for name, task in tasks.tasks.items()}
     counters, counts = StepCounters(data, tasks.is_named, pipeline.prefix), dict[str, AnswerCounts]()

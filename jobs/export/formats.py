@@ -2,6 +2,7 @@
 
 import csv
 import datetime
+import functools
 import io
 import math
 import re
@@ -68,7 +69,7 @@ def require_fit_for_excel(rows: int, columns: int) -> None:
 
 def _fill(workbook: Any, names: list[str], rows: Rows) -> None:
     sheet, bold = workbook.add_worksheet("rows"), workbook.add_format({"bold": True})
-    day, moment = (workbook.add_format({"num_format": each}) for each in ("yyyy-mm-dd", "yyyy-mm-dd hh:mm:ss"))
+    shown_as = functools.cache(lambda pattern: workbook.add_format({"num_format": pattern}))
     sheet.freeze_panes(1, 0)
     sheet.set_column(0, len(names) - 1, 20)
     for column, name in enumerate(names):
@@ -78,9 +79,12 @@ def _fill(workbook: Any, names: list[str], rows: Rows) -> None:
             if isinstance(value, bool):
                 sheet.write_boolean(line, column, value)
             elif _is_excel_number(value):
-                sheet.write_number(line, column, float(value))
+                places = len(_text(value).partition(".")[2]) if isinstance(value, Decimal) else 0
+                style = shown_as("0." + "0" * places) if 0 < places <= EXCEL_DIGITS else None
+                sheet.write_number(line, column, float(value), style)
             elif _is_excel_date(value):
-                sheet.write_datetime(line, column, value, moment if isinstance(value, datetime.datetime) else day)
+                time = " hh:mm:ss" * isinstance(value, datetime.datetime)
+                sheet.write_datetime(line, column, value, shown_as(f"yyyy-mm-dd{time}"))
             elif text := _text(value):
                 if (length := len(text.encode("utf-16-le")) // 2) > EXCEL_CHARACTERS:
                     raise InputError(

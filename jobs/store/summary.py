@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from ..student.guarantee import STUDENT, Guarantee
 
 _OUTCOMES = ("valid", "cut_off", "invalid", "failed")
-_COUNTS = ("rows", "reused_rows", "samples", *_OUTCOMES, "conflicts", "input_tokens", "generated_tokens")
+_COUNTS = ("rows", "reused_rows", "samples", *_OUTCOMES, "unfinished", "conflicts", "input_tokens", "generated_tokens")
 _KEPT_CAUSES = 32
 _SHOWN_CAUSES = 3
 
@@ -34,6 +34,8 @@ class Summary(msgspec.Struct, kw_only=True):
     """The number of samples whose answer is complete but not valid."""
     failed: int = 0
     """The number of samples with no answer, whose `finish_reason` is "error"."""
+    unfinished: int = 0
+    """The number of valid answers that max_tokens or the context length ended, so that they may stop short."""
     conflicts: int = 0
     """The number of fields on which the chunks of a long text disagreed."""
     input_tokens: int = 0
@@ -82,6 +84,7 @@ class Summary(msgspec.Struct, kw_only=True):
             summary.input_tokens += _total(step["num_input_tokens"].filter(is_first))
             summary.generated_tokens += _total(step["num_generated_tokens"])
             summary.conflicts += _total(pc.list_value_length(step["conflicts"])) if "conflicts" in step else 0
+            summary.unfinished += _total(pc.and_(step["valid"], pc.equal(step["finish_reason"], "length")))
             reasons = pc.coalesce(reasons, pc.if_else(step["valid"], None, step["finish_reason"]))
             if "answered_by" in step:
                 summary._add_answers(Counter(step["answered_by"].filter(step["valid"]).to_pylist()))
@@ -104,6 +107,8 @@ class Summary(msgspec.Struct, kw_only=True):
         resumed = f" ({self.resumed_rows:,} from earlier runs)" if self.resumed_rows else ""
         causes = [f"  {count:,} like: {cause:.200}" for cause, count in list(self.causes.items())[:_SHOWN_CAUSES]]
         lines = [f"{self.rows:,} row{'s' * (self.rows != 1)}{resumed}{samples}: {outcome}", *causes]
+        if self.unfinished:
+            lines.append(f"A limit on tokens ended {self.unfinished:,} of the valid answers, which may stop short")
         if self.reused_rows:
             lines.append(f"Reused the answers of {self.reused_rows:,} row{'s' * (self.reused_rows != 1)}")
         if self.answered_by:

@@ -64,6 +64,13 @@ def test_text_never_becomes_a_formula(rayform, tmp_path):
     assert [(cell.data_type, unescape(cell.value)) for cell in cells] == [("s", text) for text in ["=cell", *texts]]
 
 
+def test_a_workbook_shows_a_decimals_places(rayform, tmp_path):
+    write(tmp_path, total=[Decimal("12.50")], size=[12.5])
+    rayform("export out rows.xlsx --columns total,size")
+    cells = openpyxl.load_workbook(tmp_path / "rows.xlsx").active[2]
+    assert [(cell.value, cell.number_format) for cell in cells] == [(12.5, "0.00"), (12.5, "General")]
+
+
 def test_a_workbook_changes_no_value(rayform, tmp_path):
     moment = datetime.datetime(2031, 5, 4, 10, 30)
     cases = [

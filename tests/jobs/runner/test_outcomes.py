@@ -12,6 +12,7 @@ import pytest
 from rayform.jobs.runner import runner
 from rayform.jobs.store.summary import Summary
 from tests.jobs.runner.test_audit import contents
+from tests.jobs.runner.support import Engines
 from tests.jobs.support import output, shard_files
 
 
@@ -73,3 +74,17 @@ def test_a_trial_says_how_long_the_whole_input_would_take(tmp_path, run_here, mo
     assert str(summary).endswith("At this pace, the whole input of 3,000 rows would take about 2.5 hours")
     assert json.loads(contents(tmp_path)["_summary.json"])["estimated_seconds"] == 9000
     assert run_here(overwrite=True, shard_rows=3000).estimated_seconds is None
+
+
+@pytest.mark.parametrize("steps", [{}, {"steps": {"gist": {}}}])
+def test_the_summary_counts_valid_text_that_a_limit_ended(tmp_path, run_here, steps):
+    class Rambling(Engines):
+        def sample(self, request, index):
+            sample = super().sample(request, index)
+            sample.valid, sample.error = True, None
+            return sample
+
+    write(tmp_path, ["a"] * 3 + ["b needs 9"] * 4)
+    summary = run_here(engines=Rambling(), **steps)
+    assert (summary.valid, summary.unfinished, summary.cut_off) == (7, 4, 0)
+    assert "A limit on tokens ended 4 of the valid answers" in str(summary)

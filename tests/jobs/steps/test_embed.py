@@ -119,3 +119,12 @@ def test_check_tells_the_column_and_the_rows_that_are_too_long(encoder, rayform,
 def test_mistakes_are_refused_before_any_request(arguments, message):
     with pytest.raises(InputError, match=message):
         answer_table(None, pa.table(ROWS), embed="{text}", **arguments)
+
+
+def test_two_runs_of_an_embedding_step_are_compared(encoder, run_here, tmp_path):  # noqa: F811
+    pq.write_table(pa.table(ROWS), tmp_path / "in/rows.parquet")
+    job = {"model": encoder.folder, "prompt": None, "steps": {"vector": {"embed": TEMPLATE}}, "engines": encoder}
+    run_here(output=tmp_path / "old", **job)
+    run_here(fill_null={"title": ""}, **job)
+    figures = report(tmp_path / "out", against=tmp_path / "old")
+    assert (figures["compared_rows"], figures["changed"]) == (4, 1)
