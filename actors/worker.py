@@ -121,11 +121,11 @@ class Worker:
     def accept(
         self, data: bytes, grammars: dict[str, "bytes | ray.ObjectRef[bytes]"], attached: dict[int, list[Attachment]]
     ) -> list[str]:
-        """Apply the aborts and add the requests of an encoded `wire.Work`, with any grammars new to this worker.
+        """Apply the aborts and add the requests of an encoded `wire.WorkerInput`, with any grammars new to this worker.
 
         Returns the keys of the grammars that the worker does not keep, which the driver must send again when needed.
         """
-        work = msgspec.msgpack.decode(data, type=wire.Work)
+        work = msgspec.msgpack.decode(data, type=wire.WorkerInput)
         for request_id in work.aborts:
             self._engine.abort(request_id)
         self._attachments.end(work.aborts)
@@ -149,7 +149,7 @@ class Worker:
         return [key for key in grammars if key not in self._constraints] + self._constraints.trim()
 
     def report(self, timeout: float) -> bytes:
-        """Wait briefly for outputs and notices, and return them as an encoded `wire.Report`.
+        """Wait briefly for outputs and notices, and return them as an encoded `wire.WorkerReport`.
 
         Returns well within `timeout` seconds. Raises a RunError if the engine has failed, or one step has taken longer
         than `timeout`.
@@ -162,7 +162,7 @@ class Worker:
             if self._failure and not self._outputs:
                 raise RunError(self._failure)
             counts = self._engine.counts if self._rank == 0 else TokenCounts()
-            report = wire.Report(self._outputs, counts, self._notices)
+            report = wire.WorkerReport(self._outputs, counts, self._notices)
             self._outputs, self._notices, self._should_flush = [], [], False
         return msgspec.msgpack.encode(report)
 

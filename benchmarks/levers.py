@@ -1,4 +1,4 @@
-"""What each optimisation gives: the bare engine's time with it switched off, over the time with all of them on.
+"""What each optimization gives: the bare engine's time with it switched off, over the time with all of them on.
 
     python benchmarks/levers.py [--workloads FOLDER] [WORKLOAD...]
 

@@ -17,7 +17,7 @@ from pathlib import Path
 import transformers
 
 from rayform import InputError
-from rayform.actors.engine.execution.estimate import Estimate
+from rayform.actors.engine.execution.estimate import MemoryEstimate
 from rayform.actors.engine.models.checkpoint import Checkpoint
 from rayform.actors.engine.models.thinking import suited_parser, template_thinks
 from rayform.actors.engine.requests.tokenization import PromptEncoder
@@ -39,7 +39,7 @@ def check_config(folder: Path) -> tuple[str, str]:
     """Return the outcome and its details. The folder need not have a tokenizer."""
     try:
         config = EngineConfig(model=folder, tokenizer=TOKENIZER, trust_remote_code=False)
-        estimate = Estimate.of(config, Checkpoint(config))
+        estimate = MemoryEstimate.of(config, Checkpoint(config))
     except InputError as error:
         cause = str(error).replace(str(folder), folder.name)
         return "FAULT" if "\n" in cause or re.search(r"\w\. [A-Z]|<class |:$", cause) else "refused", cause

@@ -21,7 +21,7 @@ _VALUES_AT_ONCE = {"cpu": 2**18, "cuda": 2**24}
 
 @dataclass(frozen=True, slots=True)
 class Scheme:
-    """How a matrix is quantised. Matrices of one scheme can be stacked, and run on the same kernel."""
+    """How a matrix is quantized. Matrices of one scheme can be stacked, and run on the same kernel."""
 
     kind: Kind
     group: int | None = None

@@ -48,7 +48,7 @@ class Submission(msgspec.Struct):
     """For each deterministic request, by position: a hash that identical requests share, for deduplication."""
 
 
-class Work(msgspec.Struct):
+class WorkerInput(msgspec.Struct):
     """The requests to start and to abort that the driver sends to a worker."""
 
     requests: list[tuple[int, bytes, int, int]]
@@ -57,7 +57,7 @@ class Work(msgspec.Struct):
     aborts: list[int]
 
 
-class Report(msgspec.Struct):
+class WorkerReport(msgspec.Struct):
     """The outputs, token counts and log messages that a worker sends to the driver."""
 
     outputs: list[tuple[int, bool, bytes]]

@@ -15,10 +15,10 @@ from ...params.structured import StructuredOutputsParams
 from .schema.checking.spans import find_spans
 from .schema.checking.typed_answers import Resolved, Resolver
 from .schema.checking.validator import JsonValidator, parse_json
-from .schema.reading.document import Document
+from .schema.reading.document import SchemaDocument
 from .schema.reading.paths import pointer
 from .source.numbers import number_readings
-from .source.spellings import Kind, Source
+from .source.spellings import Kind, QuoteSource
 
 _exact_encoder = msgspec.json.Encoder(decimal_format="number")
 
@@ -28,7 +28,7 @@ def has_quotes(params: StructuredOutputsParams | None) -> bool:
 
     A malformed schema raises ConstraintError.
     """
-    return params is not None and params.json is not None and Document(params.schema()).has_quotes
+    return params is not None and params.json is not None and SchemaDocument(params.schema()).has_quotes
 
 
 class JsonChecker:
@@ -41,7 +41,7 @@ class JsonChecker:
 
             self._class = PydanticClass(schema)
             schema = self._class.schema_for_validation()
-        document = Document(schema)
+        document = SchemaDocument(schema)
         self.has_quotes = document.has_quotes
         self._validator = JsonValidator(document)
         self._resolver = Resolver(document) if document.may_have_typed_quotes else None
@@ -81,14 +81,14 @@ class JsonChecker:
         places = self._validator.quoted_places(self.parse(text, source), source, _values(resolved))
         kinds: dict[str, Kind | None] = dict.fromkeys(places)
         kinds |= {pointer(path)[1:]: quote.kind for path, quote in resolved.quotes.items()}
-        return find_spans(parse_json(text), kinds, Source(source, self._locale))
+        return find_spans(parse_json(text), kinds, QuoteSource(source, self._locale))
 
     def with_spellings(self, answer: Any, source: str | None) -> Any:
         """Return a copy of a JSON value, with each quoted date and number replaced by its spelling in `source`."""
         if self._resolver is None or source is None:
             return answer
         root = json.loads(json.dumps([answer]))
-        quotes = self._resolver.resolve(root[0], Source(source, self._locale), find_spellings=True).quotes
+        quotes = self._resolver.resolve(root[0], QuoteSource(source, self._locale), find_spellings=True).quotes
         for path, quote in quotes.items():
             *parents, last = 0, *path
             reduce(getitem, parents, root)[last] = quote.spelling
@@ -97,7 +97,7 @@ class JsonChecker:
     def _resolve(self, text: str, source: str | None) -> Resolved:
         if self._resolver is None or source is None:
             return Resolved(None, {}, [])
-        return self._resolver.resolve(json.loads(text, parse_float=Decimal), Source(source, self._locale))
+        return self._resolver.resolve(json.loads(text, parse_float=Decimal), QuoteSource(source, self._locale))
 
 
 def with_values(text: str, parsed: Any) -> str:

@@ -15,7 +15,7 @@ from .language.writers import LARK_OPTIONS, write_lark
 from .limits import MAX_CHOICES, MAX_SOURCE_CHARACTERS, check_shortest_answer
 from .matcher import check_lark
 from .schema.checking.validator import JsonValidator
-from .schema.reading.document import Document
+from .schema.reading.document import SchemaDocument
 from .schema.writing.slots import Slot
 from .schema.writing.translator import translate_schema
 
@@ -85,7 +85,7 @@ def read_schema(params: StructuredOutputsParams, missing: Collection[Slot] = ())
         from .schema.checking.pydantic_classes import PydanticClass
 
         schema = PydanticClass(schema).schema_for_masks()
-    document = Document(schema)
+    document = SchemaDocument(schema)
     texts, unenforced, slots = translate_schema(document, params, missing)
     JsonValidator(document)  # This checks the parts of the schema that no answer reaches.
     return ParsedConstraint(texts, unenforced, document.warnings(), slots if document.has_quotes else None)

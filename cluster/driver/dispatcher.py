@@ -169,7 +169,7 @@ class Dispatcher:
         self.compilers.set_vocabulary(vocabulary)
         self._dispatch()
 
-    def on_report(self, replica: Replica, report: wire.Report) -> None:
+    def on_report(self, replica: Replica, report: wire.WorkerReport) -> None:
         for notice in report.notices:
             self.notify(notice)
         for request_id, finished, output in report.outputs:

@@ -100,7 +100,7 @@ class Replica:
     async def reset_prefix_cache(self) -> None:
         await self._workers[0].reset_prefix_cache.remote()
 
-    async def serve(self, receive: Callable[["Replica", wire.Report], None], timeout: float) -> None:
+    async def serve(self, receive: Callable[["Replica", wire.WorkerReport], None], timeout: float) -> None:
         """Send work to the workers and pass their reports to `receive`, until any rank fails.
 
         Raises a TimeoutError if a worker does not report within `timeout` seconds.
@@ -156,21 +156,23 @@ class Replica:
             del attached  # Otherwise the object store would keep the attachments until the next batch.
             self.grammars.difference_update(dropped)
 
-    def _take_work(self) -> tuple[wire.Work, dict[str, Any]]:
+    def _take_work(self) -> tuple[wire.WorkerInput, dict[str, Any]]:
         params: dict[wire.PackedParams, int] = {}
         entries, grammars = [], {}
         for request in self._unsent.values():
             entries.append((request.id, request.body, params.setdefault(request.params, len(params)), request.seed))
             if request.mask is not None and request.mask.key not in self.grammars:
                 grammars[request.mask.key] = request.mask.grammar
-        work = wire.Work(entries, list(params), self._aborts)
+        work = wire.WorkerInput(entries, list(params), self._aborts)
         self._unsent, self._aborts = {}, []
         return work, grammars
 
-    async def _listen(self, worker: Any, receive: Callable[["Replica", wire.Report], None], timeout: float) -> None:
+    async def _listen(
+        self, worker: Any, receive: Callable[["Replica", wire.WorkerReport], None], timeout: float
+    ) -> None:
         while True:
             async with asyncio.timeout(timeout):
-                report = msgspec.msgpack.decode(await worker.report.remote(timeout), type=wire.Report)
+                report = msgspec.msgpack.decode(await worker.report.remote(timeout), type=wire.WorkerReport)
             if worker is self._workers[0]:
                 self.counts = report.counts
             receive(self, report)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ...actors.engine.execution.estimate import Estimate
+from ...actors.engine.execution.estimate import MemoryEstimate
 from ...actors.engine.models.checkpoint import Checkpoint
 from ...actors.engine.pooling.recipe import require_generative, require_recipe
 from ...actors.engine.scheduling.cache_kinds import CacheKind
@@ -18,7 +18,7 @@ def model_report(task: TaskConfig, checkpoint: Checkpoint) -> Iterator[str]:
         yield f"Model: {checkpoint.model_config.model_type}, with {', '.join(steps)}"
         return
     require_generative(checkpoint.base)
-    estimate = Estimate.of(config, checkpoint)
+    estimate = MemoryEstimate.of(config, checkpoint)
     path = (
         "rayform's fused layers" if estimate.is_fused else "transformers' layers (slower, one device, no CUDA graphs)"
     )

@@ -47,7 +47,7 @@ class Curve(NamedTuple):
     """The ticks of the vertical axis, from the top down."""
 
 
-class Matrix(NamedTuple):
+class ConfusionMatrix(NamedTuple):
     columns: list[str]
     rows: list[tuple[str, list[int]]]
     """Each gold label with its counts by column. The columns start with the same labels, in the same order."""
@@ -137,7 +137,7 @@ def precision_curve(points: list[Point], marked: list[Point]) -> Curve:
     return Curve([(0, line[0][1]), *line], marks, [Tick(each, f"{100 - each}%") for each in range(0, 101, 25)])
 
 
-def matrix(score: Score) -> Matrix:
+def matrix(score: Score) -> ConfusionMatrix:
     """Lay out the confusion matrix. If there are too many labels, keep those that are confused most often."""
     golds = score.golds.counts
     confused = [label for gold, answer, _ in score.mistakes() for label in (gold, answer) if label in golds]
@@ -156,4 +156,4 @@ def matrix(score: Score) -> Matrix:
         if any(column):
             named.append(name)
             rows = [[*row, count] for row, count in zip(rows, column, strict=True)]
-    return Matrix(named, list(zip(shown, rows, strict=True)), len(golds))
+    return ConfusionMatrix(named, list(zip(shown, rows, strict=True)), len(golds))

@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from ...actors.grammar.source.spellings import Kind, Source
+from ...actors.grammar.source.spellings import Kind, QuoteSource
 
 LABEL_CHARACTERS = 120
 
@@ -109,7 +109,7 @@ def aligned(gold: Any, answer: Any, kind: pa.DataType, locale: str | None = None
 def _read(text: str, kind: Kind, locale: str | None) -> Any:
     """Parse a date or amount such as "3 March 2031" or "$1,480.00" as a typed quote would, or return it as `Unread`."""
     bare = "".join(each for each in text if unicodedata.category(each) != "Sc").strip()
-    spelling = Source(bare, locale).spellings(kind).get(bare) if len(bare) <= LABEL_CHARACTERS else None
+    spelling = QuoteSource(bare, locale).spellings(kind).get(bare) if len(bare) <= LABEL_CHARACTERS else None
     return _json_value(spelling.readings[0], _UNTYPED) if spelling and len(spelling.readings) == 1 else Unread(text)
 
 

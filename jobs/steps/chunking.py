@@ -14,7 +14,7 @@ from ...params.requests import Request
 from ...params.sampling import SamplingParams
 from .answers import Answer, Asker, Question
 from .merged_json import check_merge_rules
-from .merging import Merge, Schemas
+from .merging import ChunkMerge, Schemas
 from .rows import RowReader
 from .second_request import Dispute, settle
 from .splitting import Splitter, Stretch
@@ -82,7 +82,7 @@ class Chunked:
         for question, (stretches, chunks), own in zip(questions, split, answers, strict=True):
             key, text = chunks[0].key, question.texts.get(self._source, "")
             samples = [list(zip(stretches, each, strict=True)) for each in zip(*own, strict=True)] if stretches else []
-            merges.append([Merge(key, text, each, self._schemas, self._merge_rule) for each in samples])
+            merges.append([ChunkMerge(key, text, each, self._schemas, self._merge_rule) for each in samples])
             for merge in (each for each in merges[-1] if each.open_conflicts):
                 # The second request is seeded as one more chunk would be.
                 about = partial(self._about, question=question, key=key._replace(chunk=len(chunks), samples=()))

@@ -12,7 +12,7 @@ from ...actors.grammar.answers import JsonChecker
 from ...actors.grammar.compiler import compile_grammar
 from ...actors.grammar.constraint import Constraint
 from ...actors.grammar.schema.checking.validator import parse_json
-from ...actors.grammar.schema.reading.document import Document
+from ...actors.grammar.schema.reading.document import SchemaDocument
 from ...actors.grammar.schema.reading.paths import Path
 from ...actors.grammar.vocabulary import Vocabulary
 from ...params.errors import InputError
@@ -55,9 +55,9 @@ class AnswerSpeller:
         raise InputError(f"its answer is not valid: {errors[0]}")
 
     @cached_property
-    def _document(self) -> Document:
+    def _document(self) -> SchemaDocument:
         assert self._constraint is not None
-        return Document(self._constraint.schema())
+        return SchemaDocument(self._constraint.schema())
 
     @cached_property
     def _over_bytes(self) -> Constraint:
@@ -85,7 +85,7 @@ def _readings(answer: Any) -> Iterator[Any]:
         yield without_nulls(value)
 
 
-def _in_schema_order(value: Any, document: Document, places: list[Path]) -> Any:
+def _in_schema_order(value: Any, document: SchemaDocument, places: list[Path]) -> Any:
     """Reorder a value's keys as the schema lists them, since constrained decoding allows only that order."""
     schemas = schemas_at(document, places) if isinstance(value, dict | list | tuple) else {}
     if isinstance(value, list | tuple):
@@ -102,7 +102,7 @@ def _in_schema_order(value: Any, document: Document, places: list[Path]) -> Any:
     }
 
 
-def schemas_at(document: Document, places: list[Path]) -> dict[Path, dict[str, Any]]:
+def schemas_at(document: SchemaDocument, places: list[Path]) -> dict[Path, dict[str, Any]]:
     """Return the subschemas at `places` by path, with the targets of their `$ref`, `allOf`, `anyOf` and `oneOf`."""
     found: dict[Path, dict[str, Any]] = {}
     pending = places[::-1]

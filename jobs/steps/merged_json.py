@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...actors.grammar.schema.reading.document import Document
+from ...actors.grammar.schema.reading.document import SchemaDocument
 from ...actors.grammar.schema.reading.paths import Path, pointer, subschemas_and_targets
 from ...params.errors import ConstraintError
 from ...params.outputs import Span
@@ -86,7 +86,7 @@ _sorting_encoder = msgspec.json.Encoder(decimal_format="number", enc_hook=_plain
 class JsonMerge:
     """The merged answer of a text's chunks. Narrow the candidates of its `conflicts` before asking for the `result`."""
 
-    def __init__(self, answers: list[ChunkAnswer], document: Document, default_rule: str | None = None) -> None:
+    def __init__(self, answers: list[ChunkAnswer], document: SchemaDocument, default_rule: str | None = None) -> None:
         """Merge `answers`. `default_rule` is the x-merge rule for scalar values that declare none."""
         self._document, self._default_rule = document, default_rule
         self.conflicts: list[Conflict] = []

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 
 from ...actors.grammar.answers import JsonChecker
-from ...actors.grammar.schema.reading.document import Document
+from ...actors.grammar.schema.reading.document import SchemaDocument
 from ...actors.grammar.schema.reading.paths import pointer
 from ...params.labels import label_name
 from ...params.outputs import CompletionOutput, Span
@@ -32,16 +32,16 @@ class Schemas:
     """A thread-safe cache of the parsed schema and checker for the latest constraint, which most rows share."""
 
     def __init__(self) -> None:
-        self._last: tuple[StructuredOutputsParams, Document, JsonChecker | None] | None = None
+        self._last: tuple[StructuredOutputsParams, SchemaDocument, JsonChecker | None] | None = None
 
-    def of(self, constraint: StructuredOutputsParams) -> tuple[Document, JsonChecker | None]:
+    def of(self, constraint: StructuredOutputsParams) -> tuple[SchemaDocument, JsonChecker | None]:
         if (last := self._last) is None or last[0] is not constraint:
             checker = JsonChecker(constraint) if constraint.is_json else None
-            last = self._last = constraint, Document(constraint.schema() if checker else True), checker
+            last = self._last = constraint, SchemaDocument(constraint.schema() if checker else True), checker
         return last[1:]
 
 
-class Merge:
+class ChunkMerge:
     """Merges one sample's answers from all chunks of a row. Resolve its `open_conflicts`, and then call `finish`."""
 
     def __init__(self, key: RowKey, text: str, chunks: Chunks, schemas: Schemas, default_rule: str | None) -> None:

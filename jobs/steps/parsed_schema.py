@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...actors.grammar.limits import Fuel
-from ...actors.grammar.schema.reading.document import Document
+from ...actors.grammar.schema.reading.document import SchemaDocument
 from ...actors.grammar.schema.reading.loader import load
 from ...actors.grammar.schema.reading.nodes import ALL_TYPES, ANYTHING, NUMBERS, Node, combined
 from ...params.class_schema import ClassSchema
@@ -47,7 +47,7 @@ def parsed_type(schema: Any, disable_additional_properties: bool | None = None) 
         from ...actors.grammar.schema.checking.pydantic_classes import PydanticClass
 
         schema = PydanticClass(schema).schema_for_columns()
-    document = Document(schema)
+    document = SchemaDocument(schema)
     try:
         root = load(document, Fuel(), ignore_draft=True)
     except ConstraintError:  # The fault may lie in a keyword that the schema's draft ignores.

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .answers import Asker, Question
 from .merged_json import Candidate, Conflict
-from .merging import Merge
+from .merging import ChunkMerge
 from .splitting import Splitter
 from .step import Rounds
 
@@ -25,7 +25,7 @@ _FIRST_PART_OF_A_WORD = re.compile(r"\s\S{0,20}\Z")
 class Dispute(NamedTuple):
     """A row whose chunks disagree."""
 
-    merge: Merge
+    merge: ChunkMerge
     text: str
     room: int
     """The most tokens of passages that may replace the source in the prompt."""

@@ -52,7 +52,7 @@ def pages(size: int) -> Array:
     return memory[-memory.ctypes.data % PAGE_BYTES :][:size]
 
 
-class Workspace:
+class ScratchMemory:
     """Reusable scratch memory for one operation's temporary results. It grows to the largest size requested."""
 
     def __init__(self) -> None:

@@ -31,7 +31,7 @@ from ..specs import (
 from . import attention, convolution, encoder_attention, grouped, integers, linear, rows, sampling, scan
 from . import cache as cache_kernels
 from .activations import curve_of
-from .arrays import PAGE_BYTES, Workspace, array_of, pages, rows_of
+from .arrays import PAGE_BYTES, ScratchMemory, array_of, pages, rows_of
 from .jit import HAS_FLOAT16, Array
 from .packing import Packer, Panels
 from .router import choose_experts
@@ -66,7 +66,7 @@ class CpuKernels(Kernels):
         self._array_type = np.float32 if dtype == torch.float32 else np.uint16
         self._no_cache = np.empty((0, 0), np.uint16 if has_narrow_cache else self._array_type)
         self._packer = Packer(dtype, self._threads, self.zeros)
-        self._inner, self._results, self._rounded = Workspace(), Workspace(), Workspace()
+        self._inner, self._results, self._rounded = ScratchMemory(), ScratchMemory(), ScratchMemory()
         self._attention_scratch: dict[Attention, attention.Scratch] = {}
         self._scan_scratch: dict[bytes, scan.Scratch] = {}
 

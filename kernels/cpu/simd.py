@@ -1,6 +1,6 @@
 """Vectors of 16 lanes as numba values. LLVM maps them to whatever registers the host has.
 
-numba's own vectoriser gives up on masks, bfloat16 and reductions, which is most of what the kernels do. Each
+numba's own vectorizer gives up on masks, bfloat16 and reductions, which is most of what the kernels do. Each
 intrinsic here gets its arguments' types, and returns its signature and a function that emits its code.
 """
 

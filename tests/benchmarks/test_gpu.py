@@ -33,7 +33,7 @@ def test_the_hybrid_has_the_weights_of_transformers_model():
     )
 
 
-def test_quantised_layers_are_rated_at_their_own_speed_and_size():
+def test_quantized_layers_are_rated_at_their_own_speed_and_size():
     """Qwen3-8B has 6.95 billion weights in its layers, and 0.62 billion in its head, which stays in 16 bits."""
     computing, reading = Roofline(2e9, 4e9, 1e99, 2), Roofline(1e99, 1e99, 2e9, 2)
     for name, speed, size in (("qwen3-8b", 1, 1), ("qwen3-8b-fp8", 2, 1 / 2), ("qwen3-8b-awq", 1, 1 / 4)):

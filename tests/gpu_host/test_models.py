@@ -37,7 +37,7 @@ def test_a_model_type(tmp_path, monkeypatch, caplog, name):
 
 
 @pytest.mark.parametrize(("name", "scheme"), [("qwen3", "awq"), ("qwen3_moe", "fp8-blocks")])
-def test_a_quantised_model(tmp_path, caplog, name, scheme):
+def test_a_quantized_model(tmp_path, caplog, name, scheme):
     model, _ = quantize.write(ZOO[name](tmp_path / "dense"), scheme, tmp_path)
     assert_replays(model, caplog)
 

@@ -61,7 +61,7 @@ def test_fields_that_contradict_each_other_or_are_not_supported():
         SamplingParams(best_of=2)
 
 
-def test_values_are_normalised_as_in_vllm():
+def test_values_are_normalized_as_in_vllm():
     params = SamplingParams(temperature=0, top_p=0.5, top_k=3, min_p=0.1, seed=-1, stop="a", logprobs=True)
     assert params == SamplingParams(temperature=0, stop=["a", "a"], logprobs=1, bad_words=None)
     with pytest.warns(UserWarning, match="0 is greedy"):

@@ -15,7 +15,7 @@ from ..models.tensor_parallel import TensorParallel
 
 
 @dataclass(frozen=True)
-class Estimate:
+class MemoryEstimate:
     """A model's estimated memory per rank, in the checkpoint's dtype unless the config names another."""
 
     is_fused: bool
@@ -26,7 +26,7 @@ class Estimate:
     caches: list[LayerCache]
 
     @classmethod
-    def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "Estimate":
+    def of(cls, config: EngineConfig, checkpoint: Checkpoint) -> "MemoryEstimate":
         loader = Loader(config, checkpoint, TensorParallel(config.tensor_parallel_size))
         dtype = loader.own_dtype if config.dtype == "auto" else getattr(torch, config.dtype)
         if config.dtype == "auto" and dtype == torch.float32 and config.device == "cuda":

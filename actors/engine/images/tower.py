@@ -14,7 +14,7 @@ from ....params.config import EngineConfig
 from ....params.errors import InputError, first_line
 from ..models.checkpoint import Checkpoint
 from ..models.formats.registry import Quantization
-from ..models.lora.merging import Merge, MergedWeights
+from ..models.lora.merging import AdapterMerge, MergedWeights
 from ..models.matrix import placed
 from ..models.weights import RandomWeights, TowerWeights, Weights
 from ..scheduling.images import Image
@@ -61,7 +61,7 @@ class Tower:
             layout = Quantization.of(self._checkpoint.quantization_config, None).format
             weights: Weights = RandomWeights(0.02, kernels.device) if is_dummy else TowerWeights(base, layout)
             if adapter:
-                weights = MergedWeights(weights, Merge(adapter.read(), model, only_its_own=True))
+                weights = MergedWeights(weights, AdapterMerge(adapter.read(), model, only_its_own=True))
             tensors = {name: placed(weights.read(name, tuple(meta.shape)), kernels) for name, meta in stored.items()}
         except (OSError, ValueError) as error:
             raise InputError(

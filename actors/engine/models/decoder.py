@@ -15,7 +15,7 @@ from .families import Family
 from .formats.registry import head_quantization
 from .matrix import Matrix, placed
 from .model import Model
-from .source import Source
+from .source import LayerSource
 from .step import ImageInput, Step
 from .weights import HEAD
 
@@ -31,7 +31,7 @@ def _shapes(spec: Any) -> Hashable:
     return spec.shape if isinstance(spec, Tensor) else spec
 
 
-def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor | Quantized | None]:
+def _embedding_and_head(source: LayerSource, is_tied: bool) -> tuple[Tensor, Tensor | Quantized | None]:
     """Read the embedding and the LM head. The head is None if it is the embedding itself.
 
     Of a tied pair, a checkpoint may store either tensor, or both, and then they may differ.
@@ -49,7 +49,7 @@ def _embedding_and_head(source: Source, is_tied: bool) -> tuple[Tensor, Tensor |
     return source.stored(name), head
 
 
-def _pack_ends(source: Source, embedding: Tensor, head: Tensor | Quantized | None) -> tuple[Any, Weight]:
+def _pack_ends(source: LayerSource, embedding: Tensor, head: Tensor | Quantized | None) -> tuple[Any, Weight]:
     """Pack the embedding and the LM head for the kernels.
 
     They stay in bfloat16 where the kernels allow, since in float32 they would outweigh a small quantized model.
@@ -69,7 +69,7 @@ class Decoder(Model):
 
     recordable = True
 
-    def __init__(self, family: Family, source: Source, is_tied: bool, max_tokens: int, max_logits: int) -> None:
+    def __init__(self, family: Family, source: LayerSource, is_tied: bool, max_tokens: int, max_logits: int) -> None:
         super().__init__(kernels := source.kernels, max_tokens)
         scales = family.scales(source.config)
         embedding, head = _embedding_and_head(source, is_tied)

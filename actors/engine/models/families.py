@@ -14,10 +14,10 @@ from .layers.latent import LatentAttention
 from .layers.recurrent import delta_net, mamba, short_convolution
 from .layers.residual import Branch, Layer
 from .layers.rotary import QueryScale
-from .source import Source
+from .source import LayerSource
 from .step import Step
 
-Builder = Callable[[Source], Layer]
+Builder = Callable[[LayerSource], Layer]
 
 GEMMA4_IMAGE_TOKENS = 1120
 """The largest `max_soft_tokens` that Gemma 4's image processor takes."""
@@ -32,14 +32,14 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    branches: Callable[[Source], list[Branch]]
+    branches: Callable[[LayerSource], list[Branch]]
     norm_offset: float = 0
     scales: Callable[[Any], Scales] = lambda config: Scales()
-    prologue: Callable[[Source], Callable[[Step], None] | None] = lambda decoder: None
+    prologue: Callable[[LayerSource], Callable[[Step], None] | None] = lambda decoder: None
     """What runs between the embedding and the first layer."""
 
 
-def pre_norm(attention: Builder = SelfAttention, mlp: Builder = feed_forward) -> Callable[[Source], list[Branch]]:
+def pre_norm(attention: Builder = SelfAttention, mlp: Builder = feed_forward) -> Callable[[LayerSource], list[Branch]]:
     """Return the builder of a Llama-style layer: attention, then an MLP, each with a norm before it."""
     return lambda layer: [
         Branch.of(layer, "input_layernorm", attention(layer["self_attn"])),
@@ -47,23 +47,23 @@ def pre_norm(attention: Builder = SelfAttention, mlp: Builder = feed_forward) ->
     ]
 
 
-def _windowed(source: Source, **options: Any) -> Layer:
+def _windowed(source: LayerSource, **options: Any) -> Layer:
     return SelfAttention(source, window=source.config.sliding_window, **options)
 
 
-def _ministral3_attention(source: Source) -> Layer:
+def _ministral3_attention(source: LayerSource) -> Layer:
     rope = source.config.rope_parameters
     return _windowed(
         source, query_scale=QueryScale(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
     )
 
 
-def _gpt_oss_experts(source: Source) -> Layer:
+def _gpt_oss_experts(source: LayerSource) -> Layer:
     activation = Activation("swiglu_oai", alpha=source.module.experts.alpha, limit=source.module.experts.limit)
     return mixture(source, "softmax", load_experts(source["experts"], activation, transposed=True), None)
 
 
-def _qwen3_next(layer: Source) -> list[Branch]:
+def _qwen3_next(layer: LayerSource) -> list[Branch]:
     mixer = delta_net(layer["linear_attn"]) if layer.find("linear_attn") else SelfAttention(layer["self_attn"])
     return [
         Branch.of(layer, "input_layernorm", mixer),
@@ -79,7 +79,7 @@ def two_way_tokens(model_config: Any) -> int:
     return GEMMA4_IMAGE_TOKENS if is_two_way else 0
 
 
-def _gemma(layer: Source) -> list[Branch]:
+def _gemma(layer: LayerSource) -> list[Branch]:
     source = layer["self_attn"]
     # Gemma 3 looks ahead within an image in all its layers, and Gemma 4, if at all, only in those with a window.
     attention = SelfAttention(
@@ -101,7 +101,7 @@ def _gemma_scales(config: Any) -> Scales:
     return Scales(embedding=config.hidden_size**0.5, logit_cap=config.final_logit_softcapping)
 
 
-def _glm_ocr(layer: Source) -> list[Branch]:
+def _glm_ocr(layer: LayerSource) -> list[Branch]:
     attention = SelfAttention(layer["self_attn"], rotates_pairs=True)
     return [
         Branch.of(layer, "input_layernorm", attention, "post_self_attn_layernorm"),
@@ -109,14 +109,14 @@ def _glm_ocr(layer: Source) -> list[Branch]:
     ]
 
 
-def _olmo3(layer: Source) -> list[Branch]:
+def _olmo3(layer: LayerSource) -> list[Branch]:
     return [
         Branch.of(layer, None, SelfAttention(layer["self_attn"]), "post_attention_layernorm"),
         Branch.of(layer, None, FeedForward(layer["mlp"]), "post_feedforward_layernorm"),
     ]
 
 
-def _llama4(layer: Source) -> list[Branch]:
+def _llama4(layer: LayerSource) -> list[Branch]:
     config, source, mlp = layer.config, layer["self_attn"], layer["feed_forward"]
     is_chunked = config.layer_types[source.module.layer_idx] == "chunked_attention"
     is_scaled = config.attn_temperature_tuning and not source.module.use_rope
@@ -137,7 +137,7 @@ def _llama4(layer: Source) -> list[Branch]:
     ]
 
 
-def _granite_hybrid(layer: Source) -> list[Branch]:
+def _granite_hybrid(layer: LayerSource) -> list[Branch]:
     rotates = layer.decoder.rotary_emb is not None
     mixer = mamba(layer["mamba"]) if layer.find("mamba") else SelfAttention(layer["self_attn"], rotates=rotates)
     shared, sparse = FeedForward(layer["shared_mlp"]), None
@@ -150,12 +150,12 @@ def _granite_scales(config: Any) -> Scales:
     return Scales(config.embedding_multiplier, config.residual_multiplier, 1 / config.logits_scaling)
 
 
-def _nemotron_h(layer: Source) -> list[Branch]:
+def _nemotron_h(layer: LayerSource) -> list[Branch]:
     mixers: dict[str, Builder] = {"linear_attention": mamba, "full_attention": partial(SelfAttention, rotates=False)}
     return [Branch.of(layer, "norm", mixers.get(layer.module.block_type, _sigmoid_routed)(layer["mixer"]))]
 
 
-def _lfm2(layer: Source) -> list[Branch]:
+def _lfm2(layer: LayerSource) -> list[Branch]:
     mixer = short_convolution(layer["conv"]) if layer.find("conv") else SelfAttention(layer["self_attn"])
     return [Branch.of(layer, "operator_norm", mixer), Branch.of(layer, "ffn_norm", FeedForward(layer["feed_forward"]))]
 

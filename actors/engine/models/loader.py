@@ -20,12 +20,12 @@ from .families import VISION_TYPES, Family, family_of
 from .footprint import held_bytes, matrix_bytes
 from .formats.registry import Quantization
 from .lora.hooks import hook_slots
-from .lora.merging import Merge, MergedWeights
+from .lora.merging import AdapterMerge, MergedWeights
 from .lora.slots import AdapterSlots
 from .lora.tensors import short_name
 from .model import Model
 from .probe import PROBE_LENGTH
-from .source import Source
+from .source import LayerSource
 from .tensor_parallel import TensorParallel
 from .weights import HEAD, RandomWeights, StoredWeights, Weights
 
@@ -118,7 +118,7 @@ class Loader:
             weights = StoredWeights(self._checkpoint.base, embedding_name(self._decoder), self.quantization.format)
         if adapter := self._checkpoint.adapter:
             tied = f"{embedding_name(self._decoder)}.weight" if self._is_tied else None
-            weights = MergedWeights(weights, Merge(adapter.read(), self._skeleton, weights), tied)
+            weights = MergedWeights(weights, AdapterMerge(adapter.read(), self._skeleton, weights), tied)
         return weights
 
     def _stored_embedding(self, name: str) -> torch.Tensor | None:
@@ -146,7 +146,7 @@ class Loader:
     ) -> Decoder:
         decoder, context = self._decoder, self._checkpoint.max_model_len
         quantize_to = None if kernels.device.type == "meta" else self.quantization.quantize_to
-        source = Source(
+        source = LayerSource(
             decoder, decoder, weights, kernels, self._ranks, context, family.norm_offset, quantize_to, adapters
         )
         model = Decoder(family, source, self._is_tied, max_tokens, max(self._config.max_num_seqs, 2))
@@ -178,7 +178,7 @@ class Loader:
                 if missing := sorted(report["missing_keys"]):  # transformers would fill them with random numbers.
                     raise InputError(f"the files lack {len(missing)} tensors, such as {missing[0]}")
             if checkpoint.adapter:
-                Merge(checkpoint.adapter.read(), model).into(model)
+                AdapterMerge(checkpoint.adapter.read(), model).into(model)
         model, adapters = model.to(kernels.device).eval(), AdapterSlots.of(config, kernels, max_tokens)
         try:
             if adapters:

@@ -16,7 +16,7 @@ from .weights import Weights
 
 
 @dataclass(frozen=True)
-class Source:
+class LayerSource:
     """A transformers module paired with the checkpoint's weights, from which a fused layer is built.
 
     `module` is on the meta device, so it has shapes and no values. Indexing by name gives a submodule's Source.
@@ -39,7 +39,7 @@ class Source:
     """Objects that a layer leaves for later layers to share, such as a rotary embedding or a KV cache."""
     used: set[str] = field(default_factory=set)
 
-    def __getitem__(self, name: str) -> "Source":
+    def __getitem__(self, name: str) -> "LayerSource":
         return replace(self, module=self.module.get_submodule(name), prefix=f"{self.prefix}{name}.")
 
     @property

@@ -18,7 +18,7 @@ from ....kernels.quantized import Quantized
 from ....params.config import EngineConfig
 from ....params.errors import InputError
 from .footprint import module_name
-from .formats.format import Format, Shape, Stored
+from .formats.format import QuantizedFormat, Shape, Stored
 from .hub import optional_file, required_file
 
 _OLDER_NAMES = {
@@ -52,7 +52,7 @@ class Weights(Protocol):
 
 
 class StoredWeights:
-    def __init__(self, config: EngineConfig, embedding: str, layout: Format | None = None) -> None:
+    def __init__(self, config: EngineConfig, embedding: str, layout: QuantizedFormat | None = None) -> None:
         """Open the checkpoint's files. Publishers' prefixes for the decoder vary, so find it by its `embedding`."""
         self._stored, self._format = _open_files(config), layout
         marks = f"{embedding}.weight", "layers.0."  # A file may hold a tied embedding only as the head.
@@ -101,7 +101,7 @@ class StoredWeights:
 class TowerWeights(StoredWeights):
     """A vision tower's tensors by transformers' names, ignoring the wrapper modules in which publishers differ."""
 
-    def __init__(self, config: EngineConfig, layout: Format | None = None) -> None:
+    def __init__(self, config: EngineConfig, layout: QuantizedFormat | None = None) -> None:
         self._stored, self._prefix, self._format = _open_files(config), "", layout
         self._keys = {_unwrapped(key): key for key in self._stored}
 
@@ -115,7 +115,7 @@ class TowerWeights(StoredWeights):
 class RandomWeights:
     """Random weights for `load_format="dummy"`. Each is seeded by its name, so all ranks and replicas agree."""
 
-    def __init__(self, deviation: float, device: torch.device, layout: Format | None = None) -> None:
+    def __init__(self, deviation: float, device: torch.device, layout: QuantizedFormat | None = None) -> None:
         self._deviation, self._device, self._format = deviation, device, layout
 
     def __contains__(self, name: str) -> bool:

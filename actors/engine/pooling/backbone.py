@@ -11,7 +11,7 @@ from ....kernels.batch import Batch, Integers
 from ....kernels.reference import Kernels
 from ..models.decoder import Decoder
 from ..models.step import ModelInput, Workspace
-from .texts import Text
+from .texts import EncodedText
 
 
 @dataclass
@@ -21,7 +21,7 @@ class Packed:
     batch: Batch
 
     @classmethod
-    def of(cls, texts: list[Text]) -> "Packed":
+    def of(cls, texts: list[EncodedText]) -> "Packed":
         tokens = np.fromiter(chain.from_iterable(text.tokens for text in texts), np.int64)
         types = np.fromiter(chain.from_iterable(text.types for text in texts), np.int64)
         return cls(tokens, types, Batch.of_texts(np.array([len(text.tokens) for text in texts])))

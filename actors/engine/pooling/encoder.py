@@ -13,7 +13,7 @@ from ....params.errors import InputError
 from ..models.layers.feed_forward import FUNCTIONS
 from ..models.layers.rotary import RotaryEmbedding
 from ..models.matrix import Matrix, placed
-from ..models.source import Source
+from ..models.source import LayerSource
 from ..models.step import Workspace
 from .backbone import Backbone, Packed
 
@@ -70,7 +70,7 @@ def padding_position(module: Any) -> int | None:
     return position
 
 
-def layer_norm(source: Source, name: str) -> LayerNorm:
+def layer_norm(source: LayerSource, name: str) -> LayerNorm:
     norm = source[name]
     scale = norm.floats("weight")
     return LayerNorm(scale, norm.floats("bias") if norm.find("bias") else torch.zeros_like(scale), norm.module.eps)
@@ -88,7 +88,7 @@ class EncoderLayer:
     """The norms of the attention and of the feed-forward layer."""
 
     @classmethod
-    def of(cls, source: Source, names: Names) -> "EncoderLayer":
+    def of(cls, source: LayerSource, names: Names) -> "EncoderLayer":
         kernels, layer_type = source.kernels, getattr(source.module, "attention_type", None)
         has_norms = [isinstance(source[name].module, torch.nn.LayerNorm) for name in names.norms]
         return cls(
@@ -108,7 +108,7 @@ class Encoder(Backbone):
     BERT normalizes the residual stream after each branch. ModernBERT normalizes each branch's input, and the output.
     """
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: LayerSource) -> None:
         kernels, names, embeddings = source.kernels, NAMES[source.config.model_type], source["embeddings"]
         super().__init__(kernels)
         self._words = placed(source.stored(f"{names.embedding}.weight"), kernels)
@@ -178,7 +178,7 @@ class Encoder(Backbone):
             self.kernels.layer_norm(hidden, norm, hidden)
 
 
-def _distance_biases(encoder: Source) -> Tensor:
+def _distance_biases(encoder: LayerSource) -> Tensor:
     """Expand MPNet's bucketed relative position bias to one value per distance, as `attend_within` takes it."""
     reach, table = encoder.max_model_len + BLOCK_SIZE, encoder.floats("relative_attention_bias.weight")
     buckets = encoder.module.relative_position_bucket(torch.arange(-reach, reach + 1))

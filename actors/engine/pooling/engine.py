@@ -21,12 +21,12 @@ from .backbone import Packed
 from .loader import PoolingLoader
 from .pooler import finish, pool
 from .recipe import Recipe
-from .texts import Text, TextEncoder
+from .texts import EncodedText, TextEncoder
 
 
 class Waiting(NamedTuple):
     request_id: int
-    text: Text
+    text: EncodedText
     params: PoolingParams
 
 
@@ -48,7 +48,7 @@ class PoolingEngine:
         # The driver compiles a request's constraint before this engine can refuse to generate.
         bytewise = [bytes([byte]) for byte in range(256)]
         self.vocabulary = Vocabulary(bytewise, checkpoint.tokenizer.backend_tokenizer.to_str(), "single bytes")
-        self._run([Text([0, 0], [0, 0])])  # Kernels compile on first use, which belongs to start-up.
+        self._run([EncodedText([0, 0], [0, 0])])  # Kernels compile on first use, which belongs to start-up.
 
     @property
     def busy(self) -> bool:
@@ -110,7 +110,7 @@ class PoolingEngine:
         self.counts.prompt_tokens += tokens
         return batch
 
-    def _run(self, texts: list[Text]) -> Tensor:
+    def _run(self, texts: list[EncodedText]) -> Tensor:
         packed, unpooled = Packed.of(texts), np.array([text.unpooled for text in texts])
         states, kernels = self._backbone.states(packed), self._backbone.kernels
         vectors = torch.cat([pool(states, packed.batch, unpooled, mode, kernels) for mode in self._recipe.modes], 1)

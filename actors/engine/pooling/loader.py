@@ -23,7 +23,7 @@ from ..models.formats.registry import Quantization
 from ..models.hub import optional_file, required_file
 from ..models.loader import Loader
 from ..models.matrix import placed
-from ..models.source import Source
+from ..models.source import LayerSource
 from ..models.weights import RandomWeights, StoredWeights, Weights
 from .backbone import Backbone, CausalBackbone
 from .encoder import NAMES, Encoder, activation_of, attention_of, layer_norm, padding_position
@@ -135,10 +135,10 @@ class PoolingLoader:
         base, weights = self._skeleton.base_model, self._weights(NAMES[self.text_config.model_type].embedding, kernels)
         require_room(self._config, kernels, base.num_parameters() * kernels.dtype.itemsize)
         quantize_to = self._quantization.quantize_to
-        source = Source(base, base, weights, kernels, self._ranks, self.max_length, quantization=quantize_to)
+        source = LayerSource(base, base, weights, kernels, self._ranks, self.max_length, quantization=quantize_to)
         if self._recipe.task == "embed":
             return Encoder(source), []
-        return Encoder(source), _classifier(source, Source(self._skeleton, base, weights, kernels, self._ranks, 0))
+        return Encoder(source), _classifier(source, LayerSource(self._skeleton, base, weights, kernels, self._ranks, 0))
 
     def _dense(self, dense: Dense, kernels: Kernels) -> Head:
         model, place = self._config.model, (self._config.revision, self._config.download_dir)
@@ -156,10 +156,10 @@ class PoolingLoader:
         ]
 
 
-def _classifier(base: Source, whole: Source) -> Head:
+def _classifier(base: LayerSource, whole: LayerSource) -> Head:
     """Build the head of transformers' ForSequenceClassification model, whose backbone is `base`."""
 
-    def linear(source: Source, name: str) -> Any:
+    def linear(source: LayerSource, name: str) -> Any:
         matrix = source.matrix(name)
         return _linear(source.kernels, matrix.dense(), matrix.bias)
 

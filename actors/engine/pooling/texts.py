@@ -15,7 +15,7 @@ CHARACTERS_PER_TOKEN = 256
 _REMEDY = "set truncate_prompt_tokens to -1 to use only its start"
 
 
-class Text(NamedTuple):
+class EncodedText(NamedTuple):
     tokens: list[int]
     types: list[int]
     """For each token, which text of a pair it belongs to."""
@@ -32,7 +32,7 @@ class TextEncoder:
         self._whole = self._new_backend(None)
         self._truncating = functools.lru_cache(4)(self._new_backend)
 
-    def encode(self, prompt: Prompt, params: PoolingParams) -> Text:
+    def encode(self, prompt: Prompt, params: PoolingParams) -> EncodedText:
         """Tokenize a prompt. One that is empty, or too long and not to be truncated, is an InputError."""
         keep = self._max_length if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
         if keep and keep > self._max_length:
@@ -42,7 +42,7 @@ class TextEncoder:
         if isinstance(prompt, TextPrompt):
             text = self._encode_text(prompt, self._recipe.prompt(params), keep)
         else:
-            text = Text(tokens := prompt.token_ids[:keep], [0] * len(tokens))
+            text = EncodedText(tokens := prompt.token_ids[:keep], [0] * len(tokens))
         if len(text.tokens) <= text.unpooled:
             raise InputError("the text is empty")
         if len(text.tokens) > self._max_length:
@@ -53,7 +53,7 @@ class TextEncoder:
             raise InputError(f"the text has a token id outside the vocabulary of {self._vocab_size} tokens")
         return text
 
-    def _encode_text(self, prompt: TextPrompt, prefix: str, keep: int | None) -> Text:
+    def _encode_text(self, prompt: TextPrompt, prefix: str, keep: int | None) -> EncodedText:
         parts = [prefix + prompt.text] if prompt.pair is None else [prefix + prompt.text, prompt.pair]
         most = CHARACTERS_PER_TOKEN * self._max_length
         if not keep and (length := max(map(len, parts))) > most:
@@ -70,7 +70,7 @@ class TextEncoder:
         if prefix and not self._recipe.pools_prompt:
             own = self._tokenize(self._whole, [prefix], prompt.add_special_tokens)
             unpooled = len(own) - own.special_tokens_mask[-1]
-        return Text(encoding.ids, encoding.type_ids if self._has_types else [0] * len(encoding), unpooled)
+        return EncodedText(encoding.ids, encoding.type_ids if self._has_types else [0] * len(encoding), unpooled)
 
     def _tokenize(self, backend: Tokenizer, parts: list[str], add_special_tokens: bool) -> Any:
         parts = [part.lower() for part in parts] if self._recipe.lowercases else parts

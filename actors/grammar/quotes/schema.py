@@ -9,7 +9,7 @@ from ..language.writers import write_lark
 from ..matcher import Matcher
 from ..schema.writing.slots import Slot, TextQuote
 from ..source.boundaries import boundaries
-from ..source.spellings import Source
+from ..source.spellings import QuoteSource
 from ..table import TableMatcher
 from ..translation import read_schema
 from ..vocabulary import Vocabulary
@@ -42,7 +42,7 @@ class QuotedSchema:
         def root(slot: Slot) -> QuotePrefix | None:
             if isinstance(slot, TextQuote):
                 return index().root(slot)
-            spellings = Source(source, self._params.locale).spellings(slot.kind)
+            spellings = QuoteSource(source, self._params.locale).spellings(slot.kind)
             return listed_root((text for text, each in spellings.items() if slot.admits(each)), vocabulary, step)
 
         skeleton, missing = self._whole, frozenset[Slot]()

@@ -20,7 +20,7 @@ class Spelling(NamedTuple):
     """The offsets at which the spelling occurs in the source."""
 
 
-class Source(NamedTuple):
+class QuoteSource(NamedTuple):
     """The text from which quotes are copied, and the locale in which its dates and numbers are parsed."""
 
     text: str
@@ -32,7 +32,7 @@ class Source(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _spellings(source: Source, kind: Kind) -> dict[str, Spelling]:
+def _spellings(source: QuoteSource, kind: Kind) -> dict[str, Spelling]:
     find = find_dates if kind == "date" else find_numbers
     spellings: dict[str, Spelling] = {}
     for start, end, readings in find(source.text, read_locale(source.locale) if source.locale else None):

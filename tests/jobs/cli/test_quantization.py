@@ -1,4 +1,4 @@
-"""Quantised weights in `rayform check`, and `quantization` as a setting of a job."""
+"""Quantized weights in `rayform check`, and `quantization` as a setting of a job."""
 
 import re
 

@@ -11,8 +11,8 @@ import pytest
 
 from rayform.jobs.runner import runner
 from rayform.jobs.store.summary import Summary
-from tests.jobs.runner.test_audit import contents
 from tests.jobs.runner.support import Engines
+from tests.jobs.runner.test_audit import contents
 from tests.jobs.support import output, shard_files
 
 

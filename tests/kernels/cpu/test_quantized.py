@@ -1,4 +1,4 @@
-"""Products with quantised weights, against float64 on the weights that they stand for."""
+"""Products with quantized weights, against float64 on the weights that they stand for."""
 
 import os
 import re

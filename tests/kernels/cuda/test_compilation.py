@@ -60,7 +60,7 @@ def test_the_largest_tiles_fit_in_the_smaller_gpus(capability):
 
 
 @pytest.mark.parametrize("capability", [80, 89, 90])
-def test_the_quantised_kernels_compile_for_the_matrix_unit_without_spills(capability):
+def test_the_quantized_kernels_compile_for_the_matrix_unit_without_spills(capability):
     binaries = [binary for binary in compiled(capability) if binary["group"] == "quantized"]
     names = {"multiply_quantized", "add_parts", "expand", *(["round_to_fp8"] if capability >= 89 else [])}
     assert {binary["name"] for binary in binaries} == names

@@ -1,4 +1,4 @@
-"""The Triton kernels for quantised matrices give what the reference gives."""
+"""The Triton kernels for quantized matrices give what the reference gives."""
 
 from functools import partial
 
@@ -66,7 +66,7 @@ def test_experts(scheme, activation, tokens):
     assert_matches(quantized_experts, size=144, scheme=scheme, activation=activation, tokens=tokens)
 
 
-def test_a_quantised_head_is_capped_and_masked():
+def test_a_quantized_head_is_capped_and_masked():
     def logits(trial):
         masks, out = trial.rng.integers(2**32, size=(3, 10), dtype=np.uint32), trial.floats(3, 300)
         head = trial.kernels.pack(random_matrix(Scheme("int8"), 300, 80))

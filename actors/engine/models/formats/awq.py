@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .....kernels.quantized import Quantized, Scheme
-from .format import Format, Shape, Stored, checked_group, group_of, nibbles_of, parse, require
+from .format import QuantizedFormat, Shape, Stored, checked_group, group_of, nibbles_of, parse, require
 from .names import Modules
 
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -24,7 +24,7 @@ class _Settings(msgspec.Struct):
     modules_to_not_convert: list[str] | None = None
 
 
-class Awq(Format):
+class Awq(QuantizedFormat):
     def __init__(self, described: dict[str, Any]) -> None:
         older = {
             new: described[old] for old, new in (("w_bit", "bits"), ("q_group_size", "group_size")) if old in described

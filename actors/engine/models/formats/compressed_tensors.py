@@ -7,7 +7,7 @@ import torch
 
 from .....kernels.quantized import Kind, Quantized, Scheme
 from .eight_bits import ROW, WHOLE, Block, read_eight_bits
-from .format import Format, Shape, Stored, checked_group, group_of, nibbles_of, parse, require, require_unset
+from .format import QuantizedFormat, Shape, Stored, checked_group, group_of, nibbles_of, parse, require, require_unset
 from .names import Modules
 
 _EIGHT_BITS = ("int-quantized", "float-quantized", "naive-quantized")
@@ -41,7 +41,7 @@ class _Settings(msgspec.Struct):
     sparsity_config: dict[str, Any] | None = None
 
 
-class CompressedTensors(Format):
+class CompressedTensors(QuantizedFormat):
     def __init__(self, described: dict[str, Any]) -> None:
         settings = parse(described, _Settings)
         require_unset(kv_cache_scheme=settings.kv_cache_scheme, transform_config=settings.transform_config)

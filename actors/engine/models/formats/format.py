@@ -48,7 +48,7 @@ class Stored:
             raise InputError(f"{name} shuffles the groups, as desc_act and actorder do, which is not implemented")
 
 
-class Format(ABC):
+class QuantizedFormat(ABC):
     """A quantization format. It is built from a `quantization_config`, and refuses options that it cannot run."""
 
     schemes: list[Scheme]

@@ -6,7 +6,7 @@ import msgspec
 
 from .....kernels.quantized import Quantized, Scheme
 from .eight_bits import ROW, WHOLE, read_eight_bits
-from .format import Format, Shape, Stored, checked_group, parse, require
+from .format import QuantizedFormat, Shape, Stored, checked_group, parse, require
 from .names import Modules
 
 
@@ -19,7 +19,7 @@ class _Settings(msgspec.Struct):
     ignored_layers: list[str] | None = None
 
 
-class Fp8(Format):
+class Fp8(QuantizedFormat):
     def __init__(self, described: dict[str, Any]) -> None:
         settings = parse(described, _Settings)
         require("fmt", settings.fmt, "e4m3", "float8_e4m3fn")

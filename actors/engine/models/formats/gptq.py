@@ -6,7 +6,7 @@ import msgspec
 import torch
 
 from .....kernels.quantized import Quantized, Scheme
-from .format import Format, Shape, Stored, checked_group, group_of, nibbles_of, parse, require, require_unset
+from .format import QuantizedFormat, Shape, Stored, checked_group, group_of, nibbles_of, parse, require, require_unset
 from .names import Modules
 
 _ONE_IN_EACH_NIBBLE = 0x11111111
@@ -29,7 +29,7 @@ class _Settings(msgspec.Struct):
     """Overrides for the modules that match a pattern. A pattern that starts with `-:` leaves them dense."""
 
 
-class Gptq(Format):
+class Gptq(QuantizedFormat):
     def __init__(self, described: dict[str, Any]) -> None:
         settings = parse(described, _Settings)
         layout = (settings.checkpoint_format or settings.format or "gptq").lower()

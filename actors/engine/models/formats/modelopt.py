@@ -6,7 +6,7 @@ import msgspec
 
 from .....kernels.quantized import Quantized, Scheme
 from .eight_bits import ROW, WHOLE, read_eight_bits
-from .format import Format, Shape, Stored, parse, require
+from .format import QuantizedFormat, Shape, Stored, parse, require
 from .names import Modules
 
 
@@ -16,7 +16,7 @@ class _Settings(msgspec.Struct):
     ignore: list[str] | None = None
 
 
-class ModelOpt(Format):
+class ModelOpt(QuantizedFormat):
     """ModelOpt's FP8 weights. Its static scales for activations and the KV cache are unneeded, and ignored."""
 
     def __init__(self, described: dict[str, Any]) -> None:

@@ -6,12 +6,12 @@ import torch
 
 from .....kernels.quantized import Quantized, Scheme
 from .eight_bits import powers_of_two
-from .format import Format, Shape, Stored
+from .format import QuantizedFormat, Shape, Stored
 
 _GROUP = 32
 
 
-class Mxfp4(Format):
+class Mxfp4(QuantizedFormat):
     def __init__(self, described: dict[str, Any]) -> None:
         self.schemes = [Scheme("mxfp4", _GROUP)]
 

@@ -9,13 +9,13 @@ from .....params.config import CHECKPOINT_METHODS, QUANTIZED_ON_LOAD
 from .....params.errors import InputError
 from .awq import Awq
 from .compressed_tensors import CompressedTensors
-from .format import Format, require
+from .format import QuantizedFormat, require
 from .fp8 import Fp8
 from .gptq import Gptq
 from .modelopt import ModelOpt
 from .mxfp4 import Mxfp4
 
-FORMATS: dict[str, type[Format]] = {
+FORMATS: dict[str, type[QuantizedFormat]] = {
     "awq": Awq,
     "compressed-tensors": CompressedTensors,
     "fp8": Fp8,
@@ -29,7 +29,7 @@ FORMATS: dict[str, type[Format]] = {
 @dataclass(frozen=True)
 class Quantization:
     method: str | None = None
-    format: Format | None = None
+    format: QuantizedFormat | None = None
     quantize_to: Kind | None = None
     """The type to which the checkpoint's dense matrices are quantized as they load, if any."""
 

@@ -9,7 +9,7 @@ from .....kernels.specs import Attention, Norm, Rotary
 from ..cache import LayerCache
 from ..joined import multiply, pack_joined
 from ..matrix import Matrix
-from ..source import Source
+from ..source import LayerSource
 from ..step import Step
 from .norms import SplitNorm
 from .residual import Layer, project
@@ -26,7 +26,7 @@ class SelfAttention(Layer):
 
     def __init__(
         self,
-        source: Source,
+        source: LayerSource,
         *,
         window: int | None = None,
         chunk: int | None = None,
@@ -80,7 +80,7 @@ class SelfAttention(Layer):
 
 
 def _projections(
-    source: Source, heads: int, has_keys: bool
+    source: LayerSource, heads: int, has_keys: bool
 ) -> tuple[Matrix, Matrix | None, Matrix | None, Matrix | None]:
     """Return the projection matrices of (queries, output gates, keys, values). Those that are absent are None."""
     size = source.module.head_dim
@@ -98,14 +98,14 @@ def _projections(
     return queries, gates, source.matrix("k_proj"), source.matrix("v_proj", "k_proj")
 
 
-def _own_heads(source: Source, matrix: Matrix, order: Tensor | None) -> Matrix:
+def _own_heads(source: LayerSource, matrix: Matrix, order: Tensor | None) -> Matrix:
     size = source.module.head_dim
     own = matrix.rows(source.ranks.share(len(matrix) // size, size))
     return own if order is None else own.rows(torch.arange(len(own)).view(-1, size)[:, order].flatten())
 
 
 def _norms(
-    source: Source, order: Tensor | None
+    source: LayerSource, order: Tensor | None
 ) -> tuple[tuple[Norm | None, Norm | None, Norm | None], list[tuple[SplitNorm, slice]]]:
     """Return the per-head norms of (query, key, value), and the norms that span all heads, as in Olmo."""
     size = source.module.head_dim

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .....kernels.specs import Activation, Experts, Routing
 from ..matrix import Matrix, pack_experts
-from ..source import Source
+from ..source import LayerSource
 from ..step import Step
 from .feed_forward import FUNCTIONS, FeedForward, activation_name
 from .residual import Layer
@@ -16,7 +16,7 @@ from .residual import Layer
 
 class MixtureOfExperts(Layer):
     def __init__(
-        self, source: Source, router: Matrix, routing: Routing, experts: Experts, shared: FeedForward | None = None
+        self, source: LayerSource, router: Matrix, routing: Routing, experts: Experts, shared: FeedForward | None = None
     ) -> None:
         self._router, self._routing, self._experts = router.pack_router(source.kernels), routing, experts
         self._shared = shared
@@ -51,7 +51,7 @@ class MixtureOfExperts(Layer):
         kernels.add_linear(narrow, up, out)
 
 
-def feed_forward(source: Source, function: Literal["softmax", "sigmoid"] = "softmax") -> Layer:
+def feed_forward(source: LayerSource, function: Literal["softmax", "sigmoid"] = "softmax") -> Layer:
     """Build a feed-forward layer: a mixture of experts if the module has experts, and otherwise dense."""
     if not source.find("experts"):
         return FeedForward(source)
@@ -59,7 +59,7 @@ def feed_forward(source: Source, function: Literal["softmax", "sigmoid"] = "soft
 
 
 def mixture(
-    source: Source,
+    source: LayerSource,
     function: Literal["softmax", "sigmoid"],
     experts: Experts,
     shared: FeedForward | None,
@@ -81,13 +81,13 @@ def mixture(
     return MixtureOfExperts(source, matrix, routing, experts, shared)
 
 
-def shared_expert(source: Source) -> FeedForward | None:
+def shared_expert(source: LayerSource) -> FeedForward | None:
     name = source.find("shared_expert", "shared_experts")
     gate = source.matrix("shared_expert_gate") if source.find("shared_expert_gate") else None
     return FeedForward(source[name], gate and replace(gate, quantize_to=None)) if name else None
 
 
-def load_experts(source: Source, activation: Activation | None = None, *, transposed: bool = False) -> Experts:
+def load_experts(source: LayerSource, activation: Activation | None = None, *, transposed: bool = False) -> Experts:
     """Load and pack this rank's experts.
 
     `transposed` experts are stored as [experts, inputs, outputs]. With swiglu_oai, gate and value rows alternate.
@@ -107,7 +107,7 @@ def load_experts(source: Source, activation: Activation | None = None, *, transp
     )
 
 
-def _expert(source: Source, name: str, index: int, transposed: bool) -> Matrix:
+def _expert(source: LayerSource, name: str, index: int, transposed: bool) -> Matrix:
     """Read one expert's matrix, from a stacked tensor or, as most checkpoints have it, from tensors of its own."""
     outputs, inputs = getattr(source.module, name).shape[1:][:: -1 if transposed else 1]
     if source.prefix + name in source.weights:

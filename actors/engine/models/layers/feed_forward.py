@@ -7,7 +7,7 @@ from torch import Tensor
 from .....kernels.specs import Activation, Function
 from ..joined import multiply, pack_joined
 from ..matrix import Matrix
-from ..source import Source
+from ..source import LayerSource
 from ..step import Step
 from .residual import Layer, project
 
@@ -28,7 +28,7 @@ def activation_name(config: Any) -> str:
 
 
 class FeedForward(Layer):
-    def __init__(self, source: Source, gate: Matrix | None = None) -> None:
+    def __init__(self, source: LayerSource, gate: Matrix | None = None) -> None:
         """Load this rank's share of the layer. The sigmoid of `gate`, which has one output, scales the result."""
         if joined := source.find("gate_up_proj", "input_linear"):
             parts = list(source.matrix(joined).halves())

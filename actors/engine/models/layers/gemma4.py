@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .....kernels.specs import Norm, Routing
 from ..matrix import placed
-from ..source import Source
+from ..source import LayerSource
 from ..step import Step
 from .experts import MixtureOfExperts, load_experts
 from .feed_forward import FUNCTIONS, FeedForward, activation_name
@@ -20,7 +20,7 @@ class DenseBesideExperts(Layer):
 
     is_split = False
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: LayerSource) -> None:
         router, self._ranks = source["router"], source.ranks
         routing = Routing(source.config.top_k_experts, "softmax", True, router.floats("per_expert_scale"))
         self._dense = FeedForward(source["mlp"])
@@ -46,7 +46,7 @@ class DenseBesideExperts(Layer):
 class PerLayerEmbedding:
     """Gemma 4's per-layer embeddings: a small extra input to each layer, from a table and the token's embedding."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: LayerSource) -> None:
         config, kernels = source.config, source.kernels
         self._table = placed(source.stored("embed_tokens_per_layer.weight"), kernels)
         self._table_scale = float(torch.tensor(config.hidden_size_per_layer_input**0.5).to(kernels.dtype))
@@ -68,7 +68,7 @@ class PerLayerEmbedding:
 class PerLayerInput(Layer):
     is_split = False
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: LayerSource) -> None:
         self._gate = source.matrix("per_layer_input_gate").pack(source.kernels)
         self._projection = source.matrix("per_layer_projection").pack(source.kernels)
         self._function = FUNCTIONS[activation_name(source.config)]

@@ -6,7 +6,7 @@ from torch import Tensor
 from .....kernels.specs import Attention, Rotary
 from ..cache import LayerCache
 from ..matrix import placed
-from ..source import Source
+from ..source import LayerSource
 from ..step import Step
 from .residual import Layer, project
 from .rotary import RotaryEmbedding, halves_from_pairs
@@ -18,7 +18,7 @@ class LatentAttention(Layer):
     cache: LayerCache
     writes_cache = True
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: LayerSource) -> None:
         module, kernels = source.module, source.kernels
         plain, turned, latent = module.qk_nope_head_dim, module.qk_rope_head_dim, module.kv_lora_rank
         heads = source.ranks.share(module.num_heads)

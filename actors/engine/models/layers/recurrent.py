@@ -10,7 +10,7 @@ from .....params.errors import InputError
 from ..cache import LayerCache
 from ..joined import multiply, pack_joined
 from ..matrix import Matrix
-from ..source import Source
+from ..source import LayerSource
 from ..step import Step
 from .norms import SplitNorm
 from .residual import Layer, project
@@ -21,7 +21,7 @@ class Recurrent(Layer):
     writes_cache = True
 
     def __init__(
-        self, source: Source, spec: Recurrence, inputs: list[Matrix], own: range, norm: SplitNorm | None = None
+        self, source: LayerSource, spec: Recurrence, inputs: list[Matrix], own: range, norm: SplitNorm | None = None
     ) -> None:
         """Pack the layer's projections. `own` is this rank's range of the recurrence's outputs."""
         if (activation := getattr(source.module, "activation", "silu")) not in ("silu", "swish"):
@@ -42,14 +42,14 @@ class Recurrent(Layer):
         project(step, mixed, self._output, out, add)
 
 
-def short_convolution(source: Source) -> Recurrent:
+def short_convolution(source: LayerSource) -> Recurrent:
     width = source.config.hidden_size
     own = source.ranks.share_of_values(width)
     spec = ShortConvolution(_convolution(source["conv"], torch.tensor(own)))
     return Recurrent(source, spec, [source.matrix("in_proj").rows(torch.cat(_sections(*[(width, own)] * 3)))], own)
 
 
-def delta_net(source: Source) -> Recurrent:
+def delta_net(source: LayerSource) -> Recurrent:
     module, share = source.module, source.ranks.share
     key_heads, heads, key_size, size = module.num_k_heads, module.num_v_heads, module.head_k_dim, module.head_v_dim
     keys, values = (key_heads * key_size, share(key_heads, key_size)), (heads * size, share(heads, size))
@@ -75,7 +75,7 @@ def delta_net(source: Source) -> Recurrent:
     return Recurrent(source, spec, inputs, values[1])
 
 
-def mamba(source: Source) -> Recurrent:
+def mamba(source: LayerSource) -> Recurrent:
     module, share = source.module, source.ranks.share
     groups, heads, state_size, size = module.n_groups, module.num_heads, module.ssm_state_size, module.head_dim
     values, keys = (heads * size, share(heads, size)), (groups * state_size, share(groups, state_size))
@@ -105,12 +105,12 @@ def _by_part(matrix: Matrix, heads: int, widths: list[int]) -> list[Matrix]:
     return [matrix.rows(rows.flatten()) for rows in torch.arange(len(matrix)).view(heads, -1).split(widths, dim=1)]
 
 
-def _of_own_heads(source: Source, name: str) -> Tensor:
+def _of_own_heads(source: LayerSource, name: str) -> Tensor:
     values = source.floats(name)
     own = source.ranks.share(len(values))
     return values[own.start : own.stop].clone()
 
 
-def _convolution(source: Source, channels: Tensor) -> Convolution:
+def _convolution(source: LayerSource, channels: Tensor) -> Convolution:
     weight = source.floats("weight")[channels, 0].T.contiguous()
     return Convolution(weight, source.floats("bias")[channels] if source.find("bias") else torch.zeros_like(weight[0]))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .....kernels.specs import Activation, Attention, Norm, Recurrence, Routing, Weight
 from ..cache import LayerCache
-from ..source import Source
+from ..source import LayerSource
 from ..step import Step
 from ..tensor_parallel import TensorParallel
 
@@ -45,7 +45,7 @@ class Branch:
     """Multiplies the residual stream after the addition. It applies only if there is a `norm_after`."""
 
     @classmethod
-    def of(cls, source: Source, before: str | None, layer: Layer, after: str | None = None) -> "Branch":
+    def of(cls, source: LayerSource, before: str | None, layer: Layer, after: str | None = None) -> "Branch":
         return cls(source.norm(before) if before else None, layer, source.norm(after) if after else None, source.ranks)
 
     def __call__(self, step: Step) -> None:

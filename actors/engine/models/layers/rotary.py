@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..source import Source
+from ..source import LayerSource
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +19,7 @@ class RotaryEmbedding:
     """With M-RoPE, the position axis of each frequency: time, an image's row or its column."""
 
     @classmethod
-    def of(cls, source: Source, layer_type: str | None = None) -> "RotaryEmbedding":
+    def of(cls, source: LayerSource, layer_type: str | None = None) -> "RotaryEmbedding":
         """Return the rotary embedding for a layer type. Layers share it, so a step computes its angles once."""
         prefix = f"{layer_type}_" if hasattr(source.decoder.rotary_emb, f"{layer_type}_inv_freq") else ""
         if (cls, prefix) not in source.shared:

@@ -20,7 +20,7 @@ Place = tuple[str, int | None]
 """A tensor's name, and the expert's index if the tensor is a stack of experts."""
 
 
-class Merge:
+class AdapterMerge:
     """Matches an adapter's tensors to a model's weights, and applies them.
 
     `model` is a transformers model, which may be on the meta device. `stored` may name more tensors, such as single
@@ -73,7 +73,7 @@ class MergedWeights:
     A quantized matrix cannot absorb an update. It stays unchanged, and `beside` returns its update to run separately.
     """
 
-    def __init__(self, base: Weights, merge: Merge, tied_embedding: str | None = None) -> None:
+    def __init__(self, base: Weights, merge: AdapterMerge, tied_embedding: str | None = None) -> None:
         self._base, self._merge = base, merge
         # An adapter that changes the embedding or the head unties them. The checkpoint may store either one.
         is_untied = tied_embedding and (merge.changes(HEAD) or merge.changes(tied_embedding))

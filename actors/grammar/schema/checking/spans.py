@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from .....params.outputs import Span
 from ...source.boundaries import occurrences
-from ...source.spellings import Kind, Source
+from ...source.spellings import Kind, QuoteSource
 from ..reading.paths import Path, pointer
 
 # An occurrence does not stand alone in 250mg, PO-1182 or 12:30.
@@ -34,7 +34,7 @@ class _Quote:
     """The start offsets of the remaining candidate occurrences. Once the quote is placed, only one is left."""
 
 
-def find_spans(answer: Any, kinds: dict[str, Kind | None], source: Source) -> list[Span]:
+def find_spans(answer: Any, kinds: dict[str, Kind | None], source: QuoteSource) -> list[Span]:
     """Return the span in the source of each quote of a parsed answer, in the answer's order.
 
     `kinds` has the JSON pointer of each quote, and says whether it is a date, a number or, for None, plain text.

@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from .....params.quote import NEEDS_LOCALE, QUOTE_KEYWORD
 from ...limits import Fuel
 from ...source.boundaries import why_no_quote
-from ...source.spellings import Kind, Source, Value
+from ...source.spellings import Kind, QuoteSource, Value
 from ..logic.branches import Brancher
 from ..logic.conjunctions import common_types, common_values, member_schemas, required_keys
 from ..logic.typed_quotes import TypedQuote, typed_quotes
-from ..reading.document import Document
+from ..reading.document import SchemaDocument
 from ..reading.loader import load
 from ..reading.nodes import Node, typed
 from ..reading.paths import Path, pointer
@@ -55,12 +55,12 @@ class _Branch(NamedTuple):
 class Resolver:
     """Finds and parses the quoted dates and numbers in answers to one schema, for any source. It is thread-safe."""
 
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         self._root, self._brancher = load(document, Fuel()), Brancher(Fuel())
         self._branches: dict[tuple[Node, ...], list[_Branch]] = {}
         self._lock = threading.Lock()
 
-    def resolve(self, answer: Any, source: Source, *, find_spellings: bool = False) -> Resolved:
+    def resolve(self, answer: Any, source: QuoteSource, *, find_spellings: bool = False) -> Resolved:
         """Replace the quoted dates and numbers of a JSON answer by their values.
 
         With `find_spellings`, the answer may already hold values, and their spellings are looked up in the source.
@@ -79,7 +79,7 @@ class Resolver:
 
 
 class _Walk:
-    def __init__(self, resolver: Resolver, source: Source, find_spellings: bool) -> None:
+    def __init__(self, resolver: Resolver, source: QuoteSource, find_spellings: bool) -> None:
         self._resolver, self._source, self._find_spellings = resolver, source, find_spellings
         # A memo, or nested unions would take exponential time.
         self._done: dict[tuple[Path, tuple[Node, ...]], Resolved] = {}

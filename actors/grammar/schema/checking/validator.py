@@ -16,7 +16,7 @@ from .....params.errors import InputError
 from .....params.quote import QUOTE_KEYWORD
 from .....params.structured import ConstraintError
 from ...source.boundaries import why_no_quote
-from ..reading.document import Document, malformed
+from ..reading.document import SchemaDocument, malformed
 from ..reading.formats import KNOWN_FORMATS
 from ..reading.paths import pointer, subschemas_and_targets
 
@@ -48,7 +48,7 @@ class _QuoteKeyword:
 
 
 class JsonValidator:
-    def __init__(self, document: Document) -> None:
+    def __init__(self, document: SchemaDocument) -> None:
         # An old draft knows fewer formats, but a format that masks enforce is validated under every draft.
         formats = {} if document.draft == 2020 else {name: _format_check(name) for name in KNOWN_FORMATS}
         root, keywords = document.root, dict[str, Any]()

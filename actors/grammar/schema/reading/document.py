@@ -28,7 +28,7 @@ _DRAFT_IN_URI = re.compile(r"json-schema\.org/draft[-/](2020|2019|0[467])")
 _ROOT_URI = "https://schema.invalid/"
 
 
-class Document:
+class SchemaDocument:
     def __init__(self, schema: Any) -> None:
         self.root = unwrapped(_plain_copy(schema))
         declared = _DRAFT_IN_URI.search(str(self.root.get("$schema"))) if isinstance(self.root, dict) else None

@@ -7,7 +7,7 @@ from typing import Any
 from .....params.quote import DATE_BOUNDS, DECIMAL_LIMITS, QUOTE_KEYWORD
 from .....params.structured import ConstraintError
 from ...limits import MAX_REPEAT, Fuel
-from .document import Document
+from .document import SchemaDocument
 from .formats import KNOWN_FORMATS
 from .keywords import FIRST_DRAFT, NUMBER_IN_STRING, NUMBER_PATTERN
 from .nodes import ANYTHING, Bound, Clause, Count, Node, combined, never, only, synthetic, typed
@@ -17,7 +17,7 @@ from .paths import Path, pointer
 _Scope = tuple[tuple[str, Path], ...]
 
 
-def load(document: Document, fuel: Fuel, *, ignore_draft: bool = False) -> Node:
+def load(document: SchemaDocument, fuel: Fuel, *, ignore_draft: bool = False) -> Node:
     """Convert the document into nodes, and return the root.
 
     `ignore_draft` also reads what an old draft ignores: newer keywords, and keywords beside a `$ref`.
@@ -26,7 +26,7 @@ def load(document: Document, fuel: Fuel, *, ignore_draft: bool = False) -> Node:
 
 
 class _Loader:
-    def __init__(self, document: Document, fuel: Fuel, draft: int) -> None:
+    def __init__(self, document: SchemaDocument, fuel: Fuel, draft: int) -> None:
         self.document, self.draft = document, draft
         self._fuel = fuel
         self._nodes: dict[tuple[Path, _Scope], Node] = {}

@@ -8,7 +8,7 @@ from ...language.expressions import NOTHING, UNBOUNDED, Expression, Rule, choice
 from ...limits import Fuel
 from ..logic.branches import Brancher
 from ..logic.conjunctions import common_types, member_schemas, required_keys
-from ..reading.document import Document
+from ..reading.document import SchemaDocument
 from ..reading.loader import load
 from ..reading.nodes import ANYTHING, Node
 from .arrays import arrays
@@ -24,7 +24,7 @@ _Nodes = tuple[Node, ...]
 
 
 def translate_schema(
-    document: Document, params: StructuredOutputsParams, missing: Collection[Slot] = ()
+    document: SchemaDocument, params: StructuredOutputsParams, missing: Collection[Slot] = ()
 ) -> tuple[Expression, list[str], list[Slot]]:
     """Return the expression for a schema's JSON texts, its unenforced keywords, and its quote slots by number.
 

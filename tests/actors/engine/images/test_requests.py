@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 
 from rayform import SamplingParams, StructuredOutputsParams
-from rayform.actors.engine.execution.estimate import Estimate
+from rayform.actors.engine.execution.estimate import MemoryEstimate
 from rayform.actors.engine.images import decoding
 from rayform.actors.engine.models.cache import bind, lay_out
 from rayform.actors.engine.models.checkpoint import Checkpoint
@@ -312,7 +312,7 @@ def test_models_that_take_no_images_say_why(tiny, path, tmp_path):
 
 def test_the_tower_counts_as_weights(path):
     configs = [EngineConfig(model=path, limit_mm_per_prompt={"image": limit}) for limit in (1, 0)]
-    seeing, blind = (Estimate.of(config, Checkpoint(config)).weight_bytes for config in configs)
+    seeing, blind = (MemoryEstimate.of(config, Checkpoint(config)).weight_bytes for config in configs)
     assert seeing - blind == 4 * reference_model(path).model.visual.num_parameters()
 
 

@@ -126,7 +126,7 @@ def test_an_adapter_that_waits_for_a_slot_is_not_overtaken_for_ever():
 
 
 @pytest.mark.parametrize("name", ["awq", "fp8-blocks"])
-def test_on_a_quantised_base(tiny_folder, tmp_path, name):
+def test_on_a_quantized_base(tiny_folder, tmp_path, name):
     quantized, twin = quantize.write(tiny_folder, name, tmp_path)
     adapters = two_adapters(base := reference_model(twin), tmp_path)
     outputs = run(start(quantized, enable_lora=True, max_loras=2), [random_prompt(20)] * 3, adapters)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from rayform.actors.engine.execution.estimate import Estimate
+from rayform.actors.engine.execution.estimate import MemoryEstimate
 from rayform.actors.engine.models.checkpoint import Checkpoint
 from rayform.params.config import EngineConfig
 from tests.actors.engine.images.support import GREEDY, assert_as_transformers, chat, noise
@@ -95,7 +95,7 @@ def test_lighton_ocr_under_mistral_3s_type(tmp_path):
 def test_layers_that_differ_on_transformers_own_layers(tmp_path):
     """An activation that the fused layers lack takes Gemma 4 off them."""
     config = described(tmp_path, "gemma4_text", hidden_activation="tanh", num_hidden_layers=6, dtype="bfloat16")
-    estimate = Estimate.of(config, Checkpoint(config))
+    estimate = MemoryEstimate.of(config, Checkpoint(config))
     windowed, *_, full = estimate.caches
     assert (estimate.is_fused, windowed.kind.window, full.kind.window) == (False, 512, None)
     assert full.block_bytes == 2 * windowed.block_bytes  # Its heads have 512 values, and not 256.
@@ -104,9 +104,9 @@ def test_layers_that_differ_on_transformers_own_layers(tmp_path):
 def test_what_cannot_run_is_refused_in_one_sentence(tmp_path):
     config = described(tmp_path, "llava")
     with pytest.raises(ValueError, match=r"\(llava\) is not supported: it is neither a causal language model nor"):
-        Estimate.of(config, Checkpoint(config))
+        MemoryEstimate.of(config, Checkpoint(config))
     with pytest.raises(ValueError, match=r"needs a package that is missing: [^.]*timm[^.]*$"):
-        Estimate.of(config, Checkpoint(described(tmp_path, "gemma3n")))
+        MemoryEstimate.of(config, Checkpoint(described(tmp_path, "gemma3n")))
     with pytest.raises(ValueError, match="it has only the draft layers for another model"):
         Checkpoint(
             described(

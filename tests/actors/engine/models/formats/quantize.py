@@ -132,7 +132,7 @@ def formats(group):
 
 
 def write(model, name, folder, modules=PROJECTIONS, group=32):
-    """Returns the folders of the checkpoint and of its twin. The tensors that match `modules` are quantised."""
+    """Returns the folders of the checkpoint and of its twin. The tensors that match `modules` are quantized."""
     convert, described = formats(group)[name]
     quantized, twin = (shutil.copytree(model, Path(folder, each)) for each in ("quantized", "twin"))
     dense = {key: tensor.clone() for key, tensor in load_file(twin / "model.safetensors").items()}

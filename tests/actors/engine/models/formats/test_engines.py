@@ -1,4 +1,4 @@
-"""Whole engines on quantised weights, with the CPU's kernels and with the GPU's."""
+"""Whole engines on quantized weights, with the CPU's kernels and with the GPU's."""
 
 import pytest
 import torch

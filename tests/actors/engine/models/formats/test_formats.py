@@ -1,4 +1,4 @@
-"""A quantised checkpoint gives the logits that transformers gives for its dense twin, on one rank or several."""
+"""A quantized checkpoint gives the logits that transformers gives for its dense twin, on one rank or several."""
 
 import json
 import shutil
@@ -86,7 +86,7 @@ def test_families(tmp_path, packed, family, name, modules):
 
 
 @pytest.mark.parametrize("modules", [r"(k|gate)_proj\.weight$", r"layers\.1\..*_proj\.weight$", r"lm_head\.weight$"])
-def test_a_checkpoint_that_is_quantised_in_part(llama, tmp_path, modules):
+def test_a_checkpoint_that_is_quantized_in_part(llama, tmp_path, modules):
     quantized, twin = write(llama, "awq", tmp_path, modules)
     assert_like(twin, quantized)
 
