@@ -118,7 +118,8 @@ def _multiply_item(
 ) -> None:
     sums, addresses, rows = stack(CELLS, np.float32), stack(ROWS, np.int64), stack(ROWS, np.int64)
     stored, depth, thread, held = weights
-    count, offsets = 0, at(bias, panel)
+    count, offsets, size = 0, at(bias, panel), span[1] - span[0]
+    height = 4 if size in (7, 8) else ROWS  # A tile of one or two rows is slow.
     for row in range(*span):
         if len(masks) and _allowed(masks, row, panel) == 0:
             for column in range(panel * COLUMNS, (panel + 1) * COLUMNS, LANES):
@@ -127,7 +128,7 @@ def _multiply_item(
             rows[count], addresses[count] = row, address_of(at(inputs, row))
             count += 1
             prefetch_outputs(mode, out, row, panel)
-        if count == ROWS or (count and row == span[1] - 1):
+        if count == height or (count and row == span[1] - 1):
             cells = dense_panel(stored, unpacking, thread, held)
             multiply_tile(inputs, addresses, count, cells, depth, sums, False, upcoming, pace)
             upcoming += pace * ROW_LINES * depth

@@ -25,8 +25,10 @@ CELLS = ROWS * COLUMNS
 PANEL_ROW_BYTES = 4 * COLUMNS
 CACHE_LINE = 64
 ROW_LINES = PANEL_ROW_BYTES // CACHE_LINE
-# The sums must stay in registers: 6 x 4 of AVX-512's 32, or 6 x 2 of AVX2's 16.
-_VECTORS_AT_ONCE = 4 if HAS_AVX512 else 1
+_VECTORS_AT_ONCE = (4,) * ROWS if HAS_AVX512 else (4, 2, 1, 1, 1, 1)
+"""For each height of a tile, the vectors of columns in one pass. The sums must fit in registers, and a short tile
+needs enough of them that no product waits for the one before.
+"""
 _SIXTEEN, _UPPER, _LOWER, _HALF = (WORDS([value] * LANES) for value in (16, -(2**16), 2**16 - 1, 2**15))
 
 
@@ -68,8 +70,9 @@ def _tile_function(module: Any, kind: _Kind, parameters: list[Any]) -> Any:
             switch.add_case(INT64(height), builder.block)
             addresses = [builder.load(builder.gep(rows, [INT64(row)])) for row in range(height)]
             starts = [builder.inttoptr(address, INT32.as_pointer()) for address in addresses]
-            for first in range(0, COLUMNS // LANES, _VECTORS_AT_ONCE):
-                _emit_loop(builder, kind, starts, range(first, first + _VECTORS_AT_ONCE), *rest)
+            width = _VECTORS_AT_ONCE[height - 1]
+            for first in range(0, COLUMNS // LANES, width):
+                _emit_loop(builder, kind, starts, range(first, first + width), *rest)
             builder.branch(done)
     return function
 
@@ -94,12 +97,19 @@ def _emit_loop(
         for vector in vectors
     }
 
+    def read(source: Any, index: Any, vector: int) -> Any:
+        return builder.load(
+            builder.gep(source, [builder.add(builder.mul(index, INT64(per_row)), INT64(vector))]), align=4
+        )
+
     def load_columns(index: Any) -> dict[int, Any]:
         columns = {}
         for vector in vectors:
-            line = builder.add(builder.mul(index, INT64(per_row)), INT64(vector))
-            columns[vector] = builder.load(builder.gep(panel, [line]), align=4)
-            ahead = builder.inttoptr(builder.add(upcoming, builder.mul(line, pace)), cgutils.voidptr_t)
+            columns[vector] = read(panel, index, vector)
+            # A pass over part of the columns skips lines, but memory is faster if the prefetches skip none.
+            turn = builder.add(builder.mul(index, INT64(len(vectors))), INT64(vector - vectors[0]))
+            turn = builder.add(turn, builder.mul(depth, INT64(vectors[0])))
+            ahead = builder.inttoptr(builder.add(upcoming, builder.mul(turn, pace)), cgutils.voidptr_t)
             emit_prefetch(builder, ahead, to_write=False)
         return columns
 
@@ -113,9 +123,14 @@ def _emit_loop(
     with builder.if_then(add):
         for cell, total in totals.items():
             builder.store(builder.load(places[cell], align=4), total)
+    # AVX2 has no register to keep the cells for their second half. LLVM would spill them, so they are read again
+    # through a pointer that it cannot tell is the same.
+    again = builder.asm(ir.FunctionType(panel.type, [panel.type]), "", "=r,0", [panel], side_effect=False)
     with cgutils.for_range(builder, depth) as loop:
         columns = load_columns(loop.index)
         for half, multiply_add in enumerate(_products(kind)):
+            if half and not HAS_AVX512:
+                columns = {vector: read(again, loop.index, vector) for vector in vectors}
             index = builder.add(builder.mul(loop.index, INT64(2)), INT64(half)) if kind.is_widened else loop.index
             for row, start in enumerate(rows):
                 factor = broadcast(builder, builder.load(builder.gep(start, [index]), align=2))

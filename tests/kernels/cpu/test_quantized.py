@@ -134,13 +134,17 @@ def test_int8_on_a_cpu_without_instructions_for_it():
 
 
 @pytest.mark.parametrize(
-    ("name", "features", "register"),
-    [("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512vnni", "zmm"), ("alderlake", "+avxvnni", "ymm")],
+    ("name", "features", "types", "instruction", "register"),
+    [
+        ("znver4", "+avx512f,+avx512bw,+avx512vl,+avx512vnni", "uint8 uint8", "vpdpbusd", "zmm"),
+        ("alderlake", "+avxvnni", "uint8 uint8", "vpdpbusd", "ymm"),
+        ("znver3", "+f16c", "float32 uint16", "vfmadd231ps", "ymm"),
+    ],
 )
-def test_int8_compiles_to_vnni_and_keeps_its_sums_in_registers(name, features, register):
+def test_an_inner_loop_has_its_instruction_and_spills_no_register(name, features, types, instruction, register):
     environment = os.environ | {"NUMBA_CPU_NAME": name, "NUMBA_CPU_FEATURES": f"+avx2,+fma,{features}"}
-    command = [sys.executable, "-m", "tests.kernels.cpu.assembly"]
+    command = [sys.executable, "-m", "tests.kernels.cpu.assembly", *types.split()]
     assembly = subprocess.run(command, env=environment, capture_output=True, text=True, check=True).stdout
-    loops = [block for block in re.split(r"\n\.LBB|\n\tj", assembly) if re.search(f"vpdpbusd\t%{register}", block)]
+    loops = [block for block in re.split(r"\n\.LBB|\n\tj", assembly) if f"{instruction}\t%{register}" in block]
     assert loops
-    assert not re.search(rf"{register}\d+, \d*\(%rsp\)", max(loops, key=lambda loop: loop.count("vpdpbusd")))
+    assert not re.search(rf"{register}\d+, -?\d*\(%rsp\)", max(loops, key=lambda loop: loop.count(instruction)))
