@@ -25,7 +25,7 @@ from ..steps.step import Batch, Context, RowKey
 from ..steps.task import TaskConfig
 from ..store.folder import OutputFolder
 from ..store.inputs import JobInput
-from ..store.layout import ShardLayout
+from ..store.layout import ShardLayout, default_shard_rows
 from ..store.manifest import Manifest, StepRecord
 from ..store.migrations import added_reading, restrict_input
 from ..store.parts import input_schema
@@ -110,7 +110,7 @@ class Plan:
             has_named_steps=self.tasks.is_named,
             limit=settings.limit,
             sample_rows=settings.sample_rows,
-            shard_rows=settings.shard_rows,
+            shard_rows=settings.shard_rows or (earlier.shard_rows if earlier else self._default_shard_rows()),
             reading=self._reading,
         )
         """The job as this run describes it. A retry's params may differ from the manifest's."""
@@ -176,6 +176,9 @@ class Plan:
         if self.layout.rows == self.layout.input_rows:
             return range(self.source.rows)
         return self.layout.segments[0].rows if self.source.rows == self.layout.input_rows else ()
+
+    def _default_shard_rows(self) -> int:
+        return default_shard_rows(self.input.open(self.input.listing.versions).files)
 
     def _listing(self, reading: dict[str, Any]) -> Source:
         settings, tasks = self.settings, self.settings.steps.tasks.values()

@@ -18,7 +18,6 @@ from ..sources.options import ReadArguments, ReadOptions
 from ..steps.task import TaskArguments
 from ..steps.task_list import TaskList, read_tasks
 
-DEFAULT_SHARD_ROWS = 2000
 SUBMITTED_FILE = "job.json"
 """The settings of a submitted job travel in this file, inside the uploaded package."""
 
@@ -32,7 +31,7 @@ _SECTIONS: dict[str, type[msgspec.Struct]] = {
 class JobArguments(TaskArguments, ReadArguments, total=False):
     """The optional keyword arguments of `BatchJob`. `Settings`, `TaskConfig` and `ReadOptions` document each."""
 
-    shard_rows: int
+    shard_rows: int | None
     limit: int | None
     overwrite: bool
     sample_rows: int | None
@@ -49,8 +48,8 @@ class Settings(msgspec.Struct, kw_only=True):
     """The input: a file, a folder or a glob of tables, documents or images, local or at a URI such as s3://bucket."""
     output: str
     """The folder for the Parquet files. Running the job again resumes it."""
-    shard_rows: int = DEFAULT_SHARD_ROWS
-    """How many rows of the input go into each file."""
+    shard_rows: int | None = None
+    """How many rows of the input go into each file. The default is 2,000, and up to 10,000 for many small rows."""
     limit: int | None = None
     """Run only this many of the first rows."""
     overwrite: bool = False
@@ -69,7 +68,7 @@ class Settings(msgspec.Struct, kw_only=True):
     def __post_init__(self) -> None:
         self.input, self.output = _location("input", self.input), _location("output", self.output)
         self.reuse = None if self.reuse is None else _location("reuse", self.reuse)
-        self.shard_rows = checks.integer("shard_rows", self.shard_rows, 1)
+        self.shard_rows = checks.optional_integer("shard_rows", self.shard_rows, 1)
         self.limit = checks.optional_integer("limit", self.limit, 0)
         self.sample_rows = checks.optional_integer("sample_rows", self.sample_rows, 1)
         if self.limit is not None and self.sample_rows is not None:

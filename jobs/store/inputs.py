@@ -26,6 +26,7 @@ class JobInput:
     def __init__(self, listing: Source, *, append: bool, retry: bool) -> None:
         self.listing, self._append, self._trusts_versions = listing, append, append or retry
         self._sources: dict[tuple[str, ...], Source] = {}
+        self._moved_from: dict[str, str] = {}
 
     def arrange(self, manifest: Manifest, folder: OutputFolder) -> list[str]:
         """Lay out the input's shards, with new files after the manifest's. Return any changes that forbid resuming."""
@@ -37,7 +38,7 @@ class JobInput:
         self.vanished: set[str] = set()
         """The input files that have disappeared since the last run that added rows."""
         if not manifest.input:
-            self.layout = ShardLayout(manifest, self._open(present).files)
+            self.layout = ShardLayout(manifest, self.open(present).files)
             self.seen_shards = range(0)
             return []
         follow_moves(manifest, self.listing, folder)
@@ -56,7 +57,7 @@ class JobInput:
         if (new := [name for name in present if name not in seen]) and not self._append:
             changes += [f"the input file {name} is new" for name in new]
         elif new and not changes:
-            added = self._open(new).files
+            added = self.open(new).files
             self._warn_of_copies(files, added)
             self.appended_from.append(len(files))
             self.layout = ShardLayout(manifest, [*files, *added], self.appended_from)
@@ -64,7 +65,7 @@ class JobInput:
 
     def source(self, segment: Segment) -> Source:
         """Return a source of the segment's files that still exist."""
-        return self._open(file.name for file in segment.files if file.name in self.listing.versions)
+        return self.open(file.name for file in segment.files if file.name in self.listing.versions)
 
     def files_of(self, shard: int, skipped: Collection[str] = ()) -> dict[str, Sequence[int]]:
         """Return a shard's files with their rows, as the layout does, without those that are gone or `skipped`."""
@@ -111,7 +112,8 @@ class JobInput:
         places = ((row, row - shifts[name]) for name, rows in self.files_of(shard).items() for row in rows)
         return {row: faults[position] for row, position in places if position in faults}
 
-    def _open(self, names: Iterable[str]) -> Source:
+    def open(self, names: Iterable[str]) -> Source:
+        """Return a source of the named files, which is scanned only once."""
         if (key := tuple(names)) not in self._sources:
             self._sources[key] = self.listing.only(key, self._moved_from)
         return self._sources[key]

@@ -9,6 +9,17 @@ from ..sources.sampling import sample_positions
 from ..sources.source import InputFile
 from .manifest import Manifest
 
+LEAST_SHARD_ROWS, MOST_SHARD_ROWS = 2000, 10_000
+ENOUGH_SHARDS = 200
+SHARD_BYTES = 2 * 2**20
+
+
+def default_shard_rows(files: Sequence[InputFile]) -> int:
+    """Choose the rows of a shard. Each shard has a fixed cost, so an input of many small rows gets larger ones."""
+    rows, size = sum(file.rows for file in files), sum(file.bytes for file in files)
+    wanted = min(rows // ENOUGH_SHARDS, rows * SHARD_BYTES // max(size, 1), MOST_SHARD_ROWS)
+    return max(wanted - wanted % LEAST_SHARD_ROWS, LEAST_SHARD_ROWS)
+
 
 @dataclass(frozen=True)
 class Segment:

@@ -12,6 +12,7 @@ import datasets
 import duckdb
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import ray.data
@@ -24,6 +25,8 @@ from rayform.jobs.cli.job_file import read_job
 from rayform.jobs.cli.main import main
 from rayform.jobs.runner import runner
 from rayform.jobs.runner.settings import Settings
+from rayform.jobs.sources.source import InputFile
+from rayform.jobs.store.layout import default_shard_rows
 from tests.jobs.runner.support import Engines, in_this_process
 from tests.jobs.support import MODEL, numbered, output, plan, run, shard_files, write_input
 from tests.releases.test_folder_of_0_1 import job, returned
@@ -137,3 +140,18 @@ def test_ctrl_c_saves_the_finished_answers_of_an_open_shard_and_reuse_reaches_th
     assert len(engines.requests) == 1
     write_input(tmp_path, {"text": ["new", *texts]})
     assert run(tmp_path, output=tmp_path / "new", reuse=tmp_path / "out").reused_rows == 24
+
+
+@pytest.mark.parametrize(
+    ("rows", "row_bytes", "expected"),
+    [(0, 0, 2000), (700_000, 50, 2000), (1_300_000, 50, 6000), (10**8, 50, 10_000), (10**8, 3000, 2000)],
+)
+def test_only_many_small_rows_get_larger_shards(rows, row_bytes, expected):
+    assert default_shard_rows([InputFile("a.parquet", rows * row_bytes, rows, "")]) == expected
+
+
+def test_a_resume_keeps_the_size_of_the_shards(tmp_path, run_here):
+    pq.write_table(pa.table({"text": list("abcde")}), tmp_path / "in/a.parquet")
+    run_here(shard_rows=2)
+    (tmp_path / "out/part-000001.parquet").unlink()
+    assert run_here(shard_rows=None).resumed_rows == 3
