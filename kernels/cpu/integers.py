@@ -7,6 +7,7 @@ With VNNI, one instruction adds four products to a sum of 32 bits. Without it, t
 sum of 16 bits, so a cell has two sums. A group's scale is then chosen so that neither can overflow, whatever the row.
 """
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,8 +19,6 @@ from torch import Tensor
 from .jit import HAS_AVX2, HAS_AVX512, HAS_VNNI, Array, helper, kernel
 from .simd import (
     FLOATS,
-    INT16,
-    INT32,
     INT64,
     LANES,
     WORDS,
@@ -47,6 +46,9 @@ GROUP = 32 if SHORT_SUMS else 64
 _STEPS, _HEADER = GROUP // 4, 2
 GROUP_CELLS = _HEADER + _STEPS
 _LARGEST_CODE, _LARGEST_SHORT_SUM = 127, 32_700
+_REGISTER, _SHORTS, _BYTES = (
+    ir.VectorType(ir.IntType(bits), (512 if HAS_AVX512 else 256) // bits) for bits in (32, 16, 8)
+)
 _ROUNDER = 1.5 * 2**23
 """Adding this constant rounds a float32 to an integer, and leaves the integer in the lowest bits."""
 
@@ -68,13 +70,16 @@ def limits_of(codes: Tensor) -> Tensor:
 @kernel(parallel=True)
 def quantize_rows(inputs: Array, limits: Array, out: Array) -> None:
     for row in prange(len(inputs)):
+        # Two short loops let the CPU overlap several groups' square roots and divisions.
         for group in range(len(limits)):
-            target = at(out, row, group * GROUP_CELLS)
-            _quantize_group(at(inputs, row), group * GROUP, inputs.shape[1], limits[group], target)
+            scale = _scale(at(inputs, row), group * GROUP, inputs.shape[1], limits[group])
+            cast(at(out, row, group * GROUP_CELLS), np.float32)[0] = scale
+        for group in range(len(limits)):
+            _quantize_group(at(inputs, row), group * GROUP, inputs.shape[1], at(out, row, group * GROUP_CELLS))
 
 
 @helper
-def _quantize_group(source: Pointer, start: int, end: int, limit: float, target: Pointer) -> None:
+def _scale(source: Pointer, start: int, end: int, limit: float) -> float:
     peaks, squares = splat(0.0), splat(0.0)
     for offset in range(0, GROUP, LANES):
         values = load_before(source, start + offset, end, 0.0)
@@ -83,15 +88,19 @@ def _quantize_group(source: Pointer, start: int, end: int, limit: float, target:
             pairs = values + swapped(values, 1)
             peaks = maximum(pairs * pairs, peaks)
     # A NaN among the values reaches the scale, and so every result.
-    scale = np.sqrt(largest_size(maximum(peaks * _LARGEST_CODE**-2.0, _sums_of_halves(squares) * limit)))
-    factor, codes = np.float32(1) / (scale + np.float32(1e-20)), splat(0.0)
+    scale: float = np.sqrt(largest_size(maximum(peaks * _LARGEST_CODE**-2.0, _sums_of_halves(squares) * limit)))
+    return scale
+
+
+@helper
+def _quantize_group(source: Pointer, start: int, end: int, target: Pointer) -> None:
+    factor, codes = np.float32(1) / (cast(target, np.float32)[0] + np.float32(1e-20)), splat(0.0)
     for offset in range(0, GROUP, LANES):
         rounded = load_before(source, start + offset, end, 0.0) * factor + _ROUNDER
         store_bytes(shifted(target, _HEADER + offset // 4), as_words(rounded))
         codes = codes + (rounded - _ROUNDER)
     starts = _sums_of_halves(codes) * -128.0
     first, second = np.int32(lane(starts, 0)), np.int32(lane(starts, 2))
-    cast(target, np.float32)[0] = scale
     target[1] = first & 0xFFFF | second << 16 if SHORT_SUMS else first + second
 
 
@@ -114,12 +123,10 @@ def emit_integer_loop(builder: Any, rows: list[Any], places: dict[Any, Any], dep
 
         for (row, _), total in totals.items():
             builder.store(cell_of(row, INT64(1)), total)
-        # LLVM would unroll a loop of a known length, and reorder its additions until the sums no longer fit.
-        steps = builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [INT64(_STEPS)], side_effect=False)
-        with cgutils.for_range(builder, steps) as step:
-            columns = load_columns(builder.add(builder.mul(group.index, INT64(_STEPS)), step.index))
+        for step in _steps(builder):
+            columns = load_columns(builder.add(builder.mul(group.index, INT64(_STEPS)), step))
             for (row, vector), total in totals.items():
-                codes = cell_of(row, builder.add(step.index, INT64(_HEADER)))
+                codes = cell_of(row, builder.add(step, INT64(_HEADER)))
                 builder.store(_add_products(builder, builder.load(total), columns[vector], codes), total)
         for (row, vector), total in totals.items():
             sums = builder.sitofp(_whole_sums(builder, builder.load(total)), FLOATS)
@@ -128,17 +135,29 @@ def emit_integer_loop(builder: Any, rows: list[Any], places: dict[Any, Any], dep
             builder.store(sums, place, align=4)
 
 
-_BYTE = ir.IntType(8)
+def _steps(builder: Any) -> Iterator[Any]:
+    """Emit a loop over a group's steps, two at a time, and yield the index of each."""
+    # LLVM would unroll a loop of a known length, and then the sums would no longer fit in registers.
+    count = builder.asm(ir.FunctionType(INT64, [INT64]), "", "=r,0", [INT64(_STEPS // 2)], side_effect=False)
+    builder.assume(builder.icmp_signed(">", count, INT64(0)))
+    with cgutils.for_range(builder, count) as pair:
+        for step in range(2):
+            yield builder.add(builder.mul(pair.index, INT64(2)), INT64(step))
 
 
 def _add_products(builder: Any, total: Any, weights: Any, codes: Any) -> Any:
-    if HAS_VNNI:
-        name = f"llvm.x86.avx512.vpdpbusd.{512 if HAS_AVX512 else 256}"
-        return _by_registers(builder, name, INT32, (total, INT32), (weights, INT32), (codes, INT32))
-    if SHORT_SUMS:
+    def with_vnni(*operands: Any) -> Any:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{512 if HAS_AVX512 else 256}", operands[0].type, *operands)
+
+    def in_short_sums(sums: Any, *factors: Any) -> Any:
         name = "llvm.x86.avx512.pmaddubs.w.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.ub.sw"
-        products = _by_registers(builder, name, INT16, (weights, _BYTE), (codes, _BYTE))
-        return builder.bitcast(builder.add(builder.bitcast(total, products.type), products), WORDS)
+        products = call(builder, name, _SHORTS, *(builder.bitcast(each, _BYTES) for each in factors))
+        sums = builder.bitcast(builder.add(builder.bitcast(sums, _SHORTS), products), _REGISTER)
+        # Without this barrier, LLVM would reorder the additions until the sums no longer fit in registers.
+        return builder.asm(ir.FunctionType(_REGISTER, [_REGISTER]), "", "=v,0", [sums], side_effect=True)
+
+    if HAS_VNNI or SHORT_SUMS:
+        return _by_registers(builder, with_vnni if HAS_VNNI else in_short_sums, total, weights, codes)
     for shift in (24, 16, 8, 0):
         weight, code = (builder.shl(cells, WORDS([shift] * LANES)) for cells in (weights, codes))
         down = WORDS([24] * LANES)
@@ -147,23 +166,17 @@ def _add_products(builder: Any, total: Any, weights: Any, codes: Any) -> Any:
 
 
 def _whole_sums(builder: Any, total: Any) -> Any:
-    if not SHORT_SUMS:
-        return total
-    name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
-    return _by_registers(builder, name, INT32, (total, INT16), (WORDS([0x10001] * LANES), INT16))
+    def add_pairs(sums: Any) -> Any:
+        name = "llvm.x86.avx512.pmaddw.d.512" if HAS_AVX512 else "llvm.x86.avx2.pmadd.wd"
+        return call(builder, name, _REGISTER, builder.bitcast(sums, _SHORTS), _SHORTS([1] * _SHORTS.count))
+
+    return _by_registers(builder, add_pairs, total) if SHORT_SUMS else total
 
 
-def _by_registers(builder: Any, name: str, result: Any, *operands: tuple[Any, Any]) -> Any:
-    """Emit an intrinsic on (vector, lane type) operands. Without AVX-512, it is called on each half of the vectors."""
-    cells, parts = LANES if HAS_AVX512 else LANES // 2, []
-    for first in range(0, LANES, cells):
-        chosen = ir.VectorType(INT32, cells)(list(range(first, first + cells)))
-        arguments = [
-            builder.bitcast(
-                builder.shuffle_vector(vector, vector, chosen), ir.VectorType(kind, 32 * cells // kind.width)
-            )
-            for vector, kind in operands
-        ]
-        parts.append(call(builder, name, ir.VectorType(result, 32 * cells // result.width), *arguments))
-    count = 32 * LANES // result.width
-    return builder.shuffle_vector(parts[0], parts[-1], ir.VectorType(INT32, count)(list(range(count))))
+def _by_registers(builder: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
+    """Apply `emit` to the vectors' registers, and join the results. Without AVX-512, a vector takes two registers."""
+    parts = []
+    for first in range(0, LANES, _REGISTER.count):
+        chosen = _REGISTER(list(range(first, first + _REGISTER.count)))
+        parts.append(emit(*(builder.shuffle_vector(vector, vector, chosen) for vector in vectors)))
+    return builder.shuffle_vector(parts[0], parts[-1], WORDS(list(range(LANES))))
