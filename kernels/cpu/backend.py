@@ -40,6 +40,8 @@ from .states import PERIOD, layout_of
 from .tile import COLUMNS, ROWS
 
 SLAB_BYTES = 2**27
+GUARD_ROWS = 256
+"""Unused rows after a thread's scratch rows. They fill a page, so that no core prefetches lines that another writes."""
 _NO_MASKS = np.empty((0, 0), np.uint32)
 _NO_VECTOR, _NO_SHARES, _NO_ANGLES = (np.empty((0,) * axes, np.float32) for axes in (1, 2, 3))
 _AttentionArguments = tuple[Array, Array, Array, attention.Rules, attention.Scratch]
@@ -302,13 +304,13 @@ class CpuKernels(Kernels):
             float(layer.softcap or 0),
         )
         if layer not in self._attention_scratch:
-            new, height = self._for_each_thread, -(-longest * group // 8) * 8
+            new, height = self._for_each_thread, -(-longest * group // 8) * 8 + GUARD_ROWS
             self._attention_scratch[layer] = (
                 new(self.dtype, height, layer.head_size),
                 new(torch.int64, height, 2),
                 new(torch.float32, height, 2, LANES),
                 new(torch.float32, _panels(layer.value_size), height, COLUMNS),
-                new(self.dtype, ROWS, BLOCK_SIZE),
+                new(self.dtype, ROWS + GUARD_ROWS, BLOCK_SIZE),
             )
         return spans, *visits, rules, self._attention_scratch[layer]
 
