@@ -76,7 +76,10 @@ class Compiled(msgspec.Struct):
 
 
 def describe(error: BaseException) -> str:
-    """Format an exception as one line, to send to a process in which its class may not exist."""
+    """Format an exception as one line, "Type: message", or only the message for a ValueError.
+
+    Unlike the exception, the text can be sent to a process that lacks its class.
+    """
     message = " ".join(str(error).split()).encode(errors="backslashreplace").decode()
     if message and isinstance(error, ValueError):
         return message

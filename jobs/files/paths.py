@@ -42,9 +42,9 @@ def recorded_folder(folder: str, output: str) -> str | None:
 
 
 def resolved_folder(recorded: str, output: str) -> str | None:
-    """Turn the result of `recorded_folder` back into a location.
+    """Return the location of the input folder that a manifest records. A relative path starts at a local `output`.
 
-    A manifest is untrusted, so any URI but a plain bucket path gives None.
+    A manifest is untrusted, so any URI but a plain bucket path, such as `s3://bucket/folder`, gives None.
     """
     if is_uri(recorded):
         return recorded if _PLAIN_BUCKET.fullmatch(recorded) else None

@@ -100,6 +100,7 @@ def proportion(share: float, trials: float) -> Estimate:
 def bootstrap(counts: NDArray[Any], statistic: Callable[[NDArray[Any]], float], independent: float) -> Estimate:
     """Return `statistic(counts)` with a 95% bootstrap interval. `counts` holds the number of rows in each category.
 
+    The interval is a normal one from the bootstrap's standard error, widened to cover the Wilson interval.
     `independent` is the share of the rows that count as independent: the samples of one input row do not.
     """
     value, rows = statistic(counts), max(1, round(counts.sum() * independent))

@@ -58,7 +58,10 @@ def map_with_feeder(
 
 
 def _with_secrets(feeder: Any) -> type[Feeder]:
-    """Wrap a feeder to install secrets first. Its arguments come pickled, since unpickling may need the keys."""
+    """Subclass a feeder actor so that its constructor takes (secrets, pickled arguments).
+
+    It installs the secrets before it unpickles the arguments, since unpickling may need credentials.
+    """
 
     def start(self: Feeder, secrets: Secrets, pickled_arguments: bytes) -> None:
         secrets.install()

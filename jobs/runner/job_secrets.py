@@ -53,7 +53,7 @@ class JobSecrets(msgspec.Struct):
 
     @contextlib.contextmanager
     def installed(self, arguments: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        """Install the secrets in this process on the cluster, and yield the job's arguments with their full URIs."""
+        """Put the secrets in the environment, and yield `arguments` with credentials back in their URIs."""
         os.environ.update(self.variables)
         with tempfile.TemporaryFile() as file:  # It has no name, so not even a killed job leaves it behind.
             if self.key_file is not None:

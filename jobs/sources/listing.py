@@ -49,7 +49,7 @@ def _classes() -> list[type[Format]]:
 
 @functools.cache
 def formats() -> dict[type[Format], re.Pattern[str]]:
-    """Return the formats that are recognized by suffix, in rank order, each with a pattern for its file names."""
+    """Map each file format to a pattern for its file names. In a folder of several, earlier formats are preferred."""
     ranked = sorted((kind for kind in _classes() if not issubclass(kind, TableFormat)), key=lambda kind: kind.rank)
     return {kind: re.compile(rf".*\.({kind.suffixes})", re.IGNORECASE | re.DOTALL) for kind in ranked}
 

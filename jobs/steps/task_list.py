@@ -148,19 +148,24 @@ def _over(own: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _with_constraint(own: Mapping[str, Any], base: Mapping[str, Any]) -> dict[str, Any]:
-    """Merge a step's sampling params over its defaults. Options with no constraint kind apply to the other's
-    constraint.
+    """Merge a step's sampling params over the defaults. The step's constraint, or its null, replaces the default one.
+
+    If one side's `structured_outputs` has only options, and no `json`, `choice` or the like, they apply to the other
+    side's constraint.
     """
     options: dict[str, Any] = {}
     constraint: Any = None
-    for params in (base, own):
+    stated = [own[name] for name in CONSTRAINT_FIELDS if name in own]
+    is_dropped = bool(stated) and all(value is None for value in stated)
+    for params in () if is_dropped else (base, own):
         for value in (params[name] for name in CONSTRAINT_FIELDS if params.get(name) is not None):
             if isinstance(value, Mapping) and all(value.get(kind) is None for kind in KINDS):
-                options |= {name: option for name, option in value.items() if option is not None}
+                options |= {name: option for name, option in value.items() if name not in KINDS}
             else:
                 constraint = msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else value
                 options = {name: value for name, value in options.items() if name not in constraint}
     merged = {name: value for name, value in {**base, **own}.items() if name not in CONSTRAINT_FIELDS}
-    if constraint is None or own.get("structured_outputs", True) is None:
+    if constraint is None:
         return merged
-    return merged | {"guided_decoding" if "backend" in constraint else "structured_outputs": constraint | options}
+    fields = {name: value for name, value in (constraint | options).items() if value is not None}
+    return merged | {"guided_decoding" if "backend" in constraint else "structured_outputs": fields}

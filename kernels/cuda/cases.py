@@ -211,7 +211,7 @@ def _fixed_plan(kernels: CudaKernels, batch: Batch) -> Plan:
 
 
 def encoding(trial: Trial, layer: Attention, lengths: tuple[int, ...] = (1, 17, 150, 5)) -> list[Tensor]:
-    """Run an encoder's layer norm and attention. The layer uses rotary embeddings unless it has position biases."""
+    """Run an encoder's layer norm and, separately, its attention, which is rotary unless it has position biases."""
     kernels, tokens, width = trial.kernels, sum(lengths), layer.heads * layer.head_size
     normed, out = trial.normal(3, width) + 2, trial.unwritten(tokens, width)
     kernels.layer_norm(normed, LayerNorm(trial.norm(width).scale, trial.floats(width), 1e-6), normed)

@@ -89,7 +89,10 @@ class ModelIdentity(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=Tru
 
 
 def identify(config: EngineConfig, *, uses_hub: bool = True) -> ModelIdentity:
-    """Compute the identity of the model as this machine has it now. Without `uses_hub`, Hub names are left out."""
+    """Identify a model and its tokenizer: by file digests for a local folder, and by commit for a Hub name.
+
+    Finding a commit may contact the Hub. If `uses_hub` is false, only local folders are identified.
+    """
     is_folder = Path(config.model).is_dir()
     base, adapter = split_adapter(config) if is_folder or uses_hub else (config, None)
     parts = _parts(base, uses_hub)

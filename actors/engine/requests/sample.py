@@ -56,7 +56,7 @@ class Sample(Sequence):
 
     @property
     def last_tokens(self) -> list[int]:
-        """The last few tokens, as context for decoding the next. Unlike `tokens`, they have no image identities."""
+        """The last few token ids, as context for detokenizing. `tokens` has hashes in place of image tokens."""
         return (self.request.prompt[-CONTEXT_TOKENS:] + self.output[-CONTEXT_TOKENS:])[-CONTEXT_TOKENS:]
 
     @property

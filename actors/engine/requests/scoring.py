@@ -137,7 +137,10 @@ class ChoiceScorer:
             )
 
     def _forks_that_matter(self) -> list[Spelling]:
-        """Return all waiting forks but the least likely, which together have at most SCORE_TOLERANCE and cannot win."""
+        """Return the unscored nodes of the labels' token tree that the next round must score.
+
+        The least likely are skipped if they total at most SCORE_TOLERANCE and cannot hold the best label.
+        """
         bounds = {fork: self._scores[labels[0]] for fork, labels in self._waiting.items()}
         bounded = {label for labels in self._waiting.values() for label in labels}
         exact = [score for label, score in self._scores.items() if label not in bounded]

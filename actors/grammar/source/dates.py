@@ -154,7 +154,11 @@ def _from_cldr(pattern: str, locale: Locale, month_name: str) -> str:
 
 
 def _forms(name: str) -> set[str]:
-    """Return the folded forms of a month, day or era name, with its accents both composed and decomposed."""
+    """Return the spellings of a month, day or era name to look for in text that `_FOLDING` has translated.
+
+    Folding removes case and composed accents but keeps combining marks, so both NFC and NFD are covered. A final
+    period is dropped.
+    """
     forms = name, unicodedata.normalize("NFC", name), unicodedata.normalize("NFD", name)
     return {form.translate(_FOLDING).removesuffix(".") for form in forms}
 
