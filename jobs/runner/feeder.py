@@ -1,6 +1,7 @@
 """The Ray Data actors that feed the engines, for jobs and datasets alike."""
 
 import atexit
+import gc
 import inspect
 import os
 from typing import Any
@@ -16,6 +17,7 @@ class Feeder:
         # Ray's native teardown can deadlock in an actor that lent objects to another, and the process then stays for
         # ever. By the time Python exits, Ray has already reported this actor's end.
         atexit.register(os._exit, 0)
+        gc.freeze()  # Rows trigger full GCs, which then need not scan the libraries' long-lived objects.
 
 
 def map_with_feeder(

@@ -54,6 +54,8 @@ def cell_text(column: str, cell: pa.Scalar) -> str:
 def value_text(column: str, value: Any) -> str:
     """Return any value's text: as `print` shows it, or as JSON if it is a boolean or a collection."""
     try:
+        if isinstance(value, pa.StringScalar) and value.is_valid:  # The common case, once for each row.
+            return str(value.as_py())
         if (plain := plain_value(value)) is None:
             is_nan = isinstance(value, pa.Scalar) and value.is_valid and pa.types.is_floating(value.type)
             raise NullCell(f"column {column!r} is {'NaN' if is_nan else 'null'}")

@@ -1,7 +1,7 @@
 """Turns the cells of a row into its question, and a question into its request."""
 
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -40,6 +40,8 @@ class RowReader:
 
     def __init__(self, task: TaskConfig, schema: pa.Schema, context: Context) -> None:
         self._task, self._context, self._media = task, context, MediaReader(task.engine, context.folder)
+        self._find_prefix = partial(AnswerPrefix.of, task.answer_prefix, context.defaults.get("answer_prefix", ""))
+        self._usual_prefix = self._find_prefix(task.sampling_params)
         self._image_columns = task.image_columns or ()
         for name in self._image_columns:
             require_image_column(schema, name)
@@ -77,7 +79,7 @@ class RowReader:
         return self.source
 
     def prefix_of(self, params: SamplingParams) -> AnswerPrefix:
-        return AnswerPrefix.of(self._task.answer_prefix, self._context.defaults.get("answer_prefix", ""), params)
+        return self._usual_prefix if params is self._task.sampling_params else self._find_prefix(params)
 
     def questions(self, batch: Batch) -> list[Question]:
         columns = {name: iter(batch.rows[name]) for name in [*self.columns, *[PATH_COLUMN] * self._context.has_pdfs]}
