@@ -26,7 +26,7 @@ class InstantEngine:
     vocabulary = None
 
     def __init__(self, config: EngineConfig) -> None:
-        self.counts = TokenCounts()
+        self.counts, self.context = TokenCounts(), 2048
         self._waiting: deque[int] = deque()
 
     @property
