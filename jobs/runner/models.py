@@ -46,8 +46,8 @@ class Models:
         tasks = self._plan.tasks
         for name in (name for name in tasks.tasks if name not in self._lent):
             task, engine = tasks.tasks[name], self._plan.engine_of(name)
-            # The first model's worker soon makes the full check. A later model's would make it hours from now.
-            if task.engine != tasks.first.engine or not has_config(engine):
+            # A worker makes the full check, but late for a later model, or for one that waits for several GPUs.
+            if task.engine != tasks.first.engine or engine.tensor_parallel_size > 1 or not has_config(engine):
                 from ...actors.engine.models.checkpoint import Checkpoint  # It loads transformers.
 
                 engine = Checkpoint(engine).base

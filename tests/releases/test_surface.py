@@ -25,6 +25,7 @@ from rayform.lora import request
 from rayform.params.config import EngineConfig
 from rayform.params.outputs import ReplicaStats, Span, Stats
 from tests.jobs.support import MODEL, numbered, write_input
+from tests.support.quiet import ROOT
 
 RELEASES = Path(__file__).parent
 SURFACES = {path.parent.name: yaml.safe_load(path.read_text()) for path in sorted(RELEASES.glob("*/surface.yaml"))}
@@ -34,6 +35,8 @@ POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 ENGINE_DEFAULTS = {name: value for each in SURFACES.values() for name, value in each["engine arguments"].items()}
 TASK_ARGUMENTS = [name for each in SURFACES.values() for name in each["task arguments"]]
 KEYWORDS = {"task": TASK_ARGUMENTS, "engine_arguments": ENGINE_DEFAULTS}
+UPGRADE_STEPS = {("BatchJob", "shard_rows has another default"): "For the earlier files, set `shard_rows: 2000`."}
+"""The deliberate breaks, each with its upgrade step in the changelog. Any other break fails."""
 REQUIRED_WORDS = {"submit": ["--address", "a"], "report": ["out"], "run-batch": ["-i", "in", "-o", "out"]}
 
 
@@ -114,7 +117,9 @@ def test_a_constraint_error_is_a_value_error():
 
 @pytest.mark.parametrize(("name", "signature"), entries("signatures"))
 def test_signatures(name, signature):
-    assert list(breaks(signature, find(name))) == []
+    changelog = (ROOT / "CHANGELOG.md").read_text()
+    for each in breaks(signature, find(name)):
+        assert UPGRADE_STEPS[name, each] in changelog
 
 
 @pytest.mark.parametrize(("name", "fields"), entries("fields"))
