@@ -1,4 +1,4 @@
-"""What each optimization gives: the bare engine's time with it switched off, over the time with all of them on.
+"""Measures each engine optimization: the time with that one switched off, divided by the time with all of them on.
 
     python benchmarks/levers.py [--workloads FOLDER] [WORKLOAD...]
 

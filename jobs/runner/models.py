@@ -97,8 +97,9 @@ class Models:
                 self._deployment = Deployment(adapter.with_slot(engine) if adapter else engine, self._engine_factory)
                 client = self._deployment.client
             self._record(name, client.model_identity(expected=rows))
+            context = client.stats().max_model_len
             for each in stage.names:
-                self._plan.manifest.steps[each].context = client.stats().max_model_len
+                self._plan.manifest.steps[each].context = context
             self._current = (task.engine, task.lora), adapter.attach(client) if adapter else client
         return self._current[1]
 

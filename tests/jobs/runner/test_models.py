@@ -1,4 +1,4 @@
-"""What a job finds out about its models before it starts them, and what it learns from them."""
+"""A job checks its models before Ray starts, and records the context length that each engine reports."""
 
 import json
 import subprocess

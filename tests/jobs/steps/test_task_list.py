@@ -1,4 +1,4 @@
-"""What a step inherits of the job's constraint."""
+"""A step inherits the job's constraint and its options, unless it replaces them or sets them to null."""
 
 import pytest
 
