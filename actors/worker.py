@@ -69,6 +69,8 @@ class Worker:
         self._rank = rank
         self._constraints = ConstraintCache(constraint_bytes)
         self._attachments = WorkerAttachments()
+        self._omitting: set[int] = set()
+        """The ids of the open requests whose outputs leave out their prompts."""
         self._listener: socket.socket | None = None
         self._has_work = threading.Event()
         self._changed = threading.Condition()
@@ -129,6 +131,7 @@ class Worker:
         for request_id in work.aborts:
             self._engine.abort(request_id)
         self._attachments.end(work.aborts)
+        self._omitting.difference_update(work.aborts)
         pickled = {key: each if isinstance(each, bytes) else ray.get(each) for key, each in grammars.items()}
         shared_params = functools.cache(wire.unpack_params)
         for request_id, body, index, seed in work.requests:
@@ -142,6 +145,8 @@ class Worker:
             except Exception as error:
                 self._publish([RequestOutput.failed(request_id, wire.describe(error), packed.samples)], flush=True)
             else:
+                if request.omits_prompt:
+                    self._omitting.add(request_id)
                 self._engine.add(request_id, request, seed, constraint)
                 if files:  # Attachments may be slow to arrive, so start the engine without waiting for the rest.
                     self._has_work.set()
@@ -226,8 +231,13 @@ class Worker:
         return self._constraints.get(key)
 
     def _publish(self, outputs: list[RequestOutput], flush: bool) -> None:
+        for output in outputs:
+            if int(output.request_id) in self._omitting:
+                output.omit_prompt()
         encoded = [_encode(output) for output in outputs]
-        self._attachments.end(request_id for request_id, finished, _ in encoded if finished)
+        ended = [request_id for request_id, finished, _ in encoded if finished]
+        self._attachments.end(ended)
+        self._omitting.difference_update(ended)
         with self._changed:
             self._outputs += encoded
             # The driver must learn of free slots before the engine runs out of waiting requests.

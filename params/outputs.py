@@ -103,6 +103,19 @@ class RequestOutput(WithVars, msgspec.Struct, omit_defaults=True):
     """A pooling request's vector, as float32 bytes. Its one entry in `outputs` only tells whether it failed."""
     resampled: bool = False
     """Whether an answer failed validation and was sampled again."""
+    omitted_prompt_tokens: int = 0
+    """The number of tokens that `prompt_token_ids` leaves out. It is 0 in all that `LLM` returns."""
+
+    @property
+    def num_prompt_tokens(self) -> int:
+        """The length of the prompt in tokens."""
+        return len(self.prompt_token_ids) + self.omitted_prompt_tokens
+
+    def omit_prompt(self) -> None:
+        """Drop the prompt's text, and its tokens too unless `prompt_logprobs` refers to them."""
+        self.prompt = None
+        if not self.prompt_logprobs:
+            self.prompt_token_ids, self.omitted_prompt_tokens = [], self.num_prompt_tokens
 
     @classmethod
     def failed(cls, request_id: int, error: str, samples: int = 1) -> Self:

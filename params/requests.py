@@ -63,3 +63,5 @@ class Request(msgspec.Struct):
     """The text that quotes are copied from. Set only on a worker; callers set it in the params' constraint."""
     pooling: PoolingParams | None = None
     """Asks for an embedding, class probabilities or a score in place of generated text."""
+    omits_prompt: bool = False
+    """Whether the output leaves out the prompt's text and tokens, which may be far longer than the answer."""

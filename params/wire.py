@@ -154,7 +154,8 @@ def encode_body(request: Request) -> bytes:
     adapter = request.adapter and msgspec.structs.replace(request.adapter, data=None)
     constraint = request.params and request.params.structured_outputs
     source = constraint and constraint.source
-    return msgspec.msgpack.encode((prompt, request.salt, request.stream, adapter, source, request.pooling))
+    fields = prompt, request.salt, request.stream, adapter, source, request.pooling, request.omits_prompt
+    return msgspec.msgpack.encode(fields)
 
 
 def decode_body(data: bytes, params: SamplingParams | None, attached: Sequence[bytes] = ()) -> Request:
@@ -162,16 +163,18 @@ def decode_body(data: bytes, params: SamplingParams | None, attached: Sequence[b
 
     If `data` is empty, the body itself is the first attachment.
     """
-    prompt, salt, stream, adapter, source, pooling = _body_decoder.decode(data or attached[0])
+    prompt, salt, stream, adapter, *rest = _body_decoder.decode(data or attached[0])
     if adapter:
         adapter, attached = msgspec.structs.replace(adapter, data=attached[-1]), attached[:-1]
     if attached:
         prompt.images = list(attached if data else attached[1:])
-    return Request(prompt, params, salt, stream, adapter, source, pooling)
+    return Request(prompt, params, salt, stream, adapter, *rest)
 
 
 _params_decoder = msgspec.msgpack.Decoder(SamplingParams)
-_body_decoder = msgspec.msgpack.Decoder(tuple[Prompt, int, bool, Adapter | None, str | None, PoolingParams | None])
+_body_decoder = msgspec.msgpack.Decoder(
+    tuple[Prompt, int, bool, Adapter | None, str | None, PoolingParams | None, bool]
+)
 
 # MessagePack has no room for some JSON values, such as integers past 64 bits, so `parsed` travels as JSON text.
 _JSON_TEXT = 1

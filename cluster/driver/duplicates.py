@@ -87,5 +87,5 @@ def _shared(data: bytes) -> bytes | None:
     output = wire.decode_output(data)
     if output.resampled or not all(sample.valid for sample in output.outputs):
         return None
-    output.num_cached_tokens = len(output.prompt_token_ids)
+    output.num_cached_tokens = output.num_prompt_tokens
     return wire.encode_output(output)

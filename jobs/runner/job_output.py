@@ -81,7 +81,7 @@ class JobOutput:
         vanished = () if job_input.layout.shards != job_input.seen_shards else job_input.vanished
         manifest.input_versions = dict.fromkeys(sorted(vanished), "") | job_input.listing.versions
         if self.writer.is_widened:
-            manifest.new_schema = self.writer.input_schema.serialize().to_pybytes()
+            manifest.new_schema = self.writer.schema.serialize().to_pybytes()
         if self._plan.pipeline.carried:
             manifest.input_folder = recorded_folder(job_input.listing.folder, self._folder.name)
         forget_stale(self._folder, manifest, job_input.layout)
@@ -205,7 +205,7 @@ class JobOutput:
             self._plan.input.require_files(shard)
         for first, shards in itertools.groupby(unread, lambda shard: layout.segment_of(shard).shards.start):
             if first:
-                self.writer.require_fit(list(shards))
+                self.writer.require_fit(list(shards), pipeline.fields)
 
     def _join_retry(self, audit: Audit) -> int:
         """Resume or start a retry in the manifest, and return its number, or 0 if there is nothing to retry."""

@@ -25,7 +25,7 @@ from ..steps.step import Batch, Context, RowKey
 from ..steps.task import TaskConfig
 from ..store.folder import OutputFolder
 from ..store.inputs import JobInput
-from ..store.layout import ShardLayout, default_shard_rows
+from ..store.layout import PARSED_SHARD_ROWS, ShardLayout, default_shard_rows
 from ..store.manifest import Manifest, StepRecord
 from ..store.migrations import added_reading, restrict_input
 from ..store.parts import input_schema
@@ -178,7 +178,8 @@ class Plan:
         return self.layout.segments[0].rows if self.source.rows == self.layout.input_rows else ()
 
     def _default_shard_rows(self) -> int:
-        return default_shard_rows(self.input.open(self.input.listing.versions).files)
+        source = self.input.open(self.input.listing.versions)
+        return PARSED_SHARD_ROWS if source.needs_parsing else default_shard_rows(source.files)
 
     def _listing(self, reading: dict[str, Any]) -> Source:
         settings, tasks = self.settings, self.settings.steps.tasks.values()

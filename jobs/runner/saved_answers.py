@@ -106,17 +106,14 @@ class SavedAnswers:
 
     def _keep(self, key: bytes | None, output: RequestOutput) -> None:
         if key and all(sample.finish_reason != "error" for sample in output.outputs):
-            # Steps need only the number of a prompt's tokens, unless it has logprobs.
-            tokens = output.prompt_token_ids if output.prompt_logprobs else []
-            short = wire.encode_output(msgspec.structs.replace(output, prompt=None, prompt_token_ids=tokens))
+            data = wire.encode_output(output)
             with self._lock:
-                self._unsaved[key] = len(output.prompt_token_ids).to_bytes(4) + short
+                self._unsaved[key] = data
 
     def _recalled(self, key: bytes, request: Request) -> RequestOutput | None:
         if (data := self._earlier.pop(key, None)) is None:
             return None
-        output, constraint = wire.decode_output(data[4:]), request.params and request.params.structured_outputs
-        output.prompt_token_ids = output.prompt_token_ids or [0] * int.from_bytes(data[:4])
+        output, constraint = wire.decode_output(data), request.params and request.params.structured_outputs
         if constraint and isinstance(schema := constraint.json, ClassSchema):  # It may have changed since.
             if id(schema) not in self._checkers:
                 self._checkers = {id(schema): (schema, JsonChecker(constraint))}

@@ -187,6 +187,11 @@ class Source:
     def is_row_per_file(self) -> bool:
         return self._format.is_row_per_file
 
+    @property
+    def needs_parsing(self) -> bool:
+        """Whether any file is a document such as a PDF, which is parsed as it is read."""
+        return self.is_row_per_file and any(map(self._format.is_opaque, self.versions))
+
     def size_of(self, name: str) -> int:
         return int(self._sizes[name])
 

@@ -28,6 +28,13 @@ _CHUNKS = pa.list_(pa.struct({**_OFFSETS, "generated_text": pa.string(), "error"
 _CONFLICTS = pa.list_(pa.struct({"path": pa.string(), "candidates": pa.list_(pa.string())}))
 
 
+def with_pdf_spans(kind: pa.DataType) -> pa.DataType:
+    """Return a column's type with a page and boxes in its spans, also in those of a step's info."""
+    if pa.types.is_struct(kind):
+        return pa.struct(field.with_type(with_pdf_spans(field.type)) for field in kind)
+    return _PDF_SPANS if kind == _SPANS else kind
+
+
 class AnswerColumns:
     """Builds a task's answer columns. Their schema never depends on the answers, so every output file has the same."""
 

@@ -71,7 +71,7 @@ class Embed:
             "valid": [sample.valid for sample in samples],
             "error": [each.error and each.error.encode(errors="backslashreplace").decode() for each in samples],
             "finish_reason": [sample.finish_reason for sample in samples],
-            "num_input_tokens": [len(output.prompt_token_ids) for output in outputs],
+            "num_input_tokens": [output.num_prompt_tokens for output in outputs],
             "num_generated_tokens": zeros,
         }
         return pa.table(columns, pa.schema([(POSITION, pa.int64()), *self.fields]))

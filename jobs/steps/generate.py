@@ -82,7 +82,7 @@ def _answers(question: Question, output: Request | RequestOutput) -> list[Answer
     prompt = list(zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False))
     for sample, index in zip(output.outputs, question.key.samples, strict=False):
         sample.index = index
-    return [Answer(sample, question.params, len(output.prompt_token_ids), prompt or None) for sample in output.outputs]
+    return [Answer(sample, question.params, output.num_prompt_tokens, prompt or None) for sample in output.outputs]
 
 
 def _image_bytes(request: Request | RequestOutput) -> int:

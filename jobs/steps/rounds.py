@@ -40,7 +40,6 @@ def drive(
     feed = _Feed(work)
     with closing(engines.run(feed, expected)) as outputs:
         for output in outputs:
-            output.prompt = None  # No column holds it, and it may be far longer than the answer.
             if (key := feed.receive(output)) and on_output is not None:
                 on_output(key)
     return [piece.result for piece in feed.pieces]
@@ -111,7 +110,7 @@ class _Feed(Iterator[Request | RequestOutput], Generic[T]):
             elif keyed := next((piece := self._sending[0]).unsent or iter(()), None):
                 key, request = keyed
                 if isinstance(request, Request):
-                    request.salt = key.identified(request).salt
+                    request.salt, request.omits_prompt = key.identified(request).salt, True
                 self._running[self._sent] = piece, len(piece.outputs), key if isinstance(request, Request) else None
                 piece.outputs.append(None)
                 piece.unanswered += 1

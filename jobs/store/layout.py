@@ -12,6 +12,8 @@ from .manifest import Manifest
 LEAST_SHARD_ROWS, MOST_SHARD_ROWS = 2000, 10_000
 ENOUGH_SHARDS = 200
 SHARD_BYTES = 2 * 2**20
+PARSED_SHARD_ROWS = 250
+"""A shard is read whole before its first request, so the model would wait long for many documents that need parsing."""
 
 
 def default_shard_rows(files: Sequence[InputFile]) -> int:

@@ -179,7 +179,7 @@ class Manifest(msgspec.Struct, kw_only=True, omit_defaults=True):
     original.
     """
     new_schema: bytes | None = None
-    """The serialized Arrow schema of the input columns, set only while output files are being rewritten to it."""
+    """The serialized Arrow schema of the output files, set only while they are being rewritten to it."""
     input_folder: str | None = None
     """Where the report finds the input's PDFs, as `recorded_folder` gives it."""
     has_only_text_files: bool = False

@@ -30,18 +30,18 @@ def rewrite_parts(folder: OutputFolder, manifest: Manifest) -> None:
     """Rewrite each output file to the manifest's `new_schema`, if set. If interrupted, the next run continues."""
     if manifest.new_schema is None:
         return
-    inputs = pa.ipc.read_schema(pa.py_buffer(manifest.new_schema))
+    schema = pa.ipc.read_schema(pa.py_buffer(manifest.new_schema))
     folder.mark_changing()
     for name in map(parts.part_name, sorted(folder.finished_shards())):
         with suppress(parts.DamagedPart, FileNotFoundError):  # The audit handles those files.
-            _rewrite(folder, manifest, name, inputs)
+            _rewrite(folder, manifest, name, schema)
     manifest.new_schema = None
     folder.write_manifest(manifest)
 
 
-def _rewrite(folder: OutputFolder, manifest: Manifest, name: str, inputs: pa.Schema) -> None:
+def _rewrite(folder: OutputFolder, manifest: Manifest, name: str, wider: pa.Schema) -> None:
     footer, prefix = with_adopted_stamp(folder.footer(name), manifest), manifest.prefix
-    schema = pa.schema([*inputs, *list(footer.schema)[len(inputs) :]], footer.schema.metadata)
+    schema = pa.schema(wider, footer.schema.metadata)
     if footer.stamp is None or footer.stamp.output != manifest.id or footer.schema == schema:
         return
     hashed_as = footer.stamp.digest_schema(footer.schema, prefix).remove_metadata().serialize().to_pybytes()

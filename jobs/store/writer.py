@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from ...params.errors import InputError
 from ..sources.documents import LAYOUT, PAGES_COLUMN
+from ..steps.columns import with_pdf_spans
 from ..steps.stored_types import conformed, require_castable
 from . import parts
 from .answer_counts import StepCounters
@@ -33,16 +34,23 @@ class PartWriter:
         self.stored_fields = None if stored is None else list(stored)[len(self.input_schema) :]
         """The columns that existing output files have after the input's, or None if there are no such files."""
         self.is_widened = False
-        """Whether `input_schema` has wider types than the existing output files, which must then be rewritten."""
+        """Whether `schema` is wider than that of the existing output files, which must then be rewritten."""
 
-    def require_fit(self, shards: list[int]) -> None:
-        """Check that an append's rows fit the output's schema, widening all-null columns. Rows are read only if
-        needed.
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns of the output's files, or only the input's if there are no files yet."""
+        return pa.schema([*self.input_schema, *(self.stored_fields or ())])
+
+    def require_fit(self, shards: list[int], added: Sequence[pa.Field]) -> None:
+        """Check that an append's rows fit the output's schema, widening it for all-null columns and the first PDFs.
+
+        `added` has the columns that a new output would have after the input's. Rows are read only if needed.
         """
         job_input = self._input
         source = job_input.source(job_input.layout.segment_of(shards[0]))
-        # An output that began without PDFs has no column for their pages, and takes them without.
-        fields = [each for each in source.schema if each.name != PAGES_COLUMN or LAYOUT not in source.row_schema]
+        if LAYOUT in source.row_schema and PAGES_COLUMN not in self.input_schema.names:
+            self._widen_for_pdfs(source.schema.field(PAGES_COLUMN), added)
+        fields = list(source.schema)
         if fields == [each for each in self.input_schema if each in fields or not each.nullable]:
             return
         if (wider := widened(self.input_schema, source.schema, self._folder)) != self.input_schema:
@@ -88,6 +96,13 @@ class PartWriter:
 
         self._folder.commit(name, lambda file: parts.write(file, tables(), schema, stamp, prefix))
         return stamp.summary
+
+    def _widen_for_pdfs(self, pages: pa.Field, added: Sequence[pa.Field]) -> None:
+        self.input_schema, self.is_widened = self.input_schema.append(pages), True
+        self.stored_fields = self.stored_fields and [
+            wider if (wider := each.with_type(with_pdf_spans(each.type))) in added else each
+            for each in self.stored_fields
+        ]
 
     def _conformed(self, rows: pa.Table, schema: pa.Schema) -> pa.Table:
         try:

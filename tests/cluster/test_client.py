@@ -8,6 +8,7 @@ import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import msgspec
 import pytest
 import ray
 
@@ -258,3 +259,11 @@ def test_other_requests_are_never_merged(deployment, make):
     ran = engine_requests(deployment)
     answers(deployment, list(map(make, range(4))))
     assert engine_requests(deployment) - ran == 4
+
+
+def test_an_output_omits_its_prompt_only_for_the_request_that_asks(deployment):
+    whole = ask("the same prompt", temperature=0)
+    requests = [msgspec.structs.replace(whole, omits_prompt=True), whole] * 2
+    outputs = sorted(deployment.client.run(requests), key=lambda output: output.request_id)
+    found = [(each.prompt, bytes(each.prompt_token_ids), each.num_prompt_tokens) for each in outputs]
+    assert found == [(None, b"", 15), ("the same prompt", b"the same prompt", 15)] * 2

@@ -16,7 +16,7 @@ from rayform.jobs.documents import parsing
 from rayform.params.outputs import CompletionOutput, Span
 from tests.jobs.documents.support import RED, assert_boxes_fit_the_red_ink, drawn, picture, scanned, turned, word
 from tests.jobs.runner.support import Engines
-from tests.jobs.support import output
+from tests.jobs.support import output, plan
 
 SCHEMA = {"type": "object", "properties": {"code": {"type": ["string", "null"], "x-quote": True}}, "required": ["code"]}
 QUOTING = {"structured_outputs": {"json": SCHEMA}}
@@ -132,11 +132,24 @@ def test_a_retry_has_boxes(run):
 
 
 @pytest.mark.parametrize("pdf_comes_first", [True, False])
-def test_an_append_may_bring_other_kinds_of_documents(run, parsed, pdf_comes_first):
-    first, second = [{"a.pdf": PDF}, {"b.docx": word("QJ-7")}][:: 1 if pdf_comes_first else -1]
-    run(first)
-    assert sorted(row["parsed"]["code"] for row in run(second, append=True)) == ["QJ-204", "QJ-7"]
+@pytest.mark.parametrize("arguments", [{}, {"steps": {"read": {}}}], ids=["one prompt", "steps"])
+def test_an_append_gives_the_rows_of_one_run_whichever_brings_the_pdfs(run, parsed, pdf_comes_first, arguments):
+    def by_path(rows):
+        return {row["path"]: row | {"row_index": None} for row in rows}
+
+    first, second = [{"a.pdf": PDF}, {"b.docx": word("QJ-7"), "c.txt": b"QJ-8"}][:: 1 if pdf_comes_first else -1]
+    run(first, **arguments)
+    appended = run(second, append=True, **arguments)
     assert parsed == {"pdf": 1, "docx": 1}
+    assert run(**arguments) == appended and not run.engines.requests
+    assert by_path(appended) == by_path(run(overwrite=True, **arguments))
+
+
+@pytest.mark.parametrize(("name", "shard_rows"), [("a.txt", 2000), ("a.pdf", 250), ("a.html", 250)])
+def test_documents_that_need_parsing_get_small_shards(tmp_path, name, shard_rows):
+    (tmp_path / "in").mkdir()
+    (tmp_path / "in" / name).write_text("Words")
+    assert plan(tmp_path, input=tmp_path / "in").manifest.shard_rows == shard_rows
 
 
 def test_an_edited_pdf_is_noticed(run):
