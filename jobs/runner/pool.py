@@ -84,6 +84,8 @@ class ShardFeeder(Feeder):
             return None if shard is None else self._run(shard)
         except (RayformError, OSError, MemoryError) as error:
             return error
+        finally:
+            pa.default_memory_pool().release_unused()  # Or each thread would keep the buffers of its last shard.
 
 
 class _Actors:

@@ -50,9 +50,11 @@ class QuotedSchema:
             try:
                 skeleton = self._without(missing := missing | lacking)
             except ConstraintError as error:
-                if self._params.locale or all(isinstance(slot, TextQuote) or slot.kind != "date" for slot in lacking):
+                if all(isinstance(slot, TextQuote) or slot.kind != "date" for slot in lacking):
                     raise
-                raise ConstraintError(f"{error}; without locale, only English names of months are read") from None
+                locale = self._params.locale
+                read = f"with locale {locale!r}, only its own and" if locale else "without locale, only"
+                raise ConstraintError(f"{error}; {read} English names of months are read") from None
         return FilledSkeleton(skeleton, list(filter(None, map(root, skeleton.slots))))
 
     def _skeleton(self, missing: frozenset[Slot], tier: Matcher | TableMatcher | None = None) -> Skeleton:

@@ -258,6 +258,8 @@ def test_each_mask_holds_exactly_the_tokens_that_lead_to_an_answer(tokenizer):
 def test_errors():
     with pytest.raises(ConstraintError, match="cannot supply the quote required at #/properties/day; without locale"):
         compiled(Receipt, "Café Nord, 3 März 2031")
+    with pytest.raises(ConstraintError, match="with locale 'fr', only its own and English names of months"):
+        compiled(Receipt, "Café Nord, 3 März 2031", "fr")
     with pytest.raises(ConstraintError, match="locale must be a CLDR name such as 'en_GB'"):
         compiled(Receipt, "", "British")
     with pytest.raises(ConstraintError, match=r"locale .* cannot go with choice"):
