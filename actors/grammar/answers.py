@@ -109,7 +109,7 @@ def with_values(text: str, parsed: Any) -> str:
         if isinstance(written, list):
             return list(map(exact, written, value))
         if isinstance(written, str) and isinstance(value, float):
-            return next(reading for reading in number_readings(written) if float(reading) == value)
+            return next((reading for reading in number_readings(written) if float(reading) == value), value)
         return value if isinstance(written, str) else written
 
     return text if json.loads(text) == parsed else _exact_text(exact(json.loads(text, parse_float=Decimal), parsed))

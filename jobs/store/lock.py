@@ -102,6 +102,9 @@ def _acquire(store: Store, claim: Claim) -> None:
     for other in others:
         store.delete(other.file)
         store.delete(other.heartbeat)
+        if rivals.process_of(other) == "dead":
+            with suppress(OSError):  # It may be another user's.
+                other.lock.unlink()
     store.write(claim.heartbeat, b"")
     for name in filter(DRAFT.fullmatch, store.listing()):  # Listed anew, now that their writers have no claim.
         store.delete(name)
@@ -126,7 +129,7 @@ class _Rivals:
         """Return whether a rival job is dead, or False if it is too early to tell. Raise InputError if it is the
         owner.
         """
-        if rival.file not in written or (process := self._process_of(rival)) == "dead":
+        if rival.file not in written or (process := self.process_of(rival)) == "dead":
             return True
         is_owner = rival.heartbeat in written
         heard = written[rival.heartbeat if is_owner else rival.file]
@@ -144,7 +147,7 @@ class _Rivals:
             logger.info("waiting up to %.0f s to see whether the output's last job still runs", LEASE_SECONDS - silence)
         return False
 
-    def _process_of(self, rival: Claim) -> Literal["alive", "dead", "unknown"]:
+    def process_of(self, rival: Claim) -> Literal["alive", "dead", "unknown"]:
         with suppress(OSError), rival.lock.open("rb") as lock:
             try:
                 fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -3,6 +3,7 @@
 import datetime
 import re
 import unicodedata
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -22,7 +23,8 @@ _MONTH = r"(?<!\d)(?P<month>\d\d?)(?!\d)"
 _YEAR = r"(?<!\d)(?P<year>\d{4}|\d\d(?![.,:]\d))(?!\d)"
 _FULL_YEAR = r"(?<!\d)(?P<year>\d{4})(?!\d)"
 _GAP = r"[\s,./'\u2019-]{0,5}"
-_SEPARATOR = r"(?P<separator>[\u200e\u200f ]?[./-] ?)"
+_RANGE_OF_DAYS = r"\s+\d\d? ?- ?\d\d\b"
+_SEPARATOR = r"(?P<separator>[\u200e\u200f ]?[./\u2013-] ?)"
 # Mixed separators, as in 29-03/2018, make a date only with a four-digit year.
 _NEXT_SEPARATOR = r"(?:(?P=separator)|[./-] ?(?=(?:19|20)\d\d))"
 _NUMERIC = {
@@ -49,7 +51,9 @@ class _Folding(dict[int, str]):
         return self.setdefault(code, folded)
 
 
-_FOLDING = _Folding()
+_FOLDING = _Folding(
+    dict.fromkeys(map(ord, "\xad\u2010\u2011\u2012\u2212"), "-")
+)  # PDFs have any of these for a hyphen.
 
 
 def find_dates(source: str, locale: Locale | None) -> Iterator[tuple[int, int, tuple[datetime.date, ...]]]:
@@ -63,7 +67,7 @@ def find_dates(source: str, locale: Locale | None) -> Iterator[tuple[int, int, t
             continue
         for pattern in patterns:
             for found in pattern.finditer(text, digits.start() - _REACH, digits.end() + _REACH):
-                if (date := _date(found, months)) and not _is_part_of_more(found):
+                if (date := _date(found, months, locale)) and not _is_part_of_more(found):
                     readings.setdefault(found.span(), {})[date] = None
                     if len(found["year"]) == 4:
                         with_full_year[found.start() : found.end()] = b"\1" * len(found[0])
@@ -75,10 +79,14 @@ def find_dates(source: str, locale: Locale | None) -> Iterator[tuple[int, int, t
             yield start, end, tuple(dates)[: 1 if locale else None]
 
 
-def _date(found: re.Match[str], months: dict[str, int]) -> datetime.date | None:
+def _date(found: re.Match[str], months: dict[str, int], locale: Locale | None) -> datetime.date | None:
     year, month = int(found["year"]), found["month"]
     if len(found["year"]) == 2:
         year += 1900 if year >= 69 else 2000  # As %y does.
+    elif locale and locale.language == "th" and year >= 2400:
+        year -= 543  # The Buddhist era has the Gregorian months.
+    elif locale and locale.character_order == "right-to-left" and year < 1500:
+        return None  # The Hijri calendars do not.
     with suppress(ValueError):
         return datetime.date(year, months.get(month) or int(month), int(found["day"]))
     return None
@@ -89,7 +97,7 @@ def _is_part_of_more(found: re.Match[str]) -> bool:
     text, (start, end) = found.string, found.span()
     if any(WORD.fullmatch(text, edge - 1, edge + 1) for edge in (start, end) if edge):
         return True
-    joiners = ".", found[0].lstrip("0123456789")[:1] if re.fullmatch(r"[\d/-]+", found[0]) else "."
+    joiners = ".", found[0].lstrip("0123456789")[:1] if re.fullmatch(r"[\d/\u2013-]+", found[0]) else "."
     before, after = text[max(start - 2, 0) : start], text[end : end + 2]
     continues = before[:1].isdigit() and before[1:] in (*joiners, ":") and text[start].isdigit()
     return continues or (after[1:].isdigit() and after[0] in joiners)
@@ -98,20 +106,14 @@ def _is_part_of_more(found: re.Match[str]) -> bool:
 @lru_cache(maxsize=64)
 def _spellings(locale: Locale | None) -> tuple[list[re.Pattern[str]], dict[str, int]]:
     """Return the regexes for dates, with the locale's preferred order first, and the month numbers by name."""
-    months = {
-        name: number
-        for language in [*map(Locale.parse, _ENGLISH), *filter(None, [locale])]
-        for context in language.months.values()
-        for width in _WIDTHS
-        for number, written in context[width].items()
-        for name in _forms(written)
-        if not name.isdigit()
-    }
+    own_months = _months(locale) if locale else {}
+    english = {name: number for language in _ENGLISH for name, number in _months(Locale.parse(language)).items()}
+    months = _abbreviations(own_months) | english | own_months
     month = rf"(?P<month>{_either(months)})\.?"
     patterns = [
         *(_NUMERIC[order] for order in _orders(locale)),
         rf"{_ORDINAL_DAY}(?:\s+(?:day\s+)?of)?{_GAP}{month}{_GAP}{_YEAR}",
-        rf"{month}{_GAP}{_ORDINAL_DAY}{_GAP}{_YEAR}",
+        rf"{month}(?!{_RANGE_OF_DAYS}){_GAP}{_ORDINAL_DAY}{_GAP}{_YEAR}",
         rf"(?<![./-]){_FULL_YEAR}[ ./-]{month}[ /-]?{_DAY}(?!:\d|,? ?\d{{4}})",
         *_WITHOUT_NAMES,
     ]
@@ -119,6 +121,24 @@ def _spellings(locale: Locale | None) -> tuple[list[re.Pattern[str]], dict[str, 
         own = (_from_cldr(form.pattern, locale, month) for form in locale.date_formats.values())
         patterns = [*own, *patterns]
     return [re.compile(pattern) for pattern in dict.fromkeys(patterns)], months
+
+
+def _months(locale: Locale) -> dict[str, int]:
+    return {
+        name: number
+        for context in locale.months.values()
+        for width in _WIDTHS
+        for number, written in context[width].items()
+        for name in _forms(written)
+        if not name.isdigit()
+    }
+
+
+def _abbreviations(months: dict[str, int]) -> dict[str, int]:
+    """Return each start of three or more letters that only one month's names have. CLDR lists few of those in use."""
+    starts = {(name[:end], number) for name, number in months.items() if name.isalpha() for end in range(3, len(name))}
+    uses = Counter(start for start, _ in starts)
+    return {start: number for start, number in starts if uses[start] == 1}
 
 
 def _orders(locale: Locale | None) -> list[str]:
@@ -150,7 +170,8 @@ def _from_cldr(pattern: str, locale: Locale, month_name: str) -> str:
         else:
             names = eras if token[0] == "G" else weekdays
             parts.append(rf"(?:{_either(form for name in names for form in _forms(name))})\.?")
-    return "".join(parts).removeprefix(r"\s*").removesuffix(r"\s*")
+    joined = "".join(parts).replace(rf"de\s*{_YEAR}", rf"del?\s*{_YEAR}")  # Spanish also has "del 2031".
+    return joined.removeprefix(r"\s*").removesuffix(r"\s*")
 
 
 def _forms(name: str) -> set[str]:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 from typing import Literal
 
 import regex
@@ -35,6 +35,7 @@ _REMARK = (
     r"|\((?:\d{4,}|0\d+)\)|(?<=[\w)])\(\d+\)|\(\d{3}\) ?\d{3}-\d|(?<![^\n])\(\d\d?\) \p{L})"
 )
 
+_NO_KOREAN_ARTICLE = r"(?<!제 ?\d+)"  # 5조 is five trillion, but 제5조 is Article 5.
 _DIGITS = re.compile(r"\.?\d(?:.*\d)?")
 _PLAIN_SEPARATORS = str.maketrans(dict.fromkeys(f" {_FIXED_SPACES}\u2019\u066c", "'") | {"\uff0e": ".", "\uff0c": ","})
 _WHOLE_AND_FRACTION = re.compile(
@@ -81,7 +82,11 @@ def number_pattern(spaces: _Spaces = "group before a decimal comma", *, doubtful
 
 
 def find_numbers(source: str, locale: Locale | None) -> Iterator[tuple[int, int, tuple[Decimal, ...]]]:
-    """Yield the start, the end and the possible values of each number in `source`. A locale leaves one value."""
+    """Yield the start, the end and the possible values of each number in `source`. A locale leaves one value.
+
+    A word of scale belongs to its number, as in "1.2 million".
+    """
+    scale_pattern, scales = _scales(locale)
     symbols = locale and locale.number_symbols["latn"]
     patterns = [number_pattern("group"), number_pattern("group", doubtful=True)]
     if symbols and not symbols["group"].isspace():  # There, "2 480.00" may be two cells of a table.
@@ -90,8 +95,32 @@ def find_numbers(source: str, locale: Locale | None) -> Iterator[tuple[int, int,
     for start, end in sorted({found.span() for pattern in patterns for found in pattern.finditer(source)}):
         if (spelling := source[start:end]) not in known:
             known[spelling] = number_readings(spelling, symbols["decimal"] if symbols else None)
-        if known[spelling]:
-            yield start, end, known[spelling]
+        if not (readings := known[spelling]):
+            continue
+        word = scale_pattern.match(source, end)
+        factor = scales[word.lastindex or 0] if word else 1
+        # Words for a thousand also start names and units, such as Thousand Island and 千克.
+        if not word or (factor == 1000 and not word[0].islower()):
+            yield start, end, readings
+        if word:
+            yield start, word.end(), tuple(reading * factor for reading in readings)
+
+
+@lru_cache(maxsize=64)
+def _scales(locale: Locale | None) -> tuple[regex.Pattern[str], list[int]]:
+    """Return a regex for the words of scale in English and in `locale`, and the factor of each of its groups."""
+    factors = {}
+    for language in filter(None, [Locale("en"), locale]):
+        # Shorter abbreviations, such as "M" and "Cr", are also units and marks of credit.
+        for width, shortest in (("short", 3), ("long", 1)):
+            for forms in language.compact_decimal_formats[width].values():
+                for size, form in forms.items():
+                    if len(word := form.suffix[0].replace("'", "").strip().removesuffix(".")) >= shortest:
+                        factors[word] = int(size) // 10 ** (form.int_prec[0] - 1)
+    words = sorted(factors, key=len, reverse=True)
+    either = "|".join("(" + r"\s+".join(map(regex.escape, word.split())) + ")" for word in words)
+    pattern = regex.compile(rf"{_NO_KOREAN_ARTICLE}\s?(?i:{either})(?![\p{{Cased}}\p{{M}}])")
+    return pattern, [1, *map(factors.__getitem__, words)]
 
 
 def number_readings(spelling: str, decimal_symbol: str | None = None) -> tuple[Decimal, ...]:

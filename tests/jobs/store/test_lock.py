@@ -113,10 +113,11 @@ def test_a_paused_owner_keeps_its_folder_and_a_killed_one_frees_it_at_once(locat
         owner.send_signal(signal.SIGSTOP)
         with pytest.raises(ValueError, match=f"process {owner.pid} on"), OutputFolder(location).owned():
             pass
-    assert len(names(location)) == 2
+    [lock] = {ownership.Claim(name.split(".")[1].removeprefix("rayform-")).lock for name in names(location)}
+    assert len(names(location)) == 2 and lock.exists()
     with OutputFolder(location).owned():
         pass
-    assert names(location) == []
+    assert names(location) == [] and not lock.exists()
 
 
 def test_a_silent_owner_afar_loses_its_folder_and_writes_nothing_when_it_wakes(location, from_afar, monkeypatch):

@@ -94,6 +94,14 @@ def test_an_answer_has_the_spelling_and_parsed_has_the_value():
         ("ten dollars ($10).", None, {"10": 10, "($10)": -10}),
         ("250mg EUR90 45m² RM .65 No.7", None, {"250": 250, "90": 90, "45": 45, ".65": 0.65, "7": 7}),
         ("1,2,3; v4.5.6; 7½; 1.5e-3", None, {"1": 1, "2": 2, "3": 3, "1.5e-3": 0.0015}),
+        ("$1.2 Million, 5M", None, {"1.2 Million": 1_200_000, "5": 5}),
+        ("2 millionaires, -3\nbillion", None, {"2": 2, "-3\nbillion": -3e9}),
+        ("1,5 Mio. €; 2 Billionen", "de", {"1,5 Mio": 1_500_000, "2 Billionen": 2e12}),
+        ("3 mil millones", "es", {"3 mil millones": 3e9}),
+        ("Rs 25 lakh", "en_IN", {"25 lakh": 2_500_000}),
+        ("約120万円", "ja", {"120万": 1_200_000}),
+        ("제5조 7조 원", "ko", {"5": 5, "7조": 7e12}),
+        ("1 Thousand Island, 7 thousand", None, {"1": 1, "1 Thousand": 1000, "7 thousand": 7000}),
         ("١٬٢٣٤٫٥ 温度-5度", None, {"١٬٢٣٤٫٥": 1234.5, "-5": -5}),
     ],
 )
@@ -122,6 +130,14 @@ def test_the_numbers_of_a_source(source, locale, expected):
         ("Omar 3, 2031; 3 März 2031", None, {}),
         ("1er AOUT 2031", "fr", {"1er AOUT 2031": "2031-08-01"}),
         ("3 Ma\u0308rz 2031", "de", {"3 Ma\u0308rz 2031": "2031-03-03"}),
+        ("2031\u201103\u201104; 25\u22125\u22122031", None, {"2031‑03‑04": "2031-03-04", "25−5−2031": "2031-05-25"}),
+        ("25–05–2031 03–10–20–55", None, {"25–05–2031": "2031-05-25"}),
+        ("2031-03-04–2031-03-05", None, {"2031-03-04": "2031-03-04", "2031-03-05": "2031-03-05"}),
+        ("March 5-12, 2031; Mar-05-12", None, {"Mar-05-12": "2012-03-05"}),
+        ("5 fév. 2031, 5 jui 2031", "fr", {"5 fév. 2031": "2031-02-05"}),
+        ("5 de marzo del 2031", "es_MX", {"5 de marzo del 2031": "2031-03-05"}),
+        ("29/02/2567 05/03/2031", "th", {"29/02/2567": "2024-02-29", "05/03/2031": "2031-03-05"}),
+        ("1403/01/05", "fa", {}),
         ("于2031年12月25日签", "zh", {"2031年12月25日": "2031-12-25"}),
     ],
 )
@@ -235,9 +251,9 @@ def test_a_class_validates_the_values():
 
 
 def test_no_digit_is_lost_on_the_way_to_a_column():
-    text = '["12.345.678.901.234.567,89", "1.480", "(7)"]'
-    constraint = compiled({"type": "array", "items": NUMBER}, "12.345.678.901.234.567,89; 1.480; (7)", "de")
-    assert with_values(text, constraint.parse(text)) == "[12345678901234567.89, 1480, -7]"
+    text = '["12.345.678.901.234.567,89", "1.480", "(7)", "1,1 Mio"]'
+    constraint = compiled({"type": "array", "items": NUMBER}, "12.345.678.901.234.567,89; 1.480; (7); 1,1 Mio", "de")
+    assert with_values(text, constraint.parse(text)) == "[12345678901234567.89, 1480, -7, 1100000.0]"
 
 
 @pytest.mark.parametrize("tokenizer", [sentencepiece, smollm])
