@@ -163,12 +163,12 @@ def decode_body(data: bytes, params: SamplingParams | None, attached: Sequence[b
 
     If `data` is empty, the body itself is the first attachment.
     """
-    prompt, salt, stream, adapter, *rest = _body_decoder.decode(data or attached[0])
+    prompt, salt, stream, adapter, source, pooling, omits_prompt = _body_decoder.decode(data or attached[0])
     if adapter:
         adapter, attached = msgspec.structs.replace(adapter, data=attached[-1]), attached[:-1]
     if attached:
         prompt.images = list(attached if data else attached[1:])
-    return Request(prompt, params, salt, stream, adapter, *rest)
+    return Request(prompt, params, salt, stream, adapter, source, pooling, omits_prompt)
 
 
 _params_decoder = msgspec.msgpack.Decoder(SamplingParams)

@@ -6,7 +6,15 @@ import warnings
 from bs4 import BeautifulSoup, Tag, UnusualUsageWarning
 from markdownify import ATX, MarkdownConverter
 
-_UNSEEN = "head, script, style, template, noscript, svg, [hidden]"
+from .notation import GAP, closed_gaps, list_marker, superscript
+
+_UNSEEN = "title, xml, script, style, template, noscript, svg, [hidden], dialog:not([open]), datalist, rt, rp"
+_BLOCKS = "address, aside, center, details, dialog, fieldset, footer, form, header, legend, main, nav, summary"
+"""The elements that start a line, and that markdownify would run together."""
+_LIST_KINDS = {"a": "lower_alpha", "A": "upper_alpha", "i": "lower_roman", "I": "upper_roman"}
+_UNSHOWN_INPUTS = ("hidden", "password", "submit", "reset", "button", "image")
+# Emails put these inside dates and numbers, so that no client makes them links. After a letter, U+200C is spelling.
+_INVISIBLE = re.compile(r"[\xad\u200b\u2060\ufeff]|(?<![^\W\d])\u200c")
 _INLINE = ["a", "b", "strong", "i", "em", "code", "kbd", "samp", "img", "video"]
 
 
@@ -16,15 +24,27 @@ def markdown(html: str) -> str:
         soup = BeautifulSoup(html, "lxml", huge_tree=True)
     for tag in soup.select(_UNSEEN):
         tag.extract()
+    for tag in soup.select("[style]:not(html, body)"):
+        _apply_style(tag)
+    for tag in soup.select(_BLOCKS):
+        tag.name = "div"
+    for tag in soup.select("input, select"):
+        tag.replace_with(f"{GAP}{_answer(tag)}{GAP}")
     for tag in soup.find_all("sup"):
-        if tag.get_text()[:1].isdigit():  # Otherwise 10² would become 102.
-            tag.insert(0, "^")
+        tag.string = superscript(tag.get_text())
+    for tag in soup.find_all("strike"):
+        tag.name = "s"
+    for tag in soup.find_all("ol"):
+        if tag.get("type") in _LIST_KINDS or tag.find("li", value=True, recursive=False):
+            _number_items(tag)
     for table in soup.find_all("table"):
         if table.find(["table", "h1", "h2", "h3"]):  # It lays out the page, as in most emails.
             for tag in [table, *_own(table, ["tr", "td", "th"])]:
                 tag.name = "div"
         else:
             _fill_row_spans(soup, table)
+            for tag in table.find_all(["br", "p", "div"]):  # A cell becomes one line.
+                tag.insert_after(GAP)
     converter = MarkdownConverter(
         heading_style=ATX,
         bullets="-",
@@ -35,7 +55,43 @@ def markdown(html: str) -> str:
         wrap=True,
         wrap_width=None,  # Joins the lines of a paragraph's source.
     )
-    return re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)(?<! ) +$", "", converter.convert_soup(soup))).strip()
+    text = closed_gaps(_INVISIBLE.sub("", converter.convert_soup(soup)))
+    return re.sub(r"\n{3,}", "\n\n", re.sub(r"(?m)(?<! ) +$", "", text)).strip()
+
+
+def _apply_style(tag: Tag) -> None:
+    """Follow what an element's own `style` says about whether and where it shows. Style sheets are not read."""
+    style = dict(re.findall(r"(?<![\w-])([\w-]++)\s*:\s*([\w-]+)", str(tag["style"]).lower()))
+    display = style.get("display", "")
+    if display == "none" or style.get("visibility") == "hidden":
+        tag.extract()
+    elif display.endswith(("flex", "grid")):
+        for child in tag.find_all(recursive=False):
+            child.insert_after(GAP)
+    elif tag.name == "span" and (display == "block" or style.get("vertical-align") == "super"):
+        tag.name = "div" if display == "block" else "sup"
+    elif tag.name == "span" and style.get("text-decoration") == "line-through":
+        tag.name = "s"
+
+
+def _answer(field: Tag) -> str:
+    """Return what a form's field shows."""
+    if field.name == "select":
+        chosen = field.find_all("option", selected=True) or field.find_all("option", limit=1)
+        return ", ".join(option.get_text(strip=True) for option in chosen)
+    if (kind := str(field.get("type")).lower()) in ("checkbox", "radio"):
+        return "[x]" if field.has_attr("checked") else "[ ]"
+    return "" if kind in _UNSHOWN_INPUTS else str(field.get("value", ""))
+
+
+def _number_items(items: Tag) -> None:
+    """Write out the markers of an ordered list, which markdownify would only count in digits."""
+    kind, number = _LIST_KINDS.get(str(items.get("type")), "decimal"), _integer(items, "start", 1)
+    for item in items.find_all("li", recursive=False):
+        number = _integer(item, "value", number)
+        item.insert(0, f"{list_marker(kind, number)} ")
+        item.name, number = "div", number + 1
+    items.name = "div"
 
 
 def _own(table: Tag, names: list[str]) -> list[Tag]:
@@ -58,5 +114,9 @@ def _fill_row_spans(soup: BeautifulSoup, table: Tag) -> None:
 
 
 def _span(cell: Tag, attribute: str) -> int:
-    value = str(cell.get(attribute))
-    return min(max(int(value), 1), 1000) if value.isdecimal() else 1
+    return min(max(_integer(cell, attribute, 1), 1), 1000)
+
+
+def _integer(tag: Tag, attribute: str, default: int) -> int:
+    value = str(tag.get(attribute))
+    return int(value) if value.isdecimal() and len(value) < 10 else default

@@ -4,17 +4,15 @@ import io
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from xml.etree import ElementTree
 
 import anydoc
 
 from ...params.errors import InputError
 from . import limits
+from .notation import GAP, closed_gaps, list_marker
+from .office_xml import Element, as_shown, attribute, is_on, parse_xml
 
-_TEXT_TAGS = ("}t", "}tab", "}br")
-_BREAKS = re.compile(r"\n+")
-_ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
-_ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
+_DESCRIBING_PARTS = "word/document.xml", "word/settings.xml", "word/_rels/document.xml.rels"
 
 
 def markdown(content: bytes) -> str:
@@ -24,13 +22,14 @@ def markdown(content: bytes) -> str:
     archive = zipfile.ZipFile(io.BytesIO(content))
     if sum(member.file_size for member in archive.infolist()) > limits.MAX_UNPACKED_BYTES:
         raise InputError(f"it unpacks to more than the limit of {limits.MAX_UNPACKED_BYTES // 2**20} MiB")
+    archive = zipfile.ZipFile(io.BytesIO(content := as_shown(archive)))
     try:
         document = anydoc.to_document(content)
     except anydoc.ResourceLimitError as error:
         raise InputError(f"it is too large to parse ({error})") from None
     notes = (f"[^{note.id}]: {_blocks(note.blocks)}" for note in document.notes)
     parts = [_margin_text(archive, "header"), _blocks(document.blocks), *notes, _margin_text(archive, "footer")]
-    return "\n\n".join(filter(None, parts))
+    return closed_gaps("\n\n".join(filter(None, parts)).replace("~~~~", ""))
 
 
 def _blocks(blocks: Iterable[anydoc.Block], separator: str = "\n\n") -> str:
@@ -42,7 +41,7 @@ def _block(block: anydoc.Block) -> str:
         return "\n".join(_items(block.list))
     if block.table is not None:
         return _table(block.table)
-    text = (block.text or _blocks(block.blocks or ()) or _inlines(block.content or ())).strip()
+    text = (block.text or _blocks(block.blocks or ()) or _inlines(block.content or ())).strip().strip(GAP)
     return f"{'#' * block.level} {text}" if block.level and text else text
 
 
@@ -58,49 +57,50 @@ def _inline(inline: anydoc.Inline) -> str:
             return f"[^{inline.note_id}]"
         case "checkbox":
             return "[x] " if inline.checked else "[ ] "
+    if inline.text and inline.style and inline.style.strike:
+        return f"~~{inline.text}~~"
     return inline.text or _inlines(inline.content or ())
 
 
 def _items(items: anydoc.List) -> Iterator[str]:
     for number, item in enumerate(items.items, items.start):
-        marker = item.marker_label or _marker(items.marker, number)
+        marker = item.marker_label or list_marker(items.marker, number)
         yield f"{marker} " + _blocks(item.blocks, "\n").replace("\n", "\n  ")
-
-
-def _marker(kind: str, number: int) -> str:
-    if kind == "bullet":
-        return "-"
-    text = str(number)
-    if kind.endswith("alpha") and 0 < number < 1000:
-        text = chr(ord("a") + (number - 1) % 26) * ((number + 25) // 26)  # Word counts z, aa, bb.
-    elif kind.endswith("roman") and 0 < number < 4000:
-        text = ""
-        for letters, value in _ROMAN.items():
-            count, number = divmod(number, value)
-            text += letters * count
-    return f"{text.upper() if kind.startswith('upper') else text}."
 
 
 def _table(table: anydoc.Table) -> str:
     rows = [[_blocks(slot.cell.blocks) if slot.cell else "" for slot in row] for row in table.grid]
-    if table.kind == "layout" or not rows:
+    is_nested = any(block.table for row in table.grid for slot in row if slot.cell for block in slot.cell.blocks)
+    if table.kind == "layout" or is_nested or not rows:
         return "\n\n".join(cell for row in rows for cell in row if cell)
     rows.insert(1, ["---"] * len(rows[0]))
-    return "\n".join(f"| {' | '.join(_BREAKS.sub(' ', cell) for cell in row)} |" for row in rows)
+    return "\n".join(f"| {' | '.join(row)} |".replace("\n", GAP) for row in rows)
 
 
 def _margin_text(archive: zipfile.ZipFile, kind: str) -> str:
     """Return the distinct lines of a Word file's headers or footers. anydoc skips them, but they hold letterheads."""
-    parts = [name for name in sorted(archive.namelist()) if re.fullmatch(rf"word/{kind}\d*\.xml", name)]
     lines = (
-        "".join(node.text or " " for run in _runs(paragraph) for node in run if node.tag.endswith(_TEXT_TAGS))
-        for name in parts
-        for paragraph in ElementTree.fromstring(archive.read(name)).iterfind(".//{*}p")
+        "".join(node.text or GAP for run in _runs(paragraph) for node in run.iterchildren("{*}t", "{*}br"))
+        for name in _margins_in_use(archive, kind)
+        for paragraph in parse_xml(archive.read(name)).iterfind(".//{*}p")
     )
-    return "\n".join(dict.fromkeys(filter(None, map(str.strip, lines))))
+    return "\n".join(dict.fromkeys(filter(None, (line.strip(f" {GAP}") for line in lines))))
 
 
-def _runs(element: ElementTree.Element) -> Iterator[ElementTree.Element]:
+def _margins_in_use(archive: zipfile.ZipFile, kind: str) -> list[str]:
+    """Return the names of the headers or footers. Word keeps those of first and even pages that are turned off."""
+    names = sorted(name for name in archive.namelist() if re.fullmatch(rf"word/{kind}\d*\.xml", name))
+    if not names or not {*_DESCRIBING_PARTS} <= {*archive.namelist()}:
+        return names
+    body, settings, relations = (parse_xml(archive.read(name)) for name in _DESCRIBING_PARTS)
+    is_used = {"first": any(map(is_on, body.iter("{*}titlePg"))), "even": is_on(settings.find("{*}evenAndOddHeaders"))}
+    references = body.iter(f"{{*}}{kind}Reference")
+    ids = {attribute(each, "id") for each in references if is_used.get(attribute(each, "type") or "", True)}
+    files = {str(each.get("Target")).rpartition("/")[2] for each in relations if each.get("Id") in ids}
+    return [name for name in names if name.removeprefix("word/") in files]
+
+
+def _runs(element: Element) -> Iterator[Element]:
     """Yield a paragraph's own runs, without those of the text boxes that it anchors."""
-    for child in element:
-        yield from [child] if child.tag.endswith("}r") else _runs(child)
+    for child in element.iterchildren("*"):
+        yield from [child] if str(child.tag).endswith("}r") else _runs(child)

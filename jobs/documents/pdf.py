@@ -1,12 +1,9 @@
 """Extracts a PDF's text and layout and renders its pages, through PDFium. Use it only in a child process."""
 
-import ctypes
 import io
 import itertools
 import math
-import statistics
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 
 import pypdfium2 as pdfium
@@ -15,16 +12,16 @@ from pypdfium2 import raw
 from ...params import media
 from ...params.errors import InputError
 from . import limits
-from .layout import CHARACTER, LINE_BREAK, NO_BOX, SCALE, SCANNED_PAGE
+from .layout import CHARACTER, NO_BOX, SCALE, SCANNED_PAGE
+from .pdf_runs import Box, runs_of
+from .reading_order import TICKS, Character, Run, in_reading_order
 
 DPI = 150
-MARGIN = 0.75  # In points, around each glyph, for the pixels that smooth its edges.
 PAGE_BREAK = "\n\n"
-SCAN_AREA = 0.5
+SCAN_AREA = 0.2
 STAMP_EDGE = 0.1
 """The share of a page at each edge where scanners and signing services stamp text onto a scan."""
-
-Box = tuple[float, float, float, float]
+TICKED_FIELDS = raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON
 
 
 def read(content: bytes) -> tuple[str, list[int], bytes]:
@@ -32,12 +29,13 @@ def read(content: bytes) -> tuple[str, list[int], bytes]:
     texts, layouts, has_text_layer = [], [], False
     with closing(_open(content)) as pdf:
         for index in range(len(pdf)):
-            with closing(_page(pdf, index)) as page:
-                characters = list(_characters(page))
+            page, runs = _runs(pdf, index)
+            with closing(page):
+                characters = in_reading_order(runs)
                 if _is_scanned(page, characters):
                     characters.append((SCANNED_PAGE, NO_BOX))
                 else:
-                    has_text_layer |= any(not character.isspace() for character, _ in characters)
+                    has_text_layer |= bool(characters)
             texts.append("".join(character for character, _ in characters))
             layouts.append(b"".join(box for _, box in characters))
     if not has_text_layer:
@@ -60,7 +58,7 @@ def render(content: bytes, numbers: Sequence[int] | None, max_pages: int, max_si
         ):
             raise InputError(f"its {len(sizes)} pages have more than the limit of {media.MAX_REQUEST_PIXELS:,} pixels")
         for index, scale in zip(indexes, scales, strict=True):
-            with closing(_page(pdf, index)) as page:
+            with closing(pdf[index]) as page:
                 page.render(scale=scale).to_pil().save(file := io.BytesIO(), "PNG", compress_level=1)
             files.append(file.getvalue())
             media.check_request_size(sum(map(len, files)))
@@ -80,42 +78,33 @@ def _open(content: bytes) -> pdfium.PdfDocument:
     return pdf
 
 
-def _page(pdf: pdfium.PdfDocument, index: int) -> pdfium.PdfPage:
-    """Load a page with its filled form fields and typed notes as ordinary text."""
+def _runs(pdf: pdfium.PdfDocument, index: int) -> tuple[pdfium.PdfPage, list[Run]]:
+    """Load a page and its runs of text, which include its filled form fields and typed notes."""
     page = pdf[index]
-    if raw.FPDFPage_GetAnnotCount(page) and raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
-        page.close()
-        return pdf[index]
-    return page
+    ticks = list(_take_ticks(pdf, page))
+    if raw.FPDFPage_GetAnnotCount(page):
+        page.set_mediabox(*page.get_bbox())  # Flattening takes a page that inherits its size for US Letter.
+        if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
+            page.close()
+            page = pdf[index]
+    return page, runs_of(page, ticks)
 
 
-def _characters(page: pdfium.PdfPage) -> Iterator[tuple[str, bytes]]:
-    """Yield each character that the page shows, with its entry in the layout."""
-    entry_of, text_page = _placer(page), _upright_text(page)
-    handle = text_page.raw
-    left, right, bottom, top = (ctypes.c_double() for _ in range(4))
-    codes = [raw.FPDFText_GetUnicode(handle, index) for index in range(text_page.count_chars())]
-    for index, (code, following) in enumerate(itertools.pairwise([*codes, 0])):
-        if 0xD800 <= code < 0xDC00 <= following < 0xE000:  # A UTF-16 pair, whose second half is dropped below.
-            code = 0x10000 + (code - 0xD800 << 10) + following - 0xDC00
-        character = chr(code) if code < 0x110000 else "\ufffd"
-        if character.isspace():
-            if character != "\r":
-                yield character, LINE_BREAK if character == "\n" else NO_BOX
-            continue
-        ends_line = code in (2, 0xFFFE) and raw.FPDFText_IsHyphen(handle, index)  # PDFium joins the two lines.
-        if character == SCANNED_PAGE or (not ends_line and unicodedata.category(character) in ("Cc", "Cs")):
-            continue
-        raw.FPDFText_GetCharBox(handle, index, left, right, bottom, top)
-        box = left.value, bottom.value, right.value, top.value
-        if min(box[2] - box[0], box[3] - box[1]) < 0.05:  # The fonts of OCR layers have empty glyphs.
-            box = text_page.get_charbox(index, loose=True)
-        if entry := entry_of(box):
-            yield from [("-", entry), ("\n", LINE_BREAK)] if ends_line else [(character, entry)]
+def _take_ticks(pdf: pdfium.PdfDocument, page: pdfium.PdfPage) -> Iterator[tuple[str, Box]]:
+    """Yield "[x]" or "[ ]" for each check box and radio button, and hide it, since its own mark is seldom text."""
+    for index in range(raw.FPDFPage_GetAnnotCount(page) if pdf.formenv else 0):
+        annotation, place = raw.FPDFPage_GetAnnot(page, index), raw.FS_RECTF()
+        is_box = raw.FPDFAnnot_GetFormFieldType(pdf.formenv, annotation) in TICKED_FIELDS
+        if is_box and not raw.FPDFAnnot_GetFlags(annotation) & raw.FPDF_ANNOT_FLAG_HIDDEN:
+            raw.FPDFAnnot_GetRect(annotation, place)
+            is_ticked = raw.FPDFAnnot_IsChecked(pdf.formenv, annotation)
+            yield TICKS[bool(is_ticked)], (place.left, place.bottom, place.right, place.top)
+            raw.FPDFAnnot_SetFlags(annotation, raw.FPDF_ANNOT_FLAG_HIDDEN)
+        raw.FPDFPage_CloseAnnot(annotation)
 
 
-def _is_scanned(page: pdfium.PdfPage, characters: list[tuple[str, bytes]]) -> bool:
-    """Return whether images cover at least half of a page that has text only along its edges."""
+def _is_scanned(page: pdfium.PdfPage, characters: list[Character]) -> bool:
+    """Return whether images cover at least a fifth of a page that has text only along its edges."""
     for _, entry in characters:
         left, top, right, bottom = CHARACTER.unpack(entry)
         if min(right, bottom) > STAMP_EDGE * SCALE and max(left, top) < (1 - STAMP_EDGE) * SCALE:
@@ -127,33 +116,3 @@ def _is_scanned(page: pdfium.PdfPage, characters: list[tuple[str, bytes]]) -> bo
             bounds = form.get_matrix().on_rect(*bounds)
         area += (bounds[2] - bounds[0]) * (bounds[3] - bounds[1])
     return area >= SCAN_AREA * math.prod(page.get_size())
-
-
-def _upright_text(page: pdfium.PdfPage) -> pdfium.PdfTextPage:
-    """Rotate the page so that most of its text is upright, and return that text. PDFium jumbles rotated text."""
-    text_page = page.get_textpage()
-    angles = [raw.FPDFText_GetCharAngle(text_page, index) for index in range(0, text_page.count_chars(), 7)]
-    rotation = statistics.mode(-round(angle / math.tau * 4) % 4 * 90 for angle in angles or [0])
-    if rotation == page.get_rotation():
-        return text_page
-    page.set_rotation(rotation)
-    return page.get_textpage()
-
-
-def _placer(page: pdfium.PdfPage) -> Callable[[Box], bytes | None]:
-    """Return a function from a box in PDF coordinates to its layout entry, or to None if it is cropped away."""
-    x, y, x_end, y_end = page.get_bbox()
-    width, height, turns = x_end - x, y_end - y, page.get_rotation() // 90
-
-    def entry_of(box: Box) -> bytes | None:
-        left, right = (box[0] - MARGIN - x) / width, (box[2] + MARGIN - x) / width
-        top, bottom = (y_end - box[3] - MARGIN) / height, (y_end - box[1] + MARGIN) / height
-        if not (0 <= left + right <= 2 and 0 <= top + bottom <= 2):
-            return None
-        for _ in range(turns):
-            left, top, right, bottom = 1 - bottom, left, 1 - top, right
-        return CHARACTER.pack(
-            *(round(SCALE * edge) for edge in (max(left, 0), max(top, 0), min(right, 1), min(bottom, 1)))
-        )
-
-    return entry_of

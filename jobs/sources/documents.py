@@ -22,7 +22,9 @@ LAYOUT = pa.field("__layout__", pa.struct({"pages": _PAGES, "boxes": pa.large_bi
 
 PLAIN_SUFFIXES = f"(txt|md|markdown){COMPRESSED}"
 _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
-_CHARSET = re.compile(rb"<(?:meta\s[^>]*?charset|\?xml\s[^>]*?encoding)\s*=\s*[\"']?([\w-]+)", re.IGNORECASE)
+_CHARSET = re.compile(
+    rb"<(?:meta\s[^>]{0,200}?charset|\?xml\s[^>]{0,200}?encoding)\s*=\s*[\"']?([\w-]+)", re.IGNORECASE
+)
 _SCHEMA = pa.schema([(PATH_COLUMN, pa.string()), (TEXT_COLUMN, pa.string()), (PAGES_COLUMN, _PAGES), LAYOUT])
 
 
@@ -120,7 +122,7 @@ def _at_most(limit: int, name: str, file: pa.NativeFile) -> bytes:
 
 
 def _declared_encoding(html: bytes) -> webencodings.Encoding | None:
-    label = _CHARSET.search(html, 0, 4096)
+    label = _CHARSET.search(html, 0, 2**18)  # Styles and comments may come before it.
     # A declaration that was readable as ASCII cannot be right if it says UTF-16.
     return webencodings.lookup(label[1].decode()) if label and b"16" not in label[1] else None
 

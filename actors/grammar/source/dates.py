@@ -32,7 +32,10 @@ _NUMERIC = {
     "mdy": _MONTH + _SEPARATOR + _DAY + _NEXT_SEPARATOR + _YEAR,
     "ymd": r"(?<!\d)(?P<year>\d{4}|\d\d)" + _SEPARATOR + _MONTH + _NEXT_SEPARATOR + _DAY,
 }
+_ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925, "民國": 1911, "民国": 1911}
+"""The year before the first of each era of Japan and Taiwan."""
 _WITHOUT_NAMES = [
+    rf"(?P<era>{'|'.join(_ERAS)}) ?(?P<year>\d{{1,3}}) ?年 ?{_MONTH} ?月 ?{_DAY} ?日",
     r"(?<![\w-])(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)(?![\d-]|,\d)",
     f"{_FULL_YEAR} ?[年년] ?{_MONTH} ?[月월] ?{_DAY} ?[日일]",
 ]
@@ -63,13 +66,13 @@ def find_dates(source: str, locale: Locale | None) -> Iterator[tuple[int, int, t
     with_full_year = bytearray(len(text))
     short = set()
     for digits in _NEAR_DIGITS.finditer(text):
-        if digits.end() - digits.start() < 6:
+        if digits.end() - digits.start() < 5:
             continue
         for pattern in patterns:
             for found in pattern.finditer(text, digits.start() - _REACH, digits.end() + _REACH):
                 if (date := _date(found, months, locale)) and not _is_part_of_more(found):
                     readings.setdefault(found.span(), {})[date] = None
-                    if len(found["year"]) == 4:
+                    if len(found["year"]) == 4 or "era" in pattern.groupindex:
                         with_full_year[found.start() : found.end()] = b"\1" * len(found[0])
                     else:
                         short.add(found.span())
@@ -81,7 +84,9 @@ def find_dates(source: str, locale: Locale | None) -> Iterator[tuple[int, int, t
 
 def _date(found: re.Match[str], months: dict[str, int], locale: Locale | None) -> datetime.date | None:
     year, month = int(found["year"]), found["month"]
-    if len(found["year"]) == 2:
+    if "era" in found.re.groupindex:
+        year += _ERAS[found["era"]]
+    elif len(found["year"]) == 2:
         year += 1900 if year >= 69 else 2000  # As %y does.
     elif locale and locale.language == "th" and year >= 2400:
         year -= 543  # The Buddhist era has the Gregorian months.

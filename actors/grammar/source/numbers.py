@@ -36,6 +36,8 @@ _REMARK = (
 )
 
 _NO_KOREAN_ARTICLE = r"(?<!제 ?\d+)"  # 5조 is five trillion, but 제5조 is Article 5.
+_MONEY_SCALES = {"k": 10**3, "m": 10**6, "mn": 10**6, "b": 10**9, "bn": 10**9}
+"""Abbreviations that are scales only directly after an amount with a currency sign, as in $1.2M."""
 _DIGITS = re.compile(r"\.?\d(?:.*\d)?")
 _PLAIN_SEPARATORS = str.maketrans(dict.fromkeys(f" {_FIXED_SPACES}\u2019\u066c", "'") | {"\uff0e": ".", "\uff0c": ","})
 _WHOLE_AND_FRACTION = re.compile(
@@ -91,8 +93,12 @@ def find_numbers(source: str, locale: Locale | None) -> Iterator[tuple[int, int,
     patterns = [number_pattern("group"), number_pattern("group", doubtful=True)]
     if symbols and not symbols["group"].isspace():  # There, "2 480.00" may be two cells of a table.
         patterns.append(number_pattern("separate"))
+    spans = {found.span() for pattern in patterns for found in pattern.finditer(source)}
+    if not symbols:  # Few locales have both spaces and a decimal point, so that may still be two cells.
+        cells = [span for span in spans if " " in source[slice(*span)] and "." in source[slice(*span)]]
+        spans.update(found.span() for span in cells for found in number_pattern("separate").finditer(source, *span))
     known: dict[str, tuple[Decimal, ...]] = {}
-    for start, end in sorted({found.span() for pattern in patterns for found in pattern.finditer(source)}):
+    for start, end in sorted(spans):
         if (spelling := source[start:end]) not in known:
             known[spelling] = number_readings(spelling, symbols["decimal"] if symbols else None)
         if not (readings := known[spelling]):
@@ -100,7 +106,7 @@ def find_numbers(source: str, locale: Locale | None) -> Iterator[tuple[int, int,
         word = scale_pattern.match(source, end)
         factor = scales[word.lastindex or 0] if word else 1
         # Words for a thousand also start names and units, such as Thousand Island and 千克.
-        if not word or (factor == 1000 and not word[0].islower()):
+        if not word or (factor == 1000 and not word[0].islower() and word[0] != "K"):
             yield start, end, readings
         if word:
             yield start, word.end(), tuple(reading * factor for reading in readings)
@@ -119,8 +125,9 @@ def _scales(locale: Locale | None) -> tuple[regex.Pattern[str], list[int]]:
                         factors[word] = int(size) // 10 ** (form.int_prec[0] - 1)
     words = sorted(factors, key=len, reverse=True)
     either = "|".join("(" + r"\s+".join(map(regex.escape, word.split())) + ")" for word in words)
-    pattern = regex.compile(rf"{_NO_KOREAN_ARTICLE}\s?(?i:{either})(?![\p{{Cased}}\p{{M}}])")
-    return pattern, [1, *map(factors.__getitem__, words)]
+    of_money = rf"(?<=\p{{Sc}} ?[\d.,]+)(?i:{'|'.join(f'({each})' for each in _MONEY_SCALES)})(?!\p{{N}})"
+    pattern = regex.compile(rf"(?:{_NO_KOREAN_ARTICLE}\s?(?i:{either})|{of_money})(?![\p{{Cased}}\p{{M}}])")
+    return pattern, [1, *map(factors.__getitem__, words), *_MONEY_SCALES.values()]
 
 
 def number_readings(spelling: str, decimal_symbol: str | None = None) -> tuple[Decimal, ...]:

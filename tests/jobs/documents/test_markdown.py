@@ -1,6 +1,7 @@
 """Word, PowerPoint and HTML."""
 
 import io
+import re
 import socket
 import zipfile
 
@@ -17,9 +18,9 @@ CELLS = [["Item", "Price"], ["Nuts & <bolts>", "1,480.00"]]
 TABLE = "| Item | Price |\n| --- | --- |\n| Nuts & <bolts> | 1,480.00 |"
 
 
-def fill(table):
-    for row, texts in zip(table.rows, CELLS, strict=True):
-        for cell, text in zip(row.cells, texts, strict=True):
+def fill(grid):
+    for line, texts in zip(grid.rows, CELLS, strict=True):
+        for cell, text in zip(line.cells, texts, strict=True):
             cell.text = text
 
 
@@ -78,6 +79,117 @@ def test_tracked_changes_are_read_as_accepted():
     assert parse("docx", content).text == "Days: 60"
 
 
+def run(text, properties=""):
+    return f'<w:r><w:rPr>{properties}</w:rPr><w:t xml:space="preserve">{text}</w:t></w:r>'
+
+
+def paragraph(*runs, properties=""):
+    """Each run is its XML, the XML of its only child, or its text."""
+    wrapped = (each if re.match("<w:(r|sdt|del|moveFrom)>", each) else f"<w:r>{each}</w:r>" for each in runs)
+    runs = (each if "<" in given else run(given) for given, each in zip(runs, wrapped, strict=True))
+    return f"<w:p><w:pPr>{properties}</w:pPr>{''.join(runs)}</w:p>"
+
+
+def row(*cells, properties=""):
+    return f"<w:tr><w:trPr>{properties}</w:trPr>{''.join(f'<w:tc>{cell}</w:tc>' for cell in cells)}</w:tr>"
+
+
+def table(*rows):
+    return f"<w:tbl>{''.join(rows)}</w:tbl>"
+
+
+def control(content, properties=""):
+    return f"<w:sdt><w:sdtPr>{properties}</w:sdtPr><w:sdtContent>{content}</w:sdtContent></w:sdt>"
+
+
+def field(data):
+    return f'<w:fldChar w:fldCharType="begin"><w:ffData>{data}</w:ffData></w:fldChar><w:fldChar w:fldCharType="end"/>'
+
+
+def symbol(font, code):
+    return f'<w:sym w:font="{font}" w:char="{code}"/>'
+
+
+CLAUSE, DELETED = '<w:pStyle w:val="ListNumber"/>', "<w:del><w:r><w:delText>Old</w:delText></w:r></w:del>"
+RAISED = '<w:vertAlign w:val="superscript"/>'
+CURRENCIES = '<w:ddList><w:result w:val="1"/><w:listEntry w:val="USD"/><w:listEntry w:val="EUR"/></w:ddList>'
+LINES = [
+    (["PO", "<w:noBreakHyphen/>", "1182 ", "<w:noBreakHyphen/>", "45.00"], "PO-1182 -45.00"),
+    (["Nuts", "<w:tab/>", "2", "<w:tab/>", "150", "<w:ptab/>", "300"], "Nuts 2\t150\t300"),
+    (["$1,250", run("1", RAISED), run("2", RAISED), " 1", run("st", RAISED)], "$1,250^12 1st"),
+    (["Fee: ", run("floor is 900 ", "<w:vanish/>"), run("950", '<w:vanish w:val="0"/>')], "Fee: 950"),
+    (["Ref ", DELETED, f"<w:moveFrom>{run('moved')}</w:moveFrom>", "7"], "Ref 7"),
+    (["5 ", symbol("Symbol", "F06D"), "g ", symbol("Wingdings", "F0FE"), symbol("Other", "F041")], "5 μg ☑\ufffd"),
+    ([field("<w:checkBox><w:checked/></w:checkBox>"), " Yes ", field("<w:checkBox/>"), " No"], "[x] Yes [ ] No"),
+    (["In ", field(CURRENCIES)], "In EUR"),
+    (["Name:", control(run("Click here"), "<w:showingPlcHdr/>")], "Name:"),
+    ([f"<w:ruby><w:rt>{run('やまだ')}</w:rt><w:rubyBase>{run('山田')}</w:rubyBase></w:ruby>", "様"], "山田様"),
+]
+
+
+def with_body(body):
+    return edited(word(), "word/document.xml", lambda xml: xml.replace("<w:body>", f"<w:body>{body}"))
+
+
+@pytest.mark.parametrize(("runs", "text"), LINES)
+def test_a_line_reads_as_word_shows_it_in_the_body_and_in_a_header(runs, text):
+    document = docx.Document()
+    document.sections[0].header.paragraphs[0].text = "Letterhead"
+    header = edited(saved(document), "word/header1.xml", lambda xml: xml.replace("</w:p>", "</w:p>" + paragraph(*runs)))
+    assert (parse("docx", with_body(paragraph(*runs))).text, parse("docx", header).text) == (
+        text,
+        f"Letterhead\n{text}",
+    )
+
+
+@pytest.mark.parametrize(
+    ("blocks", "text"),
+    [
+        ([paragraph("$", run("9", "<w:strike/>"), run("00", "<w:b/><w:strike/>"), "950")], "$~~900~~950"),
+        (
+            [
+                paragraph("Term", properties=CLAUSE),
+                paragraph(DELETED, properties=f"{CLAUSE}<w:rPr><w:del/></w:rPr>"),
+                paragraph("Payment", properties=CLAUSE),
+            ],
+            "1. Term\n\n2. Payment",
+        ),
+        (
+            [table(row(paragraph(DELETED), properties="<w:del/>"), control(row(paragraph("75") + paragraph("250"))))],
+            "| 75\t250 |\n| --- |",
+        ),
+        ([table(row(paragraph("Left"), table(row(paragraph("a"))) + paragraph()))], "Left\n\n| a |\n| --- |"),
+    ],
+    ids=["struck", "deleted clause", "rows", "nested table"],
+)
+def test_blocks_read_as_word_shows_them(blocks, text):
+    assert parse("docx", with_body("".join(blocks))).text == text
+
+
+def test_content_that_only_word_can_convert_is_not_silently_lost():
+    with pytest.raises(InputError, match="open it there, and save it"):
+        parse("docx", with_body(paragraph("Invoice") + "<w:altChunk/>"))
+
+
+@pytest.mark.parametrize(("is_on", "text"), [(False, "Current"), (True, "Current\nFirst")])
+def test_a_first_pages_header_counts_only_while_it_is_turned_on(is_on, text):
+    [section] = (document := docx.Document()).sections
+    section.header.paragraphs[0].text, section.first_page_header.paragraphs[0].text = "Current", "First"
+    section.different_first_page_header_footer = is_on
+    assert parse("docx", saved(document)).text == text
+
+
+def test_a_slide_marks_superscripts_and_leaves_out_hidden_shapes():
+    shapes = (deck := pptx.Presentation()).slides.add_slide(deck.slide_layouts[6]).shapes
+    hidden, shown = shapes.add_textbox(0, 0, 9, 9), shapes.add_textbox(0, 0, 9, 9)
+    hidden.text, shown.text = "Draft", "$49"
+    hidden.element.nvSpPr.cNvPr.set("hidden", "1")
+    cents = shown.text_frame.paragraphs[0].add_run()
+    cents.text = "99"
+    cents.font._element.set("baseline", "30000")
+    assert parse("pptx", saved(deck)).text == "$49^99"
+
+
 def test_slides_keep_their_titles_lists_tables_groups_and_notes():
     deck = pptx.Presentation()
     slide = deck.slides.add_slide(deck.slide_layouts[1])
@@ -105,6 +217,16 @@ def test_slides_keep_their_titles_lists_tables_groups_and_notes():
         ("<table><tr><td rowspan=2>a<td>b<tr><td>c</table>", "| a | b |\n| --- | --- |\n|  | c |"),
         ("<table><tr><td><p>one<p>two<td><table><tr><td>a</table></table>", "one\n\ntwo\n\n| a |\n| --- |"),
         ("10<sup>2</sup> on the 1<sup>st</sup>", "10^2 on the 1st"),
+        ("$39<span style='vertical-align: super'>99</span> 10<sup>-3</sup>", "$39^99 10^-3"),
+        ("<meta charset=utf-8><title>t</title><section>a</section>", "a"),
+        ("<body style='display:none'>$<span style='color:red; DISPLAY: none !important'>900</span>950", "$950"),
+        ("<address>1182</address><center>25</center><span style=display:block>7</span>8", "1182\n\n25\n\n7\n\n8"),
+        ("<div style='display:flex'><span>Bolts</span><span>2</span><span>150.00</span></div>", "Bolts 2\t150.00"),
+        ("<table><tr><td>Bolts<br>Nuts<td>75<br>250</table>", "| Bolts Nuts | 75\t250 |\n| --- | --- |"),
+        ("<input value=Jo><input type=hidden value=x><input type=radio checked>Yes", "Jo [x] Yes"),
+        ("<select><option>10<option selected>20<option>30</select>", "20"),
+        ("<ol type=a start=3><li>x<li value=7>y</ol>", "c. x\n\ng. y"),
+        ("25&zwnj;/05&zwnj;/2031 1&#8203;480 می&zwnj;شود", "25/05/2031 1480 می\u200cشود"),
         ("<meta charset=latin1>Zoë", "Zoë"),
         pytest.param("<div>" * 400 + "deep" + "</div>" * 400 + "after", "deep\n\nafter", id="deep"),
         pytest.param("<div>" * 2500 + "deep" + "</div>" * 2500 + "after", "deep\n\nafter", id="deeper"),

@@ -80,6 +80,36 @@ def test_a_filled_form_field_is_text():
     assert 58 / 300 < top < bottom < 78 / 300
 
 
+def test_a_form_has_each_answer_and_tick_beside_its_label():
+    def page(canvas):
+        for y, label, value in ((260, "Tax paid", ""), (230, "Refund", "1,300")):
+            canvas.drawString(60, y, label)
+            canvas.acroForm.textfield(name=label, value=value, x=200, y=y - 6, height=20)
+        for y, label in ((190, "Single"), (174, "Married")):
+            canvas.drawString(76, y, label)
+            canvas.acroForm.checkbox(name=label, checked=label == "Married", x=60, y=y - 2, size=12)
+        for x, label in ((60, "Yes"), (160, "No")):
+            canvas.drawString(x + 16, 120, label)
+            canvas.acroForm.radio(name="agrees", value=label, selected=label == "No", x=x, y=118, size=12)
+
+    assert parse("pdf", drawn(page)).text == "Tax paid\nRefund\t1,300\n[ ] Single\n[x] Married\n[ ] Yes\t[x] No"
+
+
+def test_a_page_that_inherits_its_size_keeps_it_when_it_has_a_link():
+    def page(canvas):
+        canvas.setPageSize((842, 595))
+        canvas.linkURL("https://example.com", (60, 60, 160, 80))
+        canvas.setFillColor(RED)
+        canvas.drawString(700, 500, "1,480.00")
+
+    size, content = b"/MediaBox [ 0 0 842 595 ]", drawn(page)
+    assert content.count(size) == content.count(b"/Type /Pages") == 1
+    content = content.replace(size, b"").replace(b"/Type /Pages", b"/Type /Pages " + size)
+    assert_boxes_fit_the_red_ink(content, *boxes_of(content, "1,480.00"))
+    width, height = Image.open(io.BytesIO(render_pages(content)[0])).size
+    assert width / height == pytest.approx(842 / 595, abs=0.01)
+
+
 def test_a_scan_has_no_text_and_renders_page_by_page():
     content = scanned("red", "blue")
     assert parse("pdf", content)[:2] == ("", [0, 0])
@@ -104,11 +134,12 @@ def shrunk(canvas):
         (picture("red"), "\ufffc"),
         (picture("red", words="Scanned by phone", at=(250, 8)), "Scanned by phone\ufffc"),
         (picture("red", words="A title slide"), "A title slide"),
-        (picture("red", width=100), ""),
+        (picture("red", width=40), ""),
+        (picture("red", width=140), "\ufffc"),
         (shrunk, ""),
         ("", ""),
     ],
-    ids=["scan", "stamped scan", "background", "small picture", "shrunk picture", "blank"],
+    ids=["scan", "stamped scan", "background", "small picture", "receipt", "shrunk picture", "blank"],
 )
 def test_only_a_page_that_is_a_picture_is_marked_as_scanned(page, text):
     assert parse("pdf", drawn("Terms", page)).text == f"Terms\n\n{text}"
