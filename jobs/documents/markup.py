@@ -13,8 +13,8 @@ _BLOCKS = "address, aside, center, details, dialog, fieldset, footer, form, head
 """The elements that start a line, and that markdownify would run together."""
 _LIST_KINDS = {"a": "lower_alpha", "A": "upper_alpha", "i": "lower_roman", "I": "upper_roman"}
 _UNSHOWN_INPUTS = ("hidden", "password", "submit", "reset", "button", "image")
-# Emails put these inside dates and numbers, so that no client makes them links. After a letter, U+200C is spelling.
-_INVISIBLE = re.compile(r"[\xad\u200b\u2060\ufeff]|(?<![^\W\d])\u200c")
+# Emails put these inside dates and numbers, so that no client makes them links. Elsewhere U+200C is spelling.
+_INVISIBLE = re.compile(r"[\xad\u200b\u2060\ufeff]|(?<=[ -~])\u200c")
 _INLINE = ["a", "b", "strong", "i", "em", "code", "kbd", "samp", "img", "video"]
 
 
@@ -29,7 +29,7 @@ def markdown(html: str) -> str:
     for tag in soup.select(_BLOCKS):
         tag.name = "div"
     for tag in soup.select("input, select"):
-        tag.replace_with(f"{GAP}{_answer(tag)}{GAP}")
+        tag.string, tag.name = f"{GAP}{_answer(tag)}{GAP}", "span"
     for tag in soup.find_all("sup"):
         tag.string = superscript(tag.get_text())
     for tag in soup.find_all("strike"):
@@ -44,7 +44,8 @@ def markdown(html: str) -> str:
         else:
             _fill_row_spans(soup, table)
             for tag in table.find_all(["br", "p", "div"]):  # A cell becomes one line.
-                tag.insert_after(GAP)
+                tag.name = "span" if tag.name == "br" else tag.name
+                tag.append(GAP)
     converter = MarkdownConverter(
         heading_style=ATX,
         bullets="-",
@@ -61,13 +62,14 @@ def markdown(html: str) -> str:
 
 def _apply_style(tag: Tag) -> None:
     """Follow what an element's own `style` says about whether and where it shows. Style sheets are not read."""
-    style = dict(re.findall(r"(?<![\w-])([\w-]++)\s*:\s*([\w-]+)", str(tag["style"]).lower()))
+    style = dict(re.findall(r"(?:^|;)\s*([\w-]+)\s*:\s*([\w-]+)", str(tag["style"]).lower()))
     display = style.get("display", "")
-    if display == "none" or style.get("visibility") == "hidden":
-        tag.extract()
+    if display == "none" or (style.get("visibility") == "hidden" and not tag.select_one("[style*=visible]")):
+        tag.clear()
+        tag.name = tag.name if tag.name in ("td", "th") else "span"  # The cells after it stay in their columns.
     elif display.endswith(("flex", "grid")):
         for child in tag.find_all(recursive=False):
-            child.insert_after(GAP)
+            child.append(GAP)
     elif tag.name == "span" and (display == "block" or style.get("vertical-align") == "super"):
         tag.name = "div" if display == "block" else "sup"
     elif tag.name == "span" and style.get("text-decoration") == "line-through":
@@ -89,9 +91,10 @@ def _number_items(items: Tag) -> None:
     kind, number = _LIST_KINDS.get(str(items.get("type")), "decimal"), _integer(items, "start", 1)
     for item in items.find_all("li", recursive=False):
         number = _integer(item, "value", number)
-        item.insert(0, f"{list_marker(kind, number)} ")
-        item.name, number = "div", number + 1
-    items.name = "div"
+        if start := item.find(string=re.compile(r"\S")):
+            start.insert_before(f"{list_marker(kind, number)} ")
+        number += 1
+    items.name = "ul"
 
 
 def _own(table: Tag, names: list[str]) -> list[Tag]:

@@ -35,6 +35,8 @@ def closed_gaps(text: str) -> str:
 
     def closed(gap: re.Match[str]) -> str:
         before, after = text[gap.start() - 1 : gap.start()], text[gap.end() : gap.end() + 1]
+        if before.isdigit() and re.match(r"[.,]\d", text[gap.end() : gap.end() + 2]):  # Shops set cents apart.
+            return ""
         return "\t" if before.isdigit() and after.isdigit() else " " * (before not in "\n" and after not in "\n")
 
     return _GAPS.sub(closed, text)

@@ -1,6 +1,7 @@
 """Converts Word and PowerPoint to Markdown. anydoc's own Markdown has inline marks and escapes, which break quotes."""
 
 import io
+import itertools
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
@@ -29,7 +30,7 @@ def markdown(content: bytes) -> str:
         raise InputError(f"it is too large to parse ({error})") from None
     notes = (f"[^{note.id}]: {_blocks(note.blocks)}" for note in document.notes)
     parts = [_margin_text(archive, "header"), _blocks(document.blocks), *notes, _margin_text(archive, "footer")]
-    return closed_gaps("\n\n".join(filter(None, parts)).replace("~~~~", ""))
+    return closed_gaps("\n\n".join(filter(None, parts)))
 
 
 def _blocks(blocks: Iterable[anydoc.Block], separator: str = "\n\n") -> str:
@@ -46,7 +47,8 @@ def _block(block: anydoc.Block) -> str:
 
 
 def _inlines(inlines: Iterable[anydoc.Inline]) -> str:
-    return "".join(map(_inline, inlines))
+    groups = itertools.groupby(inlines, lambda inline: "~~" if inline.style and inline.style.strike else "")
+    return "".join(mark + "".join(map(_inline, own)) + mark for mark, own in groups)
 
 
 def _inline(inline: anydoc.Inline) -> str:
@@ -57,8 +59,6 @@ def _inline(inline: anydoc.Inline) -> str:
             return f"[^{inline.note_id}]"
         case "checkbox":
             return "[x] " if inline.checked else "[ ] "
-    if inline.text and inline.style and inline.style.strike:
-        return f"~~{inline.text}~~"
     return inline.text or _inlines(inline.content or ())
 
 

@@ -81,10 +81,9 @@ def _unseen(root: Element) -> Iterator[Element]:
     yield from root.iterfind(".//{*}trPr/{*}del/../..")
     yield from root.iterfind(".//{*}moveFrom/{*}r")
     yield from root.iterfind(".//{*}del/{*}r")
-    yield from (run for run in root.iter("{*}r") if is_on(run.find("{*}rPr/{*}vanish")))
-    for control in root.iter("{*}sdt"):
-        if is_on(control.find("{*}sdtPr/{*}showingPlcHdr")):
-            yield from control.iter("{*}r")
+    for run in root.iterfind(".//{*}r/{*}rPr/{*}vanish/../.."):
+        if is_on(run.find("{*}rPr/{*}vanish")):
+            yield from (each for each in run if not str(each.tag).endswith("}fldChar"))  # A field must still end.
     for paragraph in root.iter("{*}p"):  # Even if it is empty, it would take a clause's number.
         if any(paragraph.find(f"{{*}}pPr/{{*}}rPr/{{*}}{mark}") is not None for mark in ("del", "moveFrom")):
             yield from paragraph.iterfind("{*}pPr/{*}pStyle")
@@ -94,7 +93,7 @@ def _unseen(root: Element) -> Iterator[Element]:
 def _symbol(element: Element) -> str:
     code = int(attribute(element, "char") or "FFFD", 16)
     font = _SYMBOLS.get(attribute(element, "font") or "", {})
-    return font.get(code % 256, "\N{REPLACEMENT CHARACTER}" if code >= 0xF000 or font else chr(code))
+    return font.get(code % 256, "\N{REPLACEMENT CHARACTER}" if font or not chr(code).isprintable() else chr(code))
 
 
 def _answer(field: Element) -> str:
@@ -102,9 +101,16 @@ def _answer(field: Element) -> str:
     if (box := field.find("{*}ffData/{*}checkBox")) is not None:
         states = [*box.iterfind("{*}checked"), *box.iterfind("{*}default"), None]
         return "[x]" if is_on(states[0]) else "[ ]"
-    entries = field.findall("{*}ffData/{*}ddList/{*}listEntry")
+    if not (entries := field.findall("{*}ffData/{*}ddList/{*}listEntry")) or _has_result(field):
+        return ""
     chosen = int(attribute(field.find("{*}ffData/{*}ddList/{*}result")) or 0)
     return "".join(attribute(entry) or "" for entry in entries[chosen : chosen + 1])
+
+
+def _has_result(field: Element) -> bool:
+    """Return whether there is text between a field's start and its end."""
+    parts = (each for run in field.getparent().itersiblings() for each in run.iter("{*}t", "{*}fldChar"))
+    return next((each.text is not None for each in parts if attribute(each, "fldCharType") != "separate"), False)
 
 
 _SPELLINGS: dict[str, Callable[[Element], str]] = {

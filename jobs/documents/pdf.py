@@ -81,25 +81,26 @@ def _open(content: bytes) -> pdfium.PdfDocument:
 def _runs(pdf: pdfium.PdfDocument, index: int) -> tuple[pdfium.PdfPage, list[Run]]:
     """Load a page and its runs of text, which include its filled form fields and typed notes."""
     page = pdf[index]
-    ticks = list(_take_ticks(pdf, page))
+    fields = list(_fields(pdf, page))
     if raw.FPDFPage_GetAnnotCount(page):
         page.set_mediabox(*page.get_bbox())  # Flattening takes a page that inherits its size for US Letter.
         if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:
             page.close()
             page = pdf[index]
-    return page, runs_of(page, ticks)
+    return page, runs_of(page, fields)
 
 
-def _take_ticks(pdf: pdfium.PdfDocument, page: pdfium.PdfPage) -> Iterator[tuple[str, Box]]:
-    """Yield "[x]" or "[ ]" for each check box and radio button, and hide it, since its own mark is seldom text."""
+def _fields(pdf: pdfium.PdfDocument, page: pdfium.PdfPage) -> Iterator[tuple[str, Box]]:
+    """Yield the tick, if any, and the place of each field of a form. Hide a tick's own mark, which is seldom text."""
     for index in range(raw.FPDFPage_GetAnnotCount(page) if pdf.formenv else 0):
-        annotation, place = raw.FPDFPage_GetAnnot(page, index), raw.FS_RECTF()
-        is_box = raw.FPDFAnnot_GetFormFieldType(pdf.formenv, annotation) in TICKED_FIELDS
-        if is_box and not raw.FPDFAnnot_GetFlags(annotation) & raw.FPDF_ANNOT_FLAG_HIDDEN:
+        annotation, place, tick = raw.FPDFPage_GetAnnot(page, index), raw.FS_RECTF(), ""
+        kind = raw.FPDFAnnot_GetFormFieldType(pdf.formenv, annotation)
+        if kind >= 0 and not raw.FPDFAnnot_GetFlags(annotation) & raw.FPDF_ANNOT_FLAG_HIDDEN:
+            if kind in TICKED_FIELDS:
+                tick = TICKS[bool(raw.FPDFAnnot_IsChecked(pdf.formenv, annotation))]
+                raw.FPDFAnnot_SetFlags(annotation, raw.FPDF_ANNOT_FLAG_HIDDEN)
             raw.FPDFAnnot_GetRect(annotation, place)
-            is_ticked = raw.FPDFAnnot_IsChecked(pdf.formenv, annotation)
-            yield TICKS[bool(is_ticked)], (place.left, place.bottom, place.right, place.top)
-            raw.FPDFAnnot_SetFlags(annotation, raw.FPDF_ANNOT_FLAG_HIDDEN)
+            yield tick, (place.left, place.bottom, place.right, place.top)
         raw.FPDFPage_CloseAnnot(annotation)
 
 

@@ -3,22 +3,27 @@
 import ctypes
 import itertools
 import math
+import re
 import statistics
 import unicodedata
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from .layout import CHARACTER, NO_BOX, SCALE, SCANNED_PAGE
-from .reading_order import COLUMN_GAP, WORD_GAP, Character, Run, is_right_to_left
+from .reading_order import COLUMN_GAP, Character, Run, is_right_to_left
 
 MARGIN = 0.75  # In points, around each glyph, for the pixels that smooth its edges.
 ANGLE_STEP = 15  # In degrees. The lines of a scan's text layer lean a little, each in its own way.
+# These distances between neighbouring characters are in ems.
+WORD_GAP = 0.15
+MOST_STRETCH = 3
 MOST_RISE = 0.7
 SUPERSCRIPT_RISE = 0.2
-"""In ems. A smaller digit that stands this much higher than the character before it is a superscript."""
+
+_BEFORE_CENTS = re.compile(r"[$€£] ?[\d,.]*\d[.,]$")
 
 Box = tuple[float, float, float, float]
 
@@ -30,6 +35,8 @@ class _Glyph(NamedTuple):
     entry: bytes
     space: str
     """The white space that PDFium puts before it, if any."""
+    is_set_with_last: bool
+    """Whether one string has it and the glyph before it, with at most one space between, as in justified text."""
     angle: int
     left: float
     right: float
@@ -37,8 +44,8 @@ class _Glyph(NamedTuple):
     em: float
 
 
-def runs_of(page: pdfium.PdfPage, ticks: list[tuple[str, Box]]) -> list[Run]:
-    """Return a page's runs in drawing order, and then one for each of `ticks`, the marks of its check boxes."""
+def runs_of(page: pdfium.PdfPage, fields: list[tuple[str, Box]]) -> list[Run]:
+    """Return a page's runs in drawing order. `fields` has the place of each field of a form, with any tick to add."""
     entry_of = _placer(page)  # Before the page is turned upright.
     groups: list[tuple[Run, list[_Glyph]]] = []
     for glyph in _glyphs(_upright_text(page), entry_of):
@@ -49,11 +56,15 @@ def runs_of(page: pdfium.PdfPage, ticks: list[tuple[str, Box]]) -> list[Run]:
                 run.baseline, run.em = glyph.baseline, glyph.em
             glyphs.append(glyph)
         else:
-            groups.append((Run(*glyph[3:]), [glyph]))
-    for run, glyphs in groups:
-        run.characters = list(_spelled(glyphs))
+            groups.append((Run(*glyph[4:]), [glyph]))
     angle = page.get_rotation()
-    marks = ((mark, entry, box) for mark, box in ticks if (entry := entry_of(box)))
+    places = [_upright(box, angle) for _, box in fields]
+    for run, glyphs in groups:
+        run.characters = _spelled(glyphs)
+        run.is_answer = any(
+            top < run.baseline < bottom and left < run.right < right for left, top, right, bottom in places
+        )
+    marks = ((mark, entry, box) for mark, box in fields if mark and (entry := entry_of(box)))
     return [*(run for run, _ in groups), *(_tick(angle, *each) for each in marks)]
 
 
@@ -61,9 +72,10 @@ def _continues(run: Run, glyphs: list[_Glyph], glyph: _Glyph) -> bool:
     """Return whether `glyph` belongs to the run. A run that turns out to be vertical writing is marked as such."""
     last = glyphs[-1]
     em, drop = max(last.em, glyph.em), glyph.baseline - last.baseline
-    if glyph.angle != last.angle or max(glyph.left - run.right, run.left - glyph.right) > COLUMN_GAP * em:
+    widest = em * (MOST_STRETCH if glyph.is_set_with_last else COLUMN_GAP)
+    if glyph.angle != last.angle or max(glyph.left - run.right, run.left - glyph.right) > widest:
         return False
-    if abs(drop) <= MOST_RISE * em:
+    if abs(drop) <= MOST_RISE * min(last.em, glyph.em):
         return True
     is_wide = any(unicodedata.east_asian_width(each.character) == "W" for each in (last, glyph))
     if is_vertical := is_wide and not glyph.space and 0 < drop < 1.5 * em and (run.angle is None or len(glyphs) == 1):
@@ -71,17 +83,21 @@ def _continues(run: Run, glyphs: list[_Glyph], glyph: _Glyph) -> bool:
     return is_vertical
 
 
-def _spelled(glyphs: list[_Glyph]) -> Iterator[Character]:
+def _spelled(glyphs: list[_Glyph]) -> list[Character]:
+    characters: list[Character] = []
     last = None
     for glyph in _in_logical_order(glyphs):
         if last is not None:
+            is_raised = last.baseline - glyph.baseline > SUPERSCRIPT_RISE * last.em and glyph.em < last.em
             # PDFium also breaks the line after a superscript.
             if glyph.space and (glyph.space not in "\r\n" or glyph.left - last.right > WORD_GAP * glyph.em):
-                yield " " if glyph.space.isascii() else glyph.space, NO_BOX
-            elif last.baseline - glyph.baseline > SUPERSCRIPT_RISE * last.em and glyph.em < last.em:
-                yield from [("^", NO_BOX)] * (glyph.character in "0123456789-\u2212")  # Or 10² would be 102.
-        yield glyph.character, glyph.entry
+                characters.append((" " if glyph.space.isascii() else glyph.space, NO_BOX))
+            elif is_raised and glyph.character in "0123456789-\u2212":
+                is_cents = _BEFORE_CENTS.search("".join(character for character, _ in characters[-16:]))
+                characters += [] if is_cents else [("^", NO_BOX)]  # Or 10² would be 102.
+        characters.append((glyph.character, glyph.entry))
         last = glyph
+    return characters
 
 
 def _in_logical_order(glyphs: list[_Glyph]) -> Iterator[_Glyph]:
@@ -104,7 +120,7 @@ def _glyphs(text_page: pdfium.PdfTextPage, entry_of: Callable[[Box], bytes | Non
     handle, matrix = text_page.raw, raw.FS_MATRIX()
     left, right, bottom, top, x, y = (ctypes.c_double() for _ in range(6))
     codes = [raw.FPDFText_GetUnicode(handle, index) for index in range(text_page.count_chars())]
-    space, origin, angle, size = "", (math.nan, math.nan), 0, 0.0
+    space, last, origin, angle, size = "", 0, (math.nan, math.nan), 0, 0.0
     for index, (code, following) in enumerate(itertools.pairwise([*codes, 0])):
         if 0xD800 <= code < 0xDC00 <= following < 0xE000:  # A UTF-16 pair, whose second half is dropped below.
             code = 0x10000 + (code - 0xD800 << 10) + following - 0xDC00
@@ -128,11 +144,20 @@ def _glyphs(text_page: pdfium.PdfTextPage, entry_of: Callable[[Box], bytes | Non
             size = raw.FPDFText_GetFontSize(handle, index)
             degrees = math.degrees(math.atan2(matrix.b * size, matrix.a * size))
             angle, size = round(degrees / ANGLE_STEP) * ANGLE_STEP % 360, abs(size) * math.hypot(matrix.c, matrix.d)
-        origin = x.value, y.value
+        is_far = math.dist(origin, origin := (x.value, y.value)) > size  # Only then does it matter.
+        is_set_with_last, last = is_far and _are_one_string(handle, last, index), index
         (start, ink_top, end, ink_bottom), (pen, baseline, _, _) = _upright(box, angle), _upright(origin * 2, angle)
         # The size of a Type 3 font may be anything.
-        yield _Glyph(character, entry, space, angle, min(start, pen), end, baseline, max(size, ink_bottom - ink_top))
+        place = min(start, pen), end, baseline, max(size, ink_bottom - ink_top)
+        yield _Glyph(character, entry, space, is_set_with_last, angle, *place)
         space = ""
+
+
+def _are_one_string(handle: Any, first: int, second: int) -> bool:
+    if second - first > 2 or raw.FPDFText_IsGenerated(handle, second - 1):
+        return False
+    one, other = (ctypes.cast(raw.FPDFText_GetTextObject(handle, index), ctypes.c_void_p) for index in (first, second))
+    return one.value == other.value
 
 
 def _upright(box: Box, angle: int) -> Box:
@@ -148,7 +173,7 @@ def _upright(box: Box, angle: int) -> Box:
 def _tick(angle: int, mark: str, entry: bytes, box: Box) -> Run:
     left, top, right, bottom = _upright(box, angle)
     em = min(bottom - top, 12)  # It takes the baseline of a label of that size beside its middle.
-    return Run(angle, left, right, (top + bottom) / 2 + em / 3, em, [(character, entry) for character in mark])
+    return Run(angle, left, right, (top + bottom) / 2 + em / 3, em, [(character, entry) for character in mark], True)
 
 
 def _upright_text(page: pdfium.PdfPage) -> pdfium.PdfTextPage:

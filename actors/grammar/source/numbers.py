@@ -4,12 +4,14 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from decimal import Decimal
-from functools import cache, lru_cache
+from functools import cache, partial
 from typing import Literal
 
 import regex
 from babel import Locale
 from babel.numbers import list_currencies
+
+from .scales import Number, with_scales
 
 MAX_SPELLING = 80
 
@@ -35,9 +37,6 @@ _REMARK = (
     r"|\((?:\d{4,}|0\d+)\)|(?<=[\w)])\(\d+\)|\(\d{3}\) ?\d{3}-\d|(?<![^\n])\(\d\d?\) \p{L})"
 )
 
-_NO_KOREAN_ARTICLE = r"(?<!제 ?\d+)"  # 5조 is five trillion, but 제5조 is Article 5.
-_MONEY_SCALES = {"k": 10**3, "m": 10**6, "mn": 10**6, "b": 10**9, "bn": 10**9}
-"""Abbreviations that are scales only directly after an amount with a currency sign, as in $1.2M."""
 _DIGITS = re.compile(r"\.?\d(?:.*\d)?")
 _PLAIN_SEPARATORS = str.maketrans(dict.fromkeys(f" {_FIXED_SPACES}\u2019\u066c", "'") | {"\uff0e": ".", "\uff0c": ","})
 _WHOLE_AND_FRACTION = re.compile(
@@ -83,12 +82,11 @@ def number_pattern(spaces: _Spaces = "group before a decimal comma", *, doubtful
     )
 
 
-def find_numbers(source: str, locale: Locale | None) -> Iterator[tuple[int, int, tuple[Decimal, ...]]]:
+def find_numbers(source: str, locale: Locale | None) -> Iterator[Number]:
     """Yield the start, the end and the possible values of each number in `source`. A locale leaves one value.
 
     A word of scale belongs to its number, as in "1.2 million".
     """
-    scale_pattern, scales = _scales(locale)
     symbols = locale and locale.number_symbols["latn"]
     patterns = [number_pattern("group"), number_pattern("group", doubtful=True)]
     if symbols and not symbols["group"].isspace():  # There, "2 480.00" may be two cells of a table.
@@ -97,37 +95,9 @@ def find_numbers(source: str, locale: Locale | None) -> Iterator[tuple[int, int,
     if not symbols:  # Few locales have both spaces and a decimal point, so that may still be two cells.
         cells = [span for span in spans if " " in source[slice(*span)] and "." in source[slice(*span)]]
         spans.update(found.span() for span in cells for found in number_pattern("separate").finditer(source, *span))
-    known: dict[str, tuple[Decimal, ...]] = {}
-    for start, end in sorted(spans):
-        if (spelling := source[start:end]) not in known:
-            known[spelling] = number_readings(spelling, symbols["decimal"] if symbols else None)
-        if not (readings := known[spelling]):
-            continue
-        word = scale_pattern.match(source, end)
-        factor = scales[word.lastindex or 0] if word else 1
-        # Words for a thousand also start names and units, such as Thousand Island and 千克.
-        if not word or (factor == 1000 and not word[0].islower() and word[0] != "K"):
-            yield start, end, readings
-        if word:
-            yield start, word.end(), tuple(reading * factor for reading in readings)
-
-
-@lru_cache(maxsize=64)
-def _scales(locale: Locale | None) -> tuple[regex.Pattern[str], list[int]]:
-    """Return a regex for the words of scale in English and in `locale`, and the factor of each of its groups."""
-    factors = {}
-    for language in filter(None, [Locale("en"), locale]):
-        # Shorter abbreviations, such as "M" and "Cr", are also units and marks of credit.
-        for width, shortest in (("short", 3), ("long", 1)):
-            for forms in language.compact_decimal_formats[width].values():
-                for size, form in forms.items():
-                    if len(word := form.suffix[0].replace("'", "").strip().removesuffix(".")) >= shortest:
-                        factors[word] = int(size) // 10 ** (form.int_prec[0] - 1)
-    words = sorted(factors, key=len, reverse=True)
-    either = "|".join("(" + r"\s+".join(map(regex.escape, word.split())) + ")" for word in words)
-    of_money = rf"(?<=\p{{Sc}} ?[\d.,]+)(?i:{'|'.join(f'({each})' for each in _MONEY_SCALES)})(?!\p{{N}})"
-    pattern = regex.compile(rf"(?:{_NO_KOREAN_ARTICLE}\s?(?i:{either})|{of_money})(?![\p{{Cased}}\p{{M}}])")
-    return pattern, [1, *map(factors.__getitem__, words), *_MONEY_SCALES.values()]
+    read = cache(partial(number_readings, decimal_symbol=symbols["decimal"] if symbols else None))
+    numbers = ((start, end, readings) for start, end in sorted(spans) if (readings := read(source[start:end])))
+    return with_scales(source, numbers, locale)
 
 
 def number_readings(spelling: str, decimal_symbol: str | None = None) -> tuple[Decimal, ...]:

@@ -85,7 +85,7 @@ def run(text, properties=""):
 
 def paragraph(*runs, properties=""):
     """Each run is its XML, the XML of its only child, or its text."""
-    wrapped = (each if re.match("<w:(r|sdt|del|moveFrom)>", each) else f"<w:r>{each}</w:r>" for each in runs)
+    wrapped = (each if re.match("<w:(r|del|moveFrom)>", each) else f"<w:r>{each}</w:r>" for each in runs)
     runs = (each if "<" in given else run(given) for given, each in zip(runs, wrapped, strict=True))
     return f"<w:p><w:pPr>{properties}</w:pPr>{''.join(runs)}</w:p>"
 
@@ -98,8 +98,8 @@ def table(*rows):
     return f"<w:tbl>{''.join(rows)}</w:tbl>"
 
 
-def control(content, properties=""):
-    return f"<w:sdt><w:sdtPr>{properties}</w:sdtPr><w:sdtContent>{content}</w:sdtContent></w:sdt>"
+def control(content):
+    return f"<w:sdt><w:sdtContent>{content}</w:sdtContent></w:sdt>"
 
 
 def field(data):
@@ -113,6 +113,7 @@ def symbol(font, code):
 CLAUSE, DELETED = '<w:pStyle w:val="ListNumber"/>', "<w:del><w:r><w:delText>Old</w:delText></w:r></w:del>"
 RAISED = '<w:vertAlign w:val="superscript"/>'
 CURRENCIES = '<w:ddList><w:result w:val="1"/><w:listEntry w:val="USD"/><w:listEntry w:val="EUR"/></w:ddList>'
+RESULT = f'<w:fldChar w:fldCharType="separate"/></w:r>{run("EUR")}<w:r>'
 LINES = [
     (["PO", "<w:noBreakHyphen/>", "1182 ", "<w:noBreakHyphen/>", "45.00"], "PO-1182 -45.00"),
     (["Nuts", "<w:tab/>", "2", "<w:tab/>", "150", "<w:ptab/>", "300"], "Nuts 2\t150\t300"),
@@ -122,7 +123,7 @@ LINES = [
     (["5 ", symbol("Symbol", "F06D"), "g ", symbol("Wingdings", "F0FE"), symbol("Other", "F041")], "5 μg ☑\ufffd"),
     ([field("<w:checkBox><w:checked/></w:checkBox>"), " Yes ", field("<w:checkBox/>"), " No"], "[x] Yes [ ] No"),
     (["In ", field(CURRENCIES)], "In EUR"),
-    (["Name:", control(run("Click here"), "<w:showingPlcHdr/>")], "Name:"),
+    ([field(CURRENCIES).replace('<w:fldChar w:fldCharType="end', f'{RESULT}<w:fldChar w:fldCharType="end')], "EUR"),
     ([f"<w:ruby><w:rt>{run('やまだ')}</w:rt><w:rubyBase>{run('山田')}</w:rubyBase></w:ruby>", "様"], "山田様"),
 ]
 
@@ -224,8 +225,10 @@ def test_slides_keep_their_titles_lists_tables_groups_and_notes():
         ("<div style='display:flex'><span>Bolts</span><span>2</span><span>150.00</span></div>", "Bolts 2\t150.00"),
         ("<table><tr><td>Bolts<br>Nuts<td>75<br>250</table>", "| Bolts Nuts | 75\t250 |\n| --- | --- |"),
         ("<input value=Jo><input type=hidden value=x><input type=radio checked>Yes", "Jo [x] Yes"),
+        ("<p style='display:inline-flex'><b>1,250</b><b>.00</b>", "1,250.00"),
+        ("<table><tr><td>1<td style=visibility:hidden>2<td>3</table>", "| 1 |  | 3 |\n| --- | --- | --- |"),
         ("<select><option>10<option selected>20<option>30</select>", "20"),
-        ("<ol type=a start=3><li>x<li value=7>y</ol>", "c. x\n\ng. y"),
+        ("<ol type=a start=3><li><p>x</p><li value=7>y</ol>", "- c. x\n- g. y"),
         ("25&zwnj;/05&zwnj;/2031 1&#8203;480 می&zwnj;شود", "25/05/2031 1480 می\u200cشود"),
         ("<meta charset=latin1>Zoë", "Zoë"),
         pytest.param("<div>" * 400 + "deep" + "</div>" * 400 + "after", "deep\n\nafter", id="deep"),
