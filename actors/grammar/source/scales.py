@@ -60,7 +60,7 @@ def _scales(locale: Locale | None) -> tuple[regex.Pattern[str], list[str], list[
                 for size, form in forms.items():
                     if len(word := form.suffix[0].replace("'", "").strip().removesuffix(".")) >= shortest:
                         factors[word] = int(size) // 10 ** (form.int_prec[0] - 1)
-    words = sorted(reversed(factors), key=len, reverse=True)  # The locale's "Billion" goes before the English one.
+    words = sorted(factors, key=len)[::-1]  # The locale's "Billion" goes before the English one.
     either = "|".join("(" + r"\s+".join(map(regex.escape, word.split())) + ")" for word in words)
     of_money = rf"{_CURRENCY.pattern}(?i:{'|'.join(f'({each})' for each in _OF_MONEY)})(?!\p{{N}})"
     # A sentence may wrap before the word, but a line that starts with a capital is another.
