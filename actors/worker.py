@@ -130,8 +130,7 @@ class Worker:
         work = msgspec.msgpack.decode(data, type=wire.WorkerInput)
         for request_id in work.aborts:
             self._engine.abort(request_id)
-        self._attachments.end(work.aborts)
-        self._omitting.difference_update(work.aborts)
+        self._forget(work.aborts)
         pickled = {key: each if isinstance(each, bytes) else ray.get(each) for key, each in grammars.items()}
         shared_params = functools.cache(wire.unpack_params)
         for request_id, body, index, seed in work.requests:
@@ -235,15 +234,17 @@ class Worker:
             if int(output.request_id) in self._omitting:
                 output.omit_prompt()
         encoded = [_encode(output) for output in outputs]
-        ended = [request_id for request_id, finished, _ in encoded if finished]
-        self._attachments.end(ended)
-        self._omitting.difference_update(ended)
+        self._forget([request_id for request_id, finished, _ in encoded if finished])
         with self._changed:
             self._outputs += encoded
             # The driver must learn of free slots before the engine runs out of waiting requests.
             if flush or 2 * len(self._outputs) >= self._config.max_num_seqs:
                 self._should_flush = True
                 self._changed.notify()
+
+    def _forget(self, request_ids: list[int]) -> None:
+        self._attachments.end(request_ids)
+        self._omitting.difference_update(request_ids)
 
     def _notify(self, notice: wire.Notice) -> None:
         with self._changed:

@@ -6,7 +6,7 @@ import warnings
 from bs4 import BeautifulSoup, Tag, UnusualUsageWarning
 from markdownify import ATX, MarkdownConverter
 
-from .notation import GAP, closed_gaps, list_marker, superscript
+from .notation import GAP, TICKS, closed_gaps, list_marker, superscript
 
 _UNSEEN = "title, xml, script, style, template, noscript, svg, [hidden], dialog:not([open]), datalist, rt, rp"
 _BLOCKS = "address, aside, center, details, dialog, fieldset, footer, form, header, legend, main, nav, summary"
@@ -82,7 +82,7 @@ def _answer(field: Tag) -> str:
         chosen = field.find_all("option", selected=True) or field.find_all("option", limit=1)
         return ", ".join(option.get_text(strip=True) for option in chosen)
     if (kind := str(field.get("type")).lower()) in ("checkbox", "radio"):
-        return "[x]" if field.has_attr("checked") else "[ ]"
+        return TICKS[field.has_attr("checked")]
     return "" if kind in _UNSHOWN_INPUTS else str(field.get("value", ""))
 
 

@@ -1,7 +1,8 @@
-"""How plain text shows what documents show by their layout: list numbers, superscripts and gaps."""
+"""How plain text shows what documents show by their layout: list numbers, ticks, superscripts and gaps."""
 
 import re
 
+TICKS = {False: "[ ]", True: "[x]"}
 GAP = "\ufdd0"
 """Stands for a gap between two pieces of one line, until `closed_gaps`. It is a noncharacter, so no text has it."""
 

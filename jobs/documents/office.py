@@ -10,7 +10,7 @@ import anydoc
 
 from ...params.errors import InputError
 from . import limits
-from .notation import GAP, closed_gaps, list_marker
+from .notation import GAP, TICKS, closed_gaps, list_marker
 from .office_xml import Element, as_shown, attribute, is_on, parse_xml
 
 _DESCRIBING_PARTS = "word/document.xml", "word/settings.xml", "word/_rels/document.xml.rels"
@@ -29,7 +29,11 @@ def markdown(content: bytes) -> str:
     except anydoc.ResourceLimitError as error:
         raise InputError(f"it is too large to parse ({error})") from None
     notes = (f"[^{note.id}]: {_blocks(note.blocks)}" for note in document.notes)
-    parts = [_margin_text(archive, "header"), _blocks(document.blocks), *notes, _margin_text(archive, "footer")]
+    margins = _margins_in_use(archive)
+    header, footer = (
+        _margin_text(archive, (name for name in margins if kind in name)) for kind in ("header", "footer")
+    )
+    parts = [header, _blocks(document.blocks), *notes, footer]
     return closed_gaps("\n\n".join(filter(None, parts)))
 
 
@@ -58,7 +62,7 @@ def _inline(inline: anydoc.Inline) -> str:
         case "note_ref":
             return f"[^{inline.note_id}]"
         case "checkbox":
-            return "[x] " if inline.checked else "[ ] "
+            return f"{TICKS[bool(inline.checked)]} "
     return inline.text or _inlines(inline.content or ())
 
 
@@ -77,24 +81,24 @@ def _table(table: anydoc.Table) -> str:
     return "\n".join(f"| {' | '.join(row)} |".replace("\n", GAP) for row in rows)
 
 
-def _margin_text(archive: zipfile.ZipFile, kind: str) -> str:
+def _margin_text(archive: zipfile.ZipFile, names: Iterable[str]) -> str:
     """Return the distinct lines of a Word file's headers or footers. anydoc skips them, but they hold letterheads."""
     lines = (
         "".join(node.text or GAP for run in _runs(paragraph) for node in run.iterchildren("{*}t", "{*}br"))
-        for name in _margins_in_use(archive, kind)
+        for name in names
         for paragraph in parse_xml(archive.read(name)).iterfind(".//{*}p")
     )
     return "\n".join(dict.fromkeys(filter(None, (line.strip(f" {GAP}") for line in lines))))
 
 
-def _margins_in_use(archive: zipfile.ZipFile, kind: str) -> list[str]:
-    """Return the names of the headers or footers. Word keeps those of first and even pages that are turned off."""
-    names = sorted(name for name in archive.namelist() if re.fullmatch(rf"word/{kind}\d*\.xml", name))
+def _margins_in_use(archive: zipfile.ZipFile) -> list[str]:
+    """Return the names of the headers and footers. Word keeps those of first and even pages that are turned off."""
+    names = sorted(name for name in archive.namelist() if re.fullmatch(r"word/(header|footer)\d*\.xml", name))
     if not names or not {*_DESCRIBING_PARTS} <= {*archive.namelist()}:
         return names
     body, settings, relations = (parse_xml(archive.read(name)) for name in _DESCRIBING_PARTS)
     is_used = {"first": any(map(is_on, body.iter("{*}titlePg"))), "even": is_on(settings.find("{*}evenAndOddHeaders"))}
-    references = body.iter(f"{{*}}{kind}Reference")
+    references = body.iter("{*}headerReference", "{*}footerReference")
     ids = {attribute(each, "id") for each in references if is_used.get(attribute(each, "type") or "", True)}
     files = {str(each.get("Target")).rpartition("/")[2] for each in relations if each.get("Id") in ids}
     return [name for name in names if name.removeprefix("word/") in files]

@@ -9,7 +9,7 @@ from typing import TypeAlias
 from lxml import etree
 
 from ...params.errors import InputError
-from .notation import GAP, superscript
+from .notation import GAP, TICKS, superscript
 
 Element: TypeAlias = etree._Element
 
@@ -100,7 +100,7 @@ def _answer(field: Element) -> str:
     """Return the state of a form's check box or drop-down list, which Word stores in the start of its field."""
     if (box := field.find("{*}ffData/{*}checkBox")) is not None:
         states = [*box.iterfind("{*}checked"), *box.iterfind("{*}default"), None]
-        return "[x]" if is_on(states[0]) else "[ ]"
+        return TICKS[is_on(states[0])]
     if not (entries := field.findall("{*}ffData/{*}ddList/{*}listEntry")) or _has_result(field):
         return ""
     chosen = int(attribute(field.find("{*}ffData/{*}ddList/{*}result")) or 0)
@@ -137,6 +137,6 @@ def _mark_superscripts(root: Element, is_raised: Callable[[Element], bool]) -> N
     was_raised = False
     for run in root.iter("{*}r"):
         if (text := run.find("{*}t")) is not None and text.text:
-            if is_raised(run) and not (was_raised and run.getprevious() is not None):
+            continues, was_raised = was_raised and run.getprevious() is not None, is_raised(run)
+            if was_raised and not continues:
                 text.text = superscript(text.text)
-            was_raised = is_raised(run)

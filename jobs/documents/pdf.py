@@ -13,8 +13,9 @@ from ...params import media
 from ...params.errors import InputError
 from . import limits
 from .layout import CHARACTER, NO_BOX, SCALE, SCANNED_PAGE
+from .notation import TICKS
 from .pdf_runs import Box, runs_of
-from .reading_order import TICKS, Character, Run, in_reading_order
+from .reading_order import Character, Run, in_reading_order
 
 DPI = 150
 PAGE_BREAK = "\n\n"

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from .layout import LINE_BREAK, NO_BOX
+from .notation import TICKS
 
 # Distances are in ems, so in multiples of the font's size.
 COLUMN_GAP = 1.0
@@ -20,7 +21,6 @@ ROW_HEIGHT = 0.45
 LINE_SPACING = 1.8
 CELL_HEIGHT = 8
 LINE_HEIGHT = 0.8
-TICKS = "[ ]", "[x]"
 
 Character = tuple[str, bytes]
 """A character, and its entry in the layout."""
@@ -136,7 +136,7 @@ def _with_values(lines: list[_Line]) -> list[_Line]:
             is_in_block = any(other in column and run.is_near(extents[other]) for other in (own - 1, own + 1))
             is_loose = not is_in_block and (run in values or (len(column) == 1 and run.em < 2 * label.em))
             is_stray = is_loose and not _follows_in_its_row(extents, place[label], own)
-            if is_of_values or is_stray or run.is_answer or label.text in TICKS:
+            if is_of_values or is_stray or run.is_answer or label.text in TICKS.values():
                 earlier, later = sorted((first(place[label]), first(own)))
                 joined[later] = earlier
     merged: dict[int, _Line] = defaultdict(list)
@@ -205,8 +205,9 @@ def _extent(line: _Line) -> Run:
 
 
 def _characters(line: _Line) -> Iterator[Character]:
-    letters = [character for run in line for character, _ in run.characters if character.isalpha()] * (len(line) > 1)
-    line = sorted(line, key=lambda run: run.left, reverse=2 * sum(map(is_right_to_left, letters)) > len(letters))
+    if len(line) > 1:
+        letters = [character for run in line for character, _ in run.characters if character.isalpha()]
+        line = sorted(line, key=lambda run: run.left, reverse=2 * sum(map(is_right_to_left, letters)) > len(letters))
     yield from line[0].characters
     for before, run in itertools.pairwise(line):
         yield " " if abs(before.gap_to(run)) <= COLUMN_GAP * max(before.em, run.em) else "\t", NO_BOX

@@ -54,9 +54,8 @@ class _Folding(dict[int, str]):
         return self.setdefault(code, folded)
 
 
-_FOLDING = _Folding(
-    dict.fromkeys(map(ord, "\xad\u2010\u2011\u2012\u2212"), "-")
-)  # PDFs have any of these for a hyphen.
+# PDFs have any of these for a hyphen.
+_FOLDING = _Folding(dict.fromkeys(map(ord, "\xad\u2010\u2011\u2012\u2212"), "-"))
 
 
 def find_dates(source: str, locale: Locale | None) -> Iterator[tuple[int, int, tuple[datetime.date, ...]]]:
